@@ -1,0 +1,42 @@
+"""Element types."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class DType:
+    name: str
+    bits: int
+    array_name: str  # what numpy, PyTorch and CuPy call the arrays that hold it
+    aliases: tuple[str, ...] = ()
+
+    @property
+    def size(self) -> int:
+        return self.bits // 8
+
+    @property
+    def numpy(self) -> Any:
+        import ml_dtypes
+        import numpy as np
+
+        return np.dtype(getattr(ml_dtypes, self.array_name, self.array_name))
+
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        DType("bf16", 16, "bfloat16", ("bfloat16",)),
+        DType("fp16", 16, "float16", ("float16", "half", "f16")),
+        DType("tf32", 32, "float32", ("tfloat32",)),
+        DType("fp32", 32, "float32", ("float32", "float", "f32")),
+        DType("e4m3", 8, "float8_e4m3fn", ("float8_e4m3fn", "fp8")),
+        DType("e5m2", 8, "float8_e5m2", ("float8_e5m2",)),
+        DType("int8", 8, "int8"),
+        DType("int4", 4, "int4"),
+        DType("int32", 32, "int32"),
+    )
+}
+
+# What an epilogue can read and write.
+FLOATS = ("bf16", "fp16", "fp32")

@@ -1,0 +1,80 @@
+"""Evaluates an expression in float64, and bounds every value that a correct fp32 functor can return for it.
+
+The bounds are intervals, so a comparison that the accumulator's error could tip either way allows both outcomes,
+and exact inputs through correctly rounded operations allow exactly one.
+"""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from cutgen.epilogue.expr import Expr, fold
+from cutgen.epilogue.ops import Op
+
+
+@dataclass(frozen=True)
+class Bounds:
+    """The true value, and the range allowed around it. Where only NaN is allowed, `low` and `high` are NaN."""
+
+    value: Any
+    low: Any
+    high: Any
+    may_be_nan: Any = False
+
+    @classmethod
+    def exactly(cls, value: Any) -> "Bounds":
+        value = np.asarray(value, np.float64)
+        return cls(value, value, value)
+
+    @classmethod
+    def around(cls, value: Any, radius: Any) -> "Bounds":
+        return cls(value, _to_fp32(value - radius), _to_fp32(value + radius))
+
+    def allows(self, got: Any, dtype: Any) -> Any:
+        """Which elements of `got` are an allowed value rounded to `dtype`. Rounding is monotonic, so the ends decide."""
+        with np.errstate(all="ignore"):
+            low, high = (np.asarray(end, np.float32).astype(dtype).astype(np.float64) for end in (self.low, self.high))
+            return np.where(np.isnan(got), self.may_be_nan | np.isnan(low), (low <= got) & (got <= high))
+
+
+def _to_fp32(values: Any) -> Any:
+    with np.errstate(over="ignore"):
+        return np.asarray(values, np.float32).astype(np.float64)
+
+
+def _extremes(op: Op, arg: Bounds, args: list[Bounds]) -> list[Any]:
+    """The values of one argument at which the operation can be least or greatest."""
+    points = [arg.low]
+    if arg.high is not arg.low:
+        points.append(arg.high)
+        turns: list[Any] = [np.maximum(args[0].low, args[1].low)] if op.name in ("eq", "ne") else list(op.turns)
+        points += [np.clip(turn, arg.low, arg.high) for turn in turns if np.any((arg.low < turn) & (turn < arg.high))]
+    if np.any(arg.may_be_nan):
+        points.append(np.where(arg.may_be_nan, np.nan, arg.low))
+    return points
+
+
+def _apply(op: Op, args: list[Bounds]) -> Bounds:
+    low = high = None
+    may_be_nan: Any = False
+    for corner in itertools.product(*(_extremes(op, arg, args) for arg in args)):
+        result = op.numpy(*corner)
+        low, high = (result, result) if low is None else (np.fmin(low, result), np.fmax(high, result))
+        may_be_nan = may_be_nan | np.isnan(result)
+    if op.error:
+        low, high = (
+            np.where(np.isinf(end), end, end + sign * op.error(end)) for end, sign in ((low, -1.0), (high, 1.0))
+        )
+    if op.name in ("div", "rsqrt"):  # a pole, whose side depends even on the sign of a zero
+        pole = (args[-1].low <= 0) & (args[-1].high >= 0)
+        low, high, may_be_nan = np.where(pole, -np.inf, low), np.where(pole, np.inf, high), may_be_nan | pole
+    rounded = _to_fp32(low)
+    return Bounds(op.numpy(*(arg.value for arg in args)), rounded, rounded if high is low else _to_fp32(high), may_be_nan)
+
+
+def bound(expr: Expr, values: Mapping[str, Bounds]) -> Bounds:
+    with np.errstate(all="ignore"):
+        return fold(expr, lambda leaf: values[leaf] if isinstance(leaf, str) else Bounds.exactly(leaf), _apply)

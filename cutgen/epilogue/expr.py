@@ -1,0 +1,92 @@
+"""A parsed expression, and the text and C++ that it prints as."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from cutgen.epilogue.ops import OPS, Op
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Call:
+    op: str
+    args: tuple["Expr", ...]
+
+
+# A name, a constant that fp32 holds exactly, or an operation.
+Expr = str | float | Call
+
+
+def fold(expr: Expr, leaf: Callable[[str | float], T], apply: Callable[[Op, list[T]], T]) -> T:
+    """Gives an expression a meaning, from the leaves up."""
+    if isinstance(expr, Call):
+        return apply(OPS[expr.op], [fold(arg, leaf, apply) for arg in expr.args])
+    return leaf(expr)
+
+
+def names(expr: Expr) -> list[str]:
+    """The names read, in order of first use."""
+    used: list[str] = fold(
+        expr, lambda leaf: [leaf] if isinstance(leaf, str) else [], lambda _, args: [n for arg in args for n in arg]
+    )
+    return list(dict.fromkeys(used))
+
+
+def substitute(expr: Expr, values: Mapping[str, Expr], narrow: bool = False) -> Expr:
+    """Replaces names, and with `narrow` takes the operations that suffice for a 16-bit output."""
+    return fold(
+        expr,
+        lambda leaf: values.get(leaf, leaf) if isinstance(leaf, str) else leaf,
+        lambda op, args: Call((narrow and op.for_16_bits) or op.name, tuple(args)),
+    )
+
+
+def _number(value: float) -> str:
+    """The shortest text that reads back as the same fp32."""
+    return repr(float(np.format_float_scientific(np.float32(value), unique=True)))
+
+
+_ATOM = 9
+
+
+def _operands(op: Op, args: Sequence[tuple[str, int]]) -> list[str]:
+    """An operator's operands, in parentheses where the grouping needs them. Floating point is not associative."""
+    chains = op.name in ("add", "sub", "mul", "div", "and", "or")
+    return [
+        text if binds > op.precedence or (binds == op.precedence and chains and i == 0) else f"({text})"
+        for i, (text, binds) in enumerate(args)
+    ]
+
+
+def to_text(expr: Expr) -> str:
+    """The canonical spelling, which parses back to the same expression."""
+
+    def apply(op: Op, args: list[tuple[str, int]]) -> tuple[str, int]:
+        if op.symbol is None:
+            return f"{op.name}({', '.join(text for text, _ in args)})", _ATOM
+        operands = _operands(op, args)
+        return (op.symbol + operands[0] if op.arity == 1 else f" {op.symbol} ".join(operands)), op.precedence
+
+    return fold(expr, lambda leaf: (leaf if isinstance(leaf, str) else _number(leaf).removesuffix(".0"), _ATOM), apply)[0]
+
+
+def to_cpp(expr: Expr, variables: Mapping[str, str], width: int = 80) -> list[str]:
+    """The statements of a function that returns the expression. Parts wider than `width` get a name."""
+    named: dict[str, str] = {}
+
+    def short(part: tuple[str, int]) -> tuple[str, int]:
+        return (named.setdefault(part[0], f"t{len(named)}"), _ATOM) if len(part[0]) > 12 else part
+
+    def apply(op: Op, args: list[tuple[str, int]]) -> tuple[str, int]:
+        if sum(len(text) for text, _ in args) > width - 30:
+            args = [short(arg) for arg in args]
+        if op.cpp is None:
+            return f"op::{op.name}({', '.join(text for text, _ in args)})", _ATOM
+        return op.cpp.format(*_operands(op, args)), _ATOM if op.cpp.startswith("float(") else op.precedence
+
+    result, _ = fold(expr, lambda leaf: (variables[leaf] if isinstance(leaf, str) else f"{_number(leaf)}f", _ATOM), apply)
+    return [f"float const {name} = {text};" for text, name in named.items()] + [f"return {result};"]

@@ -1,0 +1,132 @@
+"""Text to an expression. Python's parser reads it, and nothing outside the whitelist survives or is ever run."""
+
+import ast
+import re
+import warnings
+from collections.abc import Collection
+from typing import NoReturn
+
+import numpy as np
+
+from cutgen.epilogue.expr import Call, Expr
+from cutgen.epilogue.ops import FUNCTIONS
+from cutgen.errors import Refused, suggest
+
+MAX_LENGTH = 1000
+MAX_DEPTH = 40
+MAX_EXPONENT = 8
+
+_OPERATORS: dict[type, str] = {
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.USub: "neg",
+    ast.Not: "not",
+    ast.And: "and",
+    ast.Or: "or",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
+}
+
+
+def parse(text: str, known: Collection[str], max_length: int = MAX_LENGTH) -> Expr:
+    """Reads an expression over the `known` names, or refuses it with a caret under the mistake."""
+    if len(text) > max_length:
+        raise Refused(f"the epilogue has {len(text):,} characters, and the limit is {max_length:,}.", "epilogue")
+    return _Reader(" ".join(text.split()), known).read()
+
+
+class _Reader:
+    def __init__(self, text: str, known: Collection[str]) -> None:
+        self.text = text
+        self.known = known
+
+    def read(self) -> Expr:
+        if not self.text:
+            raise Refused('the epilogue is empty. "acc" stores the plain product.', "epilogue")
+        if stray := re.search(r"[^ -~]|[#\\]", self.text):
+            self.text = re.sub(r"[^ -~]", "?", self.text)
+            self.refuse(f"{stray[0]!a} cannot appear in an expression.", stray.start())
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                tree = ast.parse(self.text, mode="eval")
+        except SyntaxError as error:
+            self.refuse(f"{error.msg}.", (error.offset or len(self.text) + 1) - 1)
+        except (RecursionError, MemoryError):
+            self.refuse(f"it nests deeper than {MAX_DEPTH} levels.", 0)
+        return self.convert(tree.body, 1)
+
+    def refuse(self, reason: str, start: int, end: int | None = None) -> NoReturn:
+        first = max(0, start - 50)
+        carets = "^" * max(1, min((end or 0) - start, 50))
+        raise Refused(
+            f"in the epilogue, {reason}\n  {self.text[first : start + 50]}\n  {' ' * (start - first)}{carets}", "epilogue"
+        )
+
+    def refuse_at(self, node: ast.expr, reason: str) -> NoReturn:
+        self.refuse(reason, node.col_offset, node.end_col_offset)
+
+    def convert(self, node: ast.expr, depth: int) -> Expr:
+        if depth > MAX_DEPTH:
+            self.refuse_at(node, f"this nests deeper than {MAX_DEPTH} levels.")
+
+        def call(op: str, *args: ast.expr) -> Call:
+            return Call(op, tuple(self.convert(arg, depth + 1) for arg in args))
+
+        match node:
+            case ast.Name(id=name):
+                return self.name(node, name)
+            case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
+                if abs(value) >= 2.0**128 - 2.0**103:
+                    self.refuse_at(node, "this number is too large for fp32.")
+                return float(np.float32(value))
+            case ast.UnaryOp(op=ast.UAdd()):
+                return self.convert(node.operand, depth + 1)
+            case ast.UnaryOp() if type(node.op) in _OPERATORS:
+                return call(_OPERATORS[type(node.op)], node.operand)
+            case ast.BinOp(op=ast.Pow()):
+                if getattr(node.right, "value", None) not in range(1, MAX_EXPONENT + 1):
+                    self.refuse_at(node.right, f"an exponent is a whole number from 1 to {MAX_EXPONENT}; or use exp and log.")
+                return call("power", node.left, node.right)
+            case ast.BinOp() if type(node.op) in _OPERATORS:
+                return call(_OPERATORS[type(node.op)], node.left, node.right)
+            case ast.BoolOp(values=[*rest, last]):
+                left = rest[0] if len(rest) == 1 else ast.copy_location(ast.BoolOp(node.op, rest), node)
+                return call(_OPERATORS[type(node.op)], left, last)
+            case ast.Compare(ops=[op]) if type(op) in _OPERATORS:
+                return call(_OPERATORS[type(op)], node.left, node.comparators[0])
+            case ast.Compare(ops=[_, _, *_]):
+                self.refuse_at(node, "comparisons do not chain. Write a < b and b < c.")
+            case ast.IfExp():
+                return call("where", node.test, node.body, node.orelse)
+            case ast.Call(func=ast.Name(id=name)):
+                defaults = self.check_call(node, name)
+                return Call(name, call(name, *node.args).args + defaults)
+        self.refuse_at(node, "this is not in the language, which has numbers, names, + - * / **, comparisons and calls.")
+
+    def name(self, node: ast.expr, name: str) -> str:
+        if name in FUNCTIONS:
+            self.refuse_at(node, f"{name} is a function. Write {name}(...).")
+        if name not in self.known:
+            self.refuse_at(
+                node, f"{name} is not defined. {suggest(name, self.known)} A new input needs --input {name}:SHAPE."
+            )
+        return name
+
+    def check_call(self, node: ast.Call, name: str) -> tuple[float, ...]:
+        """Returns the defaults of the arguments that were left out."""
+        if name not in FUNCTIONS:
+            self.refuse_at(node.func, f"there is no function {name}. {suggest(name, FUNCTIONS)}")
+        op = FUNCTIONS[name]
+        if node.keywords:
+            self.refuse_at(node, f"{name} takes its arguments by position.")
+        missing = op.arity - len(node.args)
+        if not 0 <= missing <= len(op.defaults):
+            counts = " or ".join(map(str, range(op.arity - len(op.defaults), op.arity + 1)))
+            self.refuse_at(node, f"{name} takes {counts} argument{'s' * (op.arity > 1)}, not {len(node.args)}.")
+        return tuple(float(np.float32(value)) for value in op.defaults[len(op.defaults) - missing :])

@@ -1,0 +1,94 @@
+"""What the rest of cutgen asks of a kind of kernel."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from cutgen.epilogue.bounds import Bounds
+from cutgen.options import Options
+from cutgen.render import Source
+from cutgen.signature import Signature
+from cutgen.spec import Problem, Recipe, Spec
+
+
+@dataclass(frozen=True)
+class Finding:
+    rule: str
+    message: str
+    options: tuple[str, ...] = ()  # those whose change could mend it, likeliest first
+
+
+@dataclass
+class Assessment:
+    """What the rules predict of one recipe. The figures mean something only without problems."""
+
+    problems: list[Finding] = field(default_factory=list)
+    warnings: list[Finding] = field(default_factory=list)
+    smem_bytes: int = 0
+    accumulator_registers: int = 0
+
+    def require(self, holds: object, rule: str, message: str, *options: str) -> bool:
+        if not holds:
+            self.problems.append(Finding(rule, message, options))
+        return bool(holds)
+
+    def warn(self, rule: str, message: str, *options: str) -> None:
+        self.warnings.append(Finding(rule, message, options))
+
+    @property
+    def spills(self) -> bool:
+        return any(warning.rule == "spills" for warning in self.warnings)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One verification run."""
+
+    problem: Problem
+    integers: bool = False  # small whole numbers, whose sums are exact
+    placement: str = "packed"  # or padded (aligned, with gaps), or unaligned (one element in, odd strides)
+    shared_weight: bool = False  # one weight for the whole batch
+    in_place: bool = False  # the output overwrites a matrix input
+    scalars: str = "values"  # or pointers, or zeros (with NaN in whatever they switch off)
+
+
+class Family(Protocol):
+    def recipes(self, options: Options) -> Iterator[tuple[Recipe, Assessment]]:
+        """Every way to fill in the choices left out, best first. The invalid ones come last."""
+
+    def alternatives(self, options: Options, name: str) -> Iterator[Any]:
+        """Other values of one option, nearest first."""
+
+    def options_of(self, recipe: Recipe) -> dict[str, Any]:
+        """Options that give exactly this recipe."""
+
+    def supports(self, recipe: Recipe) -> dict[str, list[Any]]:
+        """The values that each Launch choice may take, besides being left to the planner."""
+
+    def signature(self, spec: Spec) -> Signature: ...
+
+    def default_name(self, recipe: Recipe) -> str: ...
+
+    def source(self, recipe: Recipe) -> Source: ...
+
+    def cases(self, recipe: Recipe) -> list[Case]:
+        """Small problems that between them reach every path of the kernel."""
+
+    def default_problem(self, recipe: Recipe) -> Problem:
+        """A large problem that suits the kernel, for when none is given."""
+
+    def describe(self, problem: Problem) -> str: ...
+
+    def spread(self, problem: Problem) -> float:
+        """The deviation of random weights that keeps the sums near 1, where activations bend."""
+
+    def sample(self, spec: Spec, problem: Problem, limit: int) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Which rows and which columns of each argument a check of about `limit` output rows needs."""
+
+    def reference(self, spec: Spec, values: Mapping[str, Any]) -> Bounds:
+        """The output's bounds, from each argument as a float64 array of (batch, rows, columns)."""
+
+    def flops(self, problem: Problem) -> int: ...
+
+    def baselines(self, spec: Spec, torch: Any) -> dict[str, Callable[[Mapping[str, Any]], Any]]:
+        """The vendor library's ways to compute the same thing from torch tensors, by name."""

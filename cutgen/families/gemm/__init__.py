@@ -1,0 +1,25 @@
+"""Dense GEMMs with a fused epilogue."""
+
+from cutgen.families.gemm.baseline import baselines
+from cutgen.families.gemm.choose import alternatives, options_of, recipes, supports
+from cutgen.families.gemm.compute import signature
+from cutgen.families.gemm.source import default_name, source
+from cutgen.families.gemm.testing import cases, default_problem, describe, flops, reference, sample, spread
+
+__all__ = [
+    "alternatives",
+    "baselines",
+    "cases",
+    "default_name",
+    "default_problem",
+    "describe",
+    "flops",
+    "options_of",
+    "recipes",
+    "reference",
+    "sample",
+    "signature",
+    "source",
+    "spread",
+    "supports",
+]

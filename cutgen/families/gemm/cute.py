@@ -1,0 +1,138 @@
+"""cutgen's own mainloop: its rules and its template context. Swapped, it is the split-K kernel for small M."""
+
+from typing import Any
+
+from cutgen.arch import HOPPER
+from cutgen.dtypes import DTYPES
+from cutgen.families.base import Assessment
+from cutgen.families.gemm import hopper
+from cutgen.spec import Config, Spec
+
+TEMPLATE = "gemm/cute.cu.j2"
+PLANNER_NEEDS_NVCC = False
+COMPILE_BYTES = 1 << 29
+
+_SWIZZLE_BYTES = 128
+_STORE_BUFFER_BYTES = 8 * 16 * _SWIZZLE_BYTES  # 16 rows for each of 8 warps
+_INSTRUCTIONS = {"bf16": "x16_F32BF16BF16_SS", "fp16": "x16_F32F16F16_SS", "tf32": "x8_F32TF32TF32_SS_TN"}
+
+
+def _accumulators(config: Config) -> int:
+    m, n, _ = config.tile
+    if config.swap:
+        return n if m == 256 else n // 2
+    return m * n // (128 if config.schedule == "pingpong" else 256)
+
+
+def _register_room(spec: Spec, config: Config) -> int:
+    """The accumulators that fit beside what the epilogue holds of each input."""
+    if config.swap:
+        return 96 if config.tile[0] == 192 else 192
+    held = {"scalar": 1, "m": 4, "n": config.tile[1] // 32, "mn": 24}
+    return 216 - sum(held[item.shape] for item in spec.inputs) - 16 * (spec.epilogue != "acc")
+
+
+def _store_buffers(spec: Spec, config: Config, stages: int) -> int:
+    spare = HOPPER.smem_per_block - stages * (hopper.stage_bytes(spec, config) + hopper.BARRIER_BYTES)
+    return min(max(spare // _STORE_BUFFER_BYTES, 1), 4)
+
+
+def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
+    """As persistent.hpp and split.hpp lay it out."""
+    m, n, _ = config.tile
+    pipeline, barriers = stages * hopper.stage_bytes(spec, config), stages * hopper.BARRIER_BYTES
+    if config.swap:
+        return max(pipeline, n * (m + 4) * 4) + barriers
+    return pipeline + _store_buffers(spec, config, stages) * _STORE_BUFFER_BYTES + barriers
+
+
+def blocks_per_sm(spec: Spec, config: Config) -> int:
+    """Two blocks on an SM let the next kernel fetch its weights while this one finishes."""
+    small = config.swap and config.tile[0] * config.tile[1] <= 128 * 128 and config.tile[1] <= 128
+    return 2 if small and smem_bytes(spec, config, config.stages) <= HOPPER.smem_for(2) else 1
+
+
+def auto_stages(spec: Spec, config: Config) -> int:
+    def size(stages: int) -> int:
+        return smem_bytes(spec, config, stages)
+
+    shared = hopper.most_stages(size, HOPPER.smem_for(2))
+    return shared if config.swap and config.tile[1] <= 64 and shared >= 3 else hopper.most_stages(size)
+
+
+def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:
+    if not config.swap:
+        return {"raster": ["m", "n"], "swizzle": [1, 2, 4, 8], "split_k": [1], "pdl": [False, True]}
+    splits = list(range(1, 2 if spec.batch_invariant else HOPPER.max_cluster + 1))
+    return {"raster": ["m"], "swizzle": [1], "split_k": splits, "pdl": [False, True]}
+
+
+def _check_operand(found: Assessment, spec: Spec, config: Config, operand: hopper.Operand) -> None:
+    halves = 2 if spec.gated and operand.name == "B" else 1
+    if not operand.k_major:
+        reason = f"when {operand.name} is not K-major" + (" and is gated" if halves == 2 else "")
+        hopper.check_multiple(found, operand.axis, operand.rows, 64 * halves, reason)
+    elif hopper.check_multiple(found, operand.axis, operand.rows, 8 * halves, "when gated" if halves == 2 else "for wgmma"):
+        found.require(
+            operand.rows % (8 * operand.sharers) == 0,
+            "multicast",
+            f"{operand.sharers} blocks share each tile of {operand.name}, so tile {operand.axis}, which is "
+            f"{operand.rows}, must be a multiple of {8 * operand.sharers}.",
+            "cluster",
+            "tile",
+        )
+
+
+def assess(spec: Spec, config: Config, found: Assessment) -> None:
+    m, _, k = config.tile
+    for holds, rule, what, option in (
+        (spec.accumulate == "fp32", "accumulate", "accumulates only in fp32", "accumulate"),
+        (config.schedule != "stream-k", "schedule", "has no stream-K (with --swap on it splits K)", "schedule"),
+        (config.smem_swizzle in ("auto", "128"), "smem-swizzle", "has only the 128-byte swizzle", "smem_swizzle"),
+    ):
+        other = "" if spec.gated else "; --mainloop builder does not have this limit"
+        found.require(holds, rule, f"the cute mainloop {what}{other}.", "mainloop", option)
+    if config.swap:
+        found.require(
+            config.schedule != "pingpong", "schedule", "a swapped cute kernel is always cooperative.", "schedule", "swap"
+        )
+        found.require(
+            config.cluster == (1, 1),
+            "cluster",
+            "a swapped cute kernel uses its cluster to split K; give --split-k instead of --cluster.",
+            "cluster",
+            "swap",
+        )
+    rows = hopper.MMA_ROWS * (1 if config.swap or config.schedule == "pingpong" else 2)
+    hopper.check_multiple(found, "M", m, rows, f"for the {config.schedule} schedule", "schedule")
+    hopper.check_multiple(found, "K", k, _SWIZZLE_BYTES // DTYPES[spec.dtype].size, "for the cute mainloop", "mainloop")
+    hopper.check_cluster(found, config)
+    for operand in hopper.operands(spec, config):
+        if not found.problems:
+            _check_operand(found, spec, config, operand)
+    if found.problems:
+        return
+    hopper.check_stages(found, config, lambda stages: smem_bytes(spec, config, stages))
+    hopper.check_registers(found, config, _accumulators(config), _register_room(spec, config))
+    if spec.layout[2] == "c":
+        cost = "stores it one element at a time" if config.swap else "transposes it from the workspace"
+        found.warn("transposed", f"the cute mainloop is slower on a column-major output: it {cost}.")
+
+
+def context(spec: Spec, config: Config) -> dict[str, Any]:
+    majors = [f"gmma::Major::{'K' if operand.k_major else 'MN'}" for operand in hopper.operands(spec, config)]
+    arguments = "" if spec.dtype == "tf32" else ", ".join(majors)
+    if config.swap:
+        constants = [f"int kBlocksPerSm = {blocks_per_sm(spec, config)}"]
+    else:
+        constants = [
+            f"int kClusterM = {config.cluster[0]}, kClusterN = {config.cluster[1]}",
+            f"int kStoreBuffers = {_store_buffers(spec, config, config.stages)}",
+            f"bool kPingpong = {str(config.schedule == 'pingpong').lower()}",
+        ]
+    return {
+        "macros": hopper.macros(config),
+        "kernel": "Split" if config.swap else "Persistent",
+        "constants": constants,
+        "instruction": f"MMA_64x{config.tile[1]}{_INSTRUCTIONS[spec.dtype]}<{arguments}>",
+    }

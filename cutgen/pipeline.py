@@ -1,0 +1,145 @@
+"""From a checked recipe to source, and from source to an Artifact. Needs no GPU."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from cutgen.artifact import MANIFEST, SOURCE, Artifact, write_files
+from cutgen.cache import Cache, default_root
+from cutgen.compiler import compile_source
+from cutgen.errors import CutgenError, MachineLacks, Refused, quoted, writing_to
+from cutgen.families import family
+from cutgen.render import is_sealed
+from cutgen.spec import Recipe
+from cutgen.toolchain import find_toolchain
+
+_OTHER_FOLDER = "Choose another folder with -o."
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,99}", name):
+        raise Refused(f"a kernel cannot be named {quoted(name)}. Use up to 100 letters, digits, _, . and -.")
+    return name
+
+
+def name_of(recipe: Recipe, chosen: str | None = None) -> str:
+    return family(recipe.spec.family).default_name(recipe) if chosen is None else check_name(chosen)
+
+
+def check_destination(folder: Path) -> None:
+    """Refuses a folder in which writing a kernel would destroy someone's work."""
+    if folder.exists() and not folder.is_dir():
+        raise Refused(f"{folder} is a file, and a kernel is a folder. {_OTHER_FOLDER}")
+    with writing_to(folder, _OTHER_FOLDER):
+        source, manifest = folder / SOURCE, folder / MANIFEST
+        if source.exists() and not is_sealed(source.read_text(encoding="utf-8", errors="replace")):
+            raise Refused(f"{source} was edited, or is not cutgen's, so it is left alone. Move it. {_OTHER_FOLDER}")
+        if manifest.exists() and not source.exists() and b'"supports"' not in manifest.read_bytes():
+            raise Refused(f"{manifest} is not cutgen's, so it is left alone. {_OTHER_FOLDER}")
+
+
+def write_source(recipe: Recipe, folder: Path) -> Path:
+    check_destination(folder)
+    with writing_to(folder, _OTHER_FOLDER):
+        write_files(folder, {SOURCE: family(recipe.spec.family).source(recipe).text.encode()})
+    return folder / SOURCE
+
+
+def write_artifact(artifact: Artifact, folder: Path) -> Artifact:
+    check_destination(folder)
+    with writing_to(folder, _OTHER_FOLDER):
+        return artifact.save(folder)
+
+
+def free_memory() -> int:
+    """Bytes that new processes can take, within a container's limit if there is one."""
+    found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+    free = int(found[1]) << 10 if found else os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    group = Path("/sys/fs/cgroup")
+    for limit, stat, used in (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss")):
+        with suppress(OSError, ValueError, KeyError):
+            usage = dict(line.split() for line in (group / stat).read_text().splitlines())
+            free = min(free, int((group / limit).read_text()) - int(usage[used]))
+    return free
+
+
+class MemoryBudget:
+    """Lets jobs run together while their needs fit. One job always may, however large."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._taken = total, 0
+        self._changed = threading.Condition()
+
+    @contextmanager
+    def taking(self, need: int) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._taken or self._taken + need <= self._total)
+            self._taken += need
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._taken -= need
+                self._changed.notify_all()
+
+
+@dataclass(frozen=True)
+class Built:
+    artifact: Artifact
+    cached: bool
+
+
+@dataclass(frozen=True)
+class Builder:
+    """Compiles through the cache. With `no_compile`, or with no compiler, any toolchain's entry is used."""
+
+    nvcc: str | None = None
+    ccbin: str | None = None
+    no_compile: bool = False
+    cache: Cache = field(default_factory=lambda: Cache(default_root()))
+    memory: MemoryBudget = field(default_factory=lambda: MemoryBudget(free_memory()))
+
+    def build(self, recipe: Recipe, name: str | None = None) -> Built:
+        kind = family(recipe.spec.family)
+        name, source = name_of(recipe, name), kind.source(recipe)
+        key = source.key()
+        no_compile = self.no_compile or os.environ.get("CUTGEN_NO_COMPILE", "0") not in ("", "0")
+        try:
+            if no_compile:
+                raise MachineLacks(f"{name} is not in the cache at {self.cache.root}, and compiling is turned off.")
+            toolchain = find_toolchain(self.nvcc, self.ccbin)
+        except MachineLacks:
+            # A compiler that was asked for by name is never quietly replaced by another's work.
+            chosen = self.nvcc or self.ccbin or os.environ.get("CUTGEN_NVCC") or os.environ.get("CUTGEN_CCBIN")
+            stored = self.cache.find(key, None)
+            if stored is None or (chosen and not no_compile):
+                raise
+            return Built(replace(stored, name=name, recipe=recipe), True)
+
+        def make(scratch: Path, log: Path) -> Artifact:
+            with self.memory.taking(source.compile_bytes):
+                files, report = compile_source(source, toolchain, scratch, log)
+            return Artifact(scratch, name, recipe, kind.supports(recipe), key, toolchain.to_json(), report, files)
+
+        artifact, cached = self.cache.find_or_make(key, toolchain.id, make)
+        return Built(replace(artifact, name=name, recipe=recipe), cached)
+
+    def build_all(
+        self, requests: Sequence[tuple[Recipe, str | None]], jobs: int | None = None
+    ) -> Iterator[tuple[int, Built | CutgenError]]:
+        """Builds named recipes in parallel, yielding each one's index and outcome as it ends."""
+        pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+        try:
+            futures = {pool.submit(self.build, *request): index for index, request in enumerate(requests)}
+            for future in as_completed(futures):
+                try:
+                    yield futures[future], future.result()
+                except CutgenError as error:
+                    yield futures[future], error
+        finally:
+            pool.shutdown(cancel_futures=True)

@@ -1,0 +1,119 @@
+"""The frozen values that describe a kernel. Each converts to and from JSON, and stored files hold them."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Input:
+    """A value that the epilogue reads. `shape` is scalar, m, n or mn."""
+
+    name: str
+    shape: str
+    dtype: str
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.shape}:{self.dtype}"
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What is computed. Kernels with one Spec are interchangeable within the error bound."""
+
+    family: str
+    dtype: str
+    b_dtype: str
+    out_dtype: str
+    accumulate: str
+    layout: str
+    epilogue: str
+    inputs: tuple[Input, ...] = ()
+    gating: str = "none"  # or how the weight holds gate and up: halves, interleaved
+    constant_b: bool = False
+    batch_invariant: bool = False
+
+    @property
+    def gated(self) -> bool:
+        return self.gating != "none"
+
+
+@dataclass(frozen=True)
+class Config:
+    """Compile-time choices that affect only speed. With `swap`, the tile's and cluster's first axis runs along N."""
+
+    arch: str
+    mainloop: str
+    tile: tuple[int, int, int]
+    stages: int
+    cluster: tuple[int, int]
+    schedule: str
+    smem_swizzle: str = "auto"
+    swap: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run-time choices that affect only speed. None leaves a choice to the planner, which knows the sizes."""
+
+    raster: str | None = None
+    swizzle: int | None = None
+    split_k: int | None = None
+    pdl: bool = False
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Named sizes."""
+
+    sizes: tuple[tuple[str, int], ...]
+
+    @classmethod
+    def of(cls, **sizes: int) -> "Problem":
+        return cls(tuple(sorted(sizes.items())))
+
+    @classmethod
+    def gemm(cls, m: int, n: int, k: int, batch: int = 1) -> "Problem":
+        return cls.of(m=m, n=n, k=k, batch=batch)
+
+    def __getitem__(self, name: str) -> int:
+        return dict(self.sizes)[name]
+
+    def to_json(self) -> dict[str, int]:
+        return dict(self.sizes)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A whole request with every choice made. `problem` is the size that it was chosen for, if any."""
+
+    spec: Spec
+    config: Config
+    launch: Launch
+    problem: Problem | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        return {**asdict(self), "problem": self.problem and self.problem.to_json()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Recipe":
+        spec, config = data["spec"], data["config"]
+        return cls(
+            Spec(**{**spec, "inputs": tuple(Input(**item) for item in spec["inputs"])}),
+            Config(**{**config, "tile": tuple(config["tile"]), "cluster": tuple(config["cluster"])}),
+            Launch(**data["launch"]),
+            Problem.of(**data["problem"]) if data["problem"] else None,
+        )
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One kernel on one Problem and one card: a time, or the kind of failure."""
+
+    kernel: str
+    launch: Launch
+    problem: Problem
+    card: str
+    seconds: float | None = None
+    failure: str | None = None  # the name of the error's class
+    message: str = ""

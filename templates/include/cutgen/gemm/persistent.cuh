@@ -1,0 +1,110 @@
+// The CuTe kernel for large M. Each block stays resident and works through output tiles. One thread loads; two
+// warpgroups multiply, either sharing each tile's rows (cooperative) or taking whole tiles in turn (pingpong).
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cutgen/gemm/persistent.hpp>
+#include <cutgen/hopper/mainloop.cuh>
+#include <cutgen/hopper/tile_epilogue.cuh>
+
+namespace cutgen::gemm {
+
+template <class Kernel, class Instruction> struct PersistentBlock {
+  using Spec = typename Kernel::Spec;
+  using Config = typename Kernel::Config;
+  using Params = typename Kernel::Params;
+  using TileA = typename Kernel::TileA;
+  using TileB = typename Kernel::TileB;
+  using Cluster = hopper::ClusterGrid<Config::kClusterM, Config::kClusterN>;
+  using Mainloop = hopper::Mainloop<Instruction, TileA, TileB, Kernel::kStages, Cluster>;
+
+  static constexpr bool kPingpong = Config::kPingpong;
+  static constexpr int kGroupRows = Kernel::kTileRows / (kPingpong ? 1 : 2);
+
+  CUTGEN_DEVICE static uint32_t first_tile() { return blockIdx.x / Cluster::kSize; }
+  CUTGEN_DEVICE static uint32_t tile_stride() { return gridDim.x / Cluster::kSize; }
+
+  // This block's corner of the output, in elements.
+  CUTGEN_DEVICE static hopper::TileCoord corner(Params const& params, Cluster const& cluster, uint32_t index) {
+    hopper::TileCoord const tile = params.order[index];
+    return {(tile.row * Cluster::kRows + cluster.row) * Kernel::kTileRows,
+            (tile.col * Cluster::kCols + cluster.col) * Kernel::kOutCols, tile.batch};
+  }
+
+  CUTGEN_DEVICE static void produce(Params const& params, Mainloop& mainloop) {
+    Cluster const& cluster = mainloop.cluster;
+    constexpr auto kHint = hopper::CacheHint::EVICT_NORMAL;
+    for (uint32_t index = first_tile(); index < params.order.count; index += tile_stride()) {
+      hopper::TileCoord const at = corner(params, cluster, index);
+      hopper::Source<TileA> const a{params.a, at.row, at.batch, kHint, cluster.col, cluster.row_mask()};
+      hopper::Source<TileB> const b{params.b, at.col, at.batch, kHint, cluster.row, cluster.column_mask()};
+      int step = 0;
+      if (index == first_tile()) {
+        step = params.early_steps;
+        mainloop.template start<false>(a, b, 0, step, [] {});
+      }
+#pragma unroll 1
+      for (; step < params.steps; ++step) mainloop.load(a, b, step);
+    }
+    allow_next_kernel();
+    if constexpr (Cluster::kSize > 1) mainloop.pipeline.drain(mainloop.cursor);
+  }
+
+  CUTGEN_DEVICE static void consume(Params const& params, Mainloop& mainloop, char* smem, int warp) {
+    using Epilogue =
+        hopper::TileEpilogue<Spec, typename Kernel::Output, kGroupRows / 64, Kernel::kOutCols, kHalves<Spec>>;
+    using Turn = cutlass::arch::NamedBarrier;
+    constexpr int kPrefetchLead = 512 / Config::kTileK;
+    int const group = warp / 4, row = kPingpong ? 0 : group * kGroupRows;
+    hopper::WarpStore<Spec::kTypeOut, Config::kStoreBuffers> store(smem + Kernel::kStoreOffset +
+                                                                   warp * Kernel::kWarpStoreBytes);
+    uint32_t index = first_tile();
+    if (kPingpong && group == 1) index += tile_stride();
+    wait_for_previous_kernel();
+
+    for (; index < params.order.count; index += (kPingpong ? 2 : 1) * tile_stride()) {
+      hopper::TileCoord const at = corner(params, mainloop.cluster, index);
+      Epilogue epilogue(params.output, at.row + row + warp % 4 * 16, at.col, at.batch);
+      if (kPingpong && index != first_tile()) {
+        // The other warpgroup has issued all of the previous tile, so the stages that follow are this one's.
+        Turn::sync(256, group);
+        mainloop.cursor.skip(params.steps);
+      }
+      hopper::Accumulators<kGroupRows / 64, Kernel::kTileCols> sums;
+      mainloop.multiply(sums, row, params.steps, [&](int step) {
+        if (step == greater(params.steps - kPrefetchLead, 0)) epilogue.prefetch();
+        if (kPingpong && step == params.steps - 1 && index + tile_stride() < params.order.count) {
+          Turn::arrive(256, group ^ 1);
+        }
+      });
+      epilogue.write(sums, store);
+    }
+    store.finish();
+  }
+
+  CUTGEN_DEVICE static void run(Params const& params, char* smem) {
+    Mainloop mainloop(smem, *reinterpret_cast<typename Mainloop::Barriers*>(smem + Kernel::kBarrierOffset));
+    int const warp = hopper::warp_index();
+    if (warp == 0) mainloop.pipeline.init(threadIdx.x, kPingpong ? 4 : 8);
+    if (threadIdx.x == 32) {
+      hopper::prefetch_maps(params.a);
+      hopper::prefetch_maps(params.b);
+      cute::prefetch_tma_descriptor(Kernel::kOutCols >= Kernel::kChunkCols ? &params.output.chunk
+                                                                           : &params.output.tail);
+    }
+    // Every peer's barriers are initialised before anyone signals them.
+    if constexpr (Cluster::kSize > 1) cute::cluster_sync();
+    else __syncthreads();
+
+    if (warp >= Kernel::kConsumerWarps) {
+      cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (warp == Kernel::kConsumerWarps && cute::elect_one_sync()) produce(params, mainloop);
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<232>();
+      consume(params, mainloop, smem, warp);
+    }
+  }
+};
+
+}  // namespace cutgen::gemm

@@ -1,0 +1,186 @@
+// What every GEMM planner does around its main launch: check the arguments, and stage what the kernel cannot address.
+//
+// `Spec` is the generated description of the computation. `Kernel` says what it needs and plans the main launch:
+//   kLayoutA, kLayoutB     the layouts in which it reads A and B
+//   kLayoutOut             the layout in which it writes the output, if `kAlignedOutput`
+//   kAlignedOutput         whether the output and the M x N inputs must be whole 16-byte vectors
+//   kTileRows, kTileCols   the output tile
+//   plan(planner, operands)
+#pragma once
+
+#include <cutgen/inputs.hpp>
+#include <cutgen/staging.hpp>
+
+namespace cutgen::gemm {
+
+enum class Gating { none, halves, interleaved };
+
+template <class Spec> struct Call {
+  int64_t m, n, k, batch;
+  cutgen_tensor a, b, out;
+  cutgen_tensor inputs[kInputSlots<Spec>];
+};
+
+template <class Spec> struct Operands {
+  View a;     // M x K
+  View b[2];  // K x N; or the gate and up halves, each K x N/2
+  View out;
+  View inputs[kInputSlots<Spec>];
+  float values[kInputSlots<Spec>];
+  bool b_is_constant;
+};
+
+template <class Spec> constexpr int kHalves = Spec::kGating == Gating::none ? 1 : 2;
+
+template <class Spec> View half_of(View const& whole, int half) {
+  int64_t const width = whole.cols / kHalves<Spec>;
+  return Spec::kGating == Gating::interleaved ? whole.columns(half, 2, width) : whole.columns(half * width, 1, width);
+}
+
+inline void check_memory(Planner& planner, char const* name, View const& view) {
+  planner.require(view.data, "%s is a null pointer", name);
+  planner.require(uintptr_t(view.data) % size_of(view.type) == 0, "%s must be aligned to its %d-byte elements", name,
+                  size_of(view.type));
+  planner.require(view.row_stride >= 0 && view.col_stride >= 0 && view.batch_stride >= 0,
+                  "%s has a negative stride; pass a contiguous copy", name);
+}
+
+// `position` is the operand's letter in --layout.
+template <class Spec> void check_layout(Planner& planner, char const* name, View const& view, int position) {
+  Layout const layouts[]{Spec::kLayoutA, Spec::kLayoutB, Spec::kLayoutOut};
+  if (view.has_layout(layouts[position])) return;
+  char letters[4]{};
+  for (int i = 0; i < 3; ++i) letters[i] = (layouts[i] == Layout::row_major) != (i == position) ? 'r' : 'c';
+  bool const wants_rows = layouts[position] == Layout::row_major;
+  planner.require(!view.has_layout(transposed(layouts[position])),
+                  "%s is %s-major but this kernel takes it %s-major; build with --layout %s, or pass a copy", name,
+                  wants_rows ? "column" : "row", wants_rows ? "row" : "column", letters);
+  planner.require(false, "%s has strides (%lld, %lld), and one of them must be 1; pass a contiguous copy", name,
+                  (long long)view.row_stride, (long long)view.col_stride);
+}
+
+inline void check_apart(Planner& planner, char const* name, View const& view, View const& out) {
+  planner.require(!out.may_overlap(view), "out overlaps %s, which is read while out is written; use another buffer",
+                  name);
+}
+
+template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
+  for (int i = 0; i < kInputCount<Spec>; ++i) {
+    Input const& input = Spec::kInputs[i];
+    cutgen_tensor const& tensor = call.inputs[i];
+    bool const has_rows = input.axes == Axes::m || input.axes == Axes::mn;
+    bool const has_cols = input.axes == Axes::n || input.axes == Axes::mn;
+    int64_t const cols = !has_cols ? 1 : input.half == Half::none ? operands.out.cols : call.n;
+    View view = View::of(tensor, input.type, has_rows ? call.m : 1, cols, call.batch);
+    if (input.unread_if_zero >= 0) {
+      cutgen_tensor const& factor = call.inputs[input.unread_if_zero];
+      if (!factor.data && factor.value == 0) view.data = nullptr;
+      else check_memory(planner, input.name, view);
+    } else if (input.axes != Axes::scalar || view.data) {
+      check_memory(planner, input.name, view);
+    }
+    // An element of an M x N input is read before the same element of the output is written, so they may coincide.
+    bool const in_place = input.axes == Axes::mn && view.same_elements(operands.out);
+    if (view.data && !in_place) check_apart(planner, input.name, view, operands.out);
+    operands.inputs[i] = input.half == Half::none ? view : half_of<Spec>(view, input.half == Half::up);
+    operands.values[i] = input.axes == Axes::scalar ? tensor.value : 0;
+  }
+}
+
+template <class Spec, class Kernel>
+void bind_factors(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
+  View a = View::of(call.a, Spec::kTypeA, call.m, call.k, call.batch);
+  View b = View::of(call.b, Spec::kTypeB, call.k, call.n, call.batch);
+  operands.b_is_constant = Spec::kConstantB && call.k > 0;
+  if (call.k == 0) {
+    // An empty sum is one step over zeros, so no kernel needs a path for it.
+    operands.a = reserve_like(planner, View::of({}, Spec::kTypeA, call.m, 1, call.batch), Kernel::kLayoutA);
+    operands.b[0] = operands.b[1] =
+        reserve_like(planner, View::of({}, Spec::kTypeB, 1, operands.out.cols, call.batch), Kernel::kLayoutB);
+    planner.clear(operands.a.data, operands.b[0].data + operands.b[0].span() - operands.a.data);
+    return;
+  }
+  check_memory(planner, "a", a);
+  check_memory(planner, "b", b);
+  check_layout<Spec>(planner, "a", a, 0);
+  check_layout<Spec>(planner, "b", b, 1);
+  check_apart(planner, "a", a, operands.out);
+  check_apart(planner, "b", b, operands.out);
+  operands.a = a.tma_can_read(Kernel::kLayoutA) ? a : stage(planner, a, Kernel::kLayoutA);
+  for (int half = 0; half < kHalves<Spec>; ++half) {
+    View& part = operands.b[half] = half_of<Spec>(b, half);
+    if (part.tma_can_read(Kernel::kLayoutB)) continue;
+    part = stage(planner, part, Kernel::kLayoutB);
+    operands.b_is_constant = false;  // the step before the GEMM writes this copy
+  }
+}
+
+template <class Spec, class Kernel> bool check_sizes(Planner& planner, Call<Spec> const& call) {
+  // Kernels index in 32 bits, and round sizes up to whole clusters of tiles.
+  constexpr int64_t kLimit = (int64_t(1) << 31) - (1 << 16);
+  for (int64_t size : {call.m, call.n, call.k, call.batch}) {
+    planner.require(size >= 0 && size <= kLimit, "sizes must be from 0 to %lld, got %lld", (long long)kLimit,
+                    (long long)size);
+  }
+  planner.require(call.n % kHalves<Spec> == 0, "a gated kernel needs an even N, got %lld", (long long)call.n);
+  if (!planner.ok()) return false;
+  double const tiles = double(ceil_div(call.m, Kernel::kTileRows)) * ceil_div(call.n, Kernel::kTileCols) * call.batch;
+  return planner.require(tiles < (1 << 27), "%.0f output tiles are too many for one launch; split the call", tiles);
+}
+
+// A batch that shares one B, and whose rows simply follow one another, is one taller GEMM that reads B once.
+template <class Spec> Call<Spec> fold_batch(Call<Spec> const& call) {
+  if (call.batch <= 1 || call.b.batch_stride || call.m < 0 || double(call.m) * call.batch > (1 << 30)) return call;
+  Call<Spec> folded = call;
+  bool possible = Spec::kLayoutA == Layout::row_major && Spec::kLayoutOut == Layout::row_major;
+  auto const fold = [&](cutgen_tensor& tensor) {
+    if (call.m == 1) tensor.row_stride = tensor.batch_stride;
+    possible &= tensor.batch_stride == call.m * tensor.row_stride;
+  };
+  fold(folded.a);
+  fold(folded.out);
+  for (int i = 0; i < kInputCount<Spec>; ++i) {
+    if (Spec::kInputs[i].axes == Axes::m || Spec::kInputs[i].axes == Axes::mn) fold(folded.inputs[i]);
+    else possible &= !call.inputs[i].batch_stride;
+  }
+  folded.m *= call.batch;
+  folded.batch = 1;
+  return possible ? folded : call;
+}
+
+template <class Spec, class Kernel>
+cutgen_status plan(Call<Spec> const& given, cutgen_launch const& launch, cutgen_device const& device,
+                   cutgen_plan& steps) {
+  Call<Spec> const call = fold_batch(given);
+  Planner planner(launch, device, steps);
+  planner.require(launch.swizzle >= 0 && launch.swizzle <= 8 && launch.split_k >= 0,
+                  "swizzle must be from 0 to 8, and split_k must not be negative");
+  planner.require(!Spec::kBatchInvariant || launch.split_k <= 1, "a batch-invariant kernel cannot split K");
+  if (!check_sizes<Spec, Kernel>(planner, call) || !call.m || !call.n || !call.batch) return planner.finish();
+
+  Operands<Spec> operands{};
+  View const out = operands.out = View::of(call.out, Spec::kTypeOut, call.m, call.n / kHalves<Spec>, call.batch);
+  check_memory(planner, "out", out);
+  check_layout<Spec>(planner, "out", out, 2);
+  planner.require(out.is_injective(), "out's strides make its elements overlap; pass a contiguous tensor");
+  bind_inputs(planner, call, operands);
+  bind_factors<Spec, Kernel>(planner, call, operands);
+  if (!planner.ok()) return planner.finish();
+
+  bool staged_out = false;
+  if constexpr (Kernel::kAlignedOutput) {
+    for (int i = 0; i < kInputCount<Spec>; ++i) {
+      View& input = operands.inputs[i];
+      if (Spec::kInputs[i].axes == Axes::mn && input.data && !input.is_whole_vectors(Kernel::kLayoutOut)) {
+        input = stage(planner, input, Kernel::kLayoutOut);
+      }
+    }
+    staged_out = !out.is_whole_vectors(Kernel::kLayoutOut);
+    if (staged_out) operands.out = reserve_like(planner, out, Kernel::kLayoutOut);
+  }
+  Kernel::plan(planner, operands);
+  if (staged_out) plan_copy(planner, operands.out, out, Spec::kLayoutOut);
+  return planner.finish();
+}
+
+}  // namespace cutgen::gemm

@@ -1,0 +1,88 @@
+// The CuTe kernel for small M: its parameters, shared memory and planner. Plain C++; split.cuh is the kernel.
+#pragma once
+
+#include <cstdlib>
+#include <cutgen/gemm/plan.hpp>
+#include <cutgen/hopper/tensor_map.hpp>
+
+namespace cutgen::gemm {
+
+// The operands are swapped: the tile's M counts rows of the weights, and its N counts tokens.
+template <class Spec_, class Config_> struct Split {
+  using Spec = Spec_;
+  using Config = Config_;
+
+  static constexpr Layout kLayoutA = Config::kLayoutA, kLayoutB = Config::kLayoutB;
+  static constexpr bool kAlignedOutput = false;
+  static constexpr int kTileRows = Config::kTileN, kTileCols = Config::kTileM;
+  static constexpr int kOutCols = kTileCols / kHalves<Spec>;
+
+  using Tokens = hopper::OperandTile<Spec::kTypeA, kTileRows, Config::kTileK, kLayoutA == Layout::row_major>;
+  using Weights =
+      hopper::OperandTile<Spec::kTypeB, kTileCols, Config::kTileK, kLayoutB == Layout::col_major, kHalves<Spec>>;
+
+  // The consumer warpgroups, then one producer warp.
+  static constexpr int kGroups = kTileCols == 256 ? 2 : kTileCols / 64;
+  static constexpr int kThreads = 128 * kGroups + 32, kMinBlocks = Config::kBlocksPerSm, kStages = Config::kStages;
+
+  // The partial sums, [token][weight row], take the stages' place. Four floats of padding spread them over the banks.
+  static constexpr int kSumPitch = kTileCols + 4;
+  static constexpr int kBarrierOffset =
+      greater(kStages * (Weights::kBytes + Tokens::kBytes), kTileRows * kSumPitch * 4);
+  static constexpr int kSmemBytes = kBarrierOffset + 16 * kStages;
+
+  struct Params {
+    typename Weights::Maps weights;
+    typename Tokens::Maps tokens;
+    cutgen_tensor out;
+    cutgen_tensor inputs[kInputSlots<Spec>];
+    int rows, cols, steps, splits;
+    uint32_t tiles_down, tiles_across;
+    int prefetch_steps, handover_steps;
+    bool weights_are_constant, vector_stores;
+  };
+
+  // The most splits that still give every block an SM of its own, and enough of K to be worth a block.
+  static int auto_splits(cutgen_device const& device, int64_t tiles, int steps) {
+    int best = 1;
+    for (int splits = 2; splits <= CUTGEN_MAX_CLUSTER && !Spec::kBatchInvariant; ++splits) {
+      bool const fits = tiles * splits <= device.sm_count && tiles <= device.resident_clusters[splits];
+      if (fits && steps * Config::kTileK >= 512 * splits) best = splits;
+    }
+    return best;
+  }
+
+  static void plan(Planner& planner, Operands<Spec> const& operands) {
+    cutgen_launch const& launch = planner.launch;
+    planner.require(launch.swizzle <= 1 && launch.raster != CUTGEN_RASTER_N, "this kernel's tile order is fixed");
+    if (!planner.require(launch.split_k <= CUTGEN_MAX_CLUSTER, "this kernel splits K at most 8 ways")) return;
+    View const& out = operands.out;
+    Params params{};
+    params.tokens.half[0] = Tokens::map(planner, operands.a);
+    for (int h = 0; h < kHalves<Spec>; ++h) params.weights.half[h] = Weights::map(planner, operands.b[h].transposed());
+    params.out = out.tensor();
+    for (int i = 0; i < kInputCount<Spec>; ++i) params.inputs[i] = operands.inputs[i].tensor(operands.values[i]);
+    params.rows = int(out.rows);
+    params.cols = int(out.cols);
+    params.steps = int(ceil_div(operands.a.cols, Config::kTileK));
+    params.tiles_down = uint32_t(ceil_div(out.rows, kTileRows));
+    params.tiles_across = uint32_t(ceil_div(out.cols, kOutCols));
+    params.weights_are_constant = operands.b_is_constant;
+    params.vector_stores = out.is_whole_vectors(Layout::row_major);
+
+    int64_t const tiles = int64_t(params.tiles_down) * params.tiles_across * out.batch;
+    params.splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.steps);
+    planner.resident_clusters(params.splits);
+    uint32_t const blocks = uint32_t(tiles * params.splits);
+    auto const knob = [](char const* name, int fallback) {
+      return getenv(name) ? atoi(getenv(name)) : fallback;
+    };  // EXPERIMENT
+    int64_t const wave_bytes = int64_t(lesser(int(blocks), planner.device.sm_count * kMinBlocks)) * Weights::kBytes;
+    params.prefetch_steps = int((int64_t(knob("X_PREFETCH", 0)) << 20) / wave_bytes);
+    params.handover_steps = int((int64_t(knob("X_HANDOVER", 4)) << 20) / wave_bytes);
+    planner.run("cutgen_main", {{blocks}, {kThreads}, {uint32_t(params.splits)}, kSmemBytes}, params, launch.pdl);
+    planner.report_work(blocks, lesser(int(blocks), planner.device.sm_count * kMinBlocks));
+  }
+};
+
+}  // namespace cutgen::gemm

@@ -1,0 +1,87 @@
+// Moving an OperandTile into shared memory with TMA, and describing it to wgmma.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+#include <cutgen/hopper/tensor_map.hpp>
+
+namespace cutgen::hopper {
+
+using CacheHint = cute::TMA::CacheHintSm90;
+
+// Where one block's tile of an operand comes from.
+template <class Tile> struct Source {
+  typename Tile::Maps const& maps;
+  int row, batch;  // `row` counts within a half
+  CacheHint hint = CacheHint::EVICT_NORMAL;
+  int share = 0;  // this block's place among the sharers
+  uint16_t sharers = 0;
+
+  // Calls `visit(map, byte offset in the tile, inner coordinate, outer coordinate)` for each of this block's boxes.
+  template <class Visit> CUTGEN_DEVICE void for_each_box(int step, Visit visit) const {
+    int const k = step * Tile::kDepth;
+    constexpr int kOwnRows = Tile::kKMajor ? Tile::kRows / Tile::kSharers : Tile::kRows;
+#pragma unroll
+    for (int own = 0; own < kOwnRows; own += Tile::kBoxRows) {
+      int const first = Tile::kKMajor ? share * kOwnRows + own : own;
+      CUtensorMap const* map = &maps.half[Tile::kHalves > 1 ? first / Tile::kHalfRows : 0];
+      int const at = row + (Tile::kHalves > 1 ? first % Tile::kHalfRows : first);
+      if constexpr (Tile::kKMajor) {
+#pragma unroll
+        for (int slab = 0; slab < Tile::kDepth / Tile::kWidth; ++slab) {
+          visit(map, (slab * Tile::kRows + first) * kSwizzleBytes, k + slab * Tile::kWidth, at);
+        }
+      } else {
+        int const depth = share * Tile::kBoxDepth;
+        visit(map, (first / Tile::kWidth * Tile::kDepth + depth) * kSwizzleBytes, at, k + depth);
+      }
+    }
+  }
+
+  CUTGEN_DEVICE void load(int step, char* tile, uint64_t* signal) const {
+    for_each_box(step, [&](CUtensorMap const* map, int offset, int inner, int outer) {
+      if constexpr (Tile::kSharers > 1) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, signal, sharers, uint64_t(hint), tile + offset, inner, outer,
+                                               batch);
+      } else {
+        cute::SM90_TMA_LOAD_3D::copy(map, signal, uint64_t(hint), tile + offset, inner, outer, batch);
+      }
+    });
+  }
+
+  CUTGEN_DEVICE void prefetch_to_l2(int step) const {
+    for_each_box(step, [&](CUtensorMap const* map, int, int inner, int outer) {
+      cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, inner, outer, batch);
+    });
+  }
+};
+
+template <class Maps> CUTGEN_DEVICE void prefetch_maps(Maps const& maps) {
+  for (CUtensorMap const& map : maps.half) cute::prefetch_tma_descriptor(&map);
+}
+
+// A wgmma matrix descriptor. Addresses and offsets in it count 16 bytes.
+template <class Tile> struct Descriptor {
+  static constexpr int kStepDepth = 32 / size_of(Tile::kType);  // K of one instruction
+  static constexpr uint64_t kPanel = Tile::kKMajor ? 1 : Tile::kDepth * kSwizzleBytes / 16;
+  static constexpr uint64_t kEightLines = kSwizzleAlignment / 16, kSwizzle128 = 1;
+
+  uint32_t start;
+
+  // `row` is a multiple of 64.
+  CUTGEN_DEVICE Descriptor(char const* tile, int row)
+      : start((cute::cast_smem_ptr_to_uint(tile) + offset(row, 0)) / 16) {}
+
+  CUTGEN_DEVICE static constexpr uint32_t offset(int row, int k) {
+    return Tile::kKMajor
+               ? (k / Tile::kWidth * Tile::kRows + row) * kSwizzleBytes + k % Tile::kWidth * size_of(Tile::kType)
+               : (row / Tile::kWidth * Tile::kDepth + k) * kSwizzleBytes;
+  }
+
+  // In a cluster the address also holds the block's rank, above the 14 bits that a descriptor takes.
+  CUTGEN_DEVICE uint64_t at(uint32_t stage_offset, int row, int k) const {
+    uint32_t const low = (start & 0x3fff) + stage_offset / 16 + offset(row, k) / 16 + uint32_t(kPanel << 16);
+    return low | kEightLines << 32 | kSwizzle128 << 62;
+  }
+};
+
+}  // namespace cutgen::hopper

@@ -1,0 +1,62 @@
+// TMA tensor maps, and the geometry of the operand tiles that they fill. Plain C++.
+#pragma once
+
+#include <cuda.h>
+
+#include <cutgen/planner.hpp>
+#include <cutgen/view.hpp>
+
+namespace cutgen::hopper {
+
+constexpr int kSwizzleBytes = 128;  // the width of a swizzled row of shared memory
+constexpr int kSwizzleAlignment = 8 * kSwizzleBytes;
+
+// Coordinates are (column, row, batch) of `view`, whose rows must be contiguous. A full-width box is swizzled.
+inline CUtensorMap encode(Planner& planner, View const& view, int box_cols, int box_rows) {
+  uint64_t const size = size_of(view.type);
+  cuuint64_t const dims[]{uint64_t(view.cols), uint64_t(view.rows), uint64_t(view.batch)};
+  cuuint64_t const strides[]{view.pitch(Layout::row_major) * size, view.batch_stride * size};
+  cuuint32_t const box[]{uint32_t(box_cols), uint32_t(box_rows), 1}, unit[]{1, 1, 1};
+  // As TFLOAT32, TMA rounds fp32 to nearest; wgmma alone would truncate.
+  CUtensorMapDataType const type = view.type == Type::tf32 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                   : size == 4             ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                                           : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  auto const swizzle = box_cols * size == kSwizzleBytes ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE;
+  CUtensorMap map{};
+  CUresult const result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(planner.device.encode_tensor_map)(
+      &map, type, 3, view.data, dims, strides, box, unit, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  planner.require(result == CUDA_SUCCESS, "the driver refused a tensor map (CUDA error %d)", int(result));
+  return map;
+}
+
+// One wgmma operand in one pipeline stage: `Rows` rows of M or N, by `Depth` of K.
+//
+// K-major, it is slabs of [Rows][128 bytes of K]. Otherwise it is panels of [Depth][128 bytes of rows].
+// The rows come from `Halves` separate matrices, and `Sharers` blocks each fetch a part and multicast it.
+template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Sharers = 1> struct OperandTile {
+  static constexpr Type kType = T;
+  static constexpr bool kKMajor = KMajor;
+  static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kSharers = Sharers;
+  static constexpr int kWidth = kSwizzleBytes / size_of(T);
+  static constexpr int kBytes = Rows * Depth * size_of(T);
+  static constexpr int kHalfRows = Rows / Halves;
+  static constexpr int kBoxRows = KMajor ? Rows / greater(Halves, Sharers) : kWidth;
+  static constexpr int kBoxDepth = KMajor ? kWidth : Depth / Sharers;
+
+  static_assert(Depth % kWidth == 0, "tile K must fill whole swizzled rows");
+  static_assert(KMajor ? kBoxRows % 8 == 0 : kHalfRows % kWidth == 0 && kBoxDepth % 8 == 0,
+                "a box must hold whole 8-row swizzle patterns");
+
+  struct Maps {
+    CUtensorMap half[Halves];
+  };
+
+  // `rows_by_k` is one half, as (rows, K).
+  static CUtensorMap map(Planner& planner, View const& rows_by_k) {
+    return KMajor ? encode(planner, rows_by_k, kBoxDepth, kBoxRows)
+                  : encode(planner, rows_by_k.transposed(), kBoxRows, kBoxDepth);
+  }
+};
+
+}  // namespace cutgen::hopper

@@ -1,0 +1,146 @@
+// Applies a generated epilogue to one warp's accumulators, in wgmma's own register layout.
+#pragma once
+
+#include <cutgen/hopper/tile_store.cuh>
+#include <cutgen/inputs.hpp>
+
+namespace cutgen::hopper {
+
+// The warp holds 16 rows of each of `Blocks` blocks, 64 rows apart, and `Cols` columns of the output.
+// With two `Halves`, the accumulators are twice as wide: all of gate, then all of up.
+// `Output` has the tensor maps `chunk` and `tail`, the size `rows` by `cols`, and the epilogue's `inputs`.
+template <class Spec, class Output, int Blocks, int Cols, int Halves> class TileEpilogue {
+  static constexpr Type kOut = Spec::kTypeOut;
+  static constexpr int kChunkCols = WarpStore<kOut, 1>::kChunkCols;
+  static constexpr int kChunks = ceil_div(Cols, kChunkCols);
+  static constexpr int kSlots = kInputSlots<Spec>;
+
+  // Each input's values, unconverted, so that nothing waits for a load until the value is used.
+  template <int I> struct Held {
+    Stored<kTypeOf<Spec, I>> line[greater(2 * Blocks, ceil_div(Cols, 32))];  // a scalar or a vector
+    Pair<kTypeOf<Spec, I>> chunk[2][kChunkCols / 8][2];                      // this chunk and the next of a matrix
+  };
+  template <class> struct AllHeld;
+  template <int... I> struct AllHeld<std::integer_sequence<int, I...>> : Held<I>... {};
+
+  // The next chunk of a matrix is requested before this one is used, where there are registers for both.
+  static constexpr bool kLoadAhead = Blocks * Cols * Halves / 2 + 64 * count_inputs<Spec>(Axes::mn) <= 192;
+
+  Output const& output_;
+  int const row_, col_, batch_, lane_;
+  AllHeld<std::make_integer_sequence<int, kInputCount<Spec>>> held_;
+
+ public:
+  // Requests the scalars and vectors. They arrive while the mainloop runs.
+  CUTGEN_DEVICE TileEpilogue(Output const& output, int row, int col, int batch)
+      : output_(output), row_(row), col_(col), batch_(batch), lane_(threadIdx.x % 32) {
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      auto& line = static_cast<Held<I>&>(held_).line;
+      auto const read = [&](int r, int c) { return *address<kTypeOf<Spec, I>>(output.inputs[I], r, c, batch); };
+      if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
+        if (output.inputs[I].data) line[0] = read(0, 0);
+      } else if constexpr (kAxesOf<Spec, I> == Axes::m) {
+#pragma unroll
+        for (int i = 0; i < 2 * Blocks; ++i) line[i] = read(row_of(i / 2, i % 2), 0);
+      } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
+        // The lanes share the vector out, and shuffle it to where it is needed.
+#pragma unroll
+        for (int i = 0; i < ceil_div(Cols, 32); ++i) line[i] = read(0, lesser(col + 32 * i + lane_, output.cols - 1));
+      }
+    });
+  }
+
+  // Brings the M x N inputs into L2. Best called shortly before the mainloop ends.
+  CUTGEN_DEVICE void prefetch() const {
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      if constexpr (kAxesOf<Spec, I> == Axes::mn) {
+        int const row = row_ + lane_ / 16 * 64 + lane_ % 16;
+        int const bytes = lesser(Cols, output_.cols - col_) * size_of(kTypeOf<Spec, I>);
+        for (int r = row; r < lesser(row_ + 64 * Blocks, output_.rows) && bytes > 0 && output_.inputs[I].data;
+             r += 128) {
+          asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                           address<kTypeOf<Spec, I>>(output_.inputs[I], r, col_, batch_)),
+                       "r"(bytes));
+        }
+      }
+    });
+  }
+
+  template <class Sums, class Store> CUTGEN_DEVICE void write(Sums const& sums, Store& store) {
+    if constexpr (kLoadAhead) load_matrices<0>();
+    static_for<Blocks * kChunks>([&](auto index) {
+      constexpr int kTurn = decltype(index)::value, kBlock = kTurn / kChunks, kFirst = kTurn % kChunks * kChunkCols;
+      constexpr int kGroups = lesser(kChunkCols, Cols - kFirst) / 8;
+      load_matrices<kTurn + kLoadAhead>();
+      Pair<kOut> pairs[kGroups][2];
+#pragma unroll
+      for (int j = 0; j < kGroups; ++j) {
+        float inputs[4][kSlots], results[4];
+        gather<kTurn>(inputs, j);
+#pragma unroll
+        for (int e = 0; e < 4; ++e) {
+          float const* const sum = &sums.block[kBlock][kFirst / 2 + 4 * j + e];
+          if constexpr (Halves == 2) results[e] = evaluate<Spec>(inputs[e], sum[0], sum[Cols / 2]);
+          else results[e] = evaluate<Spec>(inputs[e], sum[0]);
+        }
+        pairs[j][0] = to_pair<kOut>(results[0], results[1]);
+        pairs[j][1] = to_pair<kOut>(results[2], results[3]);
+      }
+      store.send(pairs, kGroups * 8 == kChunkCols ? output_.chunk : output_.tail, row_ + 64 * kBlock, col_ + kFirst,
+                 batch_);
+    });
+  }
+
+ private:
+  // Past the edge, a thread reads the last row or column instead. TMA drops what it computes from them.
+  CUTGEN_DEVICE int row_of(int block, int half) const {
+    return lesser(row_ + 64 * block + 8 * half + lane_ / 4, output_.rows - 1);
+  }
+
+  template <int kTurn> CUTGEN_DEVICE void load_matrices() {
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value, kFirst = kTurn % kChunks * kChunkCols;
+      if constexpr (kAxesOf<Spec, I> == Axes::mn && kTurn < Blocks * kChunks) {
+        using Two = Pair<kTypeOf<Spec, I>>;
+        cutgen_tensor const& matrix = output_.inputs[I];
+        int const col = col_ + kFirst + lane_ % 4 * 2;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          auto const* line = reinterpret_cast<Two const*>(
+              address<kTypeOf<Spec, I>>(matrix, row_of(kTurn / kChunks, half), 0, batch_) + col);
+#pragma unroll
+          for (int j = 0; j < lesser(kChunkCols, Cols - kFirst) / 8; ++j) {
+            bool const present = matrix.data && col + 8 * j < output_.cols;
+            static_cast<Held<I>&>(held_).chunk[kTurn % 2][j][half] = present ? line[4 * j] : Two{};
+          }
+        }
+      }
+    });
+  }
+
+  // The inputs of this thread's four elements in one group of 8 columns.
+  template <int kTurn> CUTGEN_DEVICE void gather(float (&inputs)[4][kSlots], int group) const {
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      Held<I> const& held = held_;
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
+          inputs[e][I] = output_.inputs[I].data ? float(held.line[0]) : output_.inputs[I].value;
+        } else if constexpr (kAxesOf<Spec, I> == Axes::m) {
+          inputs[e][I] = float(held.line[kTurn / kChunks * 2 + e / 2]);
+        } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
+          int const first = kTurn % kChunks * kChunkCols + 8 * group, holder = first % 32 + lane_ % 4 * 2 + e % 2;
+          inputs[e][I] = e < 2 ? __shfl_sync(0xffffffff, float(held.line[first / 32]), holder) : inputs[e % 2][I];
+        } else {
+          auto const pair = held.chunk[kTurn % 2][group][e / 2];
+          inputs[e][I] = float(e % 2 ? pair.y : pair.x);
+        }
+      }
+    });
+  }
+};
+
+}  // namespace cutgen::hopper

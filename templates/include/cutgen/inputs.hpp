@@ -1,0 +1,44 @@
+// How a kernel sees a generated epilogue: a struct with `kInputs`, and `apply` over the accumulators and those inputs.
+#pragma once
+
+#include <array>
+#include <cutgen/types.hpp>
+
+namespace cutgen {
+
+enum class Axes { scalar, m, n, mn };
+
+// A gated kernel reads a length-N input twice, once for each half of the weight.
+enum class Half { none, gate, up };
+
+struct Input {
+  char const* name;
+  Axes axes;
+  Type type;
+  Half half = Half::none;
+  int unread_if_zero = -1;  // the scalar input that switches this one off, as beta does c
+};
+
+template <class Epilogue> constexpr int kInputCount = int(Epilogue::kInputs.size());
+template <class Epilogue> constexpr int kInputSlots = greater(1, kInputCount<Epilogue>);  // C++ has no empty arrays
+template <class Epilogue, int I> constexpr Axes kAxesOf = Epilogue::kInputs[I].axes;
+template <class Epilogue, int I> constexpr Type kTypeOf = Epilogue::kInputs[I].type;
+
+// How many of the first `end` inputs have these axes.
+template <class Epilogue> constexpr int count_inputs(Axes axes, int end = kInputCount<Epilogue>) {
+  int count = 0;
+  for (int i = 0; i < end; ++i) count += Epilogue::kInputs[i].axes == axes;
+  return count;
+}
+
+template <class Epilogue, int... I, class... Sums>
+CUTGEN_FN float apply_to(float const* inputs, std::integer_sequence<int, I...>, Sums... sums) {
+  return Epilogue::apply(sums..., inputs[I]...);
+}
+
+// `sums` is acc, or gate and up.
+template <class Epilogue, class... Sums> CUTGEN_FN float evaluate(float const* inputs, Sums... sums) {
+  return apply_to<Epilogue>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, sums...);
+}
+
+}  // namespace cutgen

@@ -1,0 +1,100 @@
+"""Kernels on both sides of the rules, as flags. The valid ones are also what the GPU tests verify."""
+
+import shlex
+
+from cutgen.checking import check
+from cutgen.options import OPTIONS
+
+EVERY_INPUT = "--epilogue 'gelu(alpha * acc * row + bias) + beta * c + residual' --input row:m"
+EVERY_FUNCTION = (
+    "--epilogue 'where(acc > 0, log(1 + acc) + sqrt(acc) * rsqrt(2 + acc), exp(acc) - abs(tanh(acc))) / 3"
+    " + clamp(silu(acc), -0.1, 1) + min(sigmoid(acc), max(leaky_relu(acc), relu(-acc) ** 2)) + gelu_tanh(acc) + gelu(acc)'"
+)
+
+BUILDER = {
+    "default": "--tile 128x256x64",
+    "bias_gelu": "--tile 128x192x64 --schedule pingpong --cluster 2x1 --bias --activation gelu_tanh",
+    "every_input": f"--tile 128x128x64 --schedule cooperative --cluster 1x2 {EVERY_INPUT}",
+    "stream_k": "--tile 128x128x64 --schedule stream-k --cluster 2x1 --epilogue 'alpha * acc + beta * c'",
+    "swapped": f"--tile 64x16x128 --swap on --cluster 1x1 {EVERY_INPUT}",
+    "fp16_sums": "--dtype fp16 --accumulate fp16 --tile 128x64x64 --schedule stream-k --cluster 1x1 --layout crr --bias",
+    "tf32": f"--dtype tf32 --layout crc --tile 64x64x32 --cluster 1x1 {EVERY_FUNCTION}",
+    "rrr": "--layout rrr --dtype fp16 --tile 128x128x64 --schedule cooperative --cluster 2x2 --smem-swizzle 64",
+    "ccr": "--layout ccr --out-dtype fp32 --tile 64x40x48 --cluster 1x2 --epilogue 'acc + r' --input r:mn:bf16",
+    "rcc": "--layout rcc --tile 256x128x64 --cluster 1x2 --epilogue 'acc * col + residual' --input col:n",
+    "rrc": "--layout rrc --tile 64x24x32 --cluster 1x1 --stages 2 --smem-swizzle none",
+    "ccc": "--layout ccc --swap on --tile 128x64x64 --schedule pingpong --cluster 2x1 --smem-swizzle 32",
+    "wide_cluster": "--tile 128x128x64 --cluster 4x1 --schedule pingpong --stages 6",
+    "narrow": "--dtype tf32 --tile 192x8x8 --schedule pingpong --cluster 1x8 --stages 3",
+}
+
+CUTE = {
+    "default": "--tile 128x256x64 --cluster 2x1",
+    "bias_gelu": "--tile 128x128x64 --schedule pingpong --cluster 2x1 --bias --activation gelu --constant-b",
+    "every_input": f"--tile 128x136x64 --schedule cooperative --cluster 1x2 {EVERY_INPUT}",
+    "residual": "--tile 256x128x64 --schedule cooperative --cluster 2x2 --epilogue 'acc + residual' --dtype fp16",
+    "rrr": "--layout rrr --tile 128x192x128 --schedule cooperative --cluster 2x1 --out-dtype fp32",
+    "ccc": "--layout ccc --tile 64x24x64 --cluster 1x2 --epilogue 'alpha * acc + beta * c'",
+    "tf32": f"--dtype tf32 --layout crr --tile 64x72x32 --cluster 1x1 {EVERY_FUNCTION}",
+    "swiglu": "--activation swiglu --tile 128x256x64 --cluster 2x1 --batch-invariant",
+    "geglu_rrr": "--activation geglu --bias --layout rrr --tile 128x128x64 --schedule pingpong --cluster 4x1",
+    "clamped_gate": "--interleaved --bias --tile 128x208x64 --schedule cooperative --cluster 1x1 --epilogue "
+    "'min(gate, 7) * sigmoid(1.702 * min(gate, 7)) * (clamp(up, -7, 7) + 1)'",
+    "decode": "--swap on --tile 64x16x128 --constant-b",
+    "decode_every_input": f"--swap on --tile 128x8x64 {EVERY_INPUT}",
+    "decode_swiglu": "--swap on --activation swiglu --tile 64x16x128 --batch-invariant",
+    "decode_interleaved": "--swap on --activation swiglu --bias --interleaved --layout rrr --tile 192x32x64",
+    "decode_crc": "--swap on --layout crc --dtype fp16 --tile 256x64x64 --out-dtype fp32 --epilogue 'acc + residual'",
+    "decode_tf32": "--swap on --dtype tf32 --tile 128x256x32 --bias",
+}
+
+VALID = {
+    **{f"builder_{name}": f"--mainloop builder {flags}" for name, flags in BUILDER.items()},
+    **{f"cute_{name}": f"--mainloop cute {flags}" for name, flags in CUTE.items()},
+}
+
+# These compile, and `check` warns that they spill.
+SPILLING = {
+    "builder_pingpong_256": "--mainloop builder --tile 128x256x64 --schedule pingpong",
+    "builder_256x256": "--mainloop builder --tile 256x256x64 --schedule cooperative --cluster 1x1",
+    "cute_pingpong_256": "--mainloop cute --tile 128x256x64 --schedule pingpong",
+    "cute_busy_epilogue": f"--mainloop cute --tile 128x208x64 --schedule pingpong {EVERY_INPUT}",
+}
+
+# `check` refuses each by the rule named, and the compiler must too.
+INVALID = {
+    "builder_192_cooperative": ("tile-m", "--mainloop builder --tile 192x128x64 --schedule cooperative"),
+    "builder_64_cooperative": ("tile-m", "--mainloop builder --tile 64x128x64 --schedule cooperative"),
+    "builder_96_pingpong": ("tile-m", "--mainloop builder --tile 96x128x64 --schedule pingpong"),
+    "builder_n_100": ("tile-n", "--mainloop builder --tile 128x100x64 --cluster 1x1"),
+    "builder_k_24": ("tile-k", "--mainloop builder --tile 128x128x24"),
+    "builder_tf32_k_12": ("tile-k", "--mainloop builder --dtype tf32 --tile 128x128x12"),
+    "builder_no_two_stages": ("shared-memory", "--mainloop builder --tile 256x256x128"),
+    "builder_5_stages": ("shared-memory", "--mainloop builder --dtype fp16 --tile 128x256x64 --stages 5"),
+    "builder_7_stages": ("shared-memory", "--mainloop builder --tile 128x128x64 --stages 7 --schedule pingpong"),
+    "builder_1_stage": ("stages", "--mainloop builder --tile 128x128x64 --stages 1"),
+    "builder_cluster_3": ("cluster", "--mainloop builder --tile 128x192x64 --cluster 3x1"),
+    "builder_cluster_16": ("cluster", "--mainloop builder --tile 128x128x64 --cluster 4x4"),
+    "builder_multicast": ("multicast", "--mainloop builder --tile 64x8x64 --cluster 2x1"),
+    "builder_swizzle": ("smem-swizzle", "--mainloop builder --tile 128x128x32 --smem-swizzle 128"),
+    "builder_swizzle_n": ("smem-swizzle", "--mainloop builder --layout rrr --tile 128x48x64 --smem-swizzle 64"),
+    "cute_k_32": ("tile-k", "--mainloop cute --tile 128x128x32"),
+    "cute_n_100": ("tile-n", "--mainloop cute --tile 128x100x64"),
+    "cute_n_major_96": ("tile-n", "--mainloop cute --layout rrr --tile 128x96x64"),
+    "cute_gated_72": ("tile-n", "--activation swiglu --tile 128x72x64"),
+    "cute_multicast": ("multicast", "--mainloop cute --tile 128x72x64 --cluster 2x1"),
+}
+
+
+def options(flags):
+    """Flags as keywords."""
+    words, found = shlex.split(flags), {}
+    while words:
+        name = words.pop(0).removeprefix("--").replace("-", "_")
+        value = words.pop(0) if OPTIONS[name].metavar else True
+        found[name] = [*found.get(name, []), value] if name == "input" else value
+    return found
+
+
+def recipe(flags):
+    return check(options(flags)).accepted()
