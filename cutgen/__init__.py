@@ -1,0 +1,30 @@
+"""Generates, compiles, verifies and times fused CUTLASS and CuTe kernels."""
+
+from cutgen.api import Kernel, build, check, generate, load
+from cutgen.checking import Verdict
+from cutgen.errors import CompileFailed, CutgenError, KernelFailed, KernelHung, MachineLacks, Refused, WrongResult
+from cutgen.options import KernelOptions
+from cutgen.spec import Config, Launch, Problem, Spec
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "CompileFailed",
+    "Config",
+    "CutgenError",
+    "Kernel",
+    "KernelFailed",
+    "KernelHung",
+    "KernelOptions",
+    "Launch",
+    "MachineLacks",
+    "Problem",
+    "Refused",
+    "Spec",
+    "Verdict",
+    "WrongResult",
+    "build",
+    "check",
+    "generate",
+    "load",
+]

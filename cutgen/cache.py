@@ -1,5 +1,6 @@
 """Compiled kernels, stored as `kernels-v1/<source key>/<toolchain id>/`. The folder can be copied to another machine."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -57,7 +58,9 @@ class Cache:
                 folder.mkdir(exist_ok=True)
                 yield folder
 
-    def find_or_make(self, key: str, toolchain_id: str, make: Callable[[Path, Path], Artifact]) -> tuple[Artifact, bool]:
+    def find_or_make(
+        self, key: str, toolchain_id: str, make: Callable[[Path, Path], Artifact]
+    ) -> tuple[Artifact, bool]:
         """Returns the entry and whether it was already there. `make` gets a scratch folder and a path for its log."""
         if found := self.find(key, toolchain_id):
             return found, True
@@ -68,6 +71,18 @@ class Cache:
                 made = make(Path(scratch), folder / f"failed-{toolchain_id}.log")
             shutil.rmtree(folder / toolchain_id, ignore_errors=True)
             return made.save(folder / toolchain_id), False
+
+    def _pass_mark(self, artifact: Artifact, card: str) -> Path:
+        tried = hashlib.sha256(repr((card, artifact.recipe.launch, artifact.recipe.problem)).encode()).hexdigest()[:16]
+        return self._kernels / artifact.key / artifact.toolchain["id"] / f"passed-{tried}"
+
+    def has_passed(self, artifact: Artifact, card: str) -> bool:
+        """Whether this entry has been verified on this model of card, with the same launch choices and size."""
+        return self._pass_mark(artifact, card).exists()
+
+    def record_pass(self, artifact: Artifact, card: str) -> None:
+        with suppress(OSError):  # a read-only cache only costs another verification
+            self._pass_mark(artifact, card).touch()
 
     def clear(self) -> int:
         """Removes cutgen's entries and nothing else, waiting for any that is being built. Returns how many."""

@@ -95,7 +95,9 @@ def compile_source(
 
     cubin = next(scratch.glob("kernel*.cubin"))
     files = {SOURCE: source.text.encode(), CUBIN: cubin.read_bytes(), PLANNER: (scratch / PLANNER).read_bytes()}
-    usage = re.search(rf"properties for {MAIN_ENTRY}\n.*?(\d+) bytes spill stores.*?Used (\d+) registers", log, re.DOTALL)
+    usage = re.search(
+        rf"properties for {MAIN_ENTRY}\n.*?(\d+) bytes spill stores.*?Used (\d+) registers", log, re.DOTALL
+    )
     if not usage:
         raise CompileFailed(f"ptxas did not report on {MAIN_ENTRY}:\n{log[-1000:]}")
     findings = re.findall(r"^ptxas (?:warning *: (.+)|info *: (\(C\d+\).+))$", log, re.MULTILINE)

@@ -61,7 +61,10 @@ def free_memory() -> int:
     found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
     free = int(found[1]) << 10 if found else os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     group = Path("/sys/fs/cgroup")
-    for limit, stat, used in (("memory.max", "memory.stat", "anon"), ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss")):
+    for limit, stat, used in (
+        ("memory.max", "memory.stat", "anon"),
+        ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+    ):
         with suppress(OSError, ValueError, KeyError):
             usage = dict(line.split() for line in (group / stat).read_text().splitlines())
             free = min(free, int((group / limit).read_text()) - int(usage[used]))

@@ -25,6 +25,9 @@ class Program:
     path: Path
     version: str
 
+    def __str__(self) -> str:
+        return f"{self.version} at {self.path}"
+
 
 @dataclass(frozen=True)
 class Toolchain:
@@ -112,7 +115,9 @@ def find_cutlass() -> Program:
         if (header := include / "cutlass" / "version.h").is_file():
             numbers = re.findall(r"#define CUTLASS_(?:MAJOR|MINOR|PATCH) (\d+)", header.read_text(errors="replace"))
             return Program(include.absolute(), ".".join(numbers))
-    where = f"CUTGEN_CUTLASS is {chosen}, which has no CUTLASS headers" if chosen else "CUTLASS's headers were not found"
+    where = (
+        f"CUTGEN_CUTLASS is {chosen}, which has no CUTLASS headers" if chosen else "CUTLASS's headers were not found"
+    )
     raise MachineLacks(f"{where}. `pip install nvidia-cutlass==4.2.0.0` provides them.")
 
 

@@ -20,7 +20,7 @@ BUILDER = {
     "fp16_sums": "--dtype fp16 --accumulate fp16 --tile 128x64x64 --schedule stream-k --cluster 1x1 --layout crr --bias",
     "tf32": f"--dtype tf32 --layout crc --tile 64x64x32 --cluster 1x1 {EVERY_FUNCTION}",
     "rrr": "--layout rrr --dtype fp16 --tile 128x128x64 --schedule cooperative --cluster 2x2 --smem-swizzle 64",
-    "ccr": "--layout ccr --out-dtype fp32 --tile 64x40x48 --cluster 1x2 --epilogue 'acc + r' --input r:mn:bf16",
+    "ccr": "--layout ccr --out-dtype fp32 --tile 64x48x48 --cluster 1x2 --epilogue 'acc + r' --input r:mn:bf16",
     "rcc": "--layout rcc --tile 256x128x64 --cluster 1x2 --epilogue 'acc * col + residual' --input col:n",
     "rrc": "--layout rrc --tile 64x24x32 --cluster 1x1 --stages 2 --smem-swizzle none",
     "ccc": "--layout ccc --swap on --tile 128x64x64 --schedule pingpong --cluster 2x1 --smem-swizzle 32",

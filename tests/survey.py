@@ -28,7 +28,13 @@ def disagreements(names):
         else:
             report = outcome.artifact.report
             expected = predicted.smem_bytes, recipe.config.stages, predicted.spills, True, True
-            found = report.smem_bytes, report.stages, report.spill_bytes > HARMLESS_SPILL_BYTES, report.tma, report.wgmma
+            found = (
+                report.smem_bytes,
+                report.stages,
+                report.spill_bytes > HARMLESS_SPILL_BYTES,
+                report.tma,
+                report.wgmma,
+            )
             yield names[index], None if found == expected else f"predicted {expected}, but got {report}"
 
 

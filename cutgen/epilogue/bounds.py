@@ -58,7 +58,8 @@ def _extremes(op: Op, arg: Bounds, args: list[Bounds]) -> list[Any]:
 
 
 def _apply(op: Op, args: list[Bounds]) -> Bounds:
-    low = high = None
+    low: Any = None
+    high: Any = None
     may_be_nan: Any = False
     for corner in itertools.product(*(_extremes(op, arg, args) for arg in args)):
         result = op.numpy(*corner)
@@ -72,7 +73,9 @@ def _apply(op: Op, args: list[Bounds]) -> Bounds:
         pole = (args[-1].low <= 0) & (args[-1].high >= 0)
         low, high, may_be_nan = np.where(pole, -np.inf, low), np.where(pole, np.inf, high), may_be_nan | pole
     rounded = _to_fp32(low)
-    return Bounds(op.numpy(*(arg.value for arg in args)), rounded, rounded if high is low else _to_fp32(high), may_be_nan)
+    return Bounds(
+        op.numpy(*(arg.value for arg in args)), rounded, rounded if high is low else _to_fp32(high), may_be_nan
+    )
 
 
 def bound(expr: Expr, values: Mapping[str, Bounds]) -> Bounds:

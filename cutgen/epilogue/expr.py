@@ -71,7 +71,9 @@ def to_text(expr: Expr) -> str:
         operands = _operands(op, args)
         return (op.symbol + operands[0] if op.arity == 1 else f" {op.symbol} ".join(operands)), op.precedence
 
-    return fold(expr, lambda leaf: (leaf if isinstance(leaf, str) else _number(leaf).removesuffix(".0"), _ATOM), apply)[0]
+    return fold(expr, lambda leaf: (leaf if isinstance(leaf, str) else _number(leaf).removesuffix(".0"), _ATOM), apply)[
+        0
+    ]
 
 
 def to_cpp(expr: Expr, variables: Mapping[str, str], width: int = 80) -> list[str]:
@@ -88,5 +90,7 @@ def to_cpp(expr: Expr, variables: Mapping[str, str], width: int = 80) -> list[st
             return f"op::{op.name}({', '.join(text for text, _ in args)})", _ATOM
         return op.cpp.format(*_operands(op, args)), _ATOM if op.cpp.startswith("float(") else op.precedence
 
-    result, _ = fold(expr, lambda leaf: (variables[leaf] if isinstance(leaf, str) else f"{_number(leaf)}f", _ATOM), apply)
+    result, _ = fold(
+        expr, lambda leaf: (variables[leaf] if isinstance(leaf, str) else f"{_number(leaf)}f", _ATOM), apply
+    )
     return [f"float const {name} = {text};" for text, name in named.items()] + [f"return {result};"]

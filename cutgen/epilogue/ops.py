@@ -93,7 +93,9 @@ OPS = {
         _arithmetic("div", "/", 6, lambda a, b: a / b, error=_within(-21)),
         Op("neg", 1, np.negative, lambda _, a: -a, "-", 7, "-{}"),
         Op("power", 2, np.power, lambda _, a, b: a**b, "**", 8, error=_within(-20), turns=(0.0,)),
-        _function("where", lambda c, a, b: np.where(c != 0, a, b), lambda t, c, a, b: t.where(c != 0, a, b), 3, turns=(0.0,)),
+        _function(
+            "where", lambda c, a, b: np.where(c != 0, a, b), lambda t, c, a, b: t.where(c != 0, a, b), 3, turns=(0.0,)
+        ),
         _function("min", np.minimum, lambda t, a, b: t.minimum(a, b), 2),
         _function("max", np.maximum, lambda t, a, b: t.maximum(a, b), 2),
         _function("clamp", lambda x, low, high: np.minimum(np.maximum(x, low), high), arity=3),

@@ -65,7 +65,8 @@ class _Reader:
         first = max(0, start - 50)
         carets = "^" * max(1, min((end or 0) - start, 50))
         raise Refused(
-            f"in the epilogue, {reason}\n  {self.text[first : start + 50]}\n  {' ' * (start - first)}{carets}", "epilogue"
+            f"in the epilogue, {reason}\n  {self.text[first : start + 50]}\n  {' ' * (start - first)}{carets}",
+            "epilogue",
         )
 
     def refuse_at(self, node: ast.expr, reason: str) -> NoReturn:
@@ -91,7 +92,9 @@ class _Reader:
                 return call(_OPERATORS[type(node.op)], node.operand)
             case ast.BinOp(op=ast.Pow()):
                 if getattr(node.right, "value", None) not in range(1, MAX_EXPONENT + 1):
-                    self.refuse_at(node.right, f"an exponent is a whole number from 1 to {MAX_EXPONENT}; or use exp and log.")
+                    self.refuse_at(
+                        node.right, f"an exponent is a whole number from 1 to {MAX_EXPONENT}; or use exp and log."
+                    )
                 return call("power", node.left, node.right)
             case ast.BinOp() if type(node.op) in _OPERATORS:
                 return call(_OPERATORS[type(node.op)], node.left, node.right)
@@ -107,7 +110,9 @@ class _Reader:
             case ast.Call(func=ast.Name(id=name)):
                 defaults = self.check_call(node, name)
                 return Call(name, call(name, *node.args).args + defaults)
-        self.refuse_at(node, "this is not in the language, which has numbers, names, + - * / **, comparisons and calls.")
+        self.refuse_at(
+            node, "this is not in the language, which has numbers, names, + - * / **, comparisons and calls."
+        )
 
     def name(self, node: ast.expr, name: str) -> str:
         if name in FUNCTIONS:

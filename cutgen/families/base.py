@@ -62,6 +62,8 @@ class Family(Protocol):
     def options_of(self, recipe: Recipe) -> dict[str, Any]:
         """Options that give exactly this recipe."""
 
+    def problem_of(self, options: Options, spec: Spec) -> Problem | None: ...
+
     def supports(self, recipe: Recipe) -> dict[str, list[Any]]:
         """The values that each Launch choice may take, besides being left to the planner."""
 

@@ -1,7 +1,7 @@
 """Dense GEMMs with a fused epilogue."""
 
 from cutgen.families.gemm.baseline import baselines
-from cutgen.families.gemm.choose import alternatives, options_of, recipes, supports
+from cutgen.families.gemm.choose import alternatives, options_of, problem_of, recipes, supports
 from cutgen.families.gemm.compute import signature
 from cutgen.families.gemm.source import default_name, source
 from cutgen.families.gemm.testing import cases, default_problem, describe, flops, reference, sample, spread
@@ -15,6 +15,7 @@ __all__ = [
     "describe",
     "flops",
     "options_of",
+    "problem_of",
     "recipes",
     "reference",
     "sample",

@@ -34,7 +34,7 @@ def supports(recipe: Recipe) -> dict[str, list[Any]]:
     return dict(MAINLOOPS[recipe.config.mainloop].supports(recipe.spec, recipe.config))
 
 
-def _problem(options: Options, spec: Spec) -> Problem | None:
+def problem_of(options: Options, spec: Spec) -> Problem | None:
     if "shape" not in options:
         if "batch" in options:
             raise Refused("--batch needs --shape. Every kernel takes a batch of any size at the call.", "batch")
@@ -71,7 +71,9 @@ def _configs(options: Options, spec: Spec, problem: Problem | None) -> Iterator[
             either("schedule", *(["stream-k"] if splits_k and mainloop == "builder" else schedules)),
             either("cluster", *([(1, 1)] if own_split else [(2, 1), (1, 2), (1, 1)])),
         ):
-            config = Config(HOPPER.name, mainloop, tile, 2, cluster, schedule, options.get("smem_swizzle", "auto"), swap)
+            config = Config(
+                HOPPER.name, mainloop, tile, 2, cluster, schedule, options.get("smem_swizzle", "auto"), swap
+            )
             yield replace(config, stages=options.get("stages") or max(2, MAINLOOPS[mainloop].auto_stages(spec, config)))
 
 
@@ -86,7 +88,10 @@ def _assess(options: Options, spec: Spec, config: Config, problem: Problem | Non
             message = f"this kernel cannot run with {OPTIONS[name].flag} {show(options[name])}: {_LAUNCH_FIXES[name]}."
             found.require(options[name] in values, name.replace("_", "-"), message, name, "schedule")
     launch = Launch(
-        options.get("raster"), options.get("swizzle"), options.get("split_k"), options.get("pdl", True in allowed["pdl"])
+        options.get("raster"),
+        options.get("swizzle"),
+        options.get("split_k"),
+        options.get("pdl", True in allowed["pdl"]),
     )
     return Recipe(spec, config, launch, problem), found
 
@@ -97,7 +102,7 @@ def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
     if "warp_tile" in options:
         raise Refused("wgmma has no warp tile to choose: --tile and --schedule fix it. Drop --warp-tile.", "warp_tile")
     spec = make_spec(options)
-    problem = _problem(options, spec)
+    problem = problem_of(options, spec)
     preferred = "cute" if problem else "builder"
 
     def rank(candidate: tuple[Recipe, Assessment]) -> tuple[float, ...]:
@@ -108,7 +113,9 @@ def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
         time = estimate(spec, config, problem or (SMALL if config.swap else LARGE))
         return 0, found.spills, len(found.warnings), config.mainloop != preferred, config.stages < 3, time
 
-    return iter(sorted((_assess(options, spec, config, problem) for config in _configs(options, spec, problem)), key=rank))
+    return iter(
+        sorted((_assess(options, spec, config, problem) for config in _configs(options, spec, problem)), key=rank)
+    )
 
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:
@@ -120,7 +127,9 @@ def alternatives(options: Options, name: str) -> Iterator[Any]:
         )
         rows, cols, depths = near
         tiles = itertools.product(rows, {*cols, 64, 128, 192, 256}, {*depths, 32, 64, 128})
-        yield from sorted(tiles, key=lambda tile: (sum(abs(a - b) / max(a, b) for a, b in zip(tile, (m, n, k), strict=True)), tile))
+        yield from sorted(
+            tiles, key=lambda tile: (sum(abs(a - b) / max(a, b) for a, b in zip(tile, (m, n, k), strict=True)), tile)
+        )
     elif name == "cluster":
         rows_, cols_ = options["cluster"]
         clusters = [(a, b) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a * b <= HOPPER.max_cluster]

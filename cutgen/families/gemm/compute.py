@@ -82,7 +82,9 @@ def make_spec(options: Options) -> Spec:
     if gated == ("acc" in used):
         raise Refused("an epilogue reads the product either as acc, or as gate and up.", "epilogue")
     if gated and "bias" in used:
-        raise Refused("in a gated epilogue, gate and up already include the bias. Leave it out, and give --bias.", "epilogue")
+        raise Refused(
+            "in a gated epilogue, gate and up already include the bias. Leave it out, and give --bias.", "epilogue"
+        )
     if options.get("bias") and not gated and "bias" not in used:
         raise Refused("--bias is given, but the epilogue never reads bias. Add it there, as in acc + bias.", "bias")
     if options.get("interleaved") and not gated:

@@ -72,7 +72,9 @@ def _check_operand(found: Assessment, spec: Spec, config: Config, operand: hoppe
     if not operand.k_major:
         reason = f"when {operand.name} is not K-major" + (" and is gated" if halves == 2 else "")
         hopper.check_multiple(found, operand.axis, operand.rows, 64 * halves, reason)
-    elif hopper.check_multiple(found, operand.axis, operand.rows, 8 * halves, "when gated" if halves == 2 else "for wgmma"):
+    elif hopper.check_multiple(
+        found, operand.axis, operand.rows, 8 * halves, "when gated" if halves == 2 else "for wgmma"
+    ):
         found.require(
             operand.rows % (8 * operand.sharers) == 0,
             "multicast",
@@ -94,7 +96,11 @@ def assess(spec: Spec, config: Config, found: Assessment) -> None:
         found.require(holds, rule, f"the cute mainloop {what}{other}.", "mainloop", option)
     if config.swap:
         found.require(
-            config.schedule != "pingpong", "schedule", "a swapped cute kernel is always cooperative.", "schedule", "swap"
+            config.schedule != "pingpong",
+            "schedule",
+            "a swapped cute kernel is always cooperative.",
+            "schedule",
+            "swap",
         )
         found.require(
             config.cluster == (1, 1),

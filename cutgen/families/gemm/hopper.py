@@ -37,8 +37,8 @@ def read_layouts(spec: Spec) -> str:
 
 def operands(spec: Spec, config: Config) -> tuple[Operand, Operand]:
     """The operand on the tile's M axis, then the one on its N axis."""
-    a_layout, b_layout = read_layouts(spec)
-    first, second = [("A", a_layout == "r"), ("B", b_layout == "c")][:: -1 if config.swap else 1]
+    layouts = read_layouts(spec)
+    first, second = [("A", layouts[0] == "r"), ("B", layouts[1] == "c")][:: -1 if config.swap else 1]
     return (
         Operand(first[0], "M", config.tile[0], first[1], config.cluster[1]),
         Operand(second[0], "N", config.tile[1], second[1], config.cluster[0]),

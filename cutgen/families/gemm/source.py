@@ -19,7 +19,15 @@ _LAYOUTS = {"r": "row_major", "c": "col_major"}
 
 # Without contraction, an element's bits do not depend on how the compiler schedules its neighbours.
 # The exact division and square root are calls, which would serialise wgmma.
-_FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-fmad=false", "-prec-div=false", "-prec-sqrt=false")
+_FLAGS = (
+    "-std=c++17",
+    "-O3",
+    "-DNDEBUG",
+    "--expt-relaxed-constexpr",
+    "-fmad=false",
+    "-prec-div=false",
+    "-prec-sqrt=false",
+)
 
 
 def default_name(recipe: Recipe) -> str:
@@ -32,7 +40,11 @@ def _command(recipe: Recipe) -> list[str]:
     """Each flag that decides the source, with its value. Launch choices do not."""
     options = options_of(recipe)
     compiled = [name for name, option in OPTIONS.items() if name in options and option.part in ("spec", "config")]
-    singles = [{name: value} for name in compiled for value in ([(v,) for v in options[name]] if name == "input" else [options[name]])]
+    singles = [
+        {name: value}
+        for name in compiled
+        for value in ([(v,) for v in options[name]] if name == "input" else [options[name]])
+    ]
     return ["cutgen gen", *filter(None, (shlex.join(to_args(single)) for single in singles))]
 
 
@@ -48,7 +60,13 @@ def _input(read: Read, reads: tuple[Read, ...]) -> dict[str, str]:
     if read.unread_if_zero:
         extra = f", Half::none, {[other.name for other in reads].index(read.unread_if_zero)}"
     item = read.input
-    return {"name": item.name, "axes": item.shape, "dtype": item.dtype, "extra": extra, "source": f"args->in_{item.name}"}
+    return {
+        "name": item.name,
+        "axes": item.shape,
+        "dtype": item.dtype,
+        "extra": extra,
+        "source": f"args->in_{item.name}",
+    }
 
 
 def _function(lowered: Functor) -> dict[str, list[str]]:

@@ -4,7 +4,6 @@
 #include <cutgen/abi.h>
 
 #include <cutgen/types.hpp>
-#include <initializer_list>
 
 namespace cutgen {
 
@@ -90,7 +89,8 @@ struct View {
   // False only where the views surely share no byte: far apart, or slices that take turns within one buffer.
   bool may_overlap(View const& other) const {
     if (data + span() <= other.data || other.data + other.span() <= data) return false;
-    for (int64_t stride : {row_stride, col_stride, batch_stride}) {
+    int64_t const strides[]{row_stride, col_stride, batch_stride};
+    for (int64_t stride : strides) {
       int64_t const period = stride * size_of(type);
       if (period == 0) continue;
       int64_t const gap = ((other.data - data) % period + period) % period;

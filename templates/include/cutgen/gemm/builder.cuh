@@ -33,6 +33,13 @@ template <class... Args> CUresult encode_for_cute(Args... args) {
 
 namespace cutgen::gemm {
 
+// Without this macro, CUTLASS's kernels would race with their predecessor under a dependent launch.
+#ifdef CUTLASS_ENABLE_GDC_FOR_SM90
+constexpr bool kWaitsForPreviousKernel = true;
+#else
+constexpr bool kWaitsForPreviousKernel = false;
+#endif
+
 // The builder picks the shared-memory swizzle itself. This is its mainloop again, with other layout atoms.
 template <class Mainloop, class AtomA, class AtomB>
 using WithSmemAtoms = cutlass::gemm::collective::CollectiveMma<
@@ -114,7 +121,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
   static void plan(Planner& planner, Operands<Spec> const& operands) {
     cutgen_launch const& launch = planner.launch;
     planner.require(kStreamK || launch.split_k <= 1, "this kernel cannot split K; build it with --schedule stream-k");
-    planner.require(!launch.pdl || cutlass::arch::IsGdcGloballyEnabled, "this kernel cannot be launched with PDL");
+    planner.require(!launch.pdl || kWaitsForPreviousKernel, "this kernel cannot be launched with PDL");
 
     View const first = kSwap ? operands.b[0].transposed() : operands.a;
     View const second = kSwap ? operands.a : operands.b[0].transposed();

@@ -135,3 +135,10 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
 };
 
 }  // namespace cutgen::gemm
+
+// Unless told otherwise, CUTLASS would hold the results in the accumulators' type, which can be fp16.
+template <class Spec, class TileShape, bool kSwap>
+struct cutlass::epilogue::fusion::FusionCallbacksTraits<cutgen::gemm::EpilogueVisitor<Spec, TileShape, kSwap>>
+    : FusionCallbacksTraits<void> {
+  using ElementCompute = float;
+};

@@ -118,7 +118,8 @@ void bind_factors(Planner& planner, Call<Spec> const& call, Operands<Spec>& oper
 template <class Spec, class Kernel> bool check_sizes(Planner& planner, Call<Spec> const& call) {
   // Kernels index in 32 bits, and round sizes up to whole clusters of tiles.
   constexpr int64_t kLimit = (int64_t(1) << 31) - (1 << 16);
-  for (int64_t size : {call.m, call.n, call.k, call.batch}) {
+  int64_t const sizes[]{call.m, call.n, call.k, call.batch};
+  for (int64_t size : sizes) {
     planner.require(size >= 0 && size <= kLimit, "sizes must be from 0 to %lld, got %lld", (long long)kLimit,
                     (long long)size);
   }

@@ -1,0 +1,46 @@
+"""One shape's race. It runs in the GPU worker."""
+
+from dataclasses import dataclass, replace
+
+from cutgen.artifact import Artifact
+from cutgen.errors import Refused
+from cutgen.gpu.bench import Race
+from cutgen.gpu.kernel import LoadedKernel, find_device
+from cutgen.gpu.verify import verify_cases
+from cutgen.spec import Problem, Spec, Trial
+
+FINAL_ROUNDS = 31
+
+
+@dataclass(frozen=True)
+class Result:
+    """`heats` chose the winner. The other times are from a fresh set of rounds."""
+
+    heats: list[Trial]
+    winner: int
+    seconds: float
+    seconds_without_pdl: float
+    baseline: str
+    baseline_seconds: float
+
+
+def race(artifacts: list[Artifact], problem: Problem, baseline_spec: Spec | None) -> Result:
+    device = find_device(artifacts[0])
+    with device.current(), Race(device, artifacts[0].recipe.spec, problem) as track:
+        kernels = [LoadedKernel(artifact, device) for artifact in artifacts]
+        heats = [Trial(artifact.name, artifact.recipe.launch, problem, device.name) for artifact in artifacts]
+        replays = {}
+        for index, kernel in enumerate(kernels):
+            try:
+                replays[index] = track.kernel(kernel)
+            except Refused as error:
+                heats[index] = replace(heats[index], failure=type(error).__name__, message=str(error))
+        times = track.time(replays, 9)
+        heats = [replace(heat, seconds=times.get(index)) for index, heat in enumerate(heats)]
+        winner = min(times, key=times.__getitem__)
+        verify_cases(kernels[winner])
+        serial = track.kernel(kernels[winner], replace(artifacts[winner].recipe.launch, pdl=False))
+        final = track.time({"ours": replays[winner], "serial": serial, **track.baselines(baseline_spec)}, FINAL_ROUNDS)
+    seconds, without_pdl = final.pop("ours"), final.pop("serial")
+    baseline = min(final, key=final.__getitem__)
+    return Result(heats, winner, seconds, without_pdl, baseline, final[baseline])

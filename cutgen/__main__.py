@@ -1,0 +1,3 @@
+from cutgen.cli import main
+
+main()

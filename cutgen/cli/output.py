@@ -1,0 +1,132 @@
+"""What the commands print. Results go to standard output, and progress to standard error."""
+
+import json
+import shlex
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cutgen.checking import Verdict
+from cutgen.families import family
+from cutgen.options import show
+from cutgen.pipeline import Built
+from cutgen.spec import Problem, Recipe
+
+if TYPE_CHECKING:
+    from cutgen.gpu.profile import Profile
+    from cutgen.gpu.verify import Verification
+
+
+def print_json(document: Mapping[str, Any]) -> None:
+    click.echo(json.dumps(document, indent=2, default=str))
+
+
+def line(label: str, text: str) -> str:
+    return f"  {label:<10}{text}".replace("\n", "\n" + " " * 12)
+
+
+@contextmanager
+def working(title: str) -> Iterator[Callable[[str], None]]:
+    """A spinner with the time so far on a terminal, and a line every few seconds in a log. Yields its updater."""
+    if not sys.stderr.isatty():
+        last = time.monotonic()
+
+        def log(text: str) -> None:
+            nonlocal last
+            if time.monotonic() - last > 5:
+                last = time.monotonic()
+                click.echo(f"{text}...", err=True)
+
+        click.echo(f"{title}...", err=True)
+        yield log
+        return
+    from rich.console import Console
+    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+
+    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    with Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False) as progress:
+        task = progress.add_task(title, total=None)
+        yield lambda text: progress.update(task, description=text)
+
+
+def recipe_lines(recipe: Recipe) -> list[str]:
+    spec, config = recipe.spec, recipe.config
+    how = (
+        f"{config.mainloop} mainloop, tile {show(config.tile)}, {config.stages} stages, cluster {show(config.cluster)}"
+    )
+    return [
+        line("computes", f"{spec.epilogue}; {spec.dtype} to {spec.out_dtype}, layout {spec.layout}"),
+        line("kernel", f"{config.arch}, {how}, {config.schedule}" + ", swapped" * config.swap),
+    ]
+
+
+def warning_lines(verdict: Verdict) -> list[str]:
+    found = [line("warning", f"{warning.message} [{warning.rule}]") for warning in verdict.warnings]
+    found += [line("problem", f"{problem.message} [{problem.rule}]") for problem in verdict.problems]
+    if verdict.problems or verdict.spills:
+        found.append(line("nearest", shlex.join(verdict.nearest_args) or "(the defaults)"))
+    return found
+
+
+def verdict_lines(verdict: Verdict) -> list[str]:
+    if not verdict.recipe:
+        return warning_lines(verdict)
+    spills = "spills" if verdict.spills else "no spills"
+    needs = f"{verdict.smem_bytes:,} bytes of shared memory, {verdict.accumulator_registers} accumulator registers"
+    return [*recipe_lines(verdict.recipe), line("expect", f"{needs}, {spills}"), *warning_lines(verdict)]
+
+
+def built_lines(built: Built) -> list[str]:
+    report, toolchain = built.artifact.report, built.artifact.toolchain
+    when = "from the cache" if built.cached else f"in {report.compile_seconds:.1f} s"
+    present = {True: "{}", False: "no {}", None: "{} not checked (no cuobjdump)"}
+    return [
+        line("compiled", f"{when}, by nvcc {toolchain['nvcc']} with CUTLASS {toolchain['cutlass']}"),
+        line(
+            "uses",
+            f"{report.registers} registers, {report.smem_bytes:,} bytes of shared memory, {report.spill_bytes:,} bytes spilled",
+        ),
+        line("SASS", f"{present[report.tma].format('TMA')}, {present[report.wgmma].format('wgmma')}"),
+        *(line("ptxas", warning) for warning in report.ptxas_warnings),
+    ]
+
+
+def verification_lines(result: "Verification") -> list[str]:
+    return [
+        line("verified", f"on {result.card}: {result.cases} cases, {result.elements:,} elements within their bounds"),
+        line("error", f"largest {result.largest_error:.3g}, cosine similarity {result.cosine:.7f}"),
+    ]
+
+
+def profile_lines(recipe: Recipe, result: "Profile") -> list[str]:
+    shape = family(recipe.spec.family).describe(Problem.of(**result.problem))
+    ceiling = (
+        f"{result.ceiling_tflops:.0f} TFLOP/s"
+        if result.bound == "compute"
+        else f"{result.ceiling_tb_per_second:.2f} TB/s"
+    )
+    versus = f"no comparison: {result.why_no_baseline}"
+    if result.baseline_seconds:
+        versus = f"{result.ratio:.2f}x the speed of {result.baseline} ({result.baseline_seconds * 1e6:.1f} us)"
+    return [
+        line(
+            "time",
+            f"{result.seconds * 1e6:.1f} us at {shape}: {result.tflops:.1f} TFLOP/s, {result.tb_per_second:.2f} TB/s",
+        ),
+        line("bound", f"by {result.bound}, at {result.share_of_ceiling:.0%} of this card's measured {ceiling}"),
+        line("waves", f"{result.waves}, with {result.idle_sms_in_last_wave} of {result.sms} SMs idle in the last"),
+        *[line("staged", "the time includes copying an operand that TMA cannot address")] * result.staged,
+        line("baseline", versus),
+    ]
+
+
+def counter_lines(counters: Mapping[str, float]) -> list[str]:
+    text = (
+        "compute {compute_percent:.0f}% and memory {memory_percent:.0f}% of peak, occupancy {occupancy_percent:.0f}%, "
+        "L2 hit rate {l2_hit_percent:.0f}%, {bank_conflicts:,.0f} bank conflicts"
+    )
+    return [line("ncu", text.format(**counters))]

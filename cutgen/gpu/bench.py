@@ -1,0 +1,113 @@
+"""Times kernels and their baselines side by side. docs/benchmarks.md explains the method."""
+
+import random
+import statistics
+from collections.abc import Callable, Hashable, Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+from cutgen.dtypes import DTYPES
+from cutgen.errors import MachineLacks
+from cutgen.families import family
+from cutgen.gpu.device import Device, Graph, Stream, synchronize
+from cutgen.gpu.kernel import LoadedKernel
+from cutgen.gpu.worker import progress
+from cutgen.gpu.workload import Workload
+from cutgen.signature import Argument, Tensor
+from cutgen.spec import Launch, Problem, Spec
+
+K = TypeVar("K", bound=Hashable)
+Replay = Callable[[], object]
+
+WEIGHT_BYTES = 400_000_000  # several times any L2, so that every launch reads its weights from memory
+ROUNDS = 15
+
+_GRAPH_SECONDS = 1.5e-3  # long enough that starting a graph is noise
+_MAX_LAUNCHES = 128
+_TORCH_SECONDS = 600  # a cold import, or torch.compile
+
+
+def _torch() -> Any:
+    progress("loading PyTorch", extra_seconds=_TORCH_SECONDS)
+    try:
+        import torch
+    except ImportError:
+        raise MachineLacks("PyTorch is not installed (pip install torch).") from None
+    if not torch.cuda.is_available():
+        raise MachineLacks("the installed PyTorch cannot use this GPU.")
+    return torch
+
+
+class Race(ExitStack):
+    """Captures each contender as a graph of launches on one Workload, and alternates their replays."""
+
+    def __init__(self, device: Device, spec: Spec, problem: Problem) -> None:
+        super().__init__()
+        self._device = device
+        self.flops = family(spec.family).flops(problem)
+        self.workload = self.enter_context(Workload(spec, problem, WEIGHT_BYTES))
+        self._stream = self.enter_context(Stream())
+        guess = max(self.flops / 7e14, self.workload.bytes_moved / 4e12, 2e-6)
+        wanted, copies = min(int(_GRAPH_SECONDS / guess) + 1, _MAX_LAUNCHES), self.workload.copies
+        self._launches = -(-wanted // copies) * copies
+
+    def kernel(self, kernel: LoadedKernel, launch: Launch | None = None) -> Replay:
+        """Checks the result, then captures."""
+        self.workload.check(kernel, launch)
+        steps = [self.workload.steps(kernel, launch, self._stream.handle, i) for i in range(self.workload.copies)]
+
+        def record() -> None:
+            for i in range(self._launches):
+                steps[i % len(steps)].run()
+
+        return self.enter_context(Graph(self._stream, record)).replay
+
+    def baselines(self, spec: Spec | None = None) -> dict[str, Replay]:
+        """The vendor's forms of the workload, or of another Spec with the same arguments."""
+        torch, spec = _torch(), spec or self.workload.spec
+        arguments = self.workload.signature.arguments
+        replays: dict[str, Replay] = {}
+        with torch.cuda.device(self._device.ordinal), torch.no_grad():
+            stream = torch.cuda.ExternalStream(self._stream.handle)
+            copies = [
+                {a.name: self._as_torch(torch, a, t) for a, t in zip(arguments, self.workload.tensors(i), strict=True)}
+                for i in range(self.workload.copies)
+            ]
+            for name, baseline in family(spec.family).baselines(spec, torch).items():
+                progress(f"preparing {name}", self.flops, _TORCH_SECONDS)
+                baseline(copies[0])  # compiles and allocates outside the capture
+                synchronize()
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph):
+                    for i in range(self._launches):
+                        baseline(copies[i % len(copies)])
+                replays[name] = partial(_replay_on, torch, stream, graph)
+        return replays
+
+    def _as_torch(self, torch: Any, argument: Argument, tensor: Tensor) -> Any:
+        if argument.is_scalar:
+            return torch.full((), tensor.value, device="cuda")
+        buffer, dtype = self.workload.buffers[argument.name], DTYPES[argument.dtype]
+        flat = torch.as_tensor(buffer, device="cuda").view(getattr(torch, dtype.array_name))
+        batch = self.workload.problem["batch"]
+        shape = (batch, *argument.shape(self.workload.problem))
+        whole = flat.as_strided(shape, self.workload.strides(argument), (tensor.address - buffer.address) // dtype.size)
+        return whole if batch > 1 and argument.rows else whole[0]
+
+    def time(self, replays: Mapping[K, Replay], rounds: int = ROUNDS) -> dict[K, float]:
+        """Each contender's median seconds for one launch.
+
+        The card throttles with its recent load, so the order is shuffled every round. The first rounds only warm up.
+        """
+        warm_up, shuffler = 3, random.Random(0)
+        order = [key for _ in range(warm_up + rounds) for key in shuffler.sample(list(replays), len(replays))]
+        progress("timing", self.flops * self._launches * len(order) // 100)
+        seconds = self._stream.time([replays[key] for key in order])
+        timed = list(zip(order, seconds, strict=True))[warm_up * len(replays) :]
+        return {key: statistics.median(s for k, s in timed if k == key) / self._launches for key in replays}
+
+
+def _replay_on(torch: Any, stream: Any, graph: Any) -> None:
+    with torch.cuda.stream(stream):
+        graph.replay()

@@ -1,0 +1,150 @@
+"""Loads an Artifact on a device, and carries out its planner's steps."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from cuda.bindings import driver
+
+from cutgen.arch import ARCHS
+from cutgen.artifact import CUBIN, PLANNER, Artifact
+from cutgen.compiler import MAIN_ENTRY
+from cutgen.errors import MachineLacks
+from cutgen.families import family
+from cutgen.gpu.device import Device, call, device_count, driver_library, driver_version, get_device, outside_capture
+from cutgen.planner import MAX_CLUSTER, Clear, DeviceFacts, Plan, Planner, Run
+from cutgen.signature import Tensor
+from cutgen.spec import Launch, Problem
+
+
+def check_runs_on(device: Device, arch: str, nvcc_version: str) -> None:
+    if device.capability != ARCHS[arch].capability:
+        raise MachineLacks(
+            f"A kernel built for {arch} runs only on {ARCHS[arch].chips}, and GPU {device.ordinal} is an "
+            f"{device.name} (sm_{device.capability[0]}{device.capability[1]})."
+        )
+    # A cubin runs on any driver of its own major version or a later one.
+    major, minor = driver_version()
+    if int(nvcc_version.partition(".")[0]) > major:
+        raise MachineLacks(
+            f"The driver supports CUDA {major}.{minor}, which is older than the toolkit, {nvcc_version}. "
+            f"Upgrade the driver, or build with --nvcc pointing at a CUDA {major} toolkit."
+        )
+
+
+def find_device(artifact: Artifact) -> Device:
+    return find_device_for(artifact.recipe.config.arch, artifact.toolchain["nvcc"])
+
+
+def find_device_for(arch: str, nvcc_version: str = "0") -> Device:
+    """The first GPU that can run such a kernel."""
+    reasons = []
+    for ordinal in range(max(device_count(), 1)):
+        try:
+            check_runs_on(get_device(ordinal), arch, nvcc_version)
+            return get_device(ordinal)
+        except MachineLacks as error:
+            reasons.append(error)
+    raise reasons[0]
+
+
+def _launch_config(step: Run, always_cluster: bool = False) -> Any:
+    attributes = []
+    if always_cluster or step.cluster != (1, 1, 1):
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        size = attributes[-1].value.clusterDim
+        size.x, size.y, size.z = step.cluster
+    if step.pdl:
+        attributes.append(driver.CUlaunchAttribute())
+        attributes[-1].id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attributes[-1].value.programmaticStreamSerializationAllowed = 1
+    config = driver.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = step.grid
+    config.blockDimX, config.blockDimY, config.blockDimZ = step.block
+    config.sharedMemBytes = step.smem_bytes
+    if attributes:
+        config.attrs = attributes
+    config.numAttrs = len(attributes)
+    return config
+
+
+class Module:
+    """A cubin, or PTX, loaded in the current context for the life of the process."""
+
+    def __init__(self, image: bytes) -> None:
+        with outside_capture():
+            self._handle = call(driver.cuModuleLoadData, image + b"\0")
+        self._functions: dict[str, Any] = {}
+
+    def function(self, name: str, smem_bytes: int = 0) -> Any:
+        """The first call for an entry point sets its limit on dynamic shared memory."""
+        if name not in self._functions:
+            with outside_capture():
+                function = call(driver.cuModuleGetFunction, self._handle, name.encode())
+                limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                call(driver.cuFuncSetAttribute, function, limit, smem_bytes)
+            self._functions[name] = function
+        return self._functions[name]
+
+
+class Steps:
+    """Planned steps, bound to a stream and ready to be queued any number of times."""
+
+    def __init__(self, module: Module, steps: Sequence[Clear | Run], workspace: int, stream: int) -> None:
+        self._calls: list[tuple[Any, ...]] = []
+        self._alive: list[object] = []
+        for step in steps:
+            if isinstance(step, Clear):
+                self._calls.append((driver.cuMemsetD8Async, workspace + step.offset, 0, step.size, stream))
+                continue
+            config = _launch_config(step)
+            config.hStream = driver.CUstream(stream)
+            params = ctypes.create_string_buffer(step.params)
+            pointers = (ctypes.c_void_p * 1)(ctypes.addressof(params))
+            self._alive += [params, pointers]
+            function = module.function(step.entry, step.smem_bytes)
+            self._calls.append((driver.cuLaunchKernelEx, config, function, ctypes.addressof(pointers), 0))
+
+    def run(self) -> None:
+        for queued in self._calls:
+            call(*queued)
+
+
+class LoadedKernel:
+    """An Artifact on one device. Its methods need that device to be current."""
+
+    def __init__(self, artifact: Artifact, device: Device) -> None:
+        check_runs_on(device, artifact.recipe.config.arch, artifact.toolchain["nvcc"])
+        self.artifact, self.device = artifact, device
+        self.signature = family(artifact.recipe.spec.family).signature(artifact.recipe.spec)
+        self._planner, self._module, self._facts = _load(artifact.files[PLANNER], artifact.files[CUBIN], device)
+
+    def plan(
+        self,
+        problem: Problem,
+        tensors: Sequence[Tensor],
+        workspace: tuple[int, int] = (0, 0),
+        launch: Launch | None = None,
+    ) -> Plan:
+        launch = launch or self.artifact.recipe.launch
+        return self._planner.plan(self.signature, problem, tensors, launch, self._facts, workspace)
+
+    def bind(self, plan: Plan, workspace: int, stream: int) -> Steps:
+        return Steps(self._module, plan.steps, workspace, stream)
+
+
+@cache
+def _load(planner_library: bytes, cubin: bytes, device: Device) -> tuple[Planner, Module, DeviceFacts]:
+    planner = Planner(planner_library)
+    facts = DeviceFacts(device.sm_count)
+    facts.encode_tensor_map = ctypes.cast(driver_library().cuTensorMapEncodeTiled, ctypes.c_void_p).value
+    with device.current():
+        module = Module(cubin)
+        function = module.function(MAIN_ENTRY, planner.smem_bytes)
+        for size in range(1, MAX_CLUSTER + 1):
+            probe = Run(MAIN_ENTRY, (size, 1, 1), (planner.threads, 1, 1), (size, 1, 1), planner.smem_bytes, False, b"")
+            status, count = driver.cuOccupancyMaxActiveClusters(function, _launch_config(probe, always_cluster=True))
+            facts.resident_clusters[size] = 0 if status else count
+    return planner, module, facts

@@ -1,0 +1,82 @@
+"""One kernel's time on one problem, against the card's ceilings and the vendor's library."""
+
+from dataclasses import dataclass
+
+from cutgen.artifact import Artifact
+from cutgen.dtypes import DTYPES
+from cutgen.errors import MachineLacks, Refused
+from cutgen.families import family
+from cutgen.gpu.bench import Race
+from cutgen.gpu.ceilings import measure_ceilings
+from cutgen.gpu.kernel import LoadedKernel, find_device
+from cutgen.gpu.worker import progress
+from cutgen.spec import Problem
+
+
+@dataclass(frozen=True)
+class Profile:
+    """`bound` is compute or memory. A `ratio` above 1 means that this kernel is the faster."""
+
+    card: str
+    problem: dict[str, int]
+    seconds: float
+    tflops: float
+    tb_per_second: float
+    bound: str
+    ceiling_tflops: float
+    ceiling_tb_per_second: float
+    share_of_ceiling: float
+    sms: int
+    waves: int
+    idle_sms_in_last_wave: int
+    staged: bool
+    baseline: str | None
+    baseline_seconds: float | None
+    ratio: float | None
+    why_no_baseline: str | None
+
+
+def profile(artifact: Artifact, problem: Problem | None = None, baseline: bool = True) -> Profile:
+    recipe, device = artifact.recipe, find_device(artifact)
+    kind = family(recipe.spec.family)
+    problem = problem or recipe.problem or kind.default_problem(recipe)
+    if not kind.flops(problem):
+        raise Refused(f"{kind.describe(problem)} has no work to time. Give a --shape without a zero.")
+    progress(f"timing {kind.describe(problem)}", kind.flops(problem))
+    with device.current(), Race(device, recipe.spec, problem) as race:
+        kernel = LoadedKernel(artifact, device)
+        ours, peers, why_not = race.kernel(kernel), {}, "it was turned off."
+        try:
+            peers = race.baselines() if baseline else {}
+        except MachineLacks as error:
+            why_not = str(error)
+        except RuntimeError as error:  # PyTorch's own failures must not cost the user our time
+            why_not = f"PyTorch failed: {str(error).strip().splitlines()[0]}"
+        times = race.time({"cutgen": ours, **peers})
+        plan = kernel.plan(problem, race.workload.tensors(), (256, 1 << 62))
+        flops, moved = race.flops, race.workload.bytes_moved
+    ceilings = measure_ceilings(device)
+    peak_flops = ceilings.flops_16bit * 16 / DTYPES[recipe.spec.dtype].bits
+    floors = {"compute": flops / peak_flops, "memory": moved / ceilings.bytes_per_second}
+    seconds = times.pop("cutgen")
+    best = min(times, key=times.__getitem__, default=None)
+    last_wave = (plan.tiles - 1) % plan.blocks + 1
+    return Profile(
+        card=device.name,
+        problem=problem.to_json(),
+        seconds=seconds,
+        tflops=flops / seconds / 1e12,
+        tb_per_second=moved / seconds / 1e12,
+        bound=max(floors, key=floors.__getitem__),
+        ceiling_tflops=peak_flops / 1e12,
+        ceiling_tb_per_second=ceilings.bytes_per_second / 1e12,
+        share_of_ceiling=max(floors.values()) / seconds,
+        sms=device.sm_count,
+        waves=-(-plan.tiles // plan.blocks),
+        idle_sms_in_last_wave=max(device.sm_count - last_wave, 0),
+        staged=any(getattr(step, "entry", None) == "cutgen_copy" for step in plan.steps),
+        baseline=best,
+        baseline_seconds=times[best] if best else None,
+        ratio=times[best] / seconds if best else None,
+        why_no_baseline=None if best else why_not,
+    )

@@ -1,0 +1,64 @@
+"""Every catalog kernel against the reference."""
+
+import random
+
+import pytest
+
+from cutgen.families.base import Case
+from cutgen.gpu.kernel import LoadedKernel, find_device
+from cutgen.gpu.verify import run_sample, verify
+from cutgen.gpu.worker import progress
+from cutgen.samples import Sample
+from cutgen.spec import Launch, Problem
+from tests import catalog
+
+
+@pytest.mark.parametrize("name", catalog.VALID)
+def test_verifies(built, worker, name):
+    result = worker.call(verify, built(name).artifact, Problem.gemm(1800, 2200, 200))
+    assert result.cases > 15
+    assert result.cosine > 0.9999
+
+
+def run_random_cases(artifact, count):
+    """Random sizes, placements and launch choices. Returns how many elements were checked."""
+    rng, elements = random.Random(artifact.key), 0
+    device = find_device(artifact)
+    with device.current():
+        kernel = LoadedKernel(artifact, device)
+        for seed in range(count):
+            m, n, k = (rng.choice([rng.randint(1, top), 8 * rng.randint(1, top // 8)]) for top in (500, 400, 1500))
+            problem = Problem.gemm(m, 2 * n, k, rng.choice([1, 1, 2]))
+            case = Case(problem, rng.random() < 0.5, rng.choice(["packed", "padded", "unaligned"]), rng.random() < 0.5)
+            launch = Launch(
+                **{name: rng.choice([None, *values[:8]]) for name, values in artifact.supports.items()}
+                | {"pdl": rng.choice(artifact.supports["pdl"])}
+            )
+            sample = Sample(artifact.recipe.spec, case, seed)
+            progress(f"{sample} with {launch}")
+            elements += sample.judge(run_sample(kernel, sample, launch)).elements
+    return elements
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("builder_default", "builder_stream_k", "builder_swapped", "builder_fp16_sums"),
+        *("cute_default", "cute_bias_gelu", "cute_residual", "cute_swiglu", "cute_decode", "cute_decode_crc"),
+        *("cute_decode_interleaved", "cute_decode_tf32"),
+    ],
+)
+def test_random_shapes_and_launches(built, worker, name):
+    assert worker.call(run_random_cases, built(name).artifact, 12) > 0
+
+
+@pytest.mark.parametrize("name", ["builder_default", "cute_default"])
+@pytest.mark.parametrize(("raster", "swizzle"), [("m", 1), ("m", 8), ("n", 2), ("n", 4)])
+def test_every_tile_order_covers_the_output(built, worker, name, raster, swizzle):
+    artifact = built(name).with_options(raster=raster, swizzle=swizzle).artifact
+    assert worker.call(verify, artifact, Problem.gemm(2900, 2824, 64, 2)).cosine > 0.9999
+
+
+@pytest.mark.parametrize("name", ["builder_default", "cute_default", "cute_decode"])
+def test_gpt2_vocabulary(built, worker, name):
+    assert worker.call(verify, built(name).artifact, Problem.gemm(130, 50257, 768)).cosine > 0.9999

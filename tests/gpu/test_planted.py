@@ -1,0 +1,79 @@
+"""The verifier fails kernels that are wrong, and the worker survives those that fault or hang."""
+
+from dataclasses import replace
+
+import pytest
+
+from cutgen.artifact import CUBIN
+from cutgen.errors import KernelFailed, KernelHung, WrongResult
+from cutgen.gpu.kernel import LoadedKernel
+from cutgen.gpu.verify import verify, verify_cases
+from cutgen.gpu.worker import Worker
+from cutgen.planner import Clear
+from cutgen.spec import Problem
+from tests import catalog
+
+pytestmark = pytest.mark.planted
+
+SUMS = {"fp32": "cute_bias_gelu", "fp16": "builder_fp16_sums"}
+
+
+class DropsAStep(LoadedKernel):
+    def plan(self, problem, *rest, **keywords):
+        k = problem["k"]
+        return super().plan(Problem.of(**problem.to_json() | {"k": k - 16 if k > 1024 else k}), *rest, **keywords)
+
+
+class ZeroesTwoBytes(LoadedKernel):
+    """After the real steps, zeroes one element this far from the start of the output."""
+
+    distance = 0
+
+    def plan(self, problem, tensors, workspace=(0, 0), launch=None):
+        plan = super().plan(problem, tensors, workspace, launch)
+        return replace(plan, steps=(*plan.steps, Clear(tensors[2].address + self.distance - workspace[0], 2)))
+
+
+class WritesOutOfBounds(ZeroesTwoBytes):
+    distance = -2
+
+
+@pytest.mark.parametrize("sums", SUMS)
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [(DropsAStep, "x4104"), (ZeroesTwoBytes, "1 of .* row 0, column 0"), (WritesOutOfBounds, "outside the output")],
+)
+def test_planted_fault_is_caught(built, device, sums, fault, complaint):
+    with device.current(), pytest.raises(WrongResult, match=complaint):
+        verify_cases(fault(built(SUMS[sums]).artifact, device))
+
+
+@pytest.mark.parametrize("sums", SUMS)
+def test_bias_on_the_wrong_axis_is_caught(built, device, sums):
+    right, wrong = built(SUMS[sums]).artifact, built(f"{catalog.VALID[SUMS[sums]]} --input bias:m").artifact
+
+    class AlongRows(LoadedKernel):
+        def plan(self, problem, tensors, *rest, **keywords):
+            bias = tensors[3]._replace(row_stride=1, col_stride=0)
+            return super().plan(problem, [*tensors[:3], bias], *rest, **keywords)
+
+    with device.current(), pytest.raises(WrongResult, match="elements are wrong"):
+        verify_cases(AlongRows(replace(right, files=wrong.files), device))
+
+
+def with_main(artifact, body):
+    """The artifact with a hand-written kernel in place of its cubin. The driver takes PTX too."""
+    ptx = f".version 8.0\n.target sm_90a\n.address_size 64\n.visible .entry cutgen_main(.param .u64 p) {{ {body} }}"
+    return replace(artifact, files={**artifact.files, CUBIN: ptx.encode()})
+
+
+def test_worker_outlives_a_fault_and_a_hang(built):
+    good = built("cute_decode").artifact
+    fault = ".reg .b64 a; mov.u64 a, 8; st.global.u64 [a], a; ret;"
+    hang = ".reg .b64 t; .reg .pred go; spin: mov.u64 t, %globaltimer; setp.ne.u64 go, t, 0; @go bra spin; ret;"
+    with Worker(timeout=4) as worker:
+        with pytest.raises(KernelFailed, match=r"while verifying .*CUDA_ERROR_ILLEGAL_ADDRESS"):
+            worker.call(verify, with_main(good, fault))
+        with pytest.raises(KernelHung, match="while verifying"):
+            worker.call(verify, with_main(good, hang))
+        assert worker.call(verify, good).cosine > 0.9999
