@@ -132,7 +132,7 @@ def build(
     no_compile: bool = False,
     **options: Unpack[KernelOptions],
 ) -> Kernel:
-    """Compiles a kernel, or takes it from the cache. With a matching GPU, it is verified once for each model of card."""
+    """Compiles a kernel, or takes it from the cache. With a matching GPU, verifies it once for that card model."""
     recipe, builder = checking.check(options).accepted(), Builder(nvcc, ccbin, no_compile)
     if output is not None:
         check_destination(Path(output))

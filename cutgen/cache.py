@@ -1,4 +1,4 @@
-"""Compiled kernels, stored as `kernels-v1/<source key>/<toolchain id>/`. The folder can be copied to another machine."""
+"""Compiled kernels, stored as `kernels-v1/<source key>/<toolchain id>/`. The folder can move between machines."""
 
 import hashlib
 import os

@@ -8,7 +8,8 @@ from cutgen.options import OPTIONS
 EVERY_INPUT = "--epilogue 'gelu(alpha * acc * row + bias) + beta * c + residual' --input row:m"
 EVERY_FUNCTION = (
     "--epilogue 'where(acc > 0, log(1 + acc) + sqrt(acc) * rsqrt(2 + acc), exp(acc) - abs(tanh(acc))) / 3"
-    " + clamp(silu(acc), -0.1, 1) + min(sigmoid(acc), max(leaky_relu(acc), relu(-acc) ** 2)) + gelu_tanh(acc) + gelu(acc)'"
+    " + clamp(silu(acc), -0.1, 1) + min(sigmoid(acc), max(leaky_relu(acc), relu(-acc) ** 2))"
+    " + gelu_tanh(acc) + gelu(acc)'"
 )
 
 BUILDER = {
@@ -17,15 +18,16 @@ BUILDER = {
     "every_input": f"--tile 128x128x64 --schedule cooperative --cluster 1x2 {EVERY_INPUT}",
     "stream_k": "--tile 128x128x64 --schedule stream-k --cluster 2x1 --epilogue 'alpha * acc + beta * c'",
     "swapped": f"--tile 64x16x128 --swap on --cluster 1x1 {EVERY_INPUT}",
-    "fp16_sums": "--dtype fp16 --accumulate fp16 --tile 128x64x64 --schedule stream-k --cluster 1x1 --layout crr --bias",
+    "fp16_sums": "--dtype fp16 --accumulate fp16 --tile 128x64x64 --schedule stream-k --cluster 1x1 "
+    "--layout crr --bias",
     "tf32": f"--dtype tf32 --layout crc --tile 64x64x32 --cluster 1x1 {EVERY_FUNCTION}",
     "rrr": "--layout rrr --dtype fp16 --tile 128x128x64 --schedule cooperative --cluster 2x2 --smem-swizzle 64",
     "ccr": "--layout ccr --out-dtype fp32 --tile 64x48x48 --cluster 1x2 --epilogue 'acc + r' --input r:mn:bf16",
     "rcc": "--layout rcc --tile 256x128x64 --cluster 1x2 --epilogue 'acc * col + residual' --input col:n",
     "rrc": "--layout rrc --tile 64x24x32 --cluster 1x1 --stages 2 --smem-swizzle none",
     "ccc": "--layout ccc --swap on --tile 128x64x64 --schedule pingpong --cluster 2x1 --smem-swizzle 32",
-    "wide_cluster": "--tile 128x128x64 --cluster 4x1 --schedule pingpong --stages 6",
-    "narrow": "--dtype tf32 --tile 192x8x8 --schedule pingpong --cluster 1x8 --stages 3",
+    "wide_cluster": "--tile 128x112x64 --cluster 4x1 --schedule pingpong",
+    "narrow": "--dtype tf32 --tile 192x8x8 --schedule pingpong --cluster 1x8",
 }
 
 CUTE = {
@@ -58,7 +60,8 @@ SPILLING = {
     "builder_pingpong_256": "--mainloop builder --tile 128x256x64 --schedule pingpong",
     "builder_256x256": "--mainloop builder --tile 256x256x64 --schedule cooperative --cluster 1x1",
     "cute_pingpong_256": "--mainloop cute --tile 128x256x64 --schedule pingpong",
-    "cute_busy_epilogue": f"--mainloop cute --tile 128x208x64 --schedule pingpong {EVERY_INPUT}",
+    "cute_pingpong_208": "--mainloop cute --tile 128x208x64 --schedule pingpong",
+    "cute_busy_epilogue": f"--mainloop cute --tile 128x192x64 --schedule pingpong {EVERY_INPUT}",
 }
 
 # `check` refuses each by the rule named, and the compiler must too.
@@ -75,7 +78,9 @@ INVALID = {
     "builder_1_stage": ("stages", "--mainloop builder --tile 128x128x64 --stages 1"),
     "builder_cluster_3": ("cluster", "--mainloop builder --tile 128x192x64 --cluster 3x1"),
     "builder_cluster_16": ("cluster", "--mainloop builder --tile 128x128x64 --cluster 4x4"),
-    "builder_multicast": ("multicast", "--mainloop builder --tile 64x8x64 --cluster 2x1"),
+    "builder_n_40": ("tile-n", "--mainloop builder --tile 64x40x64 --cluster 1x1"),
+    "builder_tf32_n_48": ("tile-n", "--mainloop builder --dtype tf32 --tile 64x48x32 --cluster 1x1"),
+    "builder_n_8_odd_stages": ("tile-n", "--mainloop builder --tile 64x8x64 --cluster 1x1 --stages 5"),
     "builder_swizzle": ("smem-swizzle", "--mainloop builder --tile 128x128x32 --smem-swizzle 128"),
     "builder_swizzle_n": ("smem-swizzle", "--mainloop builder --layout rrr --tile 128x48x64 --smem-swizzle 64"),
     "cute_k_32": ("tile-k", "--mainloop cute --tile 128x128x32"),

@@ -35,9 +35,8 @@ def doctor(folder: Path | None, **flags: Any) -> int:
     else:
         for check in checks:
             click.echo(f"{'ok' if check.ok else 'PROBLEM':<9}{check.name:<16} {check.detail}")
-        click.echo(
-            f"\nThis machine {'can' if can_build else 'cannot'} build kernels, and {'can' if can_run else 'cannot'} run them."
-        )
+        builds, runs = ("can" if able else "cannot" for able in (can_build, can_run))
+        click.echo(f"\nThis machine {builds} build kernels, and {runs} run them.")
     return 0 if ok else MachineLacks.exit_status
 
 

@@ -88,7 +88,8 @@ def built_lines(built: Built) -> list[str]:
         line("compiled", f"{when}, by nvcc {toolchain['nvcc']} with CUTLASS {toolchain['cutlass']}"),
         line(
             "uses",
-            f"{report.registers} registers, {report.smem_bytes:,} bytes of shared memory, {report.spill_bytes:,} bytes spilled",
+            f"{report.registers} registers, {report.smem_bytes:,} bytes of shared memory, "
+            f"{report.spill_bytes:,} bytes spilled",
         ),
         line("SASS", f"{present[report.tma].format('TMA')}, {present[report.wgmma].format('wgmma')}"),
         *(line("ptxas", warning) for warning in report.ptxas_warnings),

@@ -14,6 +14,8 @@ import numpy as np
 from cutgen.epilogue.expr import Expr, fold
 from cutgen.epilogue.ops import Op
 
+_LARGEST = float(np.finfo(np.float32).max)
+
 
 @dataclass(frozen=True)
 class Bounds:
@@ -34,7 +36,7 @@ class Bounds:
         return cls(value, _to_fp32(value - radius), _to_fp32(value + radius))
 
     def allows(self, got: Any, dtype: Any) -> Any:
-        """Which elements of `got` are an allowed value rounded to `dtype`. Rounding is monotonic, so the ends decide."""
+        """Which elements of `got` are an allowed value rounded to `dtype`. Rounding is monotonic: the ends decide."""
         with np.errstate(all="ignore"):
             low, high = (np.asarray(end, np.float32).astype(dtype).astype(np.float64) for end in (self.low, self.high))
             return np.where(np.isnan(got), self.may_be_nan | np.isnan(low), (low <= got) & (got <= high))
@@ -52,6 +54,8 @@ def _extremes(op: Op, arg: Bounds, args: list[Bounds]) -> list[Any]:
         points.append(arg.high)
         turns: list[Any] = [np.maximum(args[0].low, args[1].low)] if op.name in ("eq", "ne") else list(op.turns)
         points += [np.clip(turn, arg.low, arg.high) for turn in turns if np.any((arg.low < turn) & (turn < arg.high))]
+        if np.isinf(arg.low).any() or np.isinf(arg.high).any():  # at infinity itself a function may be NaN
+            points += [np.clip(end, arg.low, arg.high) for end in (-_LARGEST, _LARGEST)]
     if np.any(arg.may_be_nan):
         points.append(np.where(arg.may_be_nan, np.nan, arg.low))
     return points

@@ -110,9 +110,8 @@ class _Reader:
             case ast.Call(func=ast.Name(id=name)):
                 defaults = self.check_call(node, name)
                 return Call(name, call(name, *node.args).args + defaults)
-        self.refuse_at(
-            node, "this is not in the language, which has numbers, names, + - * / **, comparisons and calls."
-        )
+            case _:
+                self.refuse_at(node, "this is not in the language: numbers, names, + - * / **, comparisons and calls.")
 
     def name(self, node: ast.expr, name: str) -> str:
         if name in FUNCTIONS:

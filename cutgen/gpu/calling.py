@@ -74,7 +74,7 @@ def match(signature: Signature, forms: tuple[Form | None, ...]) -> Match:
         if argument.role in ("operand", "weight") and argument.rows and argument.cols:
             if len(form.shape) not in (2, 3):
                 raise Refused(
-                    f"{argument.name} has shape {tuple(form.shape)}, but must be {argument.extents} or a batch of those."
+                    f"{argument.name} has shape {tuple(form.shape)}, but must be {argument.extents} or a batch."
                 )
             batches += form.shape[:-2]
             sizes = {argument.rows.size: form.shape[-2], argument.cols.size: form.shape[-1]} | sizes

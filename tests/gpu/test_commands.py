@@ -27,7 +27,7 @@ def test_profile_says_when_memory_is_the_bound(built, cli):
     assert (result["profile"]["bound"], result["profile"]["ratio"]) == ("memory", None)
 
 
-@pytest.mark.planted  # two tools cannot hold the GPU's debugging interface at once
+@pytest.mark.unsanitized  # two tools cannot hold the GPU's debugging interface at once
 @pytest.mark.skipif(not find_cuda_program("ncu"), reason="needs Nsight Compute")
 def test_counters(built, cli):
     status, result = cli("profile", built("cute_default").save("large"), "--no-baseline", "--ncu", "--json")

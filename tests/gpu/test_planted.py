@@ -13,7 +13,7 @@ from cutgen.planner import Clear
 from cutgen.spec import Problem
 from tests import catalog
 
-pytestmark = pytest.mark.planted
+pytestmark = pytest.mark.unsanitized
 
 SUMS = {"fp32": "cute_bias_gelu", "fp16": "builder_fp16_sums"}
 

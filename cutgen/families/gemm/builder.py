@@ -37,7 +37,7 @@ def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
     """The size of CUTLASS's SharedStorage: barriers, the epilogue's buffers and vectors, then the stages."""
     m, n, _ = config.tile
     pingpong = config.schedule == "pingpong"
-    rows, cols = min(m, 64 if pingpong else 128), math.gcd(n, 32)
+    rows, cols = min(m, 64 if pingpong else 128), math.gcd(n, min(n, 32))
     subtiles = m // rows * (n // cols)
     out, source = DTYPES[spec.out_dtype].size, _source_dtype(spec)
     out_stages, source_stages = min(subtiles, 2), min(subtiles, 4)
@@ -59,7 +59,9 @@ def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
 
 
 def auto_stages(spec: Spec, config: Config) -> int:
-    return hopper.most_stages(lambda stages: smem_bytes(spec, config, stages))
+    most = hopper.most_stages(lambda stages: smem_bytes(spec, config, stages))
+    narrowest = hopper.operands(spec, config)[1]
+    return next((stages for stages in range(most, 1, -1) if _can_slice(spec, config, narrowest, stages)), most)
 
 
 def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:
@@ -72,10 +74,27 @@ def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:
     }
 
 
+def _swizzle(spec: Spec, config: Config, operand: hopper.Operand) -> int:
+    line = config.tile[2] if operand.k_major else operand.rows
+    return _SWIZZLE_BYTES.get(config.smem_swizzle, _widest_swizzle(line * DTYPES[spec.dtype].size))
+
+
+def _can_slice(spec: Spec, config: Config, operand: hopper.Operand, stages: int) -> bool:
+    """Whether CuTe can slice one stage out of a swizzled buffer. Each stride must tile the swizzle's period."""
+    size, swizzle = DTYPES[spec.dtype].size, _swizzle(spec, config, operand)
+    if not operand.k_major or swizzle == _SWIZZLE_BYTES["none"]:
+        return True
+    period, span = 8 * size, operand.rows
+    for repeats in (config.tile[2] * size // swizzle, stages):
+        if span % period == 0 or period % span:
+            break
+        span *= repeats
+    return span % period == 0
+
+
 def _check_operand(found: Assessment, spec: Spec, config: Config, operand: hopper.Operand) -> None:
-    size, depth = DTYPES[spec.dtype].size, config.tile[2]
+    size, depth, swizzle = DTYPES[spec.dtype].size, config.tile[2], _swizzle(spec, config, operand)
     axis, line = ("K", depth) if operand.k_major else (operand.axis, operand.rows)
-    swizzle = _SWIZZLE_BYTES.get(config.smem_swizzle, _widest_swizzle(line * size))
     if not found.require(
         line * size % swizzle == 0,
         "smem-swizzle",
@@ -84,15 +103,17 @@ def _check_operand(found: Assessment, spec: Spec, config: Config, operand: hoppe
         "tile",
     ):
         return
-    # Sharers split a TMA box along its outer axis, and each part must hold whole 8-row swizzle patterns.
-    axis, outer = (operand.axis, operand.rows) if operand.k_major else ("K", depth)
     found.require(
-        outer % (8 * operand.sharers) == 0,
-        "multicast",
-        f"{operand.sharers} blocks share each tile of {operand.name}, so tile {axis}, which is {outer}, "
-        f"must be a multiple of {8 * operand.sharers}.",
-        "cluster",
+        _can_slice(spec, config, operand, config.stages),
+        f"tile-{operand.axis.lower()}",
+        f"tile {operand.axis} is {operand.rows}, but the builder's swizzled {spec.dtype} layouts need a multiple of "
+        f"{8 * size}; --mainloop cute takes any multiple of 8.",
         "tile",
+        "mainloop",
+    )
+    # Sharers split a TMA box along its outer axis, and each part must start on a 128-byte boundary.
+    hopper.check_multicast(
+        found, operand, *((operand.axis, operand.rows) if operand.k_major else ("K", depth)), 128 // swizzle
     )
 
 

@@ -49,9 +49,9 @@ def _tiles(spec: Spec, swap: bool) -> list[tuple[int, int, int]]:
     depth = 128 // DTYPES[spec.dtype].size
     if swap:
         tokens = (8, 16, 32, 64, 128, 256)
-        return [(m, n, depth * deep) for m in (64, 128, 256) for n in tokens for deep in (1, 2)]
+        return [(m, n, depth * deep) for m in (64, 128) for n in tokens for deep in (1, 2, 4)]
     wide = [(128, n, depth) for n in range(256, 48, -16)]
-    return [*wide, (256, 128, depth), (64, 256, depth), (64, 128, depth), (64, 64, depth)]
+    return [*wide, (256, 128, depth), (256, 192, depth), (64, 256, depth), (64, 128, depth), (64, 64, depth)]
 
 
 def _configs(options: Options, spec: Spec, problem: Problem | None) -> Iterator[Config]:
@@ -108,8 +108,8 @@ def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
     def rank(candidate: tuple[Recipe, Assessment]) -> tuple[float, ...]:
         config, found = candidate[0].config, candidate[1]
         if found.problems:  # the first is the one to explain, so keep the plainest reading of the request
-            shape_errors = sum(finding.rule.startswith("tile-") for finding in found.problems)
-            return 1, config.swap, config.mainloop != preferred, len(found.problems), shape_errors
+            wrong_schedule = any(finding.rule == "tile-m" for finding in found.problems)
+            return 1, config.swap, config.mainloop != preferred, wrong_schedule, len(found.problems)
         time = estimate(spec, config, problem or (SMALL if config.swap else LARGE))
         return 0, found.spills, len(found.warnings), config.mainloop != preferred, config.stages < 3, time
 

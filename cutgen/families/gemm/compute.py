@@ -27,7 +27,8 @@ def _types(options: Options) -> tuple[str, str, str]:
     if dtype == "fp32":
         raise Refused("there is no true fp32 GEMM yet. --dtype tf32 reads fp32 arrays at 10 bits of mantissa.", "dtype")
     if dtype not in ("bf16", "fp16", "tf32"):
-        raise Refused(f"there are no {dtype} kernels yet. --dtype is bf16, fp16 or tf32.", "dtype")
+        also = " On 8-bit tensor cores, B must be K-major too." * (options.get("layout", "rcr")[1] == "r")
+        raise Refused(f"there are no {dtype} kernels yet. --dtype is bf16, fp16 or tf32.{also}", "dtype")
     if options.get("b_dtype", dtype) != dtype:
         raise Refused(f"B must be {dtype} like A: there are no mixed-type kernels yet. Drop --b-dtype.", "b_dtype")
     out_dtype = options.get("out_dtype", "fp32" if dtype == "tf32" else dtype)

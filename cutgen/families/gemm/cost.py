@@ -1,4 +1,7 @@
-"""A rough time for a configuration, good for ordering the choices that were left out."""
+"""A rough time for a configuration, good for ordering the choices that were left out.
+
+The constants are in clock cycles of one SM, and were fitted to timings on an H100.
+"""
 
 import math
 
@@ -8,38 +11,57 @@ from cutgen.epilogue.expr import fold
 from cutgen.families.gemm.compute import functor
 from cutgen.spec import Config, Problem, Spec
 
-# One SM's rates, a clock cycle.
-_MULTIPLY_ADD_BYTES = 8192
-_L2_BYTES = 64
-_DRAM_BYTES = 20
+# Bytes a cycle.
+_MULTIPLY_BYTES = 8192  # of tile M x N x K, in the tensor cores
+_SMEM_BYTES = 160
+_L2_BYTES = 150
+_DRAM_BYTES = 13.2
+
+# Cycles.
+_LATENCY = 1400
+_STEP = 90
+_TILE = 600
+_CLUSTER_SUM = 3000
+
+_EPILOGUE_INSTRUCTIONS = 77  # a cycle, one output each
 
 
-def _epilogue_cycles(spec: Spec, outputs: int) -> float:
-    instructions: int = fold(functor(spec).expr, lambda _: 0, lambda op, args: sum(args) + (10 if op.error else 1))
-    return 600 + outputs * (3 + instructions) / 100
+def _both(*times: float) -> float:
+    """Work that overlaps: the longest, and more where another comes close."""
+    return float(sum(time**3 for time in times) ** (1 / 3))
+
+
+def _step(spec: Spec, config: Config) -> float:
+    m, n, k = config.tile
+    depth = k * DTYPES[spec.dtype].size
+    multiply = m * n * depth / _MULTIPLY_BYTES
+    shared = (m + n + m // 64 * (64 + n)) * depth / _SMEM_BYTES  # TMA writes a stage, and each wgmma reads its part
+    fetch = (m / config.cluster[1] + n / config.cluster[0]) * depth / _L2_BYTES
+    return _both(multiply, shared, fetch, _LATENCY / (config.stages - 0.5)) + _STEP
 
 
 def estimate(spec: Spec, config: Config, problem: Problem) -> float:
-    """Clock cycles."""
-    size = DTYPES[spec.dtype].size
     m, n, k, batch = (max(problem[name], 1) for name in ("m", "n", "k", "batch"))
-    tile_m, tile_n, tile_k = config.tile
+    (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = config.tile, config.cluster
     rows, cols = (n, m) if config.swap else (m, n)
-    cluster_m, cluster_n = config.cluster
-    tiles = math.ceil(rows / tile_m / cluster_m) * cluster_m * math.ceil(cols / tile_n / cluster_n) * cluster_n * batch
+    tiles = math.ceil(rows / tile_m / cluster_m) * math.ceil(cols / tile_n / cluster_n) * cluster_m * cluster_n * batch
+    splitting = config.swap and config.mainloop == "cute"
+    # Clusters of more than two blocks leave some SMs of every GPC unused.
+    usable = HOPPER.typical_sms * 4 // 5
     splits = 1
-    if config.swap and config.mainloop == "cute" and not spec.batch_invariant:
-        splits = max(1, min(HOPPER.typical_sms // tiles, HOPPER.max_cluster, k // 512))
-    steps = math.ceil(k / tile_k / splits)
-    waves = math.ceil(tiles * splits / HOPPER.typical_sms)
+    if splitting and not spec.batch_invariant:  # as the planner chooses
+        fitting = max(usable // tiles, min(HOPPER.typical_sms // tiles, 2))
+        splits = max(1, min(fitting, HOPPER.max_cluster, k // 512))
+    waves = math.ceil(tiles * splits / (usable if splits * cluster_m * cluster_n > 2 else HOPPER.typical_sms))
 
-    multiply = tile_m * max(tile_n, 32) * tile_k * size / _MULTIPLY_ADD_BYTES
-    fetch = (tile_m / cluster_n + tile_n / cluster_m) * tile_k * size / _L2_BYTES
-    step = max(multiply, fetch) + 0.15 * min(multiply, fetch) + 0.02 * (tile_m + tile_n) * tile_k * size / 64 + 10
-    epilogue = _epilogue_cycles(spec, tile_m * tile_n // (2 if spec.gated else 1))
-    if config.schedule == "pingpong":
-        busy = waves * max(steps * step * 1.01, epilogue) + 1.5 * epilogue
+    mainloop = math.ceil(k / tile_k / splits) * _step(spec, config)
+    instructions: int = fold(functor(spec).expr, lambda _: 0, lambda op, args: sum(args) + (10 if op.error else 1))
+    epilogue = tile_m * min(tile_n, cols) / (2 if spec.gated else 1) * (3 + instructions) / _EPILOGUE_INSTRUCTIONS
+    if splitting:
+        busy = waves * (mainloop + 2 * epilogue + _TILE + _CLUSTER_SUM * (splits > 1))
+    elif config.schedule == "pingpong":
+        busy = waves * _both(mainloop, epilogue) + 1.5 * epilogue + _TILE
     else:
-        busy = waves * (steps * step + epilogue * (2 if config.swap else 1))
-    memory = (m * k + n * k + m * n) * batch * size / (_DRAM_BYTES * HOPPER.typical_sms)
-    return max(busy, memory) + 0.2 * min(busy, memory)
+        busy = waves * (mainloop + epilogue + _TILE)
+    memory = (m * k + n * k + m * n) * batch * DTYPES[spec.dtype].size / (_DRAM_BYTES * HOPPER.typical_sms)
+    return _both(busy, memory)

@@ -29,7 +29,7 @@ def _register_room(spec: Spec, config: Config) -> int:
     if config.swap:
         return 96 if config.tile[0] == 192 else 192
     held = {"scalar": 1, "m": 4, "n": config.tile[1] // 32, "mn": 24}
-    return 216 - sum(held[item.shape] for item in spec.inputs) - 16 * (spec.epilogue != "acc")
+    return 200 - sum(held[item.shape] for item in spec.inputs)
 
 
 def _store_buffers(spec: Spec, config: Config, stages: int) -> int:
@@ -57,7 +57,7 @@ def auto_stages(spec: Spec, config: Config) -> int:
         return smem_bytes(spec, config, stages)
 
     shared = hopper.most_stages(size, HOPPER.smem_for(2))
-    return shared if config.swap and config.tile[1] <= 64 and shared >= 3 else hopper.most_stages(size)
+    return shared if config.swap and config.tile[1] <= 32 and shared >= 4 else hopper.most_stages(size)
 
 
 def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:
@@ -75,14 +75,7 @@ def _check_operand(found: Assessment, spec: Spec, config: Config, operand: hoppe
     elif hopper.check_multiple(
         found, operand.axis, operand.rows, 8 * halves, "when gated" if halves == 2 else "for wgmma"
     ):
-        found.require(
-            operand.rows % (8 * operand.sharers) == 0,
-            "multicast",
-            f"{operand.sharers} blocks share each tile of {operand.name}, so tile {operand.axis}, which is "
-            f"{operand.rows}, must be a multiple of {8 * operand.sharers}.",
-            "cluster",
-            "tile",
-        )
+        hopper.check_multicast(found, operand, operand.axis, operand.rows, 8)
 
 
 def assess(spec: Spec, config: Config, found: Assessment) -> None:

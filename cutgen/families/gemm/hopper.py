@@ -78,6 +78,18 @@ def check_cluster(found: Assessment, config: Config) -> bool:
     )
 
 
+def check_multicast(found: Assessment, operand: Operand, axis: str, size: int, step: int) -> None:
+    """Each sharer's part, along this axis of the tile, must be a multiple of `step`."""
+    found.require(
+        size % (step * operand.sharers) == 0,
+        "multicast",
+        f"{operand.sharers} blocks share each tile of {operand.name}, so tile {axis}, which is {size}, "
+        f"must be a multiple of {step * operand.sharers}.",
+        "cluster",
+        "tile",
+    )
+
+
 def check_stages(found: Assessment, config: Config, smem_bytes: Callable[[int], int]) -> None:
     found.smem_bytes = smem_bytes(config.stages)
     most = most_stages(smem_bytes)
@@ -100,7 +112,8 @@ def check_registers(found: Assessment, config: Config, accumulators: int, room: 
         fix = "--schedule cooperative halves them" if config.schedule == "pingpong" else "use a smaller tile"
         found.warn(
             "spills",
-            f"{accumulators} accumulator registers a thread will spill, as about {room} fit beside this epilogue; {fix}.",
+            f"{accumulators} accumulator registers a thread will spill, as about {room} fit beside this epilogue; "
+            f"{fix}.",
             "schedule",
             "tile",
         )

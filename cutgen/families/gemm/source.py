@@ -94,7 +94,8 @@ def source(recipe: Recipe) -> Source:
     context: dict[str, Any] = {
         "spec": spec,
         "config": config,
-        "summary": f"A {spec.dtype} GEMM for {config.arch}, summed in {spec.accumulate} and stored as {spec.out_dtype}:",
+        "summary": f"A {spec.dtype} GEMM for {config.arch}, "
+        f"summed in {spec.accumulate} and stored as {spec.out_dtype}:",
         "formula": f"{spec.epilogue}, where {product}",
         "command": _comment(_command(recipe)),
         "flags": _comment(["nvcc", *flags]),

@@ -1,7 +1,6 @@
 // The CuTe kernel for small M: its parameters, shared memory and planner. Plain C++; split.cuh is the kernel.
 #pragma once
 
-#include <cstdlib>
 #include <cutgen/gemm/plan.hpp>
 #include <cutgen/hopper/tensor_map.hpp>
 
@@ -30,6 +29,11 @@ template <class Spec_, class Config_> struct Split {
   static constexpr int kBarrierOffset =
       greater(kStages * (Weights::kBytes + Tokens::kBytes), kTileRows * kSumPitch * 4);
   static constexpr int kSmemBytes = kBarrierOffset + 16 * kStages;
+
+  // Weights, over the whole grid: how much to pull into L2 beyond the stages before the wait, and how much is still
+  // to load when the next kernel is let in. Each is a microsecond or two of memory traffic; much more measured slower.
+  static constexpr int kPrefetchBytes = kMinBlocks == 2 ? 6 << 20 : 0;
+  static constexpr int kHandoverBytes = kMinBlocks == 2 ? 10 << 20 : 4 << 20;
 
   struct Params {
     typename Weights::Maps weights;
@@ -74,14 +78,12 @@ template <class Spec_, class Config_> struct Split {
     params.splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.steps);
     planner.resident_clusters(params.splits);
     uint32_t const blocks = uint32_t(tiles * params.splits);
-    auto const knob = [](char const* name, int fallback) {
-      return getenv(name) ? atoi(getenv(name)) : fallback;
-    };  // EXPERIMENT
-    int64_t const wave_bytes = int64_t(lesser(int(blocks), planner.device.sm_count * kMinBlocks)) * Weights::kBytes;
-    params.prefetch_steps = int((int64_t(knob("X_PREFETCH", 0)) << 20) / wave_bytes);
-    params.handover_steps = int((int64_t(knob("X_HANDOVER", 4)) << 20) / wave_bytes);
+    int const resident = lesser(int(blocks), planner.device.sm_count * kMinBlocks);
+    bool const long_run = params.steps > 2 * kStages * params.splits;
+    params.prefetch_steps = long_run ? kPrefetchBytes / (resident * Weights::kBytes) : 0;
+    params.handover_steps = kHandoverBytes / (resident * Weights::kBytes);
     planner.run("cutgen_main", {{blocks}, {kThreads}, {uint32_t(params.splits)}, kSmemBytes}, params, launch.pdl);
-    planner.report_work(blocks, lesser(int(blocks), planner.device.sm_count * kMinBlocks));
+    planner.report_work(blocks, resident);
   }
 };
 

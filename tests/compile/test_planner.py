@@ -1,0 +1,117 @@
+"""Real planners, run against an imagined GPU."""
+
+import ctypes
+
+import pytest
+
+from cutgen.artifact import PLANNER
+from cutgen.errors import Refused
+from cutgen.families import gemm
+from cutgen.planner import Clear, DeviceFacts, Planner
+from cutgen.signature import Tensor
+from cutgen.spec import Launch, Problem
+
+GIB = 1 << 30
+ACCEPTS, REJECTS = (ctypes.CFUNCTYPE(ctypes.c_int)(lambda status=status: status) for status in (0, 1))
+BOTH = ["builder_default", "cute_default"]
+
+
+@pytest.fixture
+def plan(built):
+    """Plans a call on packed, separate tensors. A keyword replaces one, or some of its fields."""
+
+    def run(name, m=256, n=512, k=128, batch=1, launch=None, encode=ACCEPTS, workspace=(256, 100 * GIB), **changes):
+        kernel, problem = built(name), Problem.gemm(m, n, k, batch)
+        signature, tensors = gemm.signature(kernel.spec), []
+        for i, argument in enumerate(signature.arguments):
+            rows, cols = argument.shape(problem)
+            strides = (cols, 1) if argument.row_major else (1, rows)
+            tensor = Tensor(value=1) if argument.is_scalar else Tensor((i + 1) * 100 * GIB, *strides, rows * cols)
+            tensors.append(tensor._replace(**changes.get(argument.name, {})))
+        clusters = (0, *(132 // size for size in range(1, 9)))
+        facts = DeviceFacts(132, clusters, ctypes.cast(encode, ctypes.c_void_p))
+        planner = Planner(kernel.artifact.files[PLANNER])
+        return planner.plan(signature, problem, tensors, launch or kernel.launch, facts, workspace)
+
+    return run
+
+
+def steps(plan):
+    return ["clear" if isinstance(step, Clear) else step.entry.removeprefix("cutgen_") for step in plan.steps]
+
+
+@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ({}, ["main"]),
+        ({"m": 0}, []),
+        ({"batch": 0}, []),
+        ({"k": 0}, ["clear", "main"]),
+        ({"n": 50257}, ["main", "copy"]),
+        ({"k": 127}, ["copy", "copy", "main"]),
+        ({"a": {"address": GIB + 2}}, ["copy", "main"]),
+        ({"m": 1, "a": {"row_stride": 3}}, ["main"]),
+        ({"batch": 2, "a": {"batch_stride": 2**31 + 8}}, ["main"]),
+        ({"a": {"address": GIB, "row_stride": 640}, "out": {"address": GIB + 256, "row_stride": 640}}, ["main"]),
+    ],
+    ids=str,
+)
+def test_steps(plan, name, call, expected):
+    assert steps(plan(name, **call)) == expected
+
+
+@pytest.mark.parametrize("name", BOTH)
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        ({"b": {"row_stride": 512, "col_stride": 1}}, "b is row-major .* build with --layout rrr"),
+        ({"out": {"row_stride": 1, "col_stride": 256}}, "--layout rcc"),
+        ({"a": {"row_stride": 256, "col_stride": 2}}, "one of them must be 1"),
+        ({"a": {"address": GIB + 1}}, "a must be aligned to its 2-byte elements"),
+        ({"b": {"address": 0}}, "b is a null pointer"),
+        ({"a": {"row_stride": -128}}, "negative stride"),
+        ({"out": {"row_stride": 8}}, "elements overlap"),
+        ({"a": {"address": GIB, "row_stride": 640}, "out": {"address": GIB + 240, "row_stride": 640}}, "overlaps a"),
+        ({"m": 2**31}, "sizes must be"),
+        ({"k": -1}, "sizes must be"),
+        ({"launch": Launch(split_k=2)}, "cannot split K"),
+        ({"encode": REJECTS}, "refused a tensor map"),
+        ({"workspace": (8, GIB)}, "aligned to 256"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_refusals(plan, name, call, complaint, capfd):
+    with pytest.raises(Refused, match=complaint):
+        plan(name, **call)
+    assert capfd.readouterr().err == ""
+
+
+def test_too_small_a_workspace_gives_its_size_and_no_steps(plan):
+    found = plan("cute_default", n=57, workspace=(256, 100))
+    assert (found.workspace_bytes, found.steps) == (256 * 64 * 2, ())
+
+
+def test_no_dependent_launch_follows_a_clear(plan):
+    assert [plan("cute_default", k=k).steps[-1].pdl for k in (0, 8)] == [False, True]
+
+
+def test_a_batch_that_shares_its_weight_is_one_gemm(plan):
+    assert plan("cute_default", m=1, batch=64, b={"batch_stride": 0}).tiles == plan("cute_default", m=64).tiles
+
+
+@pytest.mark.parametrize("name", ["builder_every_input", "cute_every_input"])
+def test_matrix_inputs(plan, name):
+    assert steps(plan(name, c={"address": 0}, beta={"value": 0})) == ["main"]
+    assert steps(plan(name, c={"address": 300 * GIB})) == ["main"]  # in place
+    assert steps(plan(name, residual={"row_stride": 1, "col_stride": 256})) == ["copy", "main"]
+    with pytest.raises(Refused, match="c is a null pointer"):
+        plan(name, c={"address": 0})
+    with pytest.raises(Refused, match="out overlaps c"):
+        plan(name, c={"address": 300 * GIB + 16})
+
+
+def test_split_k_is_a_cluster_chosen_to_fill_the_gpu(plan):
+    assert plan("cute_decode", m=1, n=2048, k=8192).steps[0].cluster == (4, 1, 1)
+    assert plan("cute_decode", m=1, launch=Launch(split_k=7)).steps[0].cluster == (7, 1, 1)
+    assert plan("cute_decode_swiglu", m=1, n=2048, k=8192).steps[0].cluster == (1, 1, 1)  # batch-invariant

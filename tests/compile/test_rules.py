@@ -1,0 +1,20 @@
+"""A part of the survey: all of the quick cute kernels, and a few of the builder's."""
+
+import subprocess
+
+from cutgen.gpu.ceilings import ptx
+from tests import survey
+
+
+def test_check_and_the_compiler_agree():
+    names = ["builder_default", "builder_every_input", "builder_192_cooperative", "builder_5_stages"]
+    names += [name for name in survey.FLAGS if name.startswith("cute")]
+    assert dict(survey.disagreements(names)) == dict.fromkeys(names)
+
+
+def test_the_ceiling_kernels_assemble_at_full_rate(toolchain, tmp_path):
+    (tmp_path / "ceilings.ptx").write_text(ptx())
+    command = [toolchain.nvcc.path, "-cubin", "-arch=sm_90a", "-Xptxas=-v", "ceilings.ptx"]
+    log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    assert log.count(" 0 bytes spill stores") == 2
+    assert "serialized" not in log

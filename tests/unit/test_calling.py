@@ -1,0 +1,49 @@
+"""Matching arrays to a kernel's arguments."""
+
+import pytest
+
+from cutgen.errors import Refused
+from cutgen.families import gemm
+from cutgen.gpu.arrays import Form
+from cutgen.gpu.calling import match
+from cutgen.spec import Problem
+from tests import catalog
+
+SIGNATURE = gemm.signature(catalog.recipe("--epilogue 'acc * row + bias' --input row:m:bf16").spec)
+
+
+def form(*shape, dtype="bfloat16", device=0):
+    return Form(shape, tuple(10 ** (len(shape) - i) for i in range(len(shape))), dtype, device)
+
+
+def matched(**changes):
+    forms = {"a": form(8, 5), "b": form(5, 8), "out": None, "row": form(8), "bias": form(8)} | changes
+    return match(SIGNATURE, tuple(forms.values()))
+
+
+def test_a_vector_goes_on_its_declared_axis_even_when_m_equals_n():
+    found = matched()
+    assert found.problem == Problem.gemm(8, 8, 5)
+    assert found.strides[2:] == ((8, 1, 0), (10, 0, 0), (0, 10, 0))
+
+
+def test_a_weight_is_shared_by_a_batch():
+    found = matched(a=form(3, 8, 5), row=form(3, 8, 1))
+    assert (found.out_shape, found.strides[1], found.strides[3]) == ((3, 8, 8), (100, 10, 0), (100, 0, 1000))
+
+
+@pytest.mark.parametrize(
+    ("changes", "complaint"),
+    [
+        ({"row": form(1, 8)}, r"row has shape \(1, 8\), but must be M: \(8,\) or \(8, 1\)"),
+        ({"b": form(8, 5)}, r"weight\.T"),
+        ({"a": form(2, 8, 5), "b": form(3, 5, 8)}, "b has shape"),
+        ({"a": form(5)}, "a has shape"),
+        ({"out": form(8, 9)}, "out has shape"),
+        ({"bias": form(8, dtype="torch.float32")}, "bias is float32, but this kernel takes bfloat16"),
+        ({"b": form(5, 8, device=1)}, "b is on GPU 1"),
+    ],
+)
+def test_refusals(changes, complaint):
+    with pytest.raises(Refused, match=complaint):
+        matched(**changes)
