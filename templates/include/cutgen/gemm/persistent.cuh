@@ -22,6 +22,12 @@ template <class Kernel, class Instruction> struct PersistentBlock {
   static constexpr bool kPingpong = Config::kPingpong;
   static constexpr int kGroupRows = Kernel::kTileRows / (kPingpong ? 1 : 2);
 
+  // Cooperative warpgroups finish together, which would idle the tensor cores while they store. Where registers allow,
+  // they keep the rounded results instead, and send one chunk in each of the next tile's first steps.
+  static constexpr int kHeldRegisters =
+      kGroupRows * (Kernel::kTileCols * 4 + Kernel::kOutCols * size_of(Spec::kTypeOut)) / 512;
+  static constexpr bool kDeferStores = !kPingpong && kHeldRegisters + 8 * kInputCount<Spec> <= 200;
+
   CUTGEN_DEVICE static uint32_t first_tile() { return blockIdx.x / Cluster::kSize; }
   CUTGEN_DEVICE static uint32_t tile_stride() { return gridDim.x / Cluster::kSize; }
 
@@ -59,6 +65,13 @@ template <class Kernel, class Instruction> struct PersistentBlock {
     int const group = warp / 4, row = kPingpong ? 0 : group * kGroupRows;
     hopper::WarpStore<Spec::kTypeOut, Config::kStoreBuffers> store(smem + Kernel::kStoreOffset +
                                                                    warp * Kernel::kWarpStoreBytes);
+    typename Epilogue::Results results;
+    int unsent = Epilogue::kTurns;  // the first turn of the previous tile that is still in registers
+    auto const send_until = [&](int end) {
+      static_for<kDeferStores ? Epilogue::kTurns : 0>([&](auto turn) {
+        if (unsent == turn && turn < end) results.template send<turn>(params.output, store), ++unsent;
+      });
+    };
     uint32_t index = first_tile();
     if (kPingpong && group == 1) index += tile_stride();
     wait_for_previous_kernel();
@@ -73,13 +86,20 @@ template <class Kernel, class Instruction> struct PersistentBlock {
       }
       hopper::Accumulators<kGroupRows / 64, Kernel::kTileCols> sums;
       mainloop.multiply(sums, row, params.steps, [&](int step) {
+        send_until(step + 1);
         if (step == greater(params.steps - kPrefetchLead, 0)) epilogue.prefetch();
         if (kPingpong && step == params.steps - 1 && index + tile_stride() < params.order.count) {
           Turn::arrive(256, group ^ 1);
         }
       });
-      epilogue.write(sums, store);
+      send_until(Epilogue::kTurns);
+      static_for<Epilogue::kTurns>([&](auto turn) {
+        epilogue.template compute<turn>(sums, results);
+        if constexpr (!kDeferStores) results.template send<turn>(params.output, store);
+      });
+      unsent = 0;
     }
+    send_until(Epilogue::kTurns);
     store.finish();
   }
 

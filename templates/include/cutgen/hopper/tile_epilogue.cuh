@@ -68,29 +68,41 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves> class Tile
     });
   }
 
-  template <class Sums, class Store> CUTGEN_DEVICE void write(Sums const& sums, Store& store) {
-    if constexpr (kLoadAhead) load_matrices<0>();
-    static_for<Blocks * kChunks>([&](auto index) {
-      constexpr int kTurn = decltype(index)::value, kBlock = kTurn / kChunks, kFirst = kTurn % kChunks * kChunkCols;
-      constexpr int kGroups = lesser(kChunkCols, Cols - kFirst) / 8;
-      load_matrices<kTurn + kLoadAhead>();
-      Pair<kOut> pairs[kGroups][2];
+  // The output goes out in turns, one for each chunk of each block. A tile's finished values can wait here for theirs.
+  static constexpr int kTurns = Blocks * kChunks;
+
+  struct Results {
+    Pair<kOut> pairs[kTurns][kChunkCols / 8][2];
+    int row, col, batch;
+
+    template <int kTurn, class Store> CUTGEN_DEVICE void send(Output const& output, Store& store) const {
+      constexpr int kFirst = kTurn % kChunks * kChunkCols, kCols = lesser(kChunkCols, Cols - kFirst);
+      store.template send<kCols / 8>(pairs[kTurn], kCols == kChunkCols ? output.chunk : output.tail,
+                                     row + kTurn / kChunks * 64, col + kFirst, batch);
+    }
+  };
+
+  // Turns are computed in order.
+  template <int kTurn, class Sums> CUTGEN_DEVICE void compute(Sums const& sums, Results& results) {
+    constexpr int kFirst = kTurn % kChunks * kChunkCols;
+    if constexpr (kTurn == 0) {
+      results.row = row_, results.col = col_, results.batch = batch_;
+      if constexpr (kLoadAhead) load_matrices<0>();
+    }
+    load_matrices<kTurn + kLoadAhead>();
 #pragma unroll
-      for (int j = 0; j < kGroups; ++j) {
-        float inputs[4][kSlots], results[4];
-        gather<kTurn>(inputs, j);
+    for (int j = 0; j < lesser(kChunkCols, Cols - kFirst) / 8; ++j) {
+      float inputs[4][kSlots], values[4];
+      gather<kTurn>(inputs, j);
 #pragma unroll
-        for (int e = 0; e < 4; ++e) {
-          float const* const sum = &sums.block[kBlock][kFirst / 2 + 4 * j + e];
-          if constexpr (Halves == 2) results[e] = evaluate<Spec>(inputs[e], sum[0], sum[Cols / 2]);
-          else results[e] = evaluate<Spec>(inputs[e], sum[0]);
-        }
-        pairs[j][0] = to_pair<kOut>(results[0], results[1]);
-        pairs[j][1] = to_pair<kOut>(results[2], results[3]);
+      for (int e = 0; e < 4; ++e) {
+        float const* const sum = &sums.block[kTurn / kChunks][kFirst / 2 + 4 * j + e];
+        if constexpr (Halves == 2) values[e] = evaluate<Spec>(inputs[e], sum[0], sum[Cols / 2]);
+        else values[e] = evaluate<Spec>(inputs[e], sum[0]);
       }
-      store.send(pairs, kGroups * 8 == kChunkCols ? output_.chunk : output_.tail, row_ + 64 * kBlock, col_ + kFirst,
-                 batch_);
-    });
+      results.pairs[kTurn][j][0] = to_pair<kOut>(values[0], values[1]);
+      results.pairs[kTurn][j][1] = to_pair<kOut>(values[2], values[3]);
+    }
   }
 
  private:
@@ -102,7 +114,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves> class Tile
   template <int kTurn> CUTGEN_DEVICE void load_matrices() {
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value, kFirst = kTurn % kChunks * kChunkCols;
-      if constexpr (kAxesOf<Spec, I> == Axes::mn && kTurn < Blocks * kChunks) {
+      if constexpr (kAxesOf<Spec, I> == Axes::mn && kTurn < kTurns) {
         using Two = Pair<kTypeOf<Spec, I>>;
         cutgen_tensor const& matrix = output_.inputs[I];
         int const col = col_ + kFirst + lane_ % 4 * 2;

@@ -18,7 +18,7 @@ template <Type T, int Buffers> class WarpStore {
   // `pairs[j][h]` is this thread's two columns of the j-th group of 8, in row lane / 4 + 8 * h.
   // `map` has boxes of 16 rows by `Groups` * 8 columns.
   template <int Groups>
-  CUTGEN_DEVICE void send(Pair<T> const (&pairs)[Groups][2], CUtensorMap const& map, int row, int col, int batch) {
+  CUTGEN_DEVICE void send(Pair<T> const (*pairs)[2], CUtensorMap const& map, int row, int col, int batch) {
     int const lane = threadIdx.x % 32;
     char* const buffer = buffers_ + next_ * kBufferBytes;
     next_ = next_ + 1 == Buffers ? 0 : next_ + 1;
