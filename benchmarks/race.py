@@ -9,12 +9,13 @@ from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.verify import verify_cases
 from cutgen.spec import Problem, Spec, Trial
 
+FINALISTS = 4
 FINAL_ROUNDS = 31
 
 
 @dataclass(frozen=True)
 class Result:
-    """`heats` chose the winner. The other times are from a fresh set of rounds."""
+    """`heats` chose the finalists. The other times are from a fresh set of rounds."""
 
     heats: list[Trial]
     winner: int
@@ -37,6 +38,9 @@ def race(artifacts: list[Artifact], problem: Problem, baseline_spec: Spec | None
                 heats[index] = replace(heats[index], failure=type(error).__name__, message=str(error))
         times = track.time(replays, 9)
         heats = [replace(heat, seconds=times.get(index)) for index, heat in enumerate(heats)]
+        # Short heats end before the card throttles, which reorders close kernels.
+        finalists = sorted(times, key=times.__getitem__)[:FINALISTS]
+        times = track.time({index: replays[index] for index in finalists}, FINAL_ROUNDS)
         winner = min(times, key=times.__getitem__)
         verify_cases(kernels[winner])
         serial = track.kernel(kernels[winner], replace(artifacts[winner].recipe.launch, pdl=False))

@@ -77,7 +77,7 @@ def candidates(chosen: Set, shape: Shape) -> list[Options]:
     elif m <= 256:
         found = _swapped(("128x128x64", "128x256x64", "64x128x64"), (1, 2, 3)) + _tiled(
             *(f"128x{width}x64 cooperative {cluster}" for width in (64, 96) for cluster in ("2x1", "1x2")),
-            *("128x64x128 cooperative 1x2", "128x96x128 cooperative 1x2", "128x224x64 cooperative 2x1"),
+            *("128x64x128 cooperative 2x1", "64x192x64 pingpong 2x1", "128x224x64 cooperative 2x1"),
             *("64x128x64 pingpong 2x1", "128x112x64 pingpong 2x1", "256x112x64 cooperative 1x2"),
         )
     elif fused:

@@ -62,7 +62,8 @@ def find_project(chosen: Path | None = None) -> Project:
 def _decode(content: bytes) -> str:
     """Reads what Windows editors save too. Keys and values are ASCII, so a legacy encoding shows only in comments."""
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    return re.sub(r"\r\n?", "\n", content.decode("utf-16" if wide else "utf-8-sig", errors="replace"))
+    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
+    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _table(path: Path, title: str, table: object, known: Collection[str] | None) -> dict[str, Any]:
@@ -101,10 +102,8 @@ def read_project(path: Path) -> Project:
         raise Refused(
             f'{path} is not valid TOML: {error}. Text needs plain quotes, as in tile = "128x256x64".'
         ) from None
-    if document.get("format", FORMAT) != FORMAT:
-        raise Refused(
-            f"{path} has format {quoted(document['format'])}, and this cutgen reads {FORMAT}. Upgrade cutgen."
-        )
+    if (version := document.get("format", FORMAT)) not in (FORMAT, str(FORMAT)):
+        raise Refused(f"{path} has format {quoted(version)}, and this cutgen reads {FORMAT}. Upgrade cutgen.")
     document = _table(path, "the top level", document, ("format", "defaults", "kernels", "toolchain"))
     kernels = {}
     for name, table in _table(path, "[kernels]", document.get("kernels", {}), None).items():

@@ -27,7 +27,9 @@ BUILDER = {
     "rrc": "--layout rrc --tile 64x24x32 --cluster 1x1 --stages 2 --smem-swizzle none",
     "ccc": "--layout ccc --swap on --tile 128x64x64 --schedule pingpong --cluster 2x1 --smem-swizzle 32",
     "wide_cluster": "--tile 128x112x64 --cluster 4x1 --schedule pingpong",
-    "narrow": "--dtype tf32 --tile 192x8x8 --schedule pingpong --cluster 1x8",
+    "shallow": "--dtype tf32 --tile 192x32x8 --schedule pingpong --cluster 1x8",
+    "narrow": "--swap on --tile 64x8x128 --cluster 1x1",
+    "narrow_tf32": "--dtype tf32 --tile 128x16x64 --schedule cooperative --cluster 4x2",
 }
 
 CUTE = {

@@ -1,5 +1,6 @@
 """Times kernels and their baselines side by side. docs/benchmarks.md explains the method."""
 
+import os
 import random
 import statistics
 from collections.abc import Callable, Hashable, Mapping
@@ -30,6 +31,7 @@ _TORCH_SECONDS = 600  # a cold import, or torch.compile
 
 def _torch() -> Any:
     progress("loading PyTorch", extra_seconds=_TORCH_SECONDS)
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")  # choosing a BLAS library prints a notice
     try:
         import torch
     except ImportError:

@@ -28,6 +28,11 @@ def test_invalid_kernels_name_their_rule(name):
     assert rule in [problem.rule for problem in verdict(flags).problems]
 
 
+@pytest.mark.parametrize("flags", ["--dtype tf32 --tile 192x8x8", "--tile 64x8x64 --stages 4"])
+def test_builder_tiles_that_compile_but_lose_their_swizzle_are_refused(flags):
+    assert [problem.rule for problem in verdict(f"--mainloop builder {flags}").problems] == ["tile-n"]
+
+
 def test_pingpong_at_256_warns_and_suggests_cooperative():
     found = verdict("--tile 128x256x64 --schedule pingpong")
     assert found.spills

@@ -31,9 +31,10 @@ stages = "auto"
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.encode("utf-16"),
         TEXT.encode("cp1252"),
+        TEXT.replace(" ", "\N{NO-BREAK SPACE}").encode(),
         f"format = 1\n{TEXT}".encode(),
     ],
-    ids=["bom", "crlf", "utf-16", "cp1252", "versioned"],
+    ids=["bom", "crlf", "utf-16", "cp1252", "pasted", "versioned"],
 )
 def test_files_as_editors_save_them(tmp_path, content):
     (tmp_path / "cutgen.toml").write_bytes(content)

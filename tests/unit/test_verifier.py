@@ -5,7 +5,10 @@ import pytest
 
 from cutgen.errors import WrongResult
 from cutgen.families import gemm
+from cutgen.families.base import Case
+from cutgen.families.gemm.baseline import elementwise
 from cutgen.samples import Sample
+from cutgen.spec import Problem
 from tests import catalog
 
 SUMS = {"fp32": "--dtype bf16", "fp16": "--dtype fp16 --accumulate fp16", "tf32": "--dtype tf32"}
@@ -69,3 +72,13 @@ def test_a_gated_reference_adds_the_bias_before_gating(flags, gate, up):
     columns = np.array([[[1.0, 2, 3, 4]]])
     got = gemm.reference(spec, {"a": np.ones((1, 1, 1)), "b": columns, "bias": 100 * columns})
     np.testing.assert_array_equal(got.value, 1010 * columns[..., gate] + 101 * columns[..., up])
+
+
+@pytest.mark.parametrize("name", ["cute_every_input", "cute_clamped_gate", "cute_tf32"])
+def test_the_baseline_computes_the_same_epilogue(name):
+    torch = pytest.importorskip("torch")
+    spec = catalog.recipe(catalog.VALID[name]).spec
+    values = Sample(spec, Case(Problem.gemm(5, 12, 7))).values()
+    tensors = {name: torch.tensor(value) for name, value in values.items()}
+    got = elementwise(spec, torch)(tensors["a"] @ tensors["b"], tensors)
+    np.testing.assert_allclose(got.double(), gemm.reference(spec, values).value, rtol=2**-8, atol=1e-5)

@@ -59,9 +59,7 @@ def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
 
 
 def auto_stages(spec: Spec, config: Config) -> int:
-    most = hopper.most_stages(lambda stages: smem_bytes(spec, config, stages))
-    narrowest = hopper.operands(spec, config)[1]
-    return next((stages for stages in range(most, 1, -1) if _can_slice(spec, config, narrowest, stages)), most)
+    return hopper.most_stages(lambda stages: smem_bytes(spec, config, stages))
 
 
 def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:
@@ -79,17 +77,17 @@ def _swizzle(spec: Spec, config: Config, operand: hopper.Operand) -> int:
     return _SWIZZLE_BYTES.get(config.smem_swizzle, _widest_swizzle(line * DTYPES[spec.dtype].size))
 
 
-def _can_slice(spec: Spec, config: Config, operand: hopper.Operand, stages: int) -> bool:
-    """Whether CuTe can slice one stage out of a swizzled buffer. Each stride must tile the swizzle's period."""
+def _fills_swizzle(spec: Spec, config: Config, operand: hopper.Operand) -> bool:
+    """Whether a stage holds whole periods of the swizzle, as CuTe counts them.
+
+    If not, slicing a stage out either fails to compile or drops part of the swizzle from the tensor map. The second
+    compiles cleanly and gives wrong results.
+    """
     size, swizzle = DTYPES[spec.dtype].size, _swizzle(spec, config, operand)
     if not operand.k_major or swizzle == _SWIZZLE_BYTES["none"]:
         return True
-    period, span = 8 * size, operand.rows
-    for repeats in (config.tile[2] * size // swizzle, stages):
-        if span % period == 0 or period % span:
-            break
-        span *= repeats
-    return span % period == 0
+    period, slabs = 8 * size, config.tile[2] * size // swizzle
+    return operand.rows % period == 0 or (period % operand.rows == 0 and operand.rows * slabs % period == 0)
 
 
 def _check_operand(found: Assessment, spec: Spec, config: Config, operand: hopper.Operand) -> None:
@@ -104,7 +102,7 @@ def _check_operand(found: Assessment, spec: Spec, config: Config, operand: hoppe
     ):
         return
     found.require(
-        _can_slice(spec, config, operand, config.stages),
+        _fills_swizzle(spec, config, operand),
         f"tile-{operand.axis.lower()}",
         f"tile {operand.axis} is {operand.rows}, but the builder's swizzled {spec.dtype} layouts need a multiple of "
         f"{8 * size}; --mainloop cute takes any multiple of 8.",

@@ -20,6 +20,7 @@ MAINLOOPS: dict[str, Any] = {"builder": builder, "cute": cute}
 LARGE = Problem.gemm(4096, 4096, 4096)
 SMALL = Problem.gemm(16, 4096, 4096)
 _SWAP_UP_TO_M = 512
+_SWAP_UP_TO_OUTPUTS = 64 * 128 * 128  # too few tiles for the SMs, so splitting K may pay
 
 _LAUNCH_FIXES = {
     "split_k": "K is split by --schedule stream-k, or up to 8 ways by --mainloop cute --swap on, "
@@ -59,10 +60,10 @@ def _configs(options: Options, spec: Spec, problem: Problem | None) -> Iterator[
         return (options[name],) if name in options else values
 
     splits_k = options.get("split_k", 1) > 1
-    few_rows = problem is not None and problem["m"] <= _SWAP_UP_TO_M
+    small = problem and (problem["m"] <= _SWAP_UP_TO_M or problem["m"] * problem["n"] <= _SWAP_UP_TO_OUTPUTS)
     mainloops = either("mainloop", *(["cute"] if spec.gated else ["builder", "cute"]))
     for mainloop, swap in itertools.product(mainloops, either("swap", False, True)):
-        if swap and not ("swap" in options or few_rows or (splits_k and mainloop == "cute")):
+        if swap and not ("swap" in options or small or (splits_k and mainloop == "cute")):
             continue
         own_split = swap and mainloop == "cute"
         schedules = ["cooperative"] if own_split else ["cooperative", "pingpong"]

@@ -25,6 +25,11 @@ _CLUSTER_SUM = 3000
 
 _EPILOGUE_INSTRUCTIONS = 77  # a cycle, one output each
 
+# Factors.
+_SHALLOW_PIPELINE = 1.12
+_FEW_FREE_REGISTERS = 1.5
+_UNSHARED_WEIGHTS = 1.04
+
 
 def _both(*times: float) -> float:
     """Work that overlaps: the longest, and more where another comes close."""
@@ -37,7 +42,8 @@ def _step(spec: Spec, config: Config) -> float:
     multiply = m * n * depth / _MULTIPLY_BYTES
     shared = (m + n + m // 64 * (64 + n)) * depth / _SMEM_BYTES  # TMA writes a stage, and each wgmma reads its part
     fetch = (m / config.cluster[1] + n / config.cluster[0]) * depth / _L2_BYTES
-    return _both(multiply, shared, fetch, _LATENCY / (config.stages - 0.5)) + _STEP
+    cycles = _both(multiply, shared, fetch, _LATENCY / (config.stages - 0.5)) + _STEP
+    return cycles * (_SHALLOW_PIPELINE if config.stages < 4 else 1)
 
 
 def estimate(spec: Spec, config: Config, problem: Problem) -> float:
@@ -55,11 +61,14 @@ def estimate(spec: Spec, config: Config, problem: Problem) -> float:
     waves = math.ceil(tiles * splits / (usable if splits * cluster_m * cluster_n > 2 else HOPPER.typical_sms))
 
     mainloop = math.ceil(k / tile_k / splits) * _step(spec, config)
+    if cluster_m == 1 and tile_m < rows < cols and not config.swap:
+        mainloop *= _UNSHARED_WEIGHTS
     instructions: int = fold(functor(spec).expr, lambda _: 0, lambda op, args: sum(args) + (10 if op.error else 1))
     epilogue = tile_m * min(tile_n, cols) / (2 if spec.gated else 1) * (3 + instructions) / _EPILOGUE_INSTRUCTIONS
     if splitting:
         busy = waves * (mainloop + 2 * epilogue + _TILE + _CLUSTER_SUM * (splits > 1))
     elif config.schedule == "pingpong":
+        epilogue *= _FEW_FREE_REGISTERS if tile_m * tile_n > 128 * 160 and instructions else 1
         busy = waves * _both(mainloop, epilogue) + 1.5 * epilogue + _TILE
     else:
         busy = waves * (mainloop + epilogue + _TILE)

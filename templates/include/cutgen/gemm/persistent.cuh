@@ -40,11 +40,13 @@ template <class Kernel, class Instruction> struct PersistentBlock {
 
   CUTGEN_DEVICE static void produce(Params const& params, Mainloop& mainloop) {
     Cluster const& cluster = mainloop.cluster;
-    constexpr auto kHint = hopper::CacheHint::EVICT_NORMAL;
+    using hopper::CacheHint;
+    CacheHint const b_hint = params.b_is_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     for (uint32_t index = first_tile(); index < params.order.count; index += tile_stride()) {
       hopper::TileCoord const at = corner(params, cluster, index);
-      hopper::Source<TileA> const a{params.a, at.row, at.batch, kHint, cluster.col, cluster.row_mask()};
-      hopper::Source<TileB> const b{params.b, at.col, at.batch, kHint, cluster.row, cluster.column_mask()};
+      hopper::Source<TileA> const a{params.a,          at.row, at.batch, CacheHint::EVICT_NORMAL, cluster.col,
+                                    cluster.row_mask()};
+      hopper::Source<TileB> const b{params.b, at.col, at.batch, b_hint, cluster.row, cluster.column_mask()};
       int step = 0;
       if (index == first_tile()) {
         step = params.early_steps;

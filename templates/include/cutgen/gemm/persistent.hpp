@@ -42,6 +42,7 @@ template <class Spec_, class Config_> struct Persistent {
     Output output;
     hopper::TileOrder order;  // of whole clusters' tiles
     int steps, early_steps;
+    bool b_is_read_once;
   };
 
   // About as tall as the tiles in flight are wide, which minimises the operands that a wave reads.
@@ -67,6 +68,7 @@ template <class Spec_, class Config_> struct Persistent {
 
     constexpr int kHeight = kTileRows * Config::kClusterM, kWidth = kTileCols * Config::kClusterN;
     int64_t const down = ceil_div(out.rows, kHeight), across = ceil_div(out.cols * kHalves<Spec>, kWidth);
+    params.b_is_read_once = down == 1 && out.batch == 1;
     bool const along_rows =
         launch.raster == CUTGEN_RASTER_AUTO ? down * kHeight > across * kWidth : launch.raster == CUTGEN_RASTER_M;
     int const band = launch.swizzle ? launch.swizzle
