@@ -13,6 +13,7 @@ import cutgen
 from benchmarks.builds import time_builds
 from benchmarks.race import Result, race
 from benchmarks.suite import SETS, Set, Shape, candidates
+from benchmarks.tables import header, row
 from cutgen.artifact import Artifact
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
@@ -49,19 +50,9 @@ def _build(entries: dict[tuple[str, Shape], list[Recipe]]) -> dict[tuple[str, Sh
     }
 
 
-def _row(*cells: object) -> None:
-    click.echo(f"| {' | '.join(map(str, cells))} |")
-
-
-def _header(*cells: str) -> None:
-    click.echo()
-    _row(*cells)
-    _row(*["---"] * len(cells))
-
-
 def _summarise(results: dict[tuple[str, Shape], Result]) -> bool:
     """Returns whether every floor was met."""
-    _header("Set", "Ratio", "Lowest", "Without PDL", "Floor", "Goal", "Reached")
+    header("Set", "Ratio", "Lowest", "Without PDL", "Floor", "Goal", "Reached")
     all_met = True
     for name in dict.fromkeys(name for name, _ in results):
         chosen, own = SETS[name], [result for key, result in results.items() if key[0] == name]
@@ -72,7 +63,7 @@ def _summarise(results: dict[tuple[str, Shape], Result]) -> bool:
         all_met &= met
         floor = f"{chosen.floor:.2f}" + f", none under {chosen.least:.2f}" * bool(chosen.least)
         reached = "NEITHER" if not met else "goal" if mean >= chosen.goal else "floor"
-        _row(name, f"{mean:.3f}", f"{min(ratios):.3f}", f"{serial:.3f}", floor, f"{chosen.goal:.2f}", reached)
+        row(name, f"{mean:.3f}", f"{min(ratios):.3f}", f"{serial:.3f}", floor, f"{chosen.goal:.2f}", reached)
     return all_met
 
 
@@ -84,7 +75,7 @@ def _run(names: list[str], compile_only: bool, json_path: Path | None) -> bool:
     if compile_only:
         return True
     click.echo(card)
-    _header("Set", "Shape", "Winner", "cutgen, us", "Baseline, us", "Ratio", "Without PDL")
+    header("Set", "Shape", "Winner", "cutgen, us", "Baseline, us", "Ratio", "Without PDL")
     results = {}
     with Worker() as worker:
         for (name, shape), artifacts in entries.items():
@@ -93,7 +84,7 @@ def _run(names: list[str], compile_only: bool, json_path: Path | None) -> bool:
             result = results[name, shape] = worker.call(race, artifacts, Problem.gemm(*shape), spec)
             times = (f"{seconds * 1e6:.1f}" for seconds in (result.seconds, result.baseline_seconds))
             ratios = (f"{result.baseline_seconds / own:.2f}" for own in (result.seconds, result.seconds_without_pdl))
-            _row(name, show(shape), artifacts[result.winner].name, *times, *ratios)
+            row(name, show(shape), artifacts[result.winner].name, *times, *ratios)
             if json_path:
                 rows = [{"set": key[0], "shape": key[1], **asdict(found)} for key, found in results.items()]
                 json_path.write_text(json.dumps({"format": 1, "card": card, "results": rows}))
@@ -107,9 +98,9 @@ def _run(names: list[str], compile_only: bool, json_path: Path | None) -> bool:
 def main(sets: tuple[str, ...], compile_only: bool, json_path: Path | None) -> None:
     """Race cutgen against cuBLAS on SETS, by default all that use the GPU. Exits with 1 if a floor is missed."""
     if "builds" in sets:
-        _header("Command", "Seconds", "Largest process, MB")
+        header("Command", "Seconds", "Largest process, MB")
         for command, (seconds, peak) in time_builds().items():
-            _row(command, f"{seconds:.2f}", f"{peak / 1e6:.0f}")
+            row(command, f"{seconds:.2f}", f"{peak / 1e6:.0f}")
     try:
         if names := [name for name in sets or SETS if name != "builds"]:
             sys.exit(not _run(names, compile_only, json_path))

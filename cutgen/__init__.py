@@ -1,10 +1,12 @@
 """Generates, compiles, verifies and times fused CUTLASS and CuTe kernels."""
 
-from cutgen.api import Kernel, build, check, generate, load
+from cutgen.api import build, check, generate, load
 from cutgen.checking import Verdict
 from cutgen.errors import CompileFailed, CutgenError, KernelFailed, KernelHung, MachineLacks, Refused, WrongResult
+from cutgen.kernel import Kernel
 from cutgen.options import KernelOptions
 from cutgen.spec import Config, Launch, Problem, Spec
+from cutgen.tuned import Tuned, TunedLayer
 
 __version__ = "0.1.0"
 
@@ -21,6 +23,8 @@ __all__ = [
     "Problem",
     "Refused",
     "Spec",
+    "Tuned",
+    "TunedLayer",
     "Verdict",
     "WrongResult",
     "build",

@@ -41,8 +41,8 @@ class Cache:
         """With no toolchain named, any will do."""
         return next(_whole(sorted(self._kernels.glob(f"{key}/{toolchain_id or '[0-9a-f]*'}"))), None)
 
-    def entries(self) -> list[Artifact]:
-        return list(_whole(sorted(self._kernels.glob("*/[0-9a-f]*"))))
+    def entries(self, key: str = "*") -> list[Artifact]:
+        return list(_whole(sorted(self._kernels.glob(f"{key}/[0-9a-f]*"))))
 
     @contextmanager
     def _locked(self, key: str) -> Iterator[Path]:

@@ -236,6 +236,28 @@ def parse_options(raw: Mapping[str, object]) -> dict[str, Any]:
     return parsed
 
 
+def _items(name: str, value: object) -> list[Any]:
+    """One value if it reads as one, as 128,256,64 does; otherwise a list, or text with commas or ranges."""
+    try:
+        return [parse_options({name: value}).get(name)]
+    except Refused:
+        if isinstance(value, str) and (span := re.fullmatch(r"\s*(\d{1,3})\s*(?:-|\.\.)\s*(\d{1,3})\s*", value)):
+            parts: Sequence[object] = range(int(span[1]), int(span[2]) + 1)
+        elif isinstance(value, str):
+            parts = next((found for mark in ";, " if len(found := value.strip().split(mark)) > 1), [])
+        else:
+            parts = value if isinstance(value, list | tuple) else []
+        if not (parts := [part for part in parts if str(part).strip()]):
+            raise
+        return [item for part in parts for item in _items(name, part)]
+
+
+def parse_lists(raw: Mapping[str, object]) -> dict[str, list[Any]]:
+    """Reads options that may each have several values. `auto` among them becomes None."""
+    lists = {name: list(dict.fromkeys(_items(name, value))) for name, value in raw.items()}
+    return {name: values for name, values in lists.items() if values != [None]}
+
+
 def show(value: object) -> str:
     """A parsed value, as it is typed."""
     if isinstance(value, bool):

@@ -16,7 +16,7 @@ from cutgen.errors import CutgenError, MachineLacks, Refused, quoted, writing_to
 from cutgen.families import family
 from cutgen.render import is_sealed
 from cutgen.spec import Recipe
-from cutgen.toolchain import find_toolchain
+from cutgen.toolchain import Toolchain, find_toolchain
 
 _OTHER_FOLDER = "Choose another folder with -o."
 
@@ -107,22 +107,26 @@ class Builder:
     cache: Cache = field(default_factory=lambda: Cache(default_root()))
     memory: MemoryBudget = field(default_factory=lambda: MemoryBudget(free_memory()))
 
+    def toolchain(self) -> Toolchain | str:
+        """The compilers; or why there are none, in which case the cache may stand in for them."""
+        if self.no_compile or os.environ.get("CUTGEN_NO_COMPILE", "0") not in ("", "0"):
+            return "compiling is turned off."
+        try:
+            return find_toolchain(self.nvcc, self.ccbin)
+        except MachineLacks as error:
+            # A compiler that was asked for by name is never quietly replaced by another's work.
+            if self.nvcc or self.ccbin or os.environ.get("CUTGEN_NVCC") or os.environ.get("CUTGEN_CCBIN"):
+                raise
+            return str(error)
+
     def build(self, recipe: Recipe, name: str | None = None) -> Built:
         kind = family(recipe.spec.family)
         name, source = name_of(recipe, name), kind.source(recipe)
-        key = source.key()
-        no_compile = self.no_compile or os.environ.get("CUTGEN_NO_COMPILE", "0") not in ("", "0")
-        try:
-            if no_compile:
-                raise MachineLacks(f"{name} is not in the cache at {self.cache.root}, and compiling is turned off.")
-            toolchain = find_toolchain(self.nvcc, self.ccbin)
-        except MachineLacks:
-            # A compiler that was asked for by name is never quietly replaced by another's work.
-            chosen = self.nvcc or self.ccbin or os.environ.get("CUTGEN_NVCC") or os.environ.get("CUTGEN_CCBIN")
-            stored = self.cache.find(key, None)
-            if stored is None or (chosen and not no_compile):
-                raise
-            return Built(replace(stored, name=name, recipe=recipe), True)
+        key, toolchain = source.key(), self.toolchain()
+        if isinstance(toolchain, str):
+            if stored := self.cache.find(key, None):
+                return Built(replace(stored, name=name, recipe=recipe), True)
+            raise MachineLacks(f"{name} is not in the cache at {self.cache.root}, and {toolchain}")
 
         def make(scratch: Path, log: Path) -> Artifact:
             with self.memory.taking(source.compile_bytes):

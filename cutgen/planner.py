@@ -1,6 +1,7 @@
 """Calls a kernel's launch planner: the ctypes side of abi.h. Needs no GPU."""
 
 import ctypes
+import itertools
 import os
 from collections.abc import Sequence
 from ctypes import POINTER, c_char, c_float, c_int32, c_int64, c_ubyte, c_uint32, c_uint64, c_void_p
@@ -16,6 +17,7 @@ MAX_CLUSTER = 8
 _REFUSED = 1
 _CLEAR = 0
 _RASTERS = {None: 0, "m": 1, "n": 2}
+_loads = itertools.count()
 
 
 class _Tensor(ctypes.Structure):
@@ -127,11 +129,15 @@ def _arguments_type(sizes: int, tensors: int) -> type[ctypes.Structure]:
 @cache
 def _load(library: bytes) -> ctypes.CDLL:
     """Loads from memory, because dlopen remembers a path and would return the old planner of a rebuilt folder."""
-    descriptor = os.memfd_create("cutgen-planner")  # stays open, so that no other library gets this path
-    with os.fdopen(descriptor, "wb", closefd=False) as file:
+    # A sweep loads more planners than a process may keep files open, so descriptors are reused. Each load spells its
+    # number into the path, with separators that lead to the same folder.
+    detour = f"{next(_loads):b}".replace("0", "/").replace("1", "/.")
+    with os.fdopen(os.memfd_create("cutgen-planner"), "wb") as file:
         file.write(library)
-    try:
-        return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
-    except OSError as error:
-        os.close(descriptor)
-        raise MachineLacks(f"this kernel's planner does not load here ({error}). Build it on this machine.") from error
+        file.flush()
+        try:
+            return ctypes.CDLL(f"/proc/self/fd{detour}/{file.fileno()}")
+        except OSError as error:
+            raise MachineLacks(
+                f"this kernel's planner does not load here ({error}). Build it on this machine."
+            ) from error

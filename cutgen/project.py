@@ -1,7 +1,5 @@
-"""cutgen.toml: default options, named kernels, and the compilers to use."""
+"""cutgen.toml: default options, named kernels and sweeps, and the compilers to use."""
 
-import codecs
-import re
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -9,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from cutgen.errors import Refused, quoted, suggest
-from cutgen.options import OPTIONS, parse_options
+from cutgen.options import OPTIONS, parse_lists, parse_options
 from cutgen.pipeline import check_name
+from cutgen.text import decode
 
 FILE_NAME = "cutgen.toml"
 FORMAT = 1
@@ -24,28 +23,25 @@ class Project:
     defaults: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, dict[str, Any]] = field(default_factory=dict)
     toolchain: dict[str, str] = field(default_factory=dict)
+    sweeps: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def options(self, name: str | None, flags: Mapping[str, Any]) -> dict[str, Any]:
-        """Flags win over the named kernel's table, which wins over the defaults."""
-        if name is not None and name not in self.kernels:
-            where = (
-                f"{self.path} has no kernel {quoted(name)}"
-                if self.path
-                else f"no {FILE_NAME} here defines {quoted(name)}"
-            )
-            raise Refused(
-                f"{where}. {suggest(name, self.kernels) if self.kernels else f'Add a [kernels.{name}] table.'}"
-            )
+    def options(self, name: str | None, flags: Mapping[str, Any], section: str = "kernels") -> dict[str, Any]:
+        """Flags win over the named table, which wins over the defaults."""
+        tables, what = (self.sweeps, "sweep") if section == "sweeps" else (self.kernels, "kernel")
+        if name is not None and name not in tables:
+            where = f"{self.path} has no {what}" if self.path else f"no {FILE_NAME} here defines"
+            fix = suggest(name, tables) if tables else f"Add a [{section}.{name}] table."
+            raise Refused(f"{where} {quoted(name)}. {fix}")
         merged: dict[str, Any] = {}
-        for layer in (self.defaults, self.kernels[name] if name else {}, flags):
+        for layer in (self.defaults, tables[name] if name else {}, flags):
             if "epilogue" in layer or "activation" in layer:  # two ways to say one thing
                 merged = {key: value for key, value in merged.items() if key not in ("epilogue", "activation")}
             merged |= layer
         return merged
 
     def folder(self, name: str) -> Path:
-        """A named kernel's folder is beside the file, and any other's is under the working folder."""
-        root = self.path.parent if self.path and name in self.kernels else Path()
+        """A named kernel's or sweep's folder is beside the file, and any other's is under the working folder."""
+        root = self.path.parent if self.path and name in self.kernels | self.sweeps else Path()
         return root / "generated" / name
 
 
@@ -57,13 +53,6 @@ def find_project(chosen: Path | None = None) -> Project:
         if (folder / FILE_NAME).is_file():
             return read_project(Path(*[".."] * depth, FILE_NAME))
     return Project()
-
-
-def _decode(content: bytes) -> str:
-    """Reads what Windows editors save too. Keys and values are ASCII, so a legacy encoding shows only in comments."""
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = content.decode("utf-16" if wide else "utf-8-sig", errors="replace")
-    return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
 
 
 def _table(path: Path, title: str, table: object, known: Collection[str] | None) -> dict[str, Any]:
@@ -87,15 +76,28 @@ def _table(path: Path, title: str, table: object, known: Collection[str] | None)
 def _options(path: Path, title: str, table: object) -> dict[str, Any]:
     options = _table(path, title, table, OPTIONS)
     try:
-        parse_options(options)
+        listed = [name for name in options if title.startswith("[sweeps") and OPTIONS[name].part != "spec"]
+        parse_lists({name: options[name] for name in listed})
+        parse_options({name: value for name, value in options.items() if name not in listed})
     except Refused as error:
         raise Refused(f"{path}: in {title}, {str(error).removeprefix('--')}") from None
     return options
 
 
+def _named(path: Path, section: str, tables: object) -> dict[str, dict[str, Any]]:
+    found = {}
+    for name, table in _table(path, f"[{section}]", tables, None).items():
+        try:
+            check_name(name)
+        except Refused as error:
+            raise Refused(f"{path}: {error}") from None
+        found[name] = _options(path, f"[{section}.{name}]", table)
+    return found
+
+
 def read_project(path: Path) -> Project:
     try:
-        document = tomllib.loads(_decode(path.read_bytes()))
+        document = tomllib.loads(decode(path.read_bytes()))
     except OSError as error:
         raise Refused(f"cannot read {path}: {error.strerror}.") from None
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -104,16 +106,10 @@ def read_project(path: Path) -> Project:
         ) from None
     if (version := document.get("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise Refused(f"{path} has format {quoted(version)}, and this cutgen reads {FORMAT}. Upgrade cutgen.")
-    document = _table(path, "the top level", document, ("format", "defaults", "kernels", "toolchain"))
-    kernels = {}
-    for name, table in _table(path, "[kernels]", document.get("kernels", {}), None).items():
-        try:
-            check_name(name)
-        except Refused as error:
-            raise Refused(f"{path}: {error}") from None
-        kernels[name] = _options(path, f"[kernels.{name}]", table)
+    document = _table(path, "the top level", document, ("format", "defaults", "kernels", "sweeps", "toolchain"))
+    kernels, sweeps = (_named(path, section, document.get(section, {})) for section in ("kernels", "sweeps"))
     toolchain = {
         key: str(path.parent.absolute() / Path(str(value)).expanduser() if "/" in str(value) else value)
         for key, value in _table(path, "[toolchain]", document.get("toolchain", {}), ("nvcc", "ccbin")).items()
     }
-    return Project(path, _options(path, "[defaults]", document.get("defaults", {})), kernels, toolchain)
+    return Project(path, _options(path, "[defaults]", document.get("defaults", {})), kernels, toolchain, sweeps)

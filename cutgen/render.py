@@ -24,6 +24,7 @@ class Source:
     flags: tuple[str, ...]
     planner_needs_nvcc: bool  # otherwise the host compiler builds the planner alone, which is far quicker
     compile_bytes: int  # the compiler's peak memory, roughly
+    compile_seconds: float  # on one core, roughly
 
     def key(self) -> str:
         """A hash of the text, the flags and the cutgen headers that it includes. No path goes into it."""
@@ -46,6 +47,7 @@ def _environment() -> Any:
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(TEMPLATES),
         undefined=jinja2.StrictUndefined,
+        autoescape=jinja2.select_autoescape(["html.j2"]),
         trim_blocks=True,
         keep_trailing_newline=True,
     )

@@ -63,6 +63,7 @@ SPILLING = {
     "builder_256x256": "--mainloop builder --tile 256x256x64 --schedule cooperative --cluster 1x1",
     "cute_pingpong_256": "--mainloop cute --tile 128x256x64 --schedule pingpong",
     "cute_pingpong_208": "--mainloop cute --tile 128x208x64 --schedule pingpong",
+    "cute_swapped_160": "--mainloop cute --swap on --tile 256x160x64",
     "cute_busy_epilogue": f"--mainloop cute --tile 128x192x64 --schedule pingpong {EVERY_INPUT}",
 }
 

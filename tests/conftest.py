@@ -31,3 +31,15 @@ def cli(tmp_path, monkeypatch, capsys):
         return exit_.value.code, json.loads(out) if "--json" in args else out + err
 
     return run
+
+
+@pytest.fixture
+def lab(monkeypatch):
+    """Sweeps and tunes in this process then run on a simulation."""
+    from cutgen.tune import setup
+    from tests.simulation import Lab
+
+    pretend = Lab()
+    monkeypatch.setattr(setup, "_compilers", lambda *_: pretend)
+    monkeypatch.setattr(setup, "_gpus", lambda *_: pretend)
+    return pretend

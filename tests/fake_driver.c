@@ -1,5 +1,5 @@
 // A stand-in for libcuda.so.1, for tests without a GPU. Its memory is the host's, and a launch does nothing.
-// FAKE_CAPABILITY (such as 80) and FAKE_DRIVER (such as 12040) choose what it claims to be.
+// FAKE_CAPABILITY (such as 80), FAKE_DRIVER (such as 12040), FAKE_NAME and FAKE_GPUS choose what it claims to be.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
@@ -10,9 +10,10 @@ static int setting(char const* name, int otherwise) { return getenv(name) ? atoi
 static int succeed(void) { return 0; }
 
 int cuDriverGetVersion(int* version) { return *version = setting("FAKE_DRIVER", 13000), 0; }
-int cuDeviceGetCount(int* count) { return *count = 1, 0; }
+int cuDeviceGetCount(int* count) { return *count = setting("FAKE_GPUS", 1), 0; }
 int cuDeviceGet(int* device, int ordinal) { return *device = ordinal, 0; }
-int cuDeviceGetName(char* name, int size) { return strncpy(name, "NVIDIA Fake", size), 0; }
+int cuDeviceGetName(char* name, int size) { return strncpy(name, getenv("FAKE_NAME") ?: "NVIDIA Fake", size), 0; }
+int cuDeviceGetUuid(char* uuid, int device) { return memset(uuid, device, 16), 0; }
 int cuOccupancyMaxActiveClusters(int* count) { return *count = 132, 0; }
 int cuEventElapsedTime(float* milliseconds) { return *milliseconds = 1, 0; }
 int cuTensorMapEncodeTiled(void) { return 0; }

@@ -7,7 +7,7 @@ from typing import NoReturn
 import click
 
 from cutgen import __version__
-from cutgen.cli import kernels, machine
+from cutgen.cli import kernels, machine, reports, tuning
 from cutgen.cli.output import print_json
 from cutgen.errors import CutgenError
 
@@ -27,6 +27,10 @@ for command in (
     kernels.build,
     kernels.verify,
     kernels.profile,
+    tuning.sweep,
+    reports.plan,
+    tuning.tune,
+    reports.report,
     machine.doctor,
     machine.cache,
 ):

@@ -1,5 +1,6 @@
 """The flags that commands share, and the kernels that a command line asks for."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from cutgen.project import Project, find_project
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
     def apply(command: F) -> F:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -28,25 +29,44 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON
 config_flag = click.option("--config", type=click.Path(path_type=Path), help="Use this cutgen.toml, not the nearest.")
 
 
+def _option_flags(command: F, listed: bool) -> F:
+    flags = []
+    for option in OPTIONS.values():
+        multiple = option.name == "input" or (listed and option.part != "spec")
+        flags.append(
+            click.option(option.flag, metavar=option.metavar, multiple=multiple, help=option.help)
+            if option.metavar
+            else click.option(f"{option.flag}/--no-{option.flag[2:]}", default=None, help=option.help)
+        )
+    return together(*flags, config_flag, json_flag)(command)
+
+
 def kernel_flags(command: F) -> F:
-    flags = [
-        click.option(option.flag, metavar=option.metavar, multiple=option.name == "input", help=option.help)
-        if option.metavar
-        else click.option(f"{option.flag}/--no-{option.flag[2:]}", default=None, help=option.help)
-        for option in OPTIONS.values()
-    ]
-    return _together(*flags, config_flag, json_flag)(command)
+    return _option_flags(command, listed=False)
+
+
+def listed_kernel_flags(command: F) -> F:
+    """Those that leave the Spec alone may be repeated."""
+    return _option_flags(command, listed=True)
+
+
+def model_flags(command: F) -> F:
+    return together(
+        click.argument("model"),
+        click.option("--tp", type=click.IntRange(1, 1024), default=1, help="Tensor-parallel degree."),
+        click.option("--dtype", metavar="TYPE", help="Use this type, whatever the config and its quantisation say."),
+    )(command)
 
 
 def destination_flags(command: F) -> F:
-    return _together(
+    return together(
         click.option("--name", help="The kernel's name. Default: made from its options."),
         click.option("-o", "--output", type=click.Path(path_type=Path), help="Its folder. Default: generated/NAME."),
     )(command)
 
 
 def compiler_flags(command: F) -> F:
-    return _together(
+    return together(
         click.option("--nvcc", metavar="PATH", help="The nvcc to use."),
         click.option("--ccbin", "-ccbin", metavar="PATH", help="The host compiler to use."),
     )(command)
@@ -67,7 +87,7 @@ class Invocation:
     """A command's parsed flags, joined with cutgen.toml."""
 
     def __init__(self, flags: dict[str, Any]) -> None:
-        self.flags = flags
+        self.flags, self.started = flags, time.monotonic()
         self.as_json: bool = flags["as_json"]
         self.options = {name: flags[name] for name in OPTIONS if flags.get(name) not in (None, ())}
         self.project: Project = find_project(flags["config"])

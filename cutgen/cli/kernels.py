@@ -9,11 +9,12 @@ from typing import Any
 
 import click
 
-from cutgen import api, checking, pipeline
+from cutgen import checking, dispatch, pipeline
 from cutgen.artifact import CUBIN, SOURCE
 from cutgen.cli import output
 from cutgen.cli.flags import Invocation, Request, compiler_flags, destination_flags, kernel_flags, no_compile_flag
 from cutgen.errors import CutgenError, MachineLacks, Refused
+from cutgen.kernel import Kernel
 from cutgen.spec import Recipe
 
 _names = click.argument("names", nargs=-1, metavar="[NAME]...")
@@ -76,7 +77,7 @@ def _accept_all(call: Invocation, names: Sequence[str]) -> list[tuple[Recipe, st
     return accepted
 
 
-def _run(kernel: api.Kernel, outcome: Outcome, verify: bool, profile: bool, baseline: bool = True) -> None:
+def _run(kernel: Kernel, outcome: Outcome, verify: bool, profile: bool, baseline: bool = True) -> None:
     from cutgen.gpu.profile import profile as run_profile
     from cutgen.gpu.verify import verify as run_verify
     from cutgen.gpu.worker import Worker
@@ -144,7 +145,7 @@ def build(names: tuple[str, ...], **flags: Any) -> int:
     """
     call = Invocation(flags)
     accepted = _accept_all(call, names)
-    kernels: dict[int, api.Kernel] = {}
+    kernels: dict[int, Kernel] = {}
     started = time.perf_counter()
     with output.working(f"building {accepted[0][1] if len(accepted) == 1 else f'{len(accepted)} kernels'}") as update:
         results = call.builder().build_all([(recipe, name) for recipe, name, _ in accepted], flags["jobs"])
@@ -155,7 +156,7 @@ def build(names: tuple[str, ...], **flags: Any) -> int:
             with outcome.catching():
                 if isinstance(built, CutgenError):
                     raise built
-                kernels[index] = api.Kernel(pipeline.write_artifact(built.artifact, call.folder(name)))
+                kernels[index] = Kernel(pipeline.write_artifact(built.artifact, call.folder(name)))
                 _add_built(outcome, built, call.folder(name), time.perf_counter() - started)
             update(f"built {done} of {len(accepted)}")
     for index, kernel in sorted(kernels.items()):
@@ -184,10 +185,12 @@ def _add_built(outcome: Outcome, built: pipeline.Built, folder: Path, seconds: f
     )
 
 
-def _runnable(call: Invocation, target: str | None) -> tuple[api.Kernel, Outcome]:
+def _runnable(call: Invocation, target: str | None) -> tuple[Kernel, Outcome]:
     """The stored kernel in a folder, or the one that cutgen.toml or the options describe."""
     if target is not None and target not in call.project.kernels:
-        kernel = api.load(target).with_options(**call.options)
+        if Path(target, dispatch.FILE_NAME).exists():
+            raise Refused(f"{target} is a tuned model. Name one of the kernels in {Path(target, dispatch.KERNELS)}.")
+        kernel = Kernel.load(target).with_options(**call.options)
         recipe = kernel.artifact.recipe
         outcome = Outcome(
             kernel.artifact.name, {"name": kernel.artifact.name, **recipe.to_json()}, output.recipe_lines(recipe)
@@ -200,7 +203,7 @@ def _runnable(call: Invocation, target: str | None) -> tuple[api.Kernel, Outcome
     recipe, name, outcome = _accept(call, Request(target, call.project.options(target, call.options)))
     find_device_for(recipe.config.arch)  # before a minute of compiling
     with output.working(f"building {name}"):
-        return api.Kernel(call.builder().build(recipe, name).artifact), outcome
+        return Kernel(call.builder().build(recipe, name).artifact), outcome
 
 
 @click.command()

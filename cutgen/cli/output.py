@@ -1,10 +1,11 @@
 """What the commands print. Results go to standard output, and progress to standard error."""
 
 import json
+import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +24,30 @@ if TYPE_CHECKING:
 
 def print_json(document: Mapping[str, Any]) -> None:
     click.echo(json.dumps(document, indent=2, default=str))
+
+
+def echo(text: str) -> None:
+    """Prints text that may hold names from a user's files, without the control characters that drive a terminal."""
+    click.echo(re.sub(r"[\0-\t\v-\x1f\x7f-\x9f\ud800-\udfff]", "?", text))
+
+
+def notice(text: str) -> None:
+    click.echo(f"note: {text}", err=True)
+
+
+def typed(value: object) -> str:
+    return shlex.quote(str(value))
+
+
+def table(rows: Sequence[Mapping[str, object]], words: Collection[str] = ()) -> str:
+    """Columns by heading, with figures to the right and `words` to the left. Empty columns are left out."""
+    columns = [[name, *(str(row[name]) for row in rows)] for name in rows[0] if any(row[name] != "" for row in rows)]
+    padded = [
+        [cell.ljust(width) if column[0] in words else cell.rjust(width) for cell in column]
+        for column in columns
+        for width in [max(map(len, column))]
+    ]
+    return "\n".join(f"  {'  '.join(cells)}".rstrip() for cells in zip(*padded, strict=True))
 
 
 def line(label: str, text: str) -> str:
@@ -131,3 +156,22 @@ def counter_lines(counters: Mapping[str, float]) -> list[str]:
         "L2 hit rate {l2_hit_percent:.0f}%, {bank_conflicts:,.0f} bank conflicts"
     )
     return [line("ncu", text.format(**counters))]
+
+
+def forecast_lines(found: Mapping[str, Any]) -> list[str]:
+    def duration(seconds: float) -> str:
+        return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+    of_all = f", the likeliest of {found['valid']:,} that are valid" if found.get("valid", 0) > found["trials"] else ""
+    pruned = ", ".join(f"{count:,} for {rule}" for rule, count in found.get("pruned", {}).items())
+    return [
+        found["name"],
+        line("trials", f"{found['trials']:,}{of_all}"),
+        *[line("pruned", pruned)] * bool(pruned),
+        line(
+            "kernels",
+            f"{found['kernels']:,}; {found['to_compile']:,} to compile, in about {duration(found['compile_seconds'])}",
+        ),
+        line("time", f"about {duration(found['expected_seconds'])} with these cores and one GPU"),
+        *(line("note", note) for note in found["notes"]),
+    ]

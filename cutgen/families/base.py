@@ -1,6 +1,6 @@
 """What the rest of cutgen asks of a kind of kernel."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,6 +9,9 @@ from cutgen.options import Options
 from cutgen.render import Source
 from cutgen.signature import Signature
 from cutgen.spec import Problem, Recipe, Spec
+
+# The values to try for some Config and Launch options. None stands for `auto`.
+Choices = Mapping[str, Sequence[Any]]
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,14 @@ class Assessment:
 
 
 @dataclass(frozen=True)
+class Space:
+    """What is worth racing on one Problem, likeliest winners first, and why each other combination is not."""
+
+    recipes: list[Recipe]
+    pruned: list[Finding]
+
+
+@dataclass(frozen=True)
 class Case:
     """One verification run."""
 
@@ -55,6 +66,13 @@ class Case:
 class Family(Protocol):
     def recipes(self, options: Options) -> Iterator[tuple[Recipe, Assessment]]:
         """Every way to fill in the choices left out, best first. The invalid ones come last."""
+
+    def make_spec(self, options: Options) -> Spec: ...
+
+    def space(self, spec: Spec, problem: Problem, choices: Choices) -> Space: ...
+
+    def seconds(self, recipe: Recipe, problem: Problem) -> float:
+        """The cost model's guess at one launch."""
 
     def alternatives(self, options: Options, name: str) -> Iterator[Any]:
         """Other values of one option, nearest first."""

@@ -44,26 +44,40 @@ def _torch() -> Any:
 class Race(ExitStack):
     """Captures each contender as a graph of launches on one Workload, and alternates their replays."""
 
-    def __init__(self, device: Device, spec: Spec, problem: Problem) -> None:
+    def __init__(self, device: Device, spec: Spec, problem: Problem, sample_rows: int = 64) -> None:
         super().__init__()
         self._device = device
         self.flops = family(spec.family).flops(problem)
-        self.workload = self.enter_context(Workload(spec, problem, WEIGHT_BYTES))
+        self.workload = self.enter_context(Workload(spec, problem, WEIGHT_BYTES, sample_rows))
         self._stream = self.enter_context(Stream())
         guess = max(self.flops / 7e14, self.workload.bytes_moved / 4e12, 2e-6)
         wanted, copies = min(int(_GRAPH_SECONDS / guess) + 1, _MAX_LAUNCHES), self.workload.copies
-        self._launches = -(-wanted // copies) * copies
+        self.launches = -(-wanted // copies) * copies
 
     def kernel(self, kernel: LoadedKernel, launch: Launch | None = None) -> Replay:
+        """A contender that lasts as long as the race."""
+        return self.enter_context(self.capture(kernel, launch)).replay
+
+    def capture(self, kernel: LoadedKernel, launch: Launch | None = None) -> Graph:
         """Checks the result, then captures."""
         self.workload.check(kernel, launch)
         steps = [self.workload.steps(kernel, launch, self._stream.handle, i) for i in range(self.workload.copies)]
 
         def record() -> None:
-            for i in range(self._launches):
+            for i in range(self.launches):
                 steps[i % len(steps)].run()
 
-        return self.enter_context(Graph(self._stream, record)).replay
+        return Graph(self._stream, record)
+
+    def baselines_or_reason(self, wanted: bool) -> tuple[dict[str, Replay], str | None]:
+        if not wanted:
+            return {}, "it was turned off."
+        try:
+            return self.baselines(), None
+        except MachineLacks as error:
+            return {}, str(error)
+        except RuntimeError as error:  # PyTorch's own failures must not cost the user our time
+            return {}, f"PyTorch failed: {str(error).strip().splitlines()[0]}"
 
     def baselines(self, spec: Spec | None = None) -> dict[str, Replay]:
         """The vendor's forms of the workload, or of another Spec with the same arguments."""
@@ -82,7 +96,7 @@ class Race(ExitStack):
                 synchronize()
                 graph = torch.cuda.CUDAGraph()
                 with torch.cuda.graph(graph):
-                    for i in range(self._launches):
+                    for i in range(self.launches):
                         baseline(copies[i % len(copies)])
                 replays[name] = partial(_replay_on, torch, stream, graph)
         return replays
@@ -97,17 +111,17 @@ class Race(ExitStack):
         whole = flat.as_strided(shape, self.workload.strides(argument), (tensor.address - buffer.address) // dtype.size)
         return whole if batch > 1 and argument.rows else whole[0]
 
-    def time(self, replays: Mapping[K, Replay], rounds: int = ROUNDS) -> dict[K, float]:
+    def time(self, replays: Mapping[K, Replay], rounds: int = ROUNDS, warm_up: int = 3) -> dict[K, float]:
         """Each contender's median seconds for one launch.
 
         The card throttles with its recent load, so the order is shuffled every round. The first rounds only warm up.
         """
-        warm_up, shuffler = 3, random.Random(0)
+        shuffler = random.Random(0)
         order = [key for _ in range(warm_up + rounds) for key in shuffler.sample(list(replays), len(replays))]
-        progress("timing", self.flops * self._launches * len(order) // 100)
+        progress("timing", self.flops * self.launches * len(order) // 100)
         seconds = self._stream.time([replays[key] for key in order])
         timed = list(zip(order, seconds, strict=True))[warm_up * len(replays) :]
-        return {key: statistics.median(s for k, s in timed if k == key) / self._launches for key in replays}
+        return {key: statistics.median(s for k, s in timed if k == key) / self.launches for key in replays}
 
 
 def _replay_on(torch: Any, stream: Any, graph: Any) -> None:

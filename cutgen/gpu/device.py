@@ -62,6 +62,10 @@ class Device:
     sm_count: int
     handle: Any = field(compare=False, repr=False)
 
+    @property
+    def uuid(self) -> str:
+        return bytes(call(driver.cuDeviceGetUuid, self.handle).bytes).hex()
+
     @cached_property
     def context(self) -> Any:
         """The primary context, which the frameworks use too."""

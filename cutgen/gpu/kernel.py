@@ -38,15 +38,21 @@ def find_device(artifact: Artifact) -> Device:
 
 
 def find_device_for(arch: str, nvcc_version: str = "0") -> Device:
-    """The first GPU that can run such a kernel."""
-    reasons = []
+    return find_devices_for(arch, nvcc_version)[0]
+
+
+def find_devices_for(arch: str, nvcc_version: str = "0") -> list[Device]:
+    """The GPUs that can run such a kernel. If there is none, raises the reason."""
+    found, reasons = [], []
     for ordinal in range(max(device_count(), 1)):
         try:
             check_runs_on(get_device(ordinal), arch, nvcc_version)
-            return get_device(ordinal)
+            found.append(get_device(ordinal))
         except MachineLacks as error:
             reasons.append(error)
-    raise reasons[0]
+    if not found:
+        raise reasons[0]
+    return found
 
 
 def _launch_config(step: Run, always_cluster: bool = False) -> Any:

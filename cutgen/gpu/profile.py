@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from cutgen.artifact import Artifact
 from cutgen.dtypes import DTYPES
-from cutgen.errors import MachineLacks, Refused
+from cutgen.errors import Refused
 from cutgen.families import family
 from cutgen.gpu.bench import Race
 from cutgen.gpu.ceilings import measure_ceilings
@@ -45,13 +45,8 @@ def profile(artifact: Artifact, problem: Problem | None = None, baseline: bool =
     progress(f"timing {kind.describe(problem)}", kind.flops(problem))
     with device.current(), Race(device, recipe.spec, problem) as race:
         kernel = LoadedKernel(artifact, device)
-        ours, peers, why_not = race.kernel(kernel), {}, "it was turned off."
-        try:
-            peers = race.baselines() if baseline else {}
-        except MachineLacks as error:
-            why_not = str(error)
-        except RuntimeError as error:  # PyTorch's own failures must not cost the user our time
-            why_not = f"PyTorch failed: {str(error).strip().splitlines()[0]}"
+        ours = race.kernel(kernel)
+        peers, why_not = race.baselines_or_reason(baseline)
         times = race.time({"cutgen": ours, **peers})
         plan = kernel.plan(problem, race.workload.tensors(), (256, 1 << 62))
         flops, moved = race.flops, race.workload.bytes_moved
@@ -78,5 +73,5 @@ def profile(artifact: Artifact, problem: Problem | None = None, baseline: bool =
         baseline=best,
         baseline_seconds=times[best] if best else None,
         ratio=times[best] / seconds if best else None,
-        why_no_baseline=None if best else why_not,
+        why_no_baseline=why_not,
     )

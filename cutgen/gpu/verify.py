@@ -8,7 +8,7 @@ import numpy as np
 from cutgen.artifact import Artifact
 from cutgen.errors import WrongResult
 from cutgen.families import family
-from cutgen.gpu.device import Buffer, synchronize
+from cutgen.gpu.device import Buffer, get_device, synchronize
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.worker import progress
 from cutgen.gpu.workload import Workload
@@ -65,9 +65,9 @@ def verify_cases(kernel: LoadedKernel, launch: Launch | None = None) -> list[Acc
     return results
 
 
-def verify(artifact: Artifact, problem: Problem | None = None) -> Verification:
+def verify(artifact: Artifact, problem: Problem | None = None, ordinal: int | None = None) -> Verification:
     """Raises WrongResult, naming the case and the first bad element."""
-    recipe, device = artifact.recipe, find_device(artifact)
+    recipe, device = artifact.recipe, find_device(artifact) if ordinal is None else get_device(ordinal)
     kind = family(recipe.spec.family)
     problem = problem or recipe.problem or kind.default_problem(recipe)
     with device.current():

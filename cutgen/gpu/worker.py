@@ -85,6 +85,12 @@ class Worker:
             self.close()
             raise
 
+    def kill(self) -> None:
+        """Ends the process, from any thread. A call in flight then fails at once."""
+        if running := self._running:
+            running[0].kill()
+            running[0].wait()
+
     def close(self) -> None:
         if self._running:
             (process, connection), self._running = self._running, None

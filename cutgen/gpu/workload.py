@@ -1,11 +1,13 @@
 """Random arguments of any size on the device, checked by sampling."""
 
 from contextlib import ExitStack
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from cutgen.dtypes import DTYPES
+from cutgen.epilogue.bounds import Bounds
 from cutgen.errors import WrongResult
 from cutgen.families import family
 from cutgen.gpu.device import Buffer, synchronize
@@ -20,6 +22,15 @@ _POOL = 1_000_003
 _SCALAR = 0.75
 _MAX_COPIES = 256
 _DOWNLOAD_BYTES = 64 << 20
+_REMEMBERED_BOUNDS = 512
+
+# A sweep returns to the same Problems many times, and their references cost more than their timing.
+_bounds: dict[tuple[Spec, Problem, int], Bounds] = {}
+
+
+@lru_cache(maxsize=32)
+def _pool(seed: int, argument: Argument, spread: float) -> Any:
+    return random_values(np.random.default_rng(seed), argument, _POOL, spread)
 
 
 class Workload(ExitStack):
@@ -36,19 +47,23 @@ class Workload(ExitStack):
         self._workspace: Buffer | None = None
         self._rows, self._cols = self._family.sample(spec, problem, sample_rows)
         self._batches = np.unique(np.linspace(0, problem["batch"] - 1, min(problem["batch"], 3)).astype(np.int64))
-        rng, sampled = np.random.default_rng(0), {}
+        pools = {}
         with ExitStack() as allocated:
-            for argument in self.signature.arguments:
+            for seed, argument in enumerate(self.signature.arguments):
                 if argument.is_scalar:
-                    sampled[argument.name] = np.full((1, 1, 1), _SCALAR)
                     continue
                 size = self._pitch(argument) * self.copies if argument.role == "weight" else self.size_of(argument)
                 buffer = self.buffers[argument.name] = allocated.enter_context(Buffer(size))
                 if argument.role != "output":
-                    pool = random_values(rng, argument, _POOL, self._family.spread(problem))
-                    buffer.repeat(pool)
-                    sampled[argument.name] = pool[self._positions(argument) % _POOL].astype(np.float64)
-            self._bounds = self._family.reference(spec, sampled)
+                    pools[argument] = _pool(seed, argument, self._family.spread(problem))
+                    buffer.repeat(pools[argument])
+            if (key := (spec, problem, sample_rows)) not in _bounds:
+                if len(_bounds) >= _REMEMBERED_BOUNDS:
+                    del _bounds[next(iter(_bounds))]
+                sampled = {a.name: np.full((1, 1, 1), _SCALAR) for a in self.signature.arguments if a.is_scalar}
+                sampled |= {a.name: pool[self._positions(a) % _POOL].astype(np.float64) for a, pool in pools.items()}
+                _bounds[key] = self._family.reference(spec, sampled)
+            self._bounds = _bounds[key]
             self.enter_context(allocated.pop_all())
 
     def strides(self, argument: Argument) -> tuple[int, int, int]:

@@ -18,12 +18,9 @@ FLAGS = shlex.split(catalog.VALID["cute_decode"])
 
 
 @pytest.fixture
-def on_machine(toolchain, tmp_path):
-    command = [toolchain.host.path, "-x", "c", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1,-Bsymbolic"]
-    subprocess.run([*command, TESTS / "fake_driver.c", "-o", tmp_path / "libcuda.so.1"], check=True)
-
+def on_machine(fake_driver, tmp_path):
     def run(*args, **settings):
-        environment = os.environ | settings | {"LD_LIBRARY_PATH": str(tmp_path), "PYTHONPATH": str(TESTS.parent)}
+        environment = os.environ | settings | {"LD_LIBRARY_PATH": str(fake_driver), "PYTHONPATH": str(TESTS.parent)}
         command = [sys.executable, "-m", "cutgen", *args, "--json"]
         done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True, check=False)
         return done.returncode, json.loads(done.stdout)

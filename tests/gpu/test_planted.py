@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import pytest
 
-from cutgen.artifact import CUBIN
 from cutgen.errors import KernelFailed, KernelHung, WrongResult
 from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.verify import verify, verify_cases
@@ -12,6 +11,7 @@ from cutgen.gpu.worker import Worker
 from cutgen.planner import Clear
 from cutgen.spec import Problem
 from tests import catalog
+from tests.gpu.broken import FAULT, HANG, with_main
 
 pytestmark = pytest.mark.unsanitized
 
@@ -61,19 +61,11 @@ def test_bias_on_the_wrong_axis_is_caught(built, device, sums):
         verify_cases(AlongRows(replace(right, files=wrong.files), device))
 
 
-def with_main(artifact, body):
-    """The artifact with a hand-written kernel in place of its cubin. The driver takes PTX too."""
-    ptx = f".version 8.0\n.target sm_90a\n.address_size 64\n.visible .entry cutgen_main(.param .u64 p) {{ {body} }}"
-    return replace(artifact, files={**artifact.files, CUBIN: ptx.encode()})
-
-
 def test_worker_outlives_a_fault_and_a_hang(built):
     good = built("cute_decode").artifact
-    fault = ".reg .b64 a; mov.u64 a, 8; st.global.u64 [a], a; ret;"
-    hang = ".reg .b64 t; .reg .pred go; spin: mov.u64 t, %globaltimer; setp.ne.u64 go, t, 0; @go bra spin; ret;"
     with Worker(timeout=4) as worker:
         with pytest.raises(KernelFailed, match=r"while verifying .*CUDA_ERROR_ILLEGAL_ADDRESS"):
-            worker.call(verify, with_main(good, fault))
+            worker.call(verify, with_main(good, FAULT))
         with pytest.raises(KernelHung, match="while verifying"):
-            worker.call(verify, with_main(good, hang))
+            worker.call(verify, with_main(good, HANG))
         assert worker.call(verify, good).cosine > 0.9999

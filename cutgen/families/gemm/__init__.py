@@ -2,8 +2,10 @@
 
 from cutgen.families.gemm.baseline import baselines
 from cutgen.families.gemm.choose import alternatives, options_of, problem_of, recipes, supports
-from cutgen.families.gemm.compute import signature
+from cutgen.families.gemm.compute import make_spec, signature
+from cutgen.families.gemm.cost import seconds
 from cutgen.families.gemm.source import default_name, source
+from cutgen.families.gemm.space import space
 from cutgen.families.gemm.testing import cases, default_problem, describe, flops, reference, sample, spread
 
 __all__ = [
@@ -14,13 +16,16 @@ __all__ = [
     "default_problem",
     "describe",
     "flops",
+    "make_spec",
     "options_of",
     "problem_of",
     "recipes",
     "reference",
     "sample",
+    "seconds",
     "signature",
     "source",
+    "space",
     "spread",
     "supports",
 ]

@@ -46,11 +46,14 @@ def elementwise(spec: Spec, torch: Any) -> Callable[[Any, Tensors], Any]:
 def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     same_type = DTYPES[spec.dtype].array_name == DTYPES[spec.out_dtype].array_name
 
+    def choose(library: str) -> None:
+        torch.backends.cuda.preferred_blas_library(library)
+        torch.backends.cuda.matmul.allow_tf32 = True
+        torch.backends.cuda.matmul.allow_fp16_accumulation = spec.accumulate == "fp16"
+
     def product(library: str) -> Baseline:
         def run(t: Tensors) -> Any:
-            torch.backends.cuda.preferred_blas_library(library)
-            torch.backends.cuda.matmul.allow_tf32 = True
-            torch.backends.cuda.matmul.allow_fp16_accumulation = spec.accumulate == "fp16"
+            choose(library)
             if spec.out_dtype == "fp32" and not same_type and spec.accumulate == "fp32":
                 return (torch.mm if t["a"].dim() == 2 else torch.bmm)(t["a"], t["b"], out_dtype=torch.float32)
             return torch.matmul(t["a"], t["b"], out=t["out"] if same_type and not spec.gated else None)
@@ -60,6 +63,18 @@ def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     plain = {"cuBLAS": product("cublas"), "cuBLASLt": product("cublaslt")}
     if spec.epilogue == "acc" and (same_type or (spec.out_dtype, spec.accumulate) == ("fp32", "fp32")):
         return plain
+
+    def in_place(library: str) -> Baseline:
+        def run(t: Tensors) -> Any:
+            choose(library)
+            return (t["out"].addmm_ if t["a"].dim() == 2 else t["out"].baddbmm_)(t["a"], t["b"])
+
+        return run
+
+    # cuBLAS adds a residual in place, with beta = 1. That moves the same bytes as reading one buffer to write another.
+    if spec.epilogue == "acc + residual" and same_type and spec.inputs == (Input("residual", "mn", spec.out_dtype),):
+        fused_forms = {f"{name}, beta = 1": in_place(name.lower()) for name in plain}
+        return {**fused_forms, "cuBLAS + add": lambda t: plain["cuBLAS"](t).add_(t["residual"])}
 
     torch.compiler.reset()  # each shape gets its own static kernel, however many came before
     finish = torch.compile(elementwise(spec, torch), dynamic=False, fullgraph=True)

@@ -11,6 +11,7 @@ from cutgen.spec import Config, Spec
 TEMPLATE = "gemm/builder.cu.j2"
 PLANNER_NEEDS_NVCC = True
 COMPILE_BYTES = 4 << 30
+COMPILE_SECONDS = 55
 
 _ELEMENTS = {"bf16": "cutlass::bfloat16_t", "fp16": "cutlass::half_t", "tf32": "float", "fp32": "float"}
 _SWIZZLE_BYTES = {"128": 128, "64": 64, "32": 32, "none": 16}

@@ -55,6 +55,12 @@ def _tiles(spec: Spec, swap: bool) -> list[tuple[int, int, int]]:
     return [*wide, (256, 128, depth), (256, 192, depth), (64, 256, depth), (64, 128, depth), (64, 64, depth)]
 
 
+def complete(spec: Spec, stages: int | None = None, **chosen: Any) -> Config:
+    """A Config, with as many stages as suit it unless they are given."""
+    config = Config(HOPPER.name, stages=2, **chosen)
+    return replace(config, stages=stages or max(2, MAINLOOPS[config.mainloop].auto_stages(spec, config)))
+
+
 def _configs(options: Options, spec: Spec, problem: Problem | None) -> Iterator[Config]:
     def either(name: str, *values: Any) -> tuple[Any, ...]:
         return (options[name],) if name in options else values
@@ -72,13 +78,11 @@ def _configs(options: Options, spec: Spec, problem: Problem | None) -> Iterator[
             either("schedule", *(["stream-k"] if splits_k and mainloop == "builder" else schedules)),
             either("cluster", *([(1, 1)] if own_split else [(2, 1), (1, 2), (1, 1)])),
         ):
-            config = Config(
-                HOPPER.name, mainloop, tile, 2, cluster, schedule, options.get("smem_swizzle", "auto"), swap
-            )
-            yield replace(config, stages=options.get("stages") or max(2, MAINLOOPS[mainloop].auto_stages(spec, config)))
+            given = {name: options[name] for name in ("stages", "smem_swizzle") if name in options}
+            yield complete(spec, mainloop=mainloop, swap=swap, tile=tile, schedule=schedule, cluster=cluster, **given)
 
 
-def _assess(options: Options, spec: Spec, config: Config, problem: Problem | None) -> tuple[Recipe, Assessment]:
+def assess(options: Options, spec: Spec, config: Config, problem: Problem | None) -> tuple[Recipe, Assessment]:
     mainloop = MAINLOOPS[config.mainloop]
     allowed = mainloop.supports(spec, config)
     found = Assessment()
@@ -97,11 +101,15 @@ def _assess(options: Options, spec: Spec, config: Config, problem: Problem | Non
     return Recipe(spec, config, launch, problem), found
 
 
-def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
+def check_chip(options: Options) -> None:
     if options.get("arch", HOPPER.name) not in ARCHS:
         raise Refused(f"there are no {options['arch']} kernels yet. --arch is {', '.join(ARCHS)}.", "arch")
     if "warp_tile" in options:
         raise Refused("wgmma has no warp tile to choose: --tile and --schedule fix it. Drop --warp-tile.", "warp_tile")
+
+
+def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
+    check_chip(options)
     spec = make_spec(options)
     problem = problem_of(options, spec)
     preferred = "cute" if problem else "builder"
@@ -115,7 +123,7 @@ def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
         return 0, found.spills, len(found.warnings), config.mainloop != preferred, config.stages < 3, time
 
     return iter(
-        sorted((_assess(options, spec, config, problem) for config in _configs(options, spec, problem)), key=rank)
+        sorted((assess(options, spec, config, problem) for config in _configs(options, spec, problem)), key=rank)
     )
 
 

@@ -4,12 +4,13 @@ The constants are in clock cycles of one SM, and were fitted to timings on an H1
 """
 
 import math
+from functools import lru_cache
 
 from cutgen.arch import HOPPER
 from cutgen.dtypes import DTYPES
 from cutgen.epilogue.expr import fold
 from cutgen.families.gemm.compute import functor
-from cutgen.spec import Config, Problem, Spec
+from cutgen.spec import Config, Launch, Problem, Recipe, Spec
 
 # Bytes a cycle.
 _MULTIPLY_BYTES = 8192  # of tile M x N x K, in the tensor cores
@@ -46,16 +47,35 @@ def _step(spec: Spec, config: Config) -> float:
     return cycles * (_SHALLOW_PIPELINE if config.stages < 4 else 1)
 
 
-def estimate(spec: Spec, config: Config, problem: Problem) -> float:
+def blocks_of(config: Config, problem: Problem) -> int:
+    """Output tiles, in whole clusters."""
+    m, n, batch = (max(problem[name], 1) for name in ("m", "n", "batch"))
+    (tile_m, tile_n, _), (cluster_m, cluster_n) = config.tile, config.cluster
+    rows, cols = (n, m) if config.swap else (m, n)
+    return math.ceil(rows / tile_m / cluster_m) * math.ceil(cols / tile_n / cluster_n) * cluster_m * cluster_n * batch
+
+
+@lru_cache(maxsize=256)
+def _instructions(spec: Spec) -> int:
+    return fold(functor(spec).expr, lambda _: 0, lambda op, args: sum(args) + (10 if op.error else 1))
+
+
+def seconds(recipe: Recipe, problem: Problem) -> float:
+    return estimate(recipe.spec, recipe.config, problem, recipe.launch) / 1.7e9
+
+
+def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch | None = None) -> float:
     m, n, k, batch = (max(problem[name], 1) for name in ("m", "n", "k", "batch"))
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = config.tile, config.cluster
     rows, cols = (n, m) if config.swap else (m, n)
-    tiles = math.ceil(rows / tile_m / cluster_m) * math.ceil(cols / tile_n / cluster_n) * cluster_m * cluster_n * batch
+    tiles = blocks_of(config, problem)
     splitting = config.swap and config.mainloop == "cute"
     # Clusters of more than two blocks leave some SMs of every GPC unused.
     usable = HOPPER.typical_sms * 4 // 5
     splits = 1
-    if splitting and not spec.batch_invariant:  # as the planner chooses
+    if launch and launch.split_k:
+        splits = launch.split_k
+    elif splitting and not spec.batch_invariant:  # as the planner chooses
         fitting = max(usable // tiles, min(HOPPER.typical_sms // tiles, 2))
         splits = max(1, min(fitting, HOPPER.max_cluster, k // 512))
     waves = math.ceil(tiles * splits / (usable if splits * cluster_m * cluster_n > 2 else HOPPER.typical_sms))
@@ -63,7 +83,7 @@ def estimate(spec: Spec, config: Config, problem: Problem) -> float:
     mainloop = math.ceil(k / tile_k / splits) * _step(spec, config)
     if cluster_m == 1 and tile_m < rows < cols and not config.swap:
         mainloop *= _UNSHARED_WEIGHTS
-    instructions: int = fold(functor(spec).expr, lambda _: 0, lambda op, args: sum(args) + (10 if op.error else 1))
+    instructions = _instructions(spec)
     epilogue = tile_m * min(tile_n, cols) / (2 if spec.gated else 1) * (3 + instructions) / _EPILOGUE_INSTRUCTIONS
     if splitting:
         busy = waves * (mainloop + 2 * epilogue + _TILE + _CLUSTER_SUM * (splits > 1))

@@ -1,5 +1,6 @@
 """cutgen's own mainloop: its rules and its template context. Swapped, it is the split-K kernel for small M."""
 
+from dataclasses import replace
 from typing import Any
 
 from cutgen.arch import HOPPER
@@ -11,6 +12,7 @@ from cutgen.spec import Config, Spec
 TEMPLATE = "gemm/cute.cu.j2"
 PLANNER_NEEDS_NVCC = False
 COMPILE_BYTES = 1 << 29
+COMPILE_SECONDS = 4
 
 _SWIZZLE_BYTES = 128
 _STORE_BUFFER_BYTES = 8 * 16 * _SWIZZLE_BYTES  # 16 rows for each of 8 warps
@@ -27,7 +29,7 @@ def _accumulators(config: Config) -> int:
 def _register_room(spec: Spec, config: Config) -> int:
     """The accumulators that fit beside what the epilogue holds of each input."""
     if config.swap:
-        return 96 if config.tile[0] == 192 else 192
+        return 96 if config.tile[0] == 192 else 128  # of 128 registers a thread with 13 warps, and 168 with 9
     held = {"scalar": 1, "m": 4, "n": config.tile[1] // 32, "mn": 24}
     return 200 - sum(held[item.shape] for item in spec.inputs)
 
@@ -52,12 +54,20 @@ def blocks_per_sm(spec: Spec, config: Config) -> int:
     return 2 if small and smem_bytes(spec, config, config.stages) <= HOPPER.smem_for(2) else 1
 
 
-def auto_stages(spec: Spec, config: Config) -> int:
-    def size(stages: int) -> int:
-        return smem_bytes(spec, config, stages)
+def _most_stages(spec: Spec, config: Config, budget: int = HOPPER.smem_per_block) -> int:
+    return hopper.most_stages(lambda stages: smem_bytes(spec, config, stages), budget)
 
-    shared = hopper.most_stages(size, HOPPER.smem_for(2))
-    return shared if config.swap and config.tile[1] <= 32 and shared >= 4 else hopper.most_stages(size)
+
+def auto_stages(spec: Spec, config: Config) -> int:
+    shared = _most_stages(spec, config, HOPPER.smem_for(2))
+    return shared if config.swap and config.tile[1] <= 32 and shared >= 4 else _most_stages(spec, config)
+
+
+def stage_counts(spec: Spec, config: Config) -> set[int]:
+    """The most that fit one block on an SM, and two where that leaves a pipeline."""
+    shared = replace(config, stages=_most_stages(spec, config, HOPPER.smem_for(2)))
+    both = shared.stages >= 3 and blocks_per_sm(spec, shared) == 2
+    return {max(2, _most_stages(spec, config)), *[shared.stages] * both}
 
 
 def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:

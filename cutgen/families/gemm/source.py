@@ -107,4 +107,5 @@ def source(recipe: Recipe) -> Source:
         "fields": [_field(argument) for argument in signature(spec).arguments],
         **mainloop.context(spec, config),
     }
-    return Source(seal(render(mainloop.TEMPLATE, context)), flags, mainloop.PLANNER_NEEDS_NVCC, mainloop.COMPILE_BYTES)
+    text = seal(render(mainloop.TEMPLATE, context))
+    return Source(text, flags, mainloop.PLANNER_NEEDS_NVCC, mainloop.COMPILE_BYTES, mainloop.COMPILE_SECONDS)

@@ -1,0 +1,159 @@
+"""How long tuning takes, how its result does between the sizes that it tried, and how well the cost model ranks."""
+
+import json
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import click
+
+import cutgen
+from benchmarks.tables import header, row
+from cutgen.gpu import trials
+from cutgen.gpu.kernel import find_device_for
+from cutgen.gpu.worker import Worker
+from cutgen.options import show
+from cutgen.report.analysis import describe
+from cutgen.results import Results
+from cutgen.spec import Problem
+from cutgen.tune import setup, sweep
+from cutgen.tune.record import point_of, speed_options, write_results
+from cutgen.tune.runner import kernel_of
+
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+    "torch_dtype": "bfloat16",
+}
+HELD_OUT = (3, 12, 27, 53, 100, 200, 420, 900, 2900, 7000)
+RANKED_SHAPES = (
+    *((1, 6144, 4096), (16, 4096, 14336), (64, 4096, 4096)),
+    *((256, 6144, 4096), (1024, 4096, 14336), (4096, 4096, 4096)),
+)
+FIRST = 16
+ROUNDS = 15
+
+
+def _reached(figure: float, floor: float, goal: float) -> str:
+    return "goal" if figure >= goal else "floor" if figure >= floor else "NEITHER"
+
+
+def time_tune(folder: Path) -> bool:
+    """The whole command, with nothing in cutgen's cache or PyTorch's."""
+    model = folder / "llama-3.1-8b"
+    if model.exists():
+        raise cutgen.Refused(f"{model} exists, so the run would not be cold. Choose another -o.")
+    model.mkdir(parents=True)
+    (model / "config.json").write_text(json.dumps(LLAMA_8B))
+    caches = {
+        name: str(model.absolute() / name) for name in ("CUTGEN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
+    }
+    started = time.perf_counter()
+    subprocess.run(
+        [sys.executable, "-m", "cutgen", "tune", model, "-o", folder / "tuned"],
+        env=os.environ | caches | {"CUTGEN_NO_COMPILE": "0"},
+        stdout=sys.stderr,
+        check=True,
+    )
+    seconds, results = time.perf_counter() - started, Results.open(folder / "tuned")
+    header("Cores", "Seconds", "Trials", "Kernels kept", "Floor", "Goal", "Reached")
+    reached = _reached(-seconds, -480, -120)
+    row(len(os.sched_getaffinity(0)), f"{seconds:.0f}", len(results.trials), results.kernels, 480, 120, reached)
+    return reached != "NEITHER"
+
+
+def try_held_out(folder: Path) -> bool:
+    """Times the tuned folder's own choice at each M, against the best form of the baseline."""
+    tried = {heat.m for heat in Results.open(folder / "tuned").trials}
+    if seen := tried.intersection(HELD_OUT):
+        raise cutgen.Refused(f"the tune tried M = {sorted(seen)}, so they are not held out.")
+    ordinal, ratios, records = find_device_for("sm_90a").ordinal, [], []
+    header("Layer", *map(str, HELD_OUT))
+    with Worker() as worker:
+        for name, layer in cutgen.Tuned.load(folder / "tuned").items():
+            for m in HELD_OUT:
+                artifact = layer.kernel_for(m).artifact
+                timed = worker.call(trials.final, ordinal, [artifact], Problem.gemm(m, layer.n, layer.k), ROUNDS, True)
+                if not timed["baselines"]:
+                    raise cutgen.MachineLacks(timed["why_no_baseline"])
+                ratios.append(min(timed["baselines"].values()) / timed["seconds"][0])
+                records.append({"layer": name, "m": m, "options": speed_options(artifact.recipe), **timed})
+            row(name, *(f"{ratio:.2f}" for ratio in ratios[-len(HELD_OUT) :]))
+            (folder / "held-out.json").write_text(json.dumps({"format": 1, "results": records}))
+    mean, lowest = statistics.geometric_mean(ratios), min(ratios)
+    reached = "goal" if mean >= 1.15 and lowest >= 1 else "floor" if mean >= 1.04 and lowest >= 0.92 else "NEITHER"
+    header("Ratio", "Lowest", "Floor", "Goal", "Reached")
+    row(f"{mean:.3f}", f"{lowest:.3f}", "1.04, none under 0.92", "1.15, none under 1.00", reached)
+    return reached != "NEITHER"
+
+
+def rank(folder: Path, compile_only: bool) -> bool:
+    """Sets the winner of the first candidates, and the pick of `--shape` alone, beside the winner of all."""
+    field = sweep.enter({"shape": RANKED_SHAPES, "constant_b": True}, everything=True)
+    settings = setup.Settings(folder / "exhaustive", baseline=False)
+    defaults = [cutgen.check(shape=shape, constant_b=True).accepted() for shape in RANKED_SHAPES]
+    if compile_only:
+        setup.compile_only(settings, field.recipes + defaults)
+        return True
+    with setup.open_contest(settings, field.recipes) as contest:
+        winners = []
+        for count in (FIRST, None):
+            contest.heats(recipe for own in field.candidates.values() for recipe in own[:count])
+            contest.finals(field.candidates)
+            winners.append([winner for cell in field.candidates if (winner := contest.winner(cell))])
+        contest.heats(defaults)
+        groups = list(zip(winners[1], winners[0], defaults, strict=True))
+        passed = contest.verify(recipe for group in groups for recipe in group)
+        if not passed or not (timed := contest.compare([*dict.fromkeys(group)] for group in groups)):
+            raise cutgen.KernelFailed("a winner failed. Run this again, and the next takes its place.")
+        header("Shape", "Kernels", "Trials", "Winner", "us", f"First {FIRST}", "`--shape` alone")
+        shares, points, layers = [], [], {}
+        for shape, (cell, own), group in zip(RANKED_SHAPES, field.candidates.items(), groups, strict=True):
+            distinct = tuple(dict.fromkeys(group))
+            times = dict(zip(distinct, timed[distinct]["seconds"], strict=True))
+            shares.append([min(times.values()) / times[recipe] for recipe in group[1:]])
+            ran = [recipe for recipe in own if recipe in contest.trials]
+            best = describe(speed_options(group[0])), f"{times[group[0]] * 1e6:.1f}"
+            row(show(shape), len(set(map(kernel_of, ran))), len(ran), *best, *(f"{share:.3f}" for share in shares[-1]))
+            layers[cell] = show(shape[1:])
+            points.append(point_of(layers[cell], 1, group[0], timed[distinct]))
+        failures = sum(bool(trial.failure) for trial in contest.trials.values())
+        write_results("exhaustive", contest, settings, points, layers, len(points), {}, [])
+    first, default = (statistics.geometric_mean(column) for column in zip(*shares, strict=True))
+    header(f"First {FIRST}", "`--shape` alone", "Failed trials", "Floor", "Goal", "Reached")
+    row(f"{first:.3f}", f"{default:.3f}", failures, "0.95", "0.99", reached := _reached(first, 0.95, 0.99))
+    return reached != "NEITHER"
+
+
+@click.command()
+@click.argument("parts", nargs=-1, type=click.Choice(["tune", "held-out", "ranking"]))
+@click.option("-o", "folder", type=click.Path(path_type=Path), default="generated/benchmark", help="For the runs.")
+@click.option("--compile-only", is_flag=True, help="Fill the cache for `ranking`, and stop; needs no GPU.")
+def main(parts: tuple[str, ...], folder: Path, compile_only: bool) -> None:
+    """Run PARTS, by default all. `held-out` reads what `tune` wrote. Exits with 1 if a floor is missed."""
+    runs: dict[str, Callable[[Path], bool]] = {
+        "tune": time_tune,
+        "held-out": try_held_out,
+        "ranking": partial(rank, compile_only=compile_only),
+    }
+    try:
+        click.echo("" if compile_only else find_device_for("sm_90a").name)
+        met = [runs[part](folder) for part in (["ranking"] if compile_only else parts or runs)]
+    except cutgen.CutgenError as error:
+        click.echo(f"error: {error}", err=True)
+        sys.exit(error.exit_status)
+    sys.exit(not all(met))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,123 @@
+"""The commands that only read and show: plan and report."""
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from cutgen.artifact import write_files
+from cutgen.cli import output
+from cutgen.cli.flags import json_flag, model_flags
+from cutgen.errors import Refused, writing_to
+
+if TYPE_CHECKING:
+    from cutgen.report.analysis import Analysis
+
+_MOST_FAILURES = 5
+
+# What each of a report's files has near its start, which tells it from someone else's file of that name.
+_MARKS = {"report.json": '"kind": "report"', "report.csv": "card,layer,", "report.html": 'content="cutgen"'}
+
+
+@click.command()
+@model_flags
+@json_flag
+def plan(model: str, tp: int, dtype: str | None, as_json: bool) -> None:
+    """List a model's GEMMs, with the epilogue that each can fuse.
+
+    MODEL is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes.
+    """
+    from cutgen import models
+
+    found = models.plan(model, tp, dtype)
+    document = found.to_json()
+    if as_json:
+        output.print_json({"ok": True, **document})
+        return
+    rows = []
+    remarks: dict[str, list[str]] = {}
+    for layer in document["layers"]:
+        types = layer["dtype"] + f" x {layer['b_dtype']}" * (layer["b_dtype"] != layer["dtype"])
+        types += f" to {layer['out_dtype']}" * (layer["out_dtype"] == "fp32" != layer["dtype"])
+        traits = ["with bias"] * (layer["bias"] and "bias" not in layer["epilogue"]) + ["interleaved"] * layer[
+            "interleaved"
+        ]
+        traits += [f"layout {layer['layout']}"] * (layer["layout"] != "rcr")
+        rows.append(
+            {
+                "Layer": layer["name"],
+                "N": layer["n"],
+                "K": layer["k"],
+                "Count": layer["count"],
+                "Groups": layer["groups"],
+            }
+            | {
+                "Type": types,
+                "Kernel": "yes" if layer["covered"] else "not yet",
+                "Epilogue": "; ".join([layer["epilogue"], *traits]),
+            }
+        )
+        for remark in (layer["scales"] and f"Scales: {layer['scales']}.", layer["note"], layer["not_covered"]):
+            if remark:
+                remarks.setdefault(remark[0].upper() + remark[1:], []).append(layer["name"])
+    output.echo(found.title + f" ({found.architecture})" * bool(found.architecture))
+    output.echo(output.table(rows, words=("Layer", "Type", "Kernel", "Epilogue")))
+    for text in [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()] + found.notes:
+        output.echo(text)
+
+
+def print_report(analysis: "Analysis") -> None:
+    from cutgen.report import tables
+    from cutgen.report.analysis import describe
+
+    output.echo(analysis.run.title)
+    for name, points in analysis.layers.items():
+        output.echo(f"\n{tables.heading(name, points[0])}")
+        output.echo(output.table([tables.cells(analysis, point) for point in points], words=("Kernel", "Advice")))
+    if ratios := analysis.model_ratios:
+        output.echo("\nAll layers together")
+        output.echo(
+            output.table([{"M": "Speed-up", **{str(m): f"{ratio:.2f}" for m, ratio in ratios.items()}}], ("M",))
+        )
+    output.echo("")
+    for heat in analysis.failures[:_MOST_FAILURES]:
+        output.echo(f"{heat.failure}: {describe(heat.options)}: {heat.message}")
+    for text in analysis.headlines():
+        output.echo(text)
+
+
+def _check_replaceable(folder: Path) -> None:
+    if folder.exists() and not folder.is_dir():
+        raise Refused(f"{folder} is a file, and -o names the folder for the report's three files.")
+    for name, mark in _MARKS.items():
+        if (path := folder / name).exists() and (path.is_dir() or mark.encode() not in path.read_bytes()[:400]):
+            raise Refused(f"{path} is not cutgen's, so it is left alone. Choose another folder with -o.")
+
+
+@click.command()
+@click.argument("run", type=click.Path(path_type=Path))
+@click.argument("other", type=click.Path(path_type=Path), required=False)
+@click.option("-o", "--output", "folder", type=click.Path(path_type=Path), help="Folder for the files. Default: RUN.")
+@json_flag
+def report(run: Path, other: Path | None, folder: Path | None, as_json: bool) -> None:
+    """Print a sweep's or a tune's results, and write report.json, report.csv and report.html.
+
+    RUN is its folder. With a second run, OTHER, the two are compared.
+    """
+    from cutgen.report import page, tables
+    from cutgen.report.analysis import Analysis
+    from cutgen.results import Results
+
+    analysis = Analysis(Results.open(run), Results.open(other) if other else None, str(other or ""))
+    folder, document = folder or (run if run.is_dir() else run.parent), analysis.to_json()
+    with writing_to(folder, "Choose another folder with -o."):
+        _check_replaceable(folder)
+        texts = json.dumps(document, indent=1) + "\n", tables.to_csv(analysis), page.to_html(analysis)
+        write_files(folder, {name: text.encode(errors="replace") for name, text in zip(_MARKS, texts, strict=True)})
+    files = [folder / name for name in _MARKS]
+    if as_json:
+        output.print_json({"ok": True, **document, "files": files})
+        return
+    print_report(analysis)
+    output.echo(f"Wrote {', '.join(map(str, files))}." + f" {page.NO_CHARTS}" * (not page.can_draw()))

@@ -1,0 +1,226 @@
+"""The commands that race kernels: sweep and tune."""
+
+import hashlib
+import math
+import re
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from cutgen.cli import output
+from cutgen.cli.flags import (
+    F,
+    Invocation,
+    compiler_flags,
+    config_flag,
+    json_flag,
+    listed_kernel_flags,
+    model_flags,
+    no_compile_flag,
+    together,
+)
+from cutgen.cli.reports import print_report
+from cutgen.errors import Refused, quoted, suggest
+from cutgen.options import MAX_SIZE, parse_lists
+from cutgen.spec import Recipe
+
+if TYPE_CHECKING:
+    from cutgen.results import Results
+    from cutgen.tune.setup import Settings
+
+_UNITS = {"h": 3600, "m": 60, "s": 1}
+_UNIT = r"(\d+\.?\d*|\.\d+) *(?:(h)(?:ours?|rs?)?|(m)(?:in(?:ute)?s?)?|(s)(?:ec(?:ond)?s?)?) *"
+
+
+def _budget(_: click.Context, __: click.Parameter, text: str | None) -> float | None:
+    if text is None:
+        return None
+    word = re.sub(r"^([\d.]+)$", r"\1s", text.strip().lower())
+    if re.fullmatch(f"(?:{_UNIT})+", word[:40]) and len(word) <= 40:
+        seconds = sum(float(number) * _UNITS["".join(units)] for number, *units in re.findall(_UNIT, word))
+        if seconds > 0:
+            return seconds
+    raise Refused(f"--budget cannot be {quoted(text)}. Give a time such as 90s, 5m or 1h30m.")
+
+
+def _tolerance(_: click.Context, __: click.Parameter, text: str) -> float:
+    """Without a percent sign, only a small fraction is unambiguous."""
+    with suppress(ValueError):
+        percent = text.strip().endswith("%")
+        value = float(text.strip().removesuffix("%")) / (100 if percent else 1)
+        if 0 <= value <= (10 if percent else 0.25):
+            return value
+    raise Refused(f"--tolerance cannot be {quoted(text)}. Give a percentage such as 2%.")
+
+
+def _numbers(least: int) -> Callable[[click.Context, click.Parameter, Sequence[str]], list[int]]:
+    def parse(_: click.Context, flag: click.Parameter, texts: Sequence[str]) -> list[int]:
+        words = [word for text in texts for word in re.split(r"[,; ]+", text.strip(",; "))]
+        if not all(re.fullmatch(r"[0-9]{1,10}", word) and least <= int(word) <= MAX_SIZE for word in words):
+            raise Refused(
+                f"{flag.opts[0]} cannot be {quoted(' '.join(texts))}. List whole numbers from {least}, with commas."
+            )
+        return sorted(set(map(int, words)))
+
+    return parse
+
+
+def _run_flags(command: F) -> F:
+    return together(
+        click.option("--budget", metavar="TIME", callback=_budget, help="Wall time to spend, such as 90s or 5m."),
+        click.option("--top", type=click.IntRange(1), help="Try only this many of the likeliest candidates at a size."),
+        click.option("--dry-run", is_flag=True, help="Show the count and the expected time, and stop."),
+        click.option("--compile-only", is_flag=True, help="Fill the cache and stop; needs no GPU."),
+        click.option(
+            "-o", "--output", type=click.Path(path_type=Path), help="The run's folder. Default: under generated/."
+        ),
+        click.option("-j", "--jobs", type=click.IntRange(1), help="Most compilers at once."),
+        click.option("--gpus", metavar="0,1", multiple=True, callback=_numbers(0), help="GPUs to use. Default: all."),
+        click.option("--scheduler", metavar="ADDRESS", help="Compile and time on this Dask cluster."),
+        click.option("--no-baseline", is_flag=True, help="Do not time cuBLAS."),
+        compiler_flags,
+        no_compile_flag,
+    )(command)
+
+
+def _carry_out(
+    call: Invocation,
+    name: str,
+    budget: float,
+    recipes: Sequence[Recipe],
+    reported: int,
+    facts: dict[str, Any],
+    run: Callable[["Settings"], "Results"],
+) -> dict[str, Any]:
+    """Does the run, or as much of it as the flags ask, and prints the outcome unless it is wanted as JSON."""
+    from cutgen.report.analysis import Analysis
+    from cutgen.tune import setup
+
+    flags, folder = call.flags, call.folder(name)
+    settings = setup.Settings(
+        folder, budget, call.builder(), flags["jobs"], flags["gpus"], flags["scheduler"], not flags["no_baseline"]
+    )
+    settings = replace(settings, notice=output.notice, started=call.started)
+    if flags["dry_run"]:
+        document = facts | setup.forecast(settings, recipes, reported)
+        lines = output.forecast_lines(document)
+    elif flags["compile_only"]:
+        with output.working("compiling") as update:
+            document = facts | setup.compile_only(replace(settings, update=update), recipes)
+        lines = [f"{document['compiled']} kernels are in {document['cache']}."]
+        lines += [f"{failure['kernel']}: {failure['message']}" for failure in document["failures"]] + facts["notes"]
+        lines.append("Copy that folder to the machine with the GPU, and run the same command without --compile-only.")
+    else:
+        with output.working(f"racing {len(recipes):,} candidates") as update:
+            analysis = Analysis(run(replace(settings, update=update)))
+        document = {**analysis.to_json(), "dir": folder}
+        lines = [f"The kernels are in {folder}. `cutgen report {output.typed(folder)}` draws the results."]
+        if not call.as_json:
+            print_report(analysis)
+    for line in [] if call.as_json else lines:
+        output.echo(line)
+    return document
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[NAME]...")
+@listed_kernel_flags
+@click.option("--exhaustive", is_flag=True, help="Try every valid candidate.")
+@_run_flags
+def sweep(names: tuple[str, ...], **flags: Any) -> None:
+    """Race configurations on the given shapes, and keep each shape's fastest verified kernel.
+
+    Options that affect only speed take lists, as in --tile 128x256x64,128x128x64 --stages 3-5; those left out range
+    over cutgen's own space. NAME is a [sweeps.NAME] table in cutgen.toml. The same command resumes a stopped run.
+    """
+    from cutgen.tune import sweep as sweeping
+
+    call = Invocation(flags)
+    if flags["exhaustive"] and flags["top"]:
+        raise Refused("--exhaustive tries every candidate, and --top only some. Give one of them.")
+    entries: list[str | None] = [*dict.fromkeys(names)] or (
+        [None] if call.options else [*call.project.sweeps] or [None]
+    )
+    if flags["output"] and len(entries) > 1:
+        raise Refused("-o applies to one sweep, and there are several. Name one.")
+    everything = flags["exhaustive"] or bool(flags["budget"])
+    fields = [
+        sweeping.enter(call.project.options(entry, call.options, "sweeps"), flags["top"], everything)
+        for entry in entries
+    ]
+    documents = []
+    for entry, field in zip(entries, fields, strict=True):
+        name = entry or f"sweep_{hashlib.sha256(repr(sorted(map(repr, field.candidates))).encode()).hexdigest()[:6]}"
+        facts = {"name": name, "valid": field.valid, "pruned": field.pruned, "notes": field.notes}
+        run = partial(sweeping.sweep, field, title=name)
+        documents.append(
+            _carry_out(call, name, flags["budget"] or math.inf, field.recipes, len(field.candidates), facts, run)
+        )
+        call.started = time.monotonic()
+    if call.as_json:
+        output.print_json({"ok": True, **(documents[0] if len(documents) == 1 else {"sweeps": documents})})
+
+
+@click.command()
+@model_flags
+@click.option(
+    "--m",
+    "anchors",
+    metavar="1,16,...",
+    multiple=True,
+    callback=_numbers(1),
+    help="The M to search deepest and to report.",
+)
+@click.option("--layer", "layers", metavar="NAME", multiple=True, help="Tune only these layers.")
+@click.option("--max-kernels", type=click.IntRange(1), help="Keep at most this many compiled kernels.")
+@click.option(
+    "--tolerance",
+    metavar="2%",
+    default="1%",
+    callback=_tolerance,
+    help="Speed to give up for fewer kernels. Default: 1%.",
+)
+@click.option("--batch-invariant", is_flag=True, help="Keep a row's bits independent of M, and report the cost.")
+@click.option("--mainloop", metavar="NAME", help="Only builder, or only cute.")
+@_run_flags
+@config_flag
+@json_flag
+def tune(model: str, **flags: Any) -> None:
+    """Find the fastest verified kernel for each of a model's GEMMs at every M, and compare it with cuBLAS.
+
+    MODEL is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes. The budget is 5m
+    unless given. The same command resumes a stopped run.
+    """
+    from cutgen import models
+    from cutgen.tune import grid
+    from cutgen.tune import model as tuning
+
+    call = Invocation(flags)
+    plan = models.plan(model, flags["tp"], flags["dtype"])
+    if wanted := flags["layers"]:
+        known = [layer.name for layer in plan.layers]
+        if unknown := [name for name in wanted if name not in known]:
+            raise Refused(f"{plan.name} has no layer {quoted(unknown[0])}. {suggest(unknown[0], known)}")
+        plan = replace(plan, layers=[layer for layer in plan.layers if layer.name in wanted])
+    goal = tuning.Goal(
+        flags["anchors"], flags["tolerance"], flags["max_kernels"], flags["batch_invariant"], flags["top"]
+    )
+    budget = flags["budget"] or tuning.DEFAULT_BUDGET
+    courses = tuning.lay_out(plan, goal, budget, parse_lists({"mainloop": flags["mainloop"]}))
+    # Runs that would write different tables get different folders.
+    traits = [plan.name, *[f"tp{plan.tp}"] * (plan.tp > 1), *[plan.layers[0].options["dtype"]] * bool(flags["dtype"])]
+    traits += ["invariant"] * goal.batch_invariant + sorted(wanted)
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "_", "-".join(traits)).strip(".")[:100] or "model"
+    skipped = [f"{layer.name} is left out: {layer.not_covered}" for layer in plan.layers if layer.not_covered]
+    facts = {"name": name, "notes": plan.notes + skipped}
+    reported = sum(stop.is_anchor for course in courses for stop in course.stops)
+    run = partial(tuning.tune, plan, courses, goal)
+    document = _carry_out(call, name, budget, grid.by_promise(courses), reported, facts, run)
+    if call.as_json:
+        output.print_json({"ok": True, **document})

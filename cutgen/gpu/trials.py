@@ -1,0 +1,100 @@
+"""The jobs that a sweep sends to a GPU worker. Each takes the GPU's ordinal first."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from typing import Any
+
+from cutgen.artifact import Artifact
+from cutgen.errors import MachineLacks
+from cutgen.families import family
+from cutgen.gpu.bench import Race
+from cutgen.gpu.ceilings import measure_ceilings
+from cutgen.gpu.device import Device, get_device
+from cutgen.gpu.kernel import LoadedKernel
+from cutgen.gpu.verify import verify
+from cutgen.gpu.worker import progress
+from cutgen.gpu.workload import Workload
+from cutgen.spec import Problem, Spec
+
+_SAMPLE_ROWS = 32
+_LONG_REPLAY_SECONDS = 4e-3  # one replay this long already averages out the noise
+
+# Heats on one Problem come in runs, so its arguments stay on the GPU until another is asked for.
+_tracks: dict[tuple[Device, Spec, Problem], Race] = {}
+
+
+def _clear_tracks() -> None:
+    while _tracks:
+        (device, _, _), track = _tracks.popitem()
+        with device.current():
+            track.close()
+
+
+@contextmanager
+def _track(device: Device, spec: Spec, problem: Problem) -> Iterator[Race]:
+    kind = family(spec.family)
+    progress(f"running {kind.describe(problem)}", kind.flops(problem) // 100)
+    with device.current():
+        if (device, spec, problem) not in _tracks:
+            _clear_tracks()
+            _tracks[device, spec, problem] = Race(device, spec, problem, _SAMPLE_ROWS)
+        yield _tracks[device, spec, problem]
+
+
+def heat(ordinal: int, artifact: Artifact, problem: Problem, give_up_above: float) -> dict[str, Any]:
+    """Checks a sample of the output, then times briefly: once only, if that shows the kernel to be far too slow."""
+    device = get_device(ordinal)
+    with _track(device, artifact.recipe.spec, problem) as track, track.capture(LoadedKernel(artifact, device)) as graph:
+        seconds = track.time({0: graph.replay}, rounds=1, warm_up=1)[0]
+        if seconds < give_up_above and seconds * track.launches < _LONG_REPLAY_SECONDS:
+            seconds = track.time({0: graph.replay}, rounds=3, warm_up=1)[0]
+    return {"seconds": seconds}
+
+
+def final(ordinal: int, artifacts: Sequence[Artifact], problem: Problem, rounds: int, baseline: bool) -> dict[str, Any]:
+    """Times kernels in alternation, and with `baseline` the vendor's library among them."""
+    device = get_device(ordinal)
+    with _track(device, artifacts[0].recipe.spec, problem) as track, ExitStack() as graphs:
+        ours = [graphs.enter_context(track.capture(LoadedKernel(artifact, device))).replay for artifact in artifacts]
+        peers, why_not = track.baselines_or_reason(baseline)
+        times = track.time({str(index): replay for index, replay in enumerate(ours)} | peers, rounds)
+        return {
+            "seconds": [times[str(index)] for index in range(len(ours))],
+            "baselines": {name: times[name] for name in peers},
+            "why_no_baseline": why_not,
+            "bytes": track.workload.bytes_moved,
+        }
+
+
+def prove(ordinal: int, artifact: Artifact, problem: Problem) -> dict[str, Any]:
+    """The whole verification, as `cutgen verify` runs it."""
+    _clear_tracks()
+    return asdict(verify(artifact, problem, ordinal))
+
+
+def fingerprint(ordinal: int, artifact: Artifact, problem: Problem) -> dict[str, Any]:
+    """A hash of the whole output on seeded inputs, which kernels share only if they agree bit for bit."""
+    device = get_device(ordinal)
+    progress("comparing bits")
+    with device.current(), Workload(artifact.recipe.spec, problem) as workload:
+        workload.check(LoadedKernel(artifact, device))
+        output = workload.buffers[workload.signature.output.name].download()
+    return {"bits": hashlib.sha256(output).hexdigest()}
+
+
+def ceilings(ordinal: int) -> dict[str, Any]:
+    progress("measuring the card's ceilings")
+    return asdict(measure_ceilings(get_device(ordinal)))
+
+
+def warm_baselines(ordinal: int, cells: Sequence[tuple[Spec, Problem]]) -> dict[str, Any]:
+    """Loads PyTorch and its compiler while the first kernels compile, when the GPU has nothing else to do."""
+    for spec, problem in cells:
+        try:
+            with _track(get_device(ordinal), spec, problem) as track:
+                track.baselines_or_reason(True)
+        except MachineLacks:
+            break
+    return {}

@@ -1,0 +1,49 @@
+"""From a model's config.json, or a list of shapes, to the GEMMs that it runs."""
+
+import json
+import re
+from pathlib import Path
+
+from cutgen.errors import Refused, quoted
+from cutgen.models import architectures, hub, shapes
+from cutgen.models.config import SIDECARS, read_json, read_text
+from cutgen.models.layer import Plan
+from cutgen.options import parse_options
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_CONFIG_KEYS = {"model_type", "architectures", "hidden_size", "text_config"}
+
+
+def _is_hub_name(source: str) -> bool:
+    path = Path(source)
+    local = path.suffix.lower() in (".json", ".jsonl", ".csv", ".tsv", ".txt") or Path(path.parts[0]).exists()
+    return not local and bool(_HUB_NAME.fullmatch(source))
+
+
+def _is_config(text: str) -> bool:
+    """Also true of a broken one, so that it is refused as a config."""
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError):
+        return any(f'"{key}"' in text for key in _CONFIG_KEYS)
+    return isinstance(document, dict) and bool(_CONFIG_KEYS & document.keys())
+
+
+def plan(source: str, tp: int = 1, dtype: str | None = None) -> Plan:
+    """`source` is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes."""
+    dtype = parse_options({"dtype": dtype}).get("dtype")
+    if not source.strip():
+        raise Refused("name a config.json, a model's folder, a Hugging Face model or a list of shapes.")
+    path, name = Path(source).expanduser(), None
+    if not path.exists():
+        if not _is_hub_name(source):
+            raise Refused(f"{quoted(source)} does not exist. Give a file, a folder, or a name such as Qwen/Qwen3-8B.")
+        path, name = hub.fetch(source, SIDECARS), source.rpartition("/")[2]
+    if path.is_dir():
+        path /= "config.json"
+    if path.name != "config.json" and not _is_config(text := read_text(path)):
+        if tp != 1:
+            raise Refused("--tp applies to a model. A list of shapes is taken as it is, so give one GPU's sizes.")
+        return shapes.read_shapes(path, text, dtype)
+    name = name or (path.absolute().parent.name if path.name == "config.json" else path.stem)
+    return architectures.plan_model(name or "model", path, read_json(path), tp, dtype)

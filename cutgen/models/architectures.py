@@ -1,0 +1,320 @@
+"""The architectures that cutgen knows, and the GEMMs of each."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from cutgen.errors import Refused, quoted
+from cutgen.models.config import MAX_LAYERS, ModelConfig
+from cutgen.models.layer import Layer, Plan
+from cutgen.models.parts import Indivisible, Parts
+from cutgen.models.quantisation import read_quantisation
+from cutgen.options import MAX_SIZE, parse_options
+
+_NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
+_SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
+_ALIASES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts", "n_embd": "hidden_size"}
+_NORM_BETWEEN = "A norm comes between this and the residual add."
+_TASK_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """`defaults` are its class's in transformers, and `sizes` the values of _SIZES that a nested config omits."""
+
+    classes: str  # a pattern that its class names hold
+    build: Callable[[ModelConfig, Parts], None]
+    sizes: tuple[int, ...] = ()
+    defaults: dict[str, Any] = field(default_factory=dict)
+    fixed: dict[str, Any] = field(default_factory=dict)  # what its code does, whatever the config says
+
+
+def _blocks(config: ModelConfig, key: str = "num_hidden_layers") -> range:
+    return range(config.size(key, most=MAX_LAYERS))
+
+
+def _residual(config: ModelConfig) -> bool | str:
+    return _NORM_BETWEEN if config.flag("_norm_before_residual") else True
+
+
+def _attention(config: ModelConfig, parts: Parts) -> None:
+    blocks, heads = _blocks(config), config.size("num_attention_heads")
+    head_dim = config.size("head_dim", parts.hidden // heads)
+    qkv, width = parts.attention_width(heads, config.size("num_key_value_heads", heads), head_dim)
+    first = "self_attn.qkv_proj" if config.flag("_stored_merged") else "self_attn.q_proj"
+    bias = config.flag("attention_bias")
+    parts.inward("qkv_proj", qkv, parts.hidden, parts.at(blocks, first), config.flag("qkv_bias", bias))
+    parts.outward("o_proj", width, parts.at(blocks, "self_attn.o_proj"), bias, _residual(config))
+
+
+def _gate(config: ModelConfig) -> dict[str, Any]:
+    key = "hidden_activation" if config.values.get("hidden_activation") else "hidden_act"
+    return {"epilogue": f"{config.activation(key)}(gate) * up", "bias": config.flag("mlp_bias")}
+
+
+def _mlp_modules(parts: Parts, where: list[int], owner: str, merged: bool = False) -> tuple[list[str], list[str]]:
+    return parts.at(where, f"{owner}.{'gate_up_proj' if merged else 'gate_proj'}"), parts.at(
+        where, f"{owner}.down_proj"
+    )
+
+
+def _dense_mlp(config: ModelConfig, parts: Parts, where: list[int]) -> None:
+    if where:
+        modules = _mlp_modules(parts, where, "mlp", config.flag("_stored_merged"))
+        parts.gated_mlp("", config.size("intermediate_size"), modules, _gate(config), _residual(config))
+
+
+def _experts(
+    config: ModelConfig, parts: Parts, where: list[int], width: int, gate: dict[str, Any], **router: Any
+) -> None:
+    experts, owner = config.size("num_experts"), config.values.get("_moe_module", "mlp")
+    parts.add("router", (experts, parts.hidden), parts.at(where, f"{owner}.gate"), plain=True, **router)
+    parts.gated_mlp("experts_", width, _mlp_modules(parts, where, f"{owner}.experts"), gate, groups=experts)
+
+
+def _head(config: ModelConfig, parts: Parts) -> None:
+    if not config.flag("_task_head"):
+        cap = config.number("final_logit_softcapping")
+        parts.head(config.size("vocab_size"), f"{cap!r} * tanh(acc / {cap!r})" if cap else "acc")
+
+
+def _decoder(config: ModelConfig, parts: Parts) -> None:
+    _attention(config, parts)
+    _dense_mlp(config, parts, list(_blocks(config)))
+    _head(config, parts)
+
+
+def _first_gemma(config: ModelConfig, parts: Parts) -> None:
+    """Its first configs say gelu, and mean the tanh form."""
+    if config.values["hidden_act"] == "gelu":
+        config = replace(config, values={**config.values, "hidden_act": "gelu_pytorch_tanh"})
+    _decoder(config, parts)
+
+
+def _mixtral(config: ModelConfig, parts: Parts) -> None:
+    _attention(config, parts)
+    _experts(config, parts, list(_blocks(config)), config.size("intermediate_size"), _gate(config))
+    _head(config, parts)
+
+
+def _qwen_moe(config: ModelConfig, parts: Parts) -> None:
+    _attention(config, parts)
+    step, dense = config.size("decoder_sparse_step", 1), config.indices("mlp_only_layers")
+    sparse = [index for index in _blocks(config) if index not in dense and (index + 1) % step == 0]
+    _dense_mlp(config, parts, [index for index in _blocks(config) if index not in sparse])
+    _experts(config, parts, sparse, config.size("moe_intermediate_size"), _gate(config))
+    if shared := config.size("shared_expert_intermediate_size", 0, least=0):
+        parts.gated_mlp("shared_", shared, _mlp_modules(parts, sparse, "mlp.shared_expert"), _gate(config))
+        modules = parts.at(sparse, "mlp.shared_expert_gate")
+        parts.add("shared_expert_gate", (1, parts.hidden), modules, plain=True, epilogue="sigmoid(acc)")
+    _head(config, parts)
+
+
+def _gpt_oss(config: ModelConfig, parts: Parts) -> None:
+    """Its hidden_act says silu, but its gate is this."""
+    _attention(config, parts)
+    limit, alpha = config.number("swiglu_limit") or 7.0, config.number("swiglu_alpha") or 1.702
+    text = f"min(gate, {limit!r}) * sigmoid({alpha!r} * min(gate, {limit!r})) * (clamp(up, -{limit!r}, {limit!r}) + 1)"
+    gate = {"epilogue": text, "bias": True, "interleaved": True}
+    _experts(config, parts, list(_blocks(config)), config.size("intermediate_size"), gate, epilogue="acc + bias")
+    _head(config, parts)
+
+
+def _deepseek(config: ModelConfig, parts: Parts) -> None:
+    blocks, bias = _blocks(config), config.flag("attention_bias")
+    heads = parts.share(config.size("num_attention_heads"), "number of attention heads")
+    plain, rotary, value = (config.size(f"{part}_head_dim") for part in ("qk_nope", "qk_rope", "v"))
+    q_rank, kv_rank = config.size("q_lora_rank", 0, least=0), config.size("kv_lora_rank")
+    parts.add(
+        "qkv_a_proj" if q_rank else "kv_a_proj",
+        (q_rank + kv_rank + rotary, parts.hidden),
+        parts.at(blocks, "self_attn.kv_a_proj_with_mqa"),
+        note="Every GPU runs all of it." * (parts.tp > 1),
+        epilogue="acc + bias" if bias else "acc",
+    )
+    query = "q_b_proj" if q_rank else "q_proj"
+    parts.inward(query, heads * (plain + rotary), q_rank or parts.hidden, parts.at(blocks, f"self_attn.{query}"), False)
+    parts.inward("kv_b_proj", heads * (plain + value), kv_rank, parts.at(blocks, "self_attn.kv_b_proj"), False)
+    parts.outward("o_proj", heads * value, parts.at(blocks, "self_attn.o_proj"), bias, True)
+    first, step = config.size("first_k_dense_replace", least=0), config.size("moe_layer_freq", 1)
+    sparse = [index for index in blocks if index >= first and index % step == 0]
+    _dense_mlp(config, parts, [index for index in blocks if index not in sparse])
+    width = config.size("moe_intermediate_size")
+    _experts(config, parts, sparse, width, _gate(config), out_dtype="fp32")
+    if shared := config.size("n_shared_experts", 0, least=0):
+        parts.gated_mlp("shared_", shared * width, _mlp_modules(parts, sparse, "mlp.shared_experts"), _gate(config))
+    _head(config, parts)
+
+
+def _classic(parts: Parts, blocks: range, heads: int, inner: int, activation: str, modules: tuple[str, ...]) -> None:
+    """Plain attention and an ungated MLP, all with biases."""
+    qkv, width = parts.attention_width(heads, heads, parts.hidden // heads)
+    own, (first, second, up, down) = (
+        parts.share(inner, "intermediate size"),
+        (parts.at(blocks, name) for name in modules),
+    )
+    parts.inward("qkv_proj", qkv, parts.hidden, first, True)
+    parts.outward("o_proj", width, second, True, True)
+    parts.inward("up_proj", own, parts.hidden, up, True, activation)
+    parts.outward("down_proj", own, down, True, True)
+
+
+def _gpt2(config: ModelConfig, parts: Parts) -> None:
+    parts.prefix, parts.layout = "transformer.h", "rrr"  # its Conv1D stores a weight K x N
+    inner, activation = config.size("n_inner", 4 * parts.hidden), config.activation("activation_function")
+    modules = "attn.c_attn", "attn.c_proj", "mlp.c_fc", "mlp.c_proj"
+    _classic(parts, _blocks(config, "n_layer"), config.size("n_head"), inner, activation, modules)
+    _head(config, parts)
+
+
+def _bert(config: ModelConfig, parts: Parts) -> None:
+    parts.prefix, activation = "bert.encoder.layer", config.activation("hidden_act")
+    modules = "attention.self.query", "attention.output.dense", "intermediate.dense", "output.dense"
+    _classic(
+        parts,
+        _blocks(config),
+        config.size("num_attention_heads"),
+        config.size("intermediate_size"),
+        activation,
+        modules,
+    )
+    if re.search("MaskedLM|PreTraining|LMHead", str(config.values.get("architectures"))):
+        size, epilogue = (parts.hidden, parts.hidden), f"{activation}(acc + bias)"
+        parts.add("lm_transform", size, ["cls.predictions.transform.dense"], epilogue=epilogue)
+        parts.head(config.size("vocab_size"), "acc + bias")
+
+
+_NO_BIAS = {"attention_bias": False, "mlp_bias": False, "qkv_bias": False}
+_QWEN2 = {**_NO_BIAS, "qkv_bias": True}
+_TANH = "gelu_pytorch_tanh"
+_GEMMA2 = {"num_key_value_heads": 4, "head_dim": 256, "hidden_activation": _TANH, "hidden_act": _TANH}
+_SANDWICH = {"_norm_before_residual": True}
+_MISTRAL = Architecture("Mi(ni)?stral", _decoder, (32000, 4096, 14336, 32, 32), {"num_key_value_heads": 8}, _NO_BIAS)
+_QWEN2_VL = Architecture("Qwen2", _decoder, (152064, 8192, 29568, 80, 64), {"num_key_value_heads": 8}, _QWEN2)
+_QWEN3 = Architecture("Qwen3", _decoder, (151936, 4096, 22016, 32, 32), {"num_key_value_heads": 32, "head_dim": 128})
+_DEEPSEEK = Architecture("DeepseekV3", _deepseek, defaults={"q_lora_rank": 1536, "n_shared_experts": 1})
+
+ARCHITECTURES = {
+    "llama": Architecture("Llama", _decoder, (32000, 4096, 11008, 32, 32)),
+    "mistral": _MISTRAL,
+    "ministral": _MISTRAL,
+    "ministral3": replace(
+        _MISTRAL, sizes=(131072, 4096, 14336, 34, 32), defaults={"num_key_value_heads": 8, "head_dim": 128}
+    ),
+    "qwen2": Architecture("Qwen2", _decoder, (151936, 4096, 22016, 32, 32), {"num_key_value_heads": 32}, _QWEN2),
+    "qwen2_vl": _QWEN2_VL,
+    "qwen2_5_vl": _QWEN2_VL,
+    "qwen3": _QWEN3,
+    "qwen3_vl": _QWEN3,
+    "gemma": Architecture(
+        "Gemma",
+        _first_gemma,
+        (256000, 3072, 24576, 28, 16),
+        {"num_key_value_heads": 16, "head_dim": 256, "hidden_act": _TANH},
+    ),
+    "gemma2": Architecture(
+        "Gemma2", _decoder, (256000, 2304, 9216, 26, 8), {**_GEMMA2, "final_logit_softcapping": 30.0}, _SANDWICH
+    ),
+    "gemma3": Architecture("Gemma3", _decoder, (262208, 2304, 9216, 26, 8), _GEMMA2, _SANDWICH),
+    "phi3": Architecture("Phi3", _decoder, (32064, 3072, 8192, 32, 32), fixed={**_NO_BIAS, "_stored_merged": True}),
+    "gpt2": Architecture("GPT2", _gpt2, defaults={"activation_function": "gelu_new"}),
+    "bert": Architecture("Bert", _bert, defaults={"hidden_act": "gelu"}),
+    "mixtral": Architecture(
+        "Mixtral", _mixtral, defaults={"num_key_value_heads": 8}, fixed={**_NO_BIAS, "_moe_module": "block_sparse_moe"}
+    ),
+    "qwen2_moe": Architecture(
+        "Qwen2Moe",
+        _qwen_moe,
+        defaults={"num_key_value_heads": 16, "qkv_bias": True, "shared_expert_intermediate_size": 5632},
+        fixed={"attention_bias": False},
+    ),
+    "qwen3_moe": Architecture(
+        "Qwen3", _qwen_moe, defaults={"num_key_value_heads": 4}, fixed={"shared_expert_intermediate_size": 0}
+    ),
+    "qwen3_vl_moe": Architecture("Qwen3", _qwen_moe, defaults={"num_key_value_heads": 16}),
+    "deepseek_v3": _DEEPSEEK,
+    "kimi_k2": _DEEPSEEK,
+    "gpt_oss": Architecture(
+        "GptOss", _gpt_oss, defaults={"num_key_value_heads": 8, "head_dim": 64, "attention_bias": True}
+    ),
+}
+
+
+def _architecture(path: Path, text: Mapping[str, Any], outer: Mapping[str, Any]) -> tuple[str, Architecture]:
+    written, classes = text.get("model_type") or outer.get("model_type"), text.get("architectures") or []
+    name = str(written).removesuffix("_text")
+    known = ARCHITECTURES.get(name)
+    listed = ", ".join(map(str, classes if isinstance(classes, list) else [classes]))
+    if known and (not listed or re.search(known.classes, listed, re.IGNORECASE)):
+        if text.get("add_cross_attention"):
+            raise Refused(
+                f"{path} adds cross-attention, which cutgen does not plan. Give its GEMMs as a list of shapes."
+            )
+        return name, known
+    found = f"model_type {quoted(written)}" if written else "a config with no model_type"
+    raise Refused(
+        f"{path}: cutgen does not know {found}{f' ({quoted(listed)})' * bool(listed)}, and does not guess. "
+        f"Give its GEMMs as a CSV list of shapes. The known types are {', '.join(ARCHITECTURES)}."
+    )
+
+
+def _serving_dtype(path: Path, configs: list[Mapping[str, Any]], notes: list[str]) -> str:
+    stored = next((config[key] for config in configs for key in ("dtype", "torch_dtype") if config.get(key)), None)
+    try:
+        dtype = parse_options({"dtype": stored}).get("dtype")
+    except Refused:
+        raise Refused(f"{path} has the type {quoted(stored)}, which cutgen does not know. Give --dtype.") from None
+    if dtype in ("bf16", "fp16"):
+        return str(dtype)
+    said = f"says {stored}" if dtype else "names no type"
+    notes.append(f"The config {said}; this plan is for bf16, in which such models are served. --dtype changes that.")
+    return "bf16"
+
+
+def plan_model(name: str, path: Path, document: Mapping[str, Any], tp: int, dtype: str | None) -> Plan:
+    configs, notes = [document], []
+    for key in _NESTS:
+        if isinstance(configs[0].get(key), dict):
+            configs.insert(0, configs[0][key])
+    text = configs[0]
+    kind, architecture = _architecture(path, text, document)
+    if any(key in config for config in configs for key in ("vision_config", "audio_config")) or len(configs) > 1:
+        notes.append("This is the text model. Encoders of images and sound are left out.")
+    if text.get("num_nextn_predict_layers"):
+        notes.append("The multi-token prediction layer is left out.")
+    task_head = any(task in str(document.get("architectures")) for task in _TASK_HEADS)
+    notes += ["The small task head is left out."] * task_head
+    omitted = dict(zip(_SIZES, architecture.sizes, strict=False)) if len(configs) > 1 else {}
+    given = {_ALIASES.get(key, key): value for key, value in text.items() if not key.startswith("_")}
+    values = {
+        "hidden_act": "silu",
+        **omitted,
+        **architecture.defaults,
+        **given,
+        **architecture.fixed,
+        "_task_head": task_head,
+    }
+    config = ModelConfig(path, values)
+    quantisation = None if dtype else read_quantisation(path, configs)
+    dtype = dtype or _serving_dtype(path, configs, notes)
+
+    def layers_at(degree: int) -> list[Layer]:
+        parts = Parts(degree, dtype, config.size("hidden_size"), quantisation)
+        architecture.build(config, parts)
+        return parts.layers
+
+    try:
+        layers = layers_at(tp)
+    except Indivisible as error:
+        possible = []
+        for degree in range(1, 65):
+            with suppress(Indivisible):
+                possible += [degree] * bool(layers_at(degree))
+        raise Refused(f"{name} cannot run at --tp {tp}: {error}. It can at {', '.join(map(str, possible))}.") from None
+    for layer in layers:
+        if not all(0 < size <= MAX_SIZE for size in (layer.n, layer.k)):
+            raise Refused(f"{path} makes {layer.name} {layer.n}x{layer.k}, which no kernel can run. Check its sizes.")
+    return Plan(name, kind, tp, layers, notes)

@@ -1,0 +1,92 @@
+"""A config.json's values, with the defaults that transformers gives the keys it omits."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cutgen.errors import Refused, quoted
+from cutgen.options import MAX_SIZE
+from cutgen.text import decode
+
+SIDECARS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+MAX_FILE_BYTES = 16 << 20
+MAX_LAYERS = 4096
+
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate"), "gelu_tanh"),
+    **{name: name for name in ("relu", "tanh", "sigmoid")},
+}
+
+
+def read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise Refused(
+            f"cannot read {path}: {error.strerror}. Give a config.json, or the folder that holds it."
+        ) from None
+    text = decode(content)
+    if len(content) > MAX_FILE_BYTES or "\0" in text:
+        raise Refused(f"{path} is not a config.json or a list of shapes. Save a spreadsheet as CSV first.")
+    return text
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        document = json.loads(text := read_text(path))
+    except Refused:
+        raise
+    except (ValueError, RecursionError) as error:
+        pointer = " It is a Git LFS pointer: run `git lfs pull`." * text.startswith("version https://git-lfs")
+        raise Refused(f"{path} is not valid JSON: {error}.{pointer or ' Mend it, or download it again.'}") from None
+    if not isinstance(document, dict):
+        raise Refused(f"{path} holds a {type(document).__name__}, and a model's config is a JSON object.")
+    return document
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: Path
+    values: Mapping[str, Any]
+
+    def _wrong(self, key: str, wanted: str) -> Refused:
+        if self.values.get(key) is None:
+            return Refused(f"{self.path} has no {key}, and cutgen does not guess one. Add it.")
+        return Refused(f"{self.path}: {key} is {quoted(self.values[key])}, but must be {wanted}.")
+
+    def size(self, key: str, otherwise: int | None = None, least: int = 1, most: int = MAX_SIZE) -> int:
+        value = otherwise if self.values.get(key) is None else self.values[key]
+        if isinstance(value, float) and value.is_integer():
+            value = int(value)
+        if type(value) is not int or not least <= value <= most:
+            raise self._wrong(key, f"a whole number from {least} to {most}")
+        return value
+
+    def flag(self, key: str, otherwise: bool = False) -> bool:
+        value = self.values.get(key)
+        if value not in (None, True, False):
+            raise self._wrong(key, "true or false")
+        return otherwise if value is None else bool(value)
+
+    def number(self, key: str) -> float | None:
+        value = self.values.get(key)
+        if value is not None and (type(value) not in (int, float) or not 0 < value < math.ldexp(1, 100)):
+            raise self._wrong(key, "a positive number")
+        return value
+
+    def indices(self, key: str) -> list[int]:
+        value = self.values.get(key) or []
+        if not isinstance(value, list) or any(type(item) is not int for item in value):
+            raise self._wrong(key, "a list of layer numbers")
+        return value
+
+    def activation(self, key: str) -> str:
+        if (name := str(self.values.get(key))) not in _ACTIVATIONS:
+            raise self._wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
+        return _ACTIVATIONS[name]

@@ -1,0 +1,233 @@
+"""Reads a list of GEMM shapes from CSV or JSON, as people save one."""
+
+import csv
+import json
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from cutgen.errors import Refused, quoted
+from cutgen.models.layer import Layer, Plan, Weights
+from cutgen.options import MAX_SIZE, OPTIONS, parse_options
+
+MAX_ROWS = 10_000
+
+_OPTIONS = [
+    name
+    for name, option in OPTIONS.items()
+    if option.part == "spec" and name not in ("family", "constant_b", "batch_invariant")
+]
+_COLUMNS = {
+    **{name.replace("_", ""): name for name in (*_OPTIONS, "m", "n", "k", "count", "groups", "scales", "batch")},
+    **dict.fromkeys(("name", "layer", "layername", "label", "op", "module"), "name"),
+    **dict.fromkeys(("shape", "mnk", "mxnxk", "nk", "nxk", "size"), "shape"),
+    **dict.fromkeys(("tokens", "batchsize"), "m"),
+    **dict.fromkeys(("outfeatures", "outputsize"), "n"),
+    **dict.fromkeys(("infeatures", "inputsize"), "k"),
+    **dict.fromkeys(("calls", "repeats", "layers"), "count"),
+    **dict.fromkeys(("type", "datatype", "precision"), "dtype"),
+}
+_PLAN_KEYS = ("covered", "not_covered", "note")  # in the JSON of `cutgen plan`, which reads back
+_SHAPE = re.compile(r"\s*\d+\s*([x*\u00d7]\s*\d+\s*){1,2}", re.IGNORECASE)
+_EXAMPLE = "Start with a header such as name,n,k,count, and give one GEMM a line."
+
+Row = tuple[str, dict[str, Any]]  # where it is, and its cells by column
+
+
+def _column(heading: object) -> str | None:
+    bare = re.sub(r"\(.*\)|\[.*\]", "", str(heading).lower())
+    return _COLUMNS.get(re.sub(r"[\W_]", "", bare))
+
+
+def _whole(value: object, what: str) -> int:
+    text = str(value).strip().removeprefix("=").strip("\"'").removeprefix("+")
+    if re.fullmatch(r"\d{1,3}([.,])000", text):
+        raise Refused(f"{what} is {text}, which may mean {text[:-4]} or {text[:-4]}000. Write it with digits only.")
+    if re.fullmatch(r"[1-9]\d{0,2}([,.' _\u2009\u202f\u2019])\d{3}(\1\d{3})*((?!\1)[.,]0+)?", text):
+        text = re.sub(r"\D", "", re.sub(r"(?<=\d{3})[.,]0{1,2}$", "", text))
+    text = text.replace(",", ".")
+    if re.fullmatch(r"\d{1,12}(\.\d{0,20})?([eE]\+?0?\d)?", text, re.ASCII) and not isinstance(value, bool):
+        number = Decimal(text)
+        if "e" in text.lower() and int(number.as_tuple().exponent) > 0:
+            raise Refused(f"{what} is {text}, which a spreadsheet may have rounded. Write it with digits only.")
+        if number == int(number) and 1 <= number <= MAX_SIZE:
+            return int(number)
+    raise Refused(f"{what} is {quoted(value)}, but must be a whole number from 1 to {MAX_SIZE}.")
+
+
+def _sizes(value: object) -> dict[str, Any]:
+    parts = value if isinstance(value, list) else re.split(r"\s*[xX*,\u00d7]\s*|\s+", str(value).strip("()[] "))
+    if len(parts) not in (2, 3):
+        raise Refused(f"{quoted(value)} is not a shape. Give NxK or MxNxK.")
+    return dict(zip("mnk"[-len(parts) :], parts, strict=True))
+
+
+def _bare_row(cells: list[Any]) -> dict[str, Any] | None:
+    """With no header, a row is an optional name and then N, K or M, N, K."""
+    cells = [cell for cell in cells if str(cell).strip()]
+    named = bool(cells) and not re.match(r"[\s(\[='\"+-]*\d", str(cells[0]))
+    sizes = cells[named:]
+    one_shape = len(sizes) == 1 and (isinstance(sizes[0], list) or _SHAPE.fullmatch(str(sizes[0])))
+    if not one_shape and not (len(sizes) in (2, 3) and all(re.match(r"[\s='\"+-]*\d", str(size)) for size in sizes)):
+        return None
+    return {"name": cells[0] if named else None, "shape": sizes[0] if one_shape else sizes}
+
+
+def _header(cells: list[str]) -> list[str | None] | None:
+    columns = [_column(cell) for cell in cells]
+    return columns if "shape" in columns or {"n", "k"} <= set(columns) else None
+
+
+def _split(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
+    lines = [line.strip() if delimiter == " " else line for line in text.splitlines(keepends=True)]
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+    return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
+
+
+def _table(text: str, ignored: list[str]) -> Iterator[Row]:
+    try:
+        readings = [_split(text, delimiter) for delimiter in "\t;|, "]
+    except csv.Error as error:
+        raise Refused(f"it is not CSV: {error}. {_EXAMPLE}") from None
+    headed = [
+        (number, -sum(map(bool, found)), reading)
+        for reading in readings
+        for number, cells in reading[:50]
+        if (found := _header(cells))
+    ]
+    if not headed:
+        reading = max(readings, key=lambda rows: sum(_bare_row(cells) is not None for _, cells in rows))
+        started = False
+        for number, cells in reading:
+            if row := _bare_row(cells):
+                started = True
+                yield f"line {number}", row
+            elif any(cells) and not cells[0].startswith("#") and (started or sum(map(bool, cells)) > 1):
+                shown = quoted(" ".join(cells))
+                raise Refused(f"line {number}, {shown}, is neither a shape nor a header with N and K. {_EXAMPLE}")
+        return
+    start, _, reading = min(headed, key=lambda found: found[:2])
+    headings = next(cells for number, cells in reading if number == start)
+    columns = _header(headings) or []
+    if twice := [column for column in columns if column and columns.count(column) > 1]:
+        raise Refused(f"line {start} has two columns for {twice[0]}. Keep one.")
+    ignored += [heading for heading, column in zip(headings, columns, strict=True) if heading and not column]
+    for number, cells in reading:
+        filled = [cell for cell in cells if cell.strip("-: ")]
+        if number <= start or not filled or filled[0].startswith("#") or _header(cells) == columns:
+            continue
+        row = {column: cell for column, cell in zip(columns, cells, strict=False) if column and cell}
+        remark = len(filled) == 1 and not re.match(r"\d", filled[0]) and " " in filled[0]
+        if remark or re.fullmatch(r"(grand |sub-?)?(total|sum)s?:?", filled[0], re.IGNORECASE):
+            continue
+        if any(cells[len(columns) :]):
+            raise Refused(f"line {number} has more cells than the header. Quote a cell that holds a comma.")
+        yield f"line {number}", row
+
+
+def _entries(document: Any, ignored: list[str]) -> Iterator[Row]:
+    if isinstance(document, dict):
+        lists = [value for key, value in document.items() if key.lower() in ("layers", "shapes", "gemms", "data")]
+        document = lists[0] if lists else [document] if _header(list(document)) else document
+    if not isinstance(document, list | dict):
+        raise Refused('it holds no list. Write one such as [{"name": "qkv", "n": 6144, "k": 4096}].')
+    for number, (name, item) in enumerate(
+        document.items() if isinstance(document, dict) else ((None, i) for i in document), 1
+    ):
+        if isinstance(item, dict):
+            ignored += [key for key in item if not _column(key) and key not in _PLAN_KEYS]
+            row = {
+                column: value for key, value in item.items() if (column := _column(key)) and value not in (None, "", [])
+            }
+        else:
+            row = (_bare_row(item) if isinstance(item, list) else None) or {"shape": item}
+        yield f"entry {number}", {**row, "name": row.get("name") or name}
+
+
+def _rows(text: str, ignored: list[str]) -> Iterator[Row]:
+    text = re.sub(r"(?m)^[ \t]*(```|//).*", "", text)  # a pasted code fence, or a comment
+    if not text.lstrip().startswith(("[", "{")):
+        return _table(text, ignored)
+    try:
+        return _entries(json.loads(text), ignored)
+    except (ValueError, RecursionError) as error:
+        try:
+            return _entries([json.loads(line) for line in text.splitlines() if line.strip()], ignored)
+        except (ValueError, RecursionError):
+            raise Refused(f"it is not valid JSON: {error}.") from None
+
+
+def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
+    sizes = {**(_sizes(row["shape"]) if "shape" in row else {}), **row}
+    if missing := [axis.upper() for axis in "nk" if axis not in sizes]:
+        raise Refused(f"there is no {missing[0]}.")
+    if _whole(row.get("batch", 1), "batch") != 1:
+        raise Refused(
+            "a tuned layer has one weight and no batch. Call the column m if it counts rows, or use `cutgen sweep`."
+        )
+    n, k, listed = _whole(sizes["n"], "N"), _whole(sizes["k"], "K"), sizes.get("m", [])
+    given = {name: row[name] for name in _OPTIONS if name in row and str(row[name]).lower() not in ("none", "n/a", "-")}
+    options, quantised = {"dtype": "bf16", **given}, None
+    if dtype:
+        options = {name: value for name, value in options.items() if "dtype" not in name} | {"dtype": dtype}
+    elif row.get("scales"):
+        stored = str(options.pop("b_dtype", options["dtype"])), str(row["scales"]), str(options["dtype"])
+        options, quantised = options | {"dtype": options.get("out_dtype", "bf16")}, Weights(*stored)
+    parsed = parse_options(options)
+    options |= {name: parsed[name] for name in parsed if name != "input"}
+    options["dtype"] = parsed.get("dtype", "bf16")
+    options["input"] = [":".join(filter(None, parts)) for parts in parsed.get("input", ())]
+    layer = Layer(
+        name=" ".join("".join(c if c.isprintable() else " " for c in str(row.get("name") or "")).split()) or f"{n}x{k}",
+        n=n,
+        k=k,
+        count=_whole(row.get("count", 1), "count"),
+        options=options,
+        groups=_whole(row.get("groups", 1), "groups"),
+        quantised=quantised,
+        m=tuple(_whole(m, "M") for m in (listed if isinstance(listed, list) else [listed])),
+    )
+    if layer.fused.gated and n % 2:
+        raise Refused(f"N counts both gate and up, so it must be even, and {n} is not.")
+    return layer
+
+
+def _merged(layers: list[Layer]) -> list[Layer]:
+    """Rows that differ only in M are one layer, and repeated rows add up. Names are then made distinct."""
+    groups: dict[str, list[Layer]] = {}
+    for layer in layers:
+        groups.setdefault(repr(replace(layer, m=(), count=1)), []).append(layer)
+    merged: dict[str, Layer] = {}
+    for same in groups.values():
+        counts: dict[tuple[int, ...], int] = {}
+        for layer in same:
+            counts[layer.m] = counts.get(layer.m, 0) + layer.count
+        name, number = same[0].name, 1
+        while name in merged:
+            name = f"{same[0].name}_{(number := number + 1)}"
+        merged[name] = replace(
+            same[0], name=name, count=max(counts.values()), m=tuple(sorted({m for ms in counts for m in ms}))
+        )
+    return list(merged.values())
+
+
+def read_shapes(path: Path, text: str, dtype: str | None) -> Plan:
+    layers: list[Layer] = []
+    ignored: list[str] = []
+    try:
+        for where, row in _rows(text, ignored):
+            try:
+                layers.append(_layer(row, dtype))
+            except Refused as error:
+                raise Refused(f"in {where}, {str(error).removeprefix('--')}") from None
+            if len(layers) > MAX_ROWS:
+                raise Refused(f"it has more than {MAX_ROWS:,} rows. List each distinct GEMM once, with a count.")
+        if not layers:
+            raise Refused(f"it lists no shapes. {_EXAMPLE}")
+    except Refused as error:
+        raise Refused(f"{path}: {error}") from None
+    notes = [f"These columns are ignored: {', '.join(dict.fromkeys(ignored))}."] * bool(ignored)
+    return Plan(path.stem, None, 1, _merged(layers), notes)

@@ -1,0 +1,1 @@
+"""Shows a run's results: as tables, JSON, CSV and one HTML page."""

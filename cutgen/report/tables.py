@@ -1,0 +1,52 @@
+"""A run's main table, as cells of text for the terminal and the page, and as CSV."""
+
+import csv
+import io
+from typing import Any
+
+from cutgen.report.analysis import Analysis, describe
+from cutgen.results import Point
+
+
+def _times(ratio: float | None) -> str:
+    """Never rounds a loss up to a tie."""
+    return "" if ratio is None else f"{min(ratio, 0.99) if ratio < 1 else ratio:.2f}"
+
+
+def _micros(seconds: float | None) -> str:
+    return f"{seconds * 1e6:.1f}" if seconds else ""
+
+
+def cells(analysis: Analysis, point: Point) -> dict[str, str]:
+    """By heading. The figures come first, and `Kernel` and `Advice` last."""
+    found = {"M": str(point.m) + f" x {point.batch}" * (point.batch > 1), "us": _micros(point.seconds)}
+    found |= {
+        "TFLOP/s": f"{point.flops / point.seconds / 1e12:.0f}",
+        "TB/s": f"{point.bytes / point.seconds / 1e12:.2f}",
+    }
+    found |= {"cuBLAS us": _micros(point.baseline_seconds), "Speed-up": _times(point.ratio)}
+    if analysis.other:
+        twin = analysis.twin(point)
+        found |= {"Other us": _micros(twin.seconds if twin else None), "Gain": _times(analysis.gain(point))}
+    return found | {"Kernel": describe(point.options), "Advice": point.advice if (point.ratio or 1) < 1 else ""}
+
+
+def heading(name: str, first: Point) -> str:
+    size = f"{first.n}x{first.k}"
+    named = f"{name}: " * (name != size)
+    return f"{named}N x K {size}, {first.dtype}, {first.epilogue}" + f", {first.count} in the model" * (first.count > 1)
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet runs text that starts like a formula."""
+    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+
+
+def to_csv(analysis: Analysis) -> str:
+    rows = [analysis.row(point) for points in analysis.layers.values() for point in points]
+    flat = [{"card": analysis.run.card, **row, **row["options"]} for row in rows]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, [name for name in flat[0] if name != "options"], extrasaction="ignore")
+    writer.writeheader()
+    writer.writerows({name: _inert(value) for name, value in row.items()} for row in flat)
+    return text.getvalue()

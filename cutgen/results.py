@@ -1,0 +1,100 @@
+"""What a sweep or a tune measured, as stored in its folder. Reports are made from this alone."""
+
+import math
+import statistics
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cutgen.stored import read_stored, write_stored
+
+FILE_NAME = "results.json"
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Point:
+    """The kernel chosen for one layer at one M, with times from a fresh set of rounds."""
+
+    layer: str
+    m: int
+    n: int
+    k: int
+    batch: int
+    count: int  # of such layers in the model
+    dtype: str
+    epilogue: str
+    kernel: str
+    options: dict[str, str]  # its Config and Launch, as they are typed
+    seconds: float
+    flops: int
+    bytes: int
+    baseline: str | None = None
+    baseline_seconds: float | None = None
+    why_no_baseline: str | None = None
+    fastest_seconds: float | None = None  # of the winner, where a smaller set of kernels passed it over
+    unconstrained_seconds: float | None = None  # of the best kernel that is not batch-invariant
+
+    @property
+    def ratio(self) -> float | None:
+        return self.baseline_seconds / self.seconds if self.baseline_seconds else None
+
+    @property
+    def advice(self) -> str:
+        return "" if self.ratio is None else "keep cuBLAS" if self.ratio < 1 else "use cutgen"
+
+
+@dataclass(frozen=True)
+class Heat:
+    """One Trial, with the options that it tried."""
+
+    layer: str
+    m: int
+    n: int
+    k: int
+    batch: int
+    options: dict[str, str]
+    seconds: float | None
+    failure: str | None
+    message: str
+
+
+@dataclass(frozen=True)
+class Results:
+    """`ceilings` has the card's bytes_per_second and flops_16bit. `seconds` is the last run's wall time."""
+
+    title: str
+    card: str
+    driver: str
+    toolchain: dict[str, str]
+    ceilings: dict[str, float]
+    seconds: float
+    kernels: int
+    points: list[Point]
+    trials: list[Heat]
+    not_tuned: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def save(self, folder: Path) -> None:
+        write_stored(folder / FILE_NAME, "results", FORMAT, asdict(self))
+
+    @classmethod
+    def open(cls, path: Path) -> "Results":
+        """Reads a run's folder, or the file itself."""
+
+        def parse(data: dict[str, Any]) -> "Results":
+            fields = {name: data[name] for name in cls.__dataclass_fields__}
+            points, trials = [Point(**point) for point in data["points"]], [Heat(**heat) for heat in data["trials"]]
+            if not points or not all(0 < point.seconds < math.inf for point in points):
+                raise ValueError("it has no times")
+            fields |= {"points": points, "trials": trials}
+            return cls(**fields)
+
+        return read_stored(path / FILE_NAME if path.is_dir() else path, "results", FORMAT, parse)
+
+
+def mean_of(ratios: Iterable[float | None]) -> float | None:
+    """The geometric mean of those that are known."""
+    known = [ratio for ratio in ratios if ratio]
+    return statistics.geometric_mean(known) if known else None

@@ -1,0 +1,1 @@
+"""Races kernels: on given shapes (`sweep`), or on every layer of a model (`model`)."""

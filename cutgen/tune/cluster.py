@@ -1,0 +1,227 @@
+"""Compilers and GPUs on a Dask cluster. A worker that dies costs its jobs in flight, which run again elsewhere."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from cutgen.artifact import Artifact
+from cutgen.cache import Cache
+from cutgen.errors import CutgenError, MachineLacks, Refused, quoted
+from cutgen.pipeline import Builder
+from cutgen.spec import Recipe
+from cutgen.tune.lab import Gpu, find_gpus, key_of, of_one_model
+
+if TYPE_CHECKING:
+    from cutgen.gpu.worker import Worker
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 10
+_POLL_SECONDS = 1.0
+_PATIENCE_SECONDS = 60  # for a worker to start or to come back
+_ATTEMPTS = 5
+_RESUME = "Nothing is lost: the same command resumes."
+
+
+@dataclass(frozen=True)
+class Offer:
+    """What one Dask worker has."""
+
+    toolchain: dict[str, str] | None
+    gpus: list[Gpu]
+
+
+# These run on the workers.
+
+
+@cache
+def _builder() -> Builder:
+    return Builder()
+
+
+@cache
+def _gpu_worker(ordinal: int) -> tuple["Worker", threading.Lock]:
+    from cutgen.gpu.worker import Worker
+
+    return Worker(), threading.Lock()
+
+
+def _offer(arch: str) -> Offer:
+    toolchain, gpus = None, []
+    with suppress(MachineLacks):
+        found = _builder().toolchain()
+        toolchain = None if isinstance(found, str) else found.to_json()
+    with suppress(MachineLacks):
+        gpus = find_gpus(arch, "0")
+    return Offer(toolchain, gpus)
+
+
+def _compile(recipe: Recipe) -> Artifact:
+    return _builder().build(recipe).artifact
+
+
+def _run(ordinal: int, job: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+    worker, lock = _gpu_worker(ordinal)
+    with lock:
+        return worker.call(job, ordinal, *args)
+
+
+def _outcome(function: Callable[..., Any], *args: Any) -> Any:
+    """A kernel's failure is a result, so that Dask neither logs nor retries it."""
+    try:
+        return function(*args)
+    except CutgenError as error:
+        return error
+
+
+class Cluster:
+    def __init__(self, address: str, arch: str) -> None:
+        try:
+            import distributed
+        except ImportError:
+            raise MachineLacks('--scheduler needs Dask. Install it with `pip install "dask[distributed]"`.') from None
+        self._dask, self._arch = distributed, arch
+        self._offers: dict[str, Offer] = {}
+        self._lock, self._closed = threading.Lock(), threading.Event()
+        try:
+            self._client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+        except ValueError as error:
+            raise Refused(f"--scheduler cannot be {quoted(address)}: {error}. Give tcp://HOST:PORT.") from None
+        except OSError:
+            raise MachineLacks(f"no Dask scheduler answered at {address}. Check that it is running.") from None
+
+    def threads(self) -> dict[str, int]:
+        """Of each live worker."""
+        if self._closed.is_set():
+            raise MachineLacks("the run has stopped.")
+        try:
+            return dict(self._client.nthreads())
+        except (OSError, AttributeError, CancelledError):  # a client that has lost its scheduler raises any of these
+            raise MachineLacks(f"the Dask scheduler stopped answering. {_RESUME}") from None
+
+    def offers(self) -> dict[str, Offer]:
+        with self._lock:
+            live = self.threads()
+            if fresh := [address for address in live if address not in self._offers]:
+                for address, offer in self._ask(fresh).items():
+                    if isinstance(offer, Offer):
+                        self._offers[address] = offer
+                    elif not isinstance(offer, OSError):  # that is only a worker that has just died
+                        raise MachineLacks(
+                            f"the Dask worker {address} cannot run cutgen ({offer!r}). Install it there."
+                        )
+            return {address: self._offers[address] for address in sorted(live) if address in self._offers}
+
+    def _ask(self, addresses: list[str]) -> dict[str, Any]:
+        def offer(arch: str) -> Any:  # local, so that it is sent whole and a missing cutgen is an ImportError
+            from cutgen.tune.cluster import _offer
+
+            return _offer(arch)
+
+        try:
+            return dict(self._client.run(offer, self._arch, workers=addresses, on_error="return"))
+        except (OSError, KeyError):
+            return {}
+
+    def wait_for(self, find: Callable[[], T], what: str) -> T:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while not (found := find()):
+            if time.monotonic() > deadline:
+                raise MachineLacks(f"for {_PATIENCE_SECONDS} s the Dask cluster had no worker with {what}. {_RESUME}")
+            self._closed.wait(_POLL_SECONDS)
+        return found
+
+    def attempt(self, workers: list[str], priority: int, function: Callable[..., Any], *args: Any) -> Any:
+        """The function's result, or None if the workers were lost first."""
+        future = self._client.submit(_outcome, function, *args, workers=workers, priority=priority, pure=False)
+        try:
+            while True:
+                try:
+                    result = future.result(_POLL_SECONDS)
+                    break
+                except TimeoutError:
+                    if not self.threads().keys() & workers:  # Dask would wait for those addresses for ever
+                        return None
+        except (self._dask.KilledWorker, CancelledError, OSError):
+            return None
+        finally:
+            future.release()
+        if isinstance(result, CutgenError):
+            raise result
+        return result
+
+    def close(self) -> None:
+        self._closed.set()
+        self._client.close()
+
+
+class ClusterCompilers:
+    """The workers that have the commonest toolchain. What they build is kept in the local cache too."""
+
+    def __init__(self, cluster: Cluster, cache: Cache, jobs: int | None, notice: Callable[[str], object]) -> None:
+        self._cluster, self._cache = cluster, cache
+        found = [offer.toolchain for offer in cluster.offers().values() if offer.toolchain]
+        counts = Counter(toolchain["id"] for toolchain in found)
+        self.toolchain = max(found, key=lambda toolchain: (counts[toolchain["id"]], toolchain["id"]))
+        if others := len(found) - counts[self.toolchain["id"]]:
+            notice(f"{others} of the workers will not compile: their toolchain is not that of the rest.")
+        threads = cluster.threads()
+        self.count = jobs or max(1, sum(threads.get(address, 0) for address in self._workers()))
+
+    def _workers(self) -> list[str]:
+        return [address for address, offer in self._cluster.offers().items() if offer.toolchain == self.toolchain]
+
+    def _compile(self, recipe: Recipe) -> Artifact:
+        for _attempt in range(_ATTEMPTS):
+            workers = self._cluster.wait_for(self._workers, "this toolchain")
+            artifact: Artifact | None = self._cluster.attempt(workers, 0, _compile, recipe)
+            if artifact:
+                return artifact
+        raise MachineLacks(f"{_ATTEMPTS} Dask workers died compiling one kernel. Give them more memory. {_RESUME}")
+
+    def build(self, recipe: Recipe) -> Artifact:
+        key = key_of(recipe)
+        # Built before the cache's lock is taken, because a worker on this machine takes the same one.
+        artifact = self._cache.find(key, self.toolchain["id"]) or self._compile(recipe)
+        if artifact.key != key:
+            raise MachineLacks("a Dask worker has another version of cutgen. Install the same one everywhere.")
+        return replace(self._cache.find_or_make(key, self.toolchain["id"], lambda *_: artifact)[0], recipe=recipe)
+
+
+class ClusterGpus:
+    """Each card runs one job at a time, however many workers can see it."""
+
+    def __init__(self, cluster: Cluster, notice: Callable[[str], object]) -> None:
+        self._cluster = cluster
+        distinct = {gpu.uuid: gpu for offer in cluster.offers().values() for gpu in offer.gpus}
+        gpus = of_one_model(list(distinct.values()), notice)
+        self.count, self.card = len(gpus), gpus[0].card
+        self._own = [gpu.uuid for gpu in gpus]
+        self._locks: dict[str, threading.Lock] = {}
+
+    def _live(self) -> dict[str, tuple[str, int]]:
+        """The address and ordinal of each card."""
+        offers = self._cluster.offers().items()
+        return {
+            gpu.uuid: (address, gpu.ordinal) for address, offer in offers for gpu in offer.gpus if gpu.card == self.card
+        }
+
+    def run(self, slot: int, job: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+        for _attempt in range(_ATTEMPTS):
+            live = self._cluster.wait_for(self._live, f"an {self.card.name}")
+            uuid = self._own[slot] if self._own[slot] in live else sorted(live)[slot % len(live)]
+            address, ordinal = live[uuid]
+            with self._locks.setdefault(uuid, threading.Lock()):
+                result: dict[str, Any] | None = self._cluster.attempt([address], 1, _run, ordinal, job, *args)
+            if result is not None:
+                return result
+        raise MachineLacks(f"{_ATTEMPTS} Dask workers died during one measurement. {_RESUME}")
+
+    def close(self) -> None:
+        """The workers keep their GPU processes for the next run."""

@@ -1,0 +1,120 @@
+"""The values of M at which a layer is tuned, and the order in which a budget is spent on them."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from cutgen import checking
+from cutgen.families import family
+from cutgen.families.base import Choices
+from cutgen.models.layer import Layer
+from cutgen.spec import Problem, Recipe, Spec
+from cutgen.tune.contest import Cell, cell_of
+from cutgen.tune.runner import kernel_of
+
+ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+
+# A tiled kernel's time rises in steps, so between anchors M is sampled at the top of each: (up to M, step).
+_STEPS = ((32, 8), (128, 16), (256, 32), (1024, 64), (2048, 128), (4096, 256), (8192, 512))
+_WORTH_A_STOP = 1.02  # the gain that the cost model must expect from tuning an M between anchors
+_NEW_KERNELS_AT_A_STOP = 2
+_RUN = 4  # candidates tried together, because changing shape refills the GPU's memory
+
+
+def steps_between(low: int, high: int) -> Iterator[int]:
+    m = low
+    while True:
+        step = next((step for limit, step in _STEPS if m < limit), 1 << max(m.bit_length() - 3, 0))
+        m = (m // step + 1) * step
+        if m >= high:
+            return
+        yield m
+
+
+@dataclass(frozen=True)
+class Stop:
+    """One layer at one M. Anchors are searched deepest, and reported. `weight` is its share of the model's time."""
+
+    cell: Cell
+    is_anchor: bool
+    weight: float
+    candidates: list[Recipe]
+
+    @property
+    def m(self) -> int:
+        return self.cell[1]["m"]
+
+
+@dataclass(frozen=True)
+class Course:
+    """A layer's stops, by rising M. `rivals` are the anchors' best kernels that are not batch-invariant."""
+
+    layer: Layer
+    spec: Spec
+    stops: list[Stop]
+    rivals: dict[Cell, list[Recipe]]
+
+    def cell(self, m: int) -> Cell:
+        return self.spec, Problem.gemm(m, self.layer.n, self.layer.k)
+
+
+def _seconds(recipe: Recipe, problem: Problem) -> float:
+    return family(recipe.spec.family).seconds(recipe, problem)
+
+
+def _ranked(spec: Spec, layer: Layer, anchors: Sequence[int], choices: Choices) -> dict[int, list[Recipe]]:
+    """The whole space at each anchor, and at each step where the kernel for the next M up would be a poor fit."""
+    found: dict[int, list[Recipe]] = {}
+    above = None
+    for m in sorted({*anchors, *steps_between(1, max(anchors))}, reverse=True):
+        problem = Problem.gemm(m, layer.n, layer.k)
+        recipes = family(spec.family).space(spec, problem, choices).recipes
+        if m in anchors or not above or _seconds(above, problem) > _WORTH_A_STOP * _seconds(recipes[0], problem):
+            found[m], above = recipes, recipes[0]
+    return dict(sorted(found.items()))
+
+
+def lay_out(
+    layers: Sequence[Layer], anchors: Sequence[int], depth: int, batch_invariant: bool, choices: Choices
+) -> list[Course]:
+    """Depends on nothing but its arguments, so that a cache filled on one machine serves the same run on another."""
+    promises = {"constant_b": True, "batch_invariant": batch_invariant}
+    given = {name: values[0] for name, values in choices.items()}
+    specs = [checking.check({**layer.options, **promises, **given}).accepted().spec for layer in layers]
+    own_anchors = [sorted({*anchors, *layer.m} or ANCHORS) for layer in layers]
+    spaces = [_ranked(*own, choices) for own in zip(specs, layers, own_anchors, strict=True)]
+    compiled = {
+        kernel_of(recipe)
+        for space, marked in zip(spaces, own_anchors, strict=True)
+        for m, recipes in space.items()
+        for recipe in recipes[: depth if m in marked else min(depth, _NEW_KERNELS_AT_A_STOP)]
+    }
+    # At any one M, a layer's time goes with its weights.
+    total = sum(layer.count * layer.n * layer.k for layer in layers)
+    courses = []
+    for layer, spec, space, marked in zip(layers, specs, spaces, own_anchors, strict=True):
+        stops, rivals, below = [], {}, 0.5
+        for m, recipes in space.items():
+            # Batch sizes are taken to be spread evenly over log M. An anchor's kernels also serve the stops near it.
+            reach = max(math.log2(m / below), 1.0) if m in marked else math.log2(m / below)
+            weight = min(reach, 1.0) * layer.count * layer.n * layer.k / total
+            shared = [recipe for recipe in recipes if kernel_of(recipe) in compiled]
+            candidates = recipes[:depth] if m in marked else shared[: max(depth // 2, 1)]
+            stops.append(Stop(cell_of(recipes[0]), m in marked, weight, candidates))
+            if batch_invariant and m in marked:
+                free = family(spec.family).space(replace(spec, batch_invariant=False), stops[-1].cell[1], choices)
+                rivals[stops[-1].cell] = [r for r in free.recipes[: max(depth // 2, 1)] if (r.launch.split_k or 1) > 1]
+            below = m
+        courses.append(Course(layer, spec, stops, rivals))
+    return courses
+
+
+def by_promise(courses: Sequence[Course]) -> list[Recipe]:
+    """Every anchor's first candidates, and then the rest by the time that they might save the model."""
+    places: dict[Recipe, tuple[bool, float]] = {}
+    for course in courses:
+        for stop in course.stops:
+            for rank, recipe in [*enumerate(stop.candidates), *enumerate(course.rivals.get(stop.cell, ()))]:
+                place = not (stop.is_anchor and rank < _RUN), -stop.weight / (1 + rank // _RUN) ** 2
+                places[recipe] = min(place, places.get(recipe, place))
+    return sorted(places, key=places.__getitem__)

@@ -1,0 +1,120 @@
+"""The compilers and GPUs that a run uses. These are the local ones; cluster.py has Dask's."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from cutgen.artifact import Artifact
+from cutgen.errors import MachineLacks, Refused
+from cutgen.families import family
+from cutgen.pipeline import Builder
+from cutgen.spec import Recipe
+
+
+class NotCompiled(MachineLacks):
+    """A kernel is not in the cache, and nothing can compile it."""
+
+
+@dataclass(frozen=True)
+class Card:
+    """What must be equal for two GPUs' times to be compared."""
+
+    name: str
+    sms: int
+    driver: str
+
+
+@dataclass(frozen=True)
+class Gpu:
+    ordinal: int
+    uuid: str
+    card: Card
+
+
+class Compilers(Protocol):
+    """`build` may be called from `count` threads at once, and gives kernels of one toolchain."""
+
+    count: int
+    toolchain: dict[str, str]
+
+    def build(self, recipe: Recipe) -> Artifact: ...
+
+
+class Gpus(Protocol):
+    """Cards of one model. Each slot below `count` runs one job at a time."""
+
+    count: int
+    card: Card
+
+    def run(self, slot: int, job: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]: ...
+
+    def close(self) -> None: ...
+
+
+def key_of(recipe: Recipe) -> str:
+    return family(recipe.spec.family).source(recipe).key()
+
+
+class LocalCompilers:
+    """With no compiler, takes the toolchain that has most of `wanted` in the cache, and no other's kernels."""
+
+    def __init__(self, builder: Builder, jobs: int | None, wanted: Collection[Recipe]) -> None:
+        self._builder, self._compilers = builder, builder.toolchain()
+        self.count = jobs or len(os.sched_getaffinity(0))
+        if not isinstance(self._compilers, str):
+            self.toolchain = self._compilers.to_json()
+            return
+        stored = [entry.toolchain for recipe in wanted for entry in builder.cache.entries(key_of(recipe))]
+        if not stored:
+            raise MachineLacks(
+                f"none of the kernels is in the cache at {builder.cache.root}, and {self._compilers} "
+                "The same command with --compile-only fills a cache on another machine."
+            )
+        counts = Counter(toolchain["id"] for toolchain in stored)
+        self.toolchain = max(stored, key=lambda toolchain: (counts[toolchain["id"]], toolchain["id"]))
+
+    def build(self, recipe: Recipe) -> Artifact:
+        if not isinstance(self._compilers, str):
+            return self._builder.build(recipe).artifact
+        if stored := self._builder.cache.find(key_of(recipe), self.toolchain["id"]):
+            return replace(stored, recipe=recipe)
+        raise NotCompiled(f"they are not in the cache, and {self._compilers}")
+
+
+def find_gpus(arch: str, nvcc_version: str) -> list[Gpu]:
+    """Every GPU here that can run such a kernel. There is at least one."""
+    from cutgen.gpu.device import driver_version
+    from cutgen.gpu.kernel import find_devices_for
+
+    devices = find_devices_for(arch, nvcc_version)
+    version = ".".join(map(str, driver_version()))
+    return [Gpu(device.ordinal, device.uuid, Card(device.name, device.sm_count, version)) for device in devices]
+
+
+def of_one_model(gpus: Sequence[Gpu], notice: Callable[[str], object]) -> list[Gpu]:
+    """Those of the commonest model."""
+    card = Counter(gpu.card for gpu in gpus).most_common(1)[0][0]
+    for other in dict.fromkeys(gpu.card for gpu in gpus if gpu.card != card):
+        notice(f"{other.name} (CUDA {other.driver}) is left idle: its times do not compare with {card.name}'s.")
+    return [gpu for gpu in gpus if gpu.card == card]
+
+
+class LocalGpus:
+    def __init__(self, found: Sequence[Gpu], chosen: Sequence[int], notice: Callable[[str], object]) -> None:
+        from cutgen.gpu.worker import Worker
+
+        usable = [gpu.ordinal for gpu in found]
+        if missing := [ordinal for ordinal in chosen if ordinal not in usable]:
+            raise Refused(f"--gpus names GPU {missing[0]}, but the usable ones are {', '.join(map(str, usable))}.")
+        self._gpus = of_one_model([gpu for gpu in found if gpu.ordinal in (chosen or usable)], notice)
+        self._workers = [Worker() for _ in self._gpus]
+        self.count, self.card = len(self._gpus), self._gpus[0].card
+
+    def run(self, slot: int, job: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
+        return self._workers[slot].call(job, self._gpus[slot].ordinal, *args)
+
+    def close(self) -> None:
+        for worker in self._workers:
+            worker.kill()

@@ -1,0 +1,96 @@
+"""Writes down what a contest found."""
+
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from cutgen import dispatch, results
+from cutgen.errors import Refused
+from cutgen.families import family
+from cutgen.options import show
+from cutgen.results import Heat, Point, Results
+from cutgen.spec import Recipe
+from cutgen.tune.contest import Cell, Contest, cell_of
+from cutgen.tune.runner import Result
+from cutgen.tune.setup import Settings
+
+
+def check_folder(folder: Path, tuning: bool) -> None:
+    """Refuses, before any work, a folder in which the outcome would replace something else."""
+    if folder.exists() and not folder.is_dir():
+        raise Refused(f"{folder} is a file, and a run needs a folder. Choose another with -o.")
+    try:
+        if (folder / results.FILE_NAME).exists():
+            Results.open(folder)
+        if (folder / dispatch.FILE_NAME).exists():
+            dispatch.Dispatch.open(folder)
+            if not tuning:
+                raise Refused(f"{folder} holds a tuned model.")
+    except Refused as error:
+        raise Refused(f"{error} It is left alone; choose another folder with -o.") from None
+
+
+def speed_options(recipe: Recipe) -> dict[str, str]:
+    choices = asdict(recipe.config) | asdict(recipe.launch)
+    return {name: "auto" if value is None else show(value) for name, value in choices.items()}
+
+
+def point_of(layer: str, count: int, recipe: Recipe, timed: Result) -> Point:
+    """`recipe` was the first entrant of the comparison `timed`."""
+    (spec, problem), kind = cell_of(recipe), family(recipe.spec.family)
+    baselines = timed["baselines"]
+    best = min(baselines, key=baselines.__getitem__, default=None)
+    return Point(
+        layer=layer,
+        m=problem["m"],
+        n=problem["n"],
+        k=problem["k"],
+        batch=problem["batch"],
+        count=count,
+        dtype=spec.dtype,
+        epilogue=spec.epilogue,
+        kernel=kind.default_name(recipe),
+        options=speed_options(recipe),
+        seconds=timed["seconds"][0],
+        flops=kind.flops(problem),
+        bytes=timed["bytes"],
+        baseline=best,
+        baseline_seconds=baselines.get(best),
+        why_no_baseline=timed["why_no_baseline"],
+    )
+
+
+def write_results(
+    title: str,
+    contest: Contest,
+    settings: Settings,
+    points: Sequence[Point],
+    layers: Mapping[Cell, str],
+    kernels: int,
+    not_tuned: Mapping[str, str],
+    notes: Sequence[str],
+) -> Results:
+    """Keeps every failure, and the times of the cells in `layers`."""
+    heats = []
+    for recipe, trial in contest.trials.items():
+        if trial.failure or cell_of(recipe) in layers:
+            m, n, k, batch = (trial.problem[size] for size in ("m", "n", "k", "batch"))
+            layer, options = layers.get(cell_of(recipe), ""), speed_options(recipe)
+            heats.append(Heat(layer, m, n, k, batch, options, trial.seconds, trial.failure, trial.message))
+    card, ceilings = contest.runner.gpus.card, contest.ceilings()
+    found = Results(
+        title=title,
+        card=card.name,
+        driver=card.driver,
+        toolchain=contest.runner.compilers.toolchain,
+        ceilings={} if "failure" in ceilings else ceilings,
+        seconds=round(time.monotonic() - settings.started, 1),
+        kernels=kernels,
+        points=list(points),
+        trials=heats,
+        not_tuned=dict(not_tuned),
+        notes=list(notes),
+    )
+    found.save(settings.folder)
+    return found

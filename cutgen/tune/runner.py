@@ -1,0 +1,184 @@
+"""Runs GPU jobs as their kernels finish compiling, and journals each. Nothing in the journal is done twice."""
+
+import heapq
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+from queue import Empty, SimpleQueue
+from typing import Any, Self
+
+from cutgen.artifact import Artifact
+from cutgen.errors import KernelFailed, Refused
+from cutgen.families import family
+from cutgen.spec import Config, Recipe, Spec
+from cutgen.tune.journal import Journal
+from cutgen.tune.lab import Compilers, Gpus, NotCompiled, key_of
+
+Result = dict[str, Any]  # with `failure` and `message` if a kernel failed or was refused
+Kernel = tuple[Spec, Config]
+
+
+def kernel_of(recipe: Recipe) -> Kernel:
+    return recipe.spec, recipe.config
+
+
+@dataclass(frozen=True)
+class Job:
+    """One measurement. `arguments` makes the function's arguments from the recipes' Artifacts, when it starts."""
+
+    stage: str
+    recipes: tuple[Recipe, ...]
+    function: Callable[..., Result]
+    arguments: Callable[[list[Artifact]], tuple[Any, ...]]
+    on_result: Callable[[Result], object]
+    details: dict[str, Any] = field(default_factory=dict)  # whatever else tells it from other jobs
+    is_lasting: Callable[[Result], bool] = lambda _: True  # whether a result belongs in the journal
+
+
+class Runner:
+    """Its methods belong to one thread, which alone writes the journal and hears results."""
+
+    def __init__(self, compilers: Compilers, gpus: Gpus, journal: Journal, update: Callable[[str], object]) -> None:
+        self.compilers, self.gpus, self._journal, self.update = compilers, gpus, journal, update
+        self.disqualified: set[Kernel] = set()
+        self.not_compiled: dict[Kernel, str] = {}
+        self._keys: dict[Kernel, str] = {}
+        self._builds: dict[Kernel, Future[Artifact]] = {}
+        self.compiling, self.running = ThreadPoolExecutor(compilers.count), ThreadPoolExecutor(gpus.count)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for pool in (self.compiling, self.running):
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def is_eligible(self, recipe: Recipe) -> bool:
+        return kernel_of(recipe) not in self.disqualified and kernel_of(recipe) not in self.not_compiled
+
+    def build(self, recipe: Recipe) -> Future[Artifact]:
+        future = self._builds.get(kernel_of(recipe))
+        if future is None or future.cancelled():
+            future = self._builds[kernel_of(recipe)] = self.compiling.submit(self.compilers.build, recipe)
+        return future
+
+    def artifact(self, recipe: Recipe) -> Artifact:
+        name = family(recipe.spec.family).default_name(recipe)
+        return replace(self.build(recipe).result(), recipe=recipe, name=name)
+
+    def _subject(self, job: Job) -> object:
+        entrants = []
+        for recipe in job.recipes:
+            if kernel_of(recipe) not in self._keys:
+                self._keys[kernel_of(recipe)] = key_of(recipe)
+            entrants.append(
+                [self._keys[kernel_of(recipe)], vars(recipe.launch), recipe.problem and recipe.problem.sizes]
+            )
+        return {"entrants": entrants, **job.details}
+
+    def record(self, job: Job, result: Result) -> None:
+        if job.is_lasting(result):
+            self._journal.put(job.stage, self._subject(job), result)
+        job.on_result(result)
+
+    def perform(self, title: str, jobs: Iterable[Job], deadline: float = math.inf, first: Job | None = None) -> None:
+        """Runs jobs in their order, as far as compiling allows. None starts after the deadline.
+
+        `first` runs before them, if there are any to run.
+        """
+        todo = []
+        for job in jobs:
+            if (known := self._journal.get(job.stage, self._subject(job))) is None:
+                todo.append(job)
+            else:
+                job.on_result(known)
+        todo = [job for job in todo if all(map(self.is_eligible, job.recipes))]
+        if todo and time.monotonic() < deadline:
+            _Batch(self, title, [first, *todo] if first else todo).run(deadline)
+
+
+class _Batch:
+    """The state of one `perform`. Other threads only post callbacks to `events`."""
+
+    def __init__(self, runner: Runner, title: str, jobs: list[Job]) -> None:
+        self._runner, self._title, self._jobs = runner, title, jobs
+        self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._free = list(range(runner.gpus.count))
+        self._left = len(jobs)
+        self._waiting: dict[Future[Artifact], list[int]] = defaultdict(list)
+        self._unbuilt = []
+        for index, job in enumerate(jobs):
+            builds = dict.fromkeys(runner.build(recipe) for recipe in job.recipes)
+            self._unbuilt.append(len(builds))
+            for build in builds:
+                self._waiting[build].append(index)
+        self._ready = [index for index, count in enumerate(self._unbuilt) if not count]
+        for build in list(self._waiting):
+            self._when_done(build, self._on_built)
+
+    def _when_done(self, future: Future[Any], handle: Callable[[Future[Any]], None]) -> None:
+        future.add_done_callback(lambda _: self._events.put(partial(handle, future)))
+
+    def run(self, deadline: float) -> None:
+        while True:
+            while not self._events.empty():
+                self._events.get()()
+            remaining = deadline - time.monotonic()
+            while self._free and self._ready and remaining > 0:
+                self._start(self._jobs[heapq.heappop(self._ready)])
+            if len(self._free) == self._runner.gpus.count and (not self._left or remaining <= 0):
+                break
+            compiling = f", {len(self._waiting)} kernels to compile" * bool(self._waiting)
+            self._runner.update(f"{self._title}: {len(self._jobs) - self._left} of {len(self._jobs)}{compiling}")
+            try:
+                event = self._events.get(timeout=1)
+            except Empty:
+                continue
+            event()
+        for build in self._waiting:
+            build.cancel()
+
+    def _on_built(self, build: Future[Artifact]) -> None:
+        for index in self._waiting.pop(build):
+            self._unbuilt[index] -= 1
+            if not self._unbuilt[index]:
+                heapq.heappush(self._ready, index)
+
+    def _start(self, job: Job) -> None:
+        runner, artifacts = self._runner, []
+        if not all(map(runner.is_eligible, job.recipes)):
+            self._left -= 1
+            return
+        for recipe in job.recipes:
+            try:
+                artifacts.append(replace(runner.build(recipe).result(), recipe=recipe))
+            except NotCompiled as error:
+                runner.not_compiled[kernel_of(recipe)] = str(error)
+                self._left -= 1
+                return
+            except KernelFailed as error:
+                self._finish(job, _failure(error))
+                return
+        slot = self._free.pop()
+        future = runner.running.submit(runner.gpus.run, slot, job.function, *job.arguments(artifacts))
+        self._when_done(future, partial(self._on_ran, job, slot))
+
+    def _on_ran(self, job: Job, slot: int, future: Future[Result]) -> None:
+        self._free.append(slot)
+        try:
+            result = future.result()
+        except (KernelFailed, Refused) as error:
+            result = _failure(error)
+        self._finish(job, result)
+
+    def _finish(self, job: Job, result: Result) -> None:
+        self._left -= 1
+        self._runner.record(job, result)
+
+
+def _failure(error: Exception) -> Result:
+    return {"failure": type(error).__name__, "message": str(error)}

@@ -1,0 +1,142 @@
+"""Turns a run's settings into compilers, GPUs and a journal; or only compiles; or only says what it would cost."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from cutgen.errors import KernelFailed, MachineLacks, Refused, writing_to
+from cutgen.families import family
+from cutgen.pipeline import Builder, free_memory
+from cutgen.spec import Recipe
+from cutgen.tune import journal
+from cutgen.tune.cluster import Cluster, ClusterCompilers, ClusterGpus
+from cutgen.tune.contest import Contest
+from cutgen.tune.lab import Compilers, Gpus, LocalCompilers, LocalGpus, find_gpus
+from cutgen.tune.runner import Runner, kernel_of
+
+# For forecasts.
+_HEAT_SECONDS, _HEAT_LAUNCHES = 0.02, 5
+_CLOSING_SECONDS = 1.0  # a final, a verification and a comparison
+
+
+def _ignore(_: str) -> None:
+    pass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How a sweep or a tune runs. `budget` is in seconds; `update` hears of progress, and `notice` of surprises."""
+
+    folder: Path
+    budget: float = math.inf
+    builder: Builder = field(default_factory=Builder)
+    jobs: int | None = None
+    gpus: Sequence[int] = ()
+    scheduler: str | None = None
+    baseline: bool = True
+    update: Callable[[str], object] = _ignore
+    notice: Callable[[str], object] = _ignore
+    started: float = field(default_factory=time.monotonic)
+
+    def deadline(self, share: float) -> float:
+        return self.started + share * self.budget
+
+
+def _distinct(recipes: Sequence[Recipe]) -> list[Recipe]:
+    return list({kernel_of(recipe): recipe for recipe in recipes}.values())
+
+
+def _connect(settings: Settings, arch: str, stack: ExitStack) -> Cluster | None:
+    if not settings.scheduler:
+        return None
+    if settings.gpus or settings.builder.nvcc or settings.builder.ccbin:
+        raise Refused(
+            "--gpus, --nvcc and --ccbin describe this machine, not the cluster. "
+            "Start the workers with CUDA_VISIBLE_DEVICES, CUTGEN_NVCC or CUTGEN_CCBIN set."
+        )
+    cluster = stack.enter_context(closing(Cluster(settings.scheduler, arch)))
+    cluster.wait_for(cluster.offers, "cutgen")
+    return cluster
+
+
+def _compilers(settings: Settings, cluster: Cluster | None, recipes: Sequence[Recipe]) -> Compilers:
+    """What the cluster lacks is done here."""
+    if cluster and not settings.builder.no_compile and any(offer.toolchain for offer in cluster.offers().values()):
+        return ClusterCompilers(cluster, settings.builder.cache, settings.jobs, settings.notice)
+    return LocalCompilers(settings.builder, settings.jobs, _distinct(recipes))
+
+
+def _gpus(settings: Settings, cluster: Cluster | None, arch: str, nvcc_version: str) -> Gpus:
+    if cluster and any(offer.gpus for offer in cluster.offers().values()):
+        return ClusterGpus(cluster, settings.notice)
+    try:
+        return LocalGpus(find_gpus(arch, nvcc_version), settings.gpus, settings.notice)
+    except MachineLacks as error:
+        raise MachineLacks(
+            f"timing needs a GPU{', and no worker has one' * bool(cluster)}. {error} "
+            "--compile-only builds the kernels here, for the same command on a machine that has one."
+        ) from None
+
+
+@contextmanager
+def open_contest(settings: Settings, recipes: Sequence[Recipe]) -> Iterator[Contest]:
+    arch = recipes[0].config.arch
+    with ExitStack() as stack:
+        cluster = _connect(settings, arch, stack)
+        compilers = _compilers(settings, cluster, recipes)
+        gpus = stack.enter_context(closing(_gpus(settings, cluster, arch, compilers.toolchain["nvcc"])))
+        with writing_to(settings.folder, "Choose another folder with -o."):
+            settings.folder.mkdir(parents=True, exist_ok=True)
+        setting = {**asdict(gpus.card), "toolchain": compilers.toolchain["id"]}
+        log = stack.enter_context(journal.Journal(settings.folder / journal.FILE_NAME, setting))
+        runner = stack.enter_context(Runner(compilers, gpus, log, settings.update))
+        yield Contest(runner, settings.baseline)
+        for reason in set(runner.not_compiled.values()):
+            settings.notice(f"{len(runner.not_compiled)} kernels were left out: {reason}")
+
+
+def compile_only(settings: Settings, recipes: Sequence[Recipe]) -> dict[str, Any]:
+    """Fills the cache with every kernel that the same run could time."""
+    kernels, failures = _distinct(recipes), []
+    with ExitStack() as stack:
+        compilers = _compilers(settings, _connect(settings, recipes[0].config.arch, stack), kernels)
+        pool = ThreadPoolExecutor(compilers.count)
+        stack.callback(pool.shutdown, wait=False, cancel_futures=True)
+        futures = {pool.submit(compilers.build, recipe): recipe for recipe in kernels}
+        for done, future in enumerate(as_completed(futures), 1):
+            try:
+                future.result()
+            except KernelFailed as error:
+                recipe = futures[future]
+                failures.append({"kernel": family(recipe.spec.family).default_name(recipe), "message": str(error)})
+            settings.update(f"compiled {done} of {len(kernels)}")
+    if len(failures) == len(kernels):
+        raise KernelFailed(f"no kernel compiled. The first failure: {failures[0]['message']}")
+    return {"compiled": len(kernels) - len(failures), "failures": failures, "cache": settings.builder.cache.root}
+
+
+def forecast(settings: Settings, recipes: Sequence[Recipe], reported: int) -> dict[str, Any]:
+    """The work in a run with an empty journal on one GPU, of which `reported` cells are compared with the vendor."""
+    toolchain, kernels = settings.builder.toolchain(), _distinct(recipes)
+    sources = [family(recipe.spec.family).source(recipe) for recipe in kernels]
+    toolchain_id = None if isinstance(toolchain, str) else toolchain.id
+    missing = [source for source in sources if not settings.builder.cache.find(source.key(), toolchain_id)]
+    cores, memory = settings.jobs or len(os.sched_getaffinity(0)), free_memory()
+    shares = (source.compile_seconds / max(1, min(cores, memory // source.compile_bytes)) for source in missing)
+    compiling = max([sum(shares), *(source.compile_seconds for source in missing)])
+    racing = sum(
+        _HEAT_SECONDS + _HEAT_LAUNCHES * family(r.spec.family).seconds(r, r.problem) for r in recipes if r.problem
+    )
+    return {
+        "trials": len(recipes),
+        "kernels": len(kernels),
+        "to_compile": len(missing),
+        "compile_seconds": round(compiling),
+        "expected_seconds": math.ceil(min(max(compiling, racing) + _CLOSING_SECONDS * reported, settings.budget)),
+    }

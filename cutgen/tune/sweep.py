@@ -1,0 +1,133 @@
+"""Races configurations of one Spec on given shapes."""
+
+import itertools
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from cutgen import checking
+from cutgen.errors import Refused
+from cutgen.families import family
+from cutgen.families.base import Choices
+from cutgen.options import OPTIONS, parse_lists, show
+from cutgen.pipeline import check_destination, write_artifact
+from cutgen.results import Results
+from cutgen.spec import Recipe
+from cutgen.tune.contest import Cell, cell_of
+from cutgen.tune.record import check_folder, point_of, write_results
+from cutgen.tune.runner import kernel_of
+from cutgen.tune.setup import Settings, open_contest
+
+DEFAULT_TOP = 16
+MAX_COMBINATIONS = 20_000
+_RACING_SHARE = 0.85
+
+
+@dataclass(frozen=True)
+class Field:
+    """Each shape's candidates in the order to try them. `valid` counts those before the cut, and `pruned` by rule."""
+
+    candidates: dict[Cell, list[Recipe]]
+    valid: int
+    pruned: dict[str, int]
+    notes: list[str]
+
+    @property
+    def recipes(self) -> list[Recipe]:
+        """Every shape's first candidate, then every shape's second, so that a budget is shared."""
+        ranks = itertools.zip_longest(*self.candidates.values())
+        return [recipe for rank in ranks for recipe in rank if recipe]
+
+
+def _value(recipe: Recipe, name: str) -> Any:
+    return getattr(recipe.config if OPTIONS[name].part == "config" else recipe.launch, name, None)
+
+
+def _cut(recipes: list[Recipe], choices: Choices, top: int | None, everything: bool) -> list[Recipe]:
+    """With no `top` given, every combination that was listed gets at least its likeliest candidate, and first."""
+    if top:
+        return recipes[:top]
+    firsts: dict[tuple[Any, ...], Recipe] = {}
+    for recipe in recipes:
+        listed = (_value(recipe, name) if _value(recipe, name) in values else None for name, values in choices.items())
+        firsts.setdefault(tuple(listed), recipe)
+    return list(dict.fromkeys([*firsts.values(), *(recipes if everything else recipes[:DEFAULT_TOP])]))
+
+
+def _why_not(fixed: Mapping[str, Any], choices: Choices, name: str | None = None, value: Any = None) -> str:
+    """What `check` says of the first listed combination, or of the first with this value."""
+    options = {option: values[0] for option, values in choices.items()} | ({name: value} if name else {})
+    verdict = checking.check({**fixed, **options})
+    faults = verdict.problems or [warning for warning in verdict.warnings if warning.rule == "spills"]
+    return faults[0].message if faults else "it does not suit these shapes."
+
+
+def enter(raw: Mapping[str, object], top: int | None = None, everything: bool = False) -> Field:
+    """Any option but those of the Spec may be a list."""
+    fixed = {name: value for name, value in raw.items() if name in OPTIONS and OPTIONS[name].part == "spec"}
+    choices = parse_lists({name: value for name, value in raw.items() if name not in fixed})
+    spec = checking.check(fixed).accepted().spec
+    kind = family(spec.family)
+    shapes, batches = [shape for shape in choices.pop("shape", ()) if shape], choices.pop("batch", [None])
+    if not shapes:
+        raise Refused("a sweep needs a size to time. Give --shape MxNxK, as often as you like.", "shape")
+    if (combinations := math.prod(map(len, choices.values()))) > MAX_COMBINATIONS:
+        raise Refused(
+            f"these lists make {combinations:,} combinations, and a sweep takes {MAX_COMBINATIONS:,}. Trim them."
+        )
+    candidates, valid, pruned, used = {}, 0, Counter[str](), set()
+    for shape, batch in itertools.product(shapes, batches):
+        problem = kind.problem_of({"shape": shape, "batch": 1 if batch is None else batch}, spec)
+        if not problem or not kind.flops(problem):
+            raise Refused(f"{show(shape)} has no work to time. Give a --shape and --batch without a zero.", "shape")
+        space = kind.space(spec, problem, choices)
+        if not space.recipes:
+            raise Refused(f"no combination is valid. For the first, {_why_not(fixed, choices)}")
+        candidates[spec, problem] = _cut(space.recipes, choices, top, everything)
+        valid += len(space.recipes)
+        pruned.update(finding.rule for finding in space.pruned)
+        used |= {(name, _value(recipe, name)) for recipe in space.recipes for name in choices}
+    notes = [
+        f"{OPTIONS[name].flag} {show(value)} is in no candidate: {_why_not(fixed, choices, name, value)}"
+        for name, values in choices.items()
+        for value in values
+        if value is not None and (name, value) not in used
+    ]
+    return Field(candidates, valid, dict(pruned), notes)
+
+
+def _name(cell: Cell) -> str:
+    return re.sub(r"\W+", "-", family(cell[0].family).describe(cell[1]))
+
+
+def sweep(field: Field, settings: Settings, title: str) -> Results:
+    """Writes each shape's winner into a folder named after the shape."""
+    cells = list(field.candidates)
+    check_folder(settings.folder, tuning=False)
+    for cell in cells:
+        check_destination(settings.folder / _name(cell))
+    with open_contest(settings, field.recipes) as contest:
+        contest.heats(_in_runs(field), settings.deadline(_RACING_SHARE))
+        timed = None
+        while timed is None:
+            contest.ensure(field.candidates)
+            contest.finals(cells)
+            winners = [winner for cell in cells if (winner := contest.winner(cell))]
+            if len(winners) == len(cells) and contest.verify(winners):
+                timed = contest.compare([winner] for winner in winners)
+        for winner in winners:
+            write_artifact(contest.runner.artifact(winner), settings.folder / _name(cell_of(winner)))
+        layers = {cell: f"{cell[1]['n']}x{cell[1]['k']}" for cell in cells}
+        points = [point_of(layers[cell_of(winner)], 1, winner, timed[(winner,)]) for winner in winners]
+        left = sum(recipe not in contest.trials and contest.runner.is_eligible(recipe) for recipe in field.recipes)
+        notes = field.notes + [f"The budget left {left} candidates untried. The same command goes on."] * bool(left)
+        return write_results(title, contest, settings, points, layers, len(set(map(kernel_of, winners))), {}, notes)
+
+
+def _in_runs(field: Field) -> Sequence[Recipe]:
+    """Like `Field.recipes`, but in runs that double in length, because changing shape refills the GPU's memory."""
+    places = {recipe: (rank // 4).bit_length() for own in field.candidates.values() for rank, recipe in enumerate(own)}
+    return sorted(places, key=places.__getitem__)

@@ -1,0 +1,78 @@
+"""A tuned model, as Python sees it: each layer is one callable that dispatches on M."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cutgen.artifact import Artifact
+from cutgen.dispatch import KERNELS, Dispatch, Route
+from cutgen.errors import Refused, quoted, suggest
+from cutgen.kernel import Kernel
+from cutgen.spec import Spec
+
+
+class NoSuchLayer(Refused, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put it in quotes
+
+
+class TunedLayer:
+    """Called like a Kernel. `n` and `k` are what it was tuned for; other sizes are right, and may be slower."""
+
+    def __init__(self, name: str, route: Route, artifacts: Mapping[str, Artifact]) -> None:
+        self.name, self.n, self.k, self._route = name, route.n, route.k, route
+        self._kernels = []
+        for row in route.rows:
+            unsized = replace(artifacts[row.kernel].recipe, problem=None)
+            kernel = Kernel(replace(artifacts[row.kernel], recipe=unsized))
+            launch: dict[str, Any] = {
+                key: "auto" if value is None else value for key, value in vars(row.launch).items()
+            }
+            self._kernels.append(kernel.with_options(**launch))
+
+    @property
+    def spec(self) -> Spec:
+        return self._kernels[0].spec
+
+    def __repr__(self) -> str:
+        return f"<cutgen.TunedLayer {self.name}: {self.n}x{self.k}, {self.spec.epilogue}>"
+
+    def kernel_for(self, m: int) -> Kernel:
+        return self._kernels[self._route.index(m)]
+
+    def __call__(self, a: Any, b: Any, *, out: Any = None, stream: Any = None, **inputs: Any) -> Any:
+        """M counts every row of `a`, over its batch too."""
+        m = math.prod(getattr(a, "shape", ())[:-1])
+        return self.kernel_for(m)(a, b, out=out, stream=stream, **inputs)
+
+
+class Tuned(Mapping[str, TunedLayer]):
+    """The layers by name. `not_tuned` names the model's others, with the reasons."""
+
+    def __init__(self, table: Dispatch, artifacts: Mapping[str, Artifact]) -> None:
+        self.card, self.not_tuned = table.card, table.not_tuned
+        self._layers = {name: TunedLayer(name, route, artifacts) for name, route in table.layers.items()}
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Tuned":
+        table = Dispatch.open(Path(folder))
+        return cls(table, {name: Artifact.open(Path(folder, KERNELS, name)) for name in table.kernels})
+
+    def __getitem__(self, name: str) -> TunedLayer:
+        if name in self._layers:
+            return self._layers[name]
+        if name in self.not_tuned:
+            raise NoSuchLayer(f"{name} was not tuned: {self.not_tuned[name]}")
+        raise NoSuchLayer(f"there is no layer {quoted(name)}. {suggest(str(name), self._layers)}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __repr__(self) -> str:
+        return f"<cutgen.Tuned for {self.card}: {', '.join(self)}>"

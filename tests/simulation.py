@@ -1,0 +1,87 @@
+"""A pretend GPU, whose times are the cost model's with a fixed error for each kernel.
+
+`Lab` replaces the compilers and the GPUs inside one process. `install` goes deeper: with fake_driver.c, real kernels
+are compiled, loaded and planned in real worker processes, and only results and times are made up.
+"""
+
+import json
+import os
+import random
+import time
+from pathlib import Path
+
+from cutgen.artifact import CUBIN, PLANNER, SOURCE, Artifact, Report
+from cutgen.families import gemm
+from cutgen.render import seal
+from cutgen.tune.lab import Card
+
+VERIFICATION = {"card": "Pretend", "cases": 18, "elements": 1, "largest_error": 0.0, "cosine": 1.0}
+
+
+def true_seconds(recipe, problem):
+    error = random.Random(repr((recipe.config, recipe.launch))).uniform(1.0, 1.15)
+    return gemm.seconds(recipe, problem) * error
+
+
+class Lab:
+    """`fail(stage, recipe)` may raise. `log` has the stage, slot and recipes of each job."""
+
+    def __init__(self, gpus=1, card="Pretend", toolchain="first"):
+        self.count, self.card = gpus, Card(card, 132, "13.0")
+        self.toolchain = {"id": toolchain, "nvcc": "13.0.0", "host": "g++", "cutlass": "4.2.0"}
+        self.log, self.built = [], []
+        self.fail = lambda stage, recipe: None
+        self.seconds = true_seconds
+        self.bits = lambda recipe: "same"
+
+    def build(self, recipe):
+        self.fail("compile", recipe)
+        self.built.append(recipe)
+        files = {SOURCE: seal(repr(recipe.config)).encode(), CUBIN: b"", PLANNER: b""}
+        report = Report(0, 0, 0, recipe.config.stages, 0, True, True, [], 0.0)
+        return Artifact(Path(), "", recipe, gemm.supports(recipe), "", self.toolchain, report, files)
+
+    def run(self, slot, job, *args):
+        stage = job.__name__
+        if stage in ("warm_baselines", "ceilings"):
+            return {"bytes_per_second": 3e12, "flops_16bit": 8e14}
+        recipes, problem = [a.recipe for a in (args[0] if stage == "final" else args[:1])], args[1]
+        self.log.append((stage, slot, tuple(recipes)))
+        for recipe in recipes:
+            self.fail(stage, recipe)
+        times = [self.seconds(recipe, problem) for recipe in recipes]
+        if stage == "final":
+            moved = 2 * (problem["m"] * (problem["n"] + problem["k"]) + problem["n"] * problem["k"])
+            baselines = {"cuBLAS": times[0] * (0.95 if problem["m"] == 64 else 1.1)} if args[3] else {}
+            return {"seconds": times, "baselines": baselines, "why_no_baseline": None, "bytes": moved}
+        return {"heat": {"seconds": times[0]}, "prove": VERIFICATION}.get(stage) or {"bits": self.bits(recipes[0])}
+
+    def close(self):
+        pass
+
+
+def install():
+    """SIMULATION_LOG gets a line for each timing, which takes SIMULATION_DELAY seconds."""
+    from cutgen.gpu import bench, verify, workload
+    from cutgen.samples import Accuracy
+
+    real_capture, real_time = bench.Race.capture, bench.Race.time
+
+    def capture(self, kernel, launch=None):
+        graph = real_capture(self, kernel, launch)
+        graph.kernel = kernel
+        return graph
+
+    def timed(self, replays, rounds=bench.ROUNDS, warm_up=3):
+        real_time(self, replays, rounds, warm_up)
+        kernels = {name: replay.__self__.kernel for name, replay in replays.items()}
+        time.sleep(float(os.environ.get("SIMULATION_DELAY", 0)))
+        with Path(os.environ["SIMULATION_LOG"]).open("a") as log:
+            entrants = [repr(kernel.artifact.recipe) for kernel in kernels.values()]
+            print(json.dumps([os.getppid(), self._device.ordinal, rounds, entrants]), file=log)
+        return {name: true_seconds(kernel.artifact.recipe, self.workload.problem) for name, kernel in kernels.items()}
+
+    bench.Race.capture, bench.Race.time, bench.WEIGHT_BYTES = capture, timed, 0
+    workload.Workload.check = lambda *_: Accuracy(1, 0.0, 1.0)
+    workload.Workload.check_all_written = lambda _: None
+    verify.verify_cases = lambda *_: []

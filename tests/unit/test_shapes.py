@@ -1,0 +1,98 @@
+"""Plans from lists of shapes."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.configs import LLAMA, write_model
+
+
+@pytest.fixture
+def read(cli):
+    def run(content, *flags):
+        Path("shapes.txt").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return cli("plan", "shapes.txt", *flags, "--json")[1]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "name,n,k\nqkv,6144,4096\nhead,128256,768\n",
+        "\ufeffLayer;K;N\r\nqkv;4.096;6.144\r\n;;\r\nhead;768;128.256\r\n",
+        'sep=,\nMy shapes\n\n"Name","N (out)","K (in)",Remark\n'
+        'qkv,"6,144",4096.0,"a, b"\nhead,"128,256",768,\nTotal,134400,4864,\n',
+        "name\tout_features\tin_features\nqkv\t6 144\t4096\nhead\t1.28256E+05\t768\n".encode("utf-16"),
+        "# r\xe9sum\xe9\nname, shape\nqkv, 6144x4096\nhead, 128256 X 768\n".encode("cp1252"),
+        "| name | N | K |\n|---|---:|---:|\n| qkv | 6144 | 4096 |\n| head | 128256 | 768 |\n",
+        ",name,n,k\n0,qkv,6144,4096\n1,head,128256,768\n",
+        "```csv\nname,n,k\nqkv,6144,4096\nhead,128256,768\n```\n",
+        "qkv  6144 4096\nhead 128256 768\n",
+        '[{"name": "qkv", "N": 6144, "K": "4096"}, {"name": "head", "shape": [128256, 768]}]',
+        '{"shapes": [["qkv", 6144, 4096], ["head", "128256x768"]]}',
+        '{"qkv": [6144, 4096], "head": "128256x768"}',
+        '{"name": "qkv", "n": 6144, "k": 4096}\n{"name": "head", "n": 128256, "k": 768}\n',
+    ],
+)
+def test_one_list_as_people_save_it(read, content):
+    found = read(content)
+    assert [(layer["name"], layer["n"], layer["k"]) for layer in found.get("layers", ())] == [
+        ("qkv", 6144, 4096),
+        ("head", 128256, 768),
+    ], found
+
+
+def test_rows_that_differ_in_m_are_one_layer_and_repeats_add_up(read):
+    layers = read("16,64,32\n1,64,32\n16,64,32\n8,128,32\n")["layers"]
+    assert [(layer["name"], layer["m"], layer["count"]) for layer in layers] == [
+        ("64x32", [1, 16], 2),
+        ("128x32", [8], 1),
+    ]
+
+
+def test_kernel_options_are_columns(read):
+    found = read("n,k,dtype,bias,activation,owner\n64,32,half,TRUE,GELU,me\n64,32,,no,,\n64,32,int8,,,\n")
+    assert [(layer["name"], layer["dtype"], layer["epilogue"], layer["covered"]) for layer in found["layers"]] == [
+        ("64x32", "fp16", "gelu(acc + bias)", True),
+        ("64x32_2", "bf16", "acc", True),
+        ("64x32_3", "int8", "acc", False),
+    ]
+    assert found["notes"] == ["These columns are ignored: owner."]
+
+
+@pytest.mark.parametrize(
+    "more", [{}, {"model_type": "gpt_oss", "num_local_experts": 4}, {"quantization_config": {"quant_method": "fp8"}}]
+)
+def test_a_plan_reads_back(cli, read, more):
+    planned = cli("plan", write_model(LLAMA | more), "--json")[1]
+    assert read(json.dumps(planned))["layers"] == planned["layers"]
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        ("", "lists no shapes"),
+        ("n,k\n64,\n", "in line 2, there is no K"),
+        ("n,k\n64,32\n64,-8\n", "in line 3, K is '-8'"),
+        ("n,k\n64,4.5\n", "whole number"),
+        ("n;k\n32.000;64\n", "may mean 32 or 32000"),
+        ("n,k\n1.28E+05,64\n", "may have rounded"),
+        ("n,k\n6,144,4,096\n", "more cells than the header"),
+        ("n,k,N\n1,2,3\n", "two columns for n"),
+        ("rows,cols\n64,32\n", "neither a shape nor a header"),
+        ("n,k,batch\n64,32,4\n", "no batch"),
+        ("n,k,activation\n63,32,swiglu\n", "must be even"),
+        ("n,k,epilogue\n64,32,gleu(acc)\n", "gelu"),
+        ('[{"n": 64, "k": true}]', "in entry 1, K is True"),
+        ("[[64, 32],", "not valid JSON"),
+        (b"PK\3\4\0\0", "as CSV first"),
+    ],
+)
+def test_refusals(read, content, complaint):
+    assert complaint in read(content)["error"]
+
+
+def test_tp_is_refused(read):
+    assert "--tp applies to a model" in read("64,32", "--tp", "2")["error"]

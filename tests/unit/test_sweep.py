@@ -1,0 +1,264 @@
+"""Sweeps on a simulated GPU."""
+
+import sqlite3
+import threading
+import time
+from collections import Counter
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+import cutgen
+from cutgen.errors import CompileFailed, KernelFailed, KernelHung, Refused, WrongResult
+from cutgen.families import gemm
+from cutgen.options import parse_lists
+from cutgen.spec import Problem
+from cutgen.tune import sweep
+from cutgen.tune.journal import Journal
+from cutgen.tune.lab import Card, Gpu, of_one_model
+from tests.simulation import true_seconds
+
+SHAPE = "256x4096x4096"
+RUN = ("sweep", "--shape", SHAPE, "-o", "out")
+
+
+def candidates(**options):
+    return sweep.enter({"shape": SHAPE, **options}).recipes
+
+
+def fastest(recipes):
+    return min(recipes, key=lambda recipe: true_seconds(recipe, recipe.problem))
+
+
+def stages(lab):
+    return Counter(stage for stage, _, _ in lab.log)
+
+
+@pytest.mark.parametrize(
+    ("name", "written", "values"),
+    [
+        ("tile", "128,256,64", [(128, 256, 64)]),
+        ("tile", [128, 256, 64], [(128, 256, 64)]),
+        ("tile", "128x256x64, 64 x 64 x 64", [(128, 256, 64), (64, 64, 64)]),
+        ("tile", ("128,256,64", "64x64x64 128x256x64"), [(128, 256, 64), (64, 64, 64)]),
+        ("tile", [[128, 256, 64], "64x64x64"], [(128, 256, 64), (64, 64, 64)]),
+        ("cluster", "2,1", [(2, 1)]),
+        ("cluster", "2x1;1x2", [(2, 1), (1, 2)]),
+        ("stages", "3-5,auto", [3, 4, 5, None]),
+        ("swap", "on,off", [True, False]),
+    ],
+)
+def test_lists(name, written, values):
+    assert parse_lists({name: written}) == {name: values}
+
+
+@pytest.mark.parametrize("written", ["5-3", "3,x", ",", "", [], "0-2"])
+def test_bad_lists(written):
+    with pytest.raises(Refused, match="--stages cannot be"):
+        parse_lists({"stages": written})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"activation": "swiglu"}, {"layout": "rrr"}, {"dtype": "tf32"}, {"dtype": "fp16", "accumulate": "fp16"}],
+)
+@pytest.mark.parametrize("m", [1, 200, 3000])
+def test_the_space_holds_only_what_check_accepts(options, m):
+    space = gemm.space(gemm.make_spec(options), Problem.gemm(m, 4096, 4096), {})
+    assert len(set(space.recipes)) == len(space.recipes) > 3
+    for recipe in space.recipes[::17]:
+        chosen = gemm.options_of(recipe)
+        verdict = cutgen.check(**chosen | {"input": None})
+        assert (verdict.recipe, verdict.spills) == (recipe, False)
+
+
+def test_batch_invariant_candidates_never_split_k():
+    spec = gemm.make_spec({"batch_invariant": True})
+    recipes = gemm.space(spec, Problem.gemm(16, 1024, 8192), {}).recipes
+    assert {recipe.launch.split_k for recipe in recipes} == {None}
+    assert "stream-k" not in {recipe.config.schedule for recipe in recipes}
+
+
+def test_every_listed_combination_is_raced():
+    tiles = [(128, n, 64) for n in range(64, 257, 32)]
+    found = candidates(tile=tiles, swizzle="1,2,4", mainloop="cute", swap="off")
+    assert {(r.config.tile, r.launch.swizzle) for r in found} == {(tile, n) for tile in tiles for n in (1, 2, 4)}
+
+
+def test_dry_run_counts_and_writes_nothing(cli):
+    status, found = cli(*RUN, "--exhaustive", "--dry-run", "--json")
+    assert status == 0
+    assert found["trials"] == found["valid"] > found["kernels"] >= 300
+    assert found["pruned"]["spills"] > 0
+    assert found["expected_seconds"] > cli(*RUN, "--top", "2", "--dry-run", "--json")[1]["expected_seconds"]
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--tile", "128x256x64", "--stages", "7,8"], "at most 4 stages fit"),
+        (["--warp-tile", "64x64x32,32x32x32"], "no warp tile"),
+        (["--shape", "0x64x64"], "no work"),
+        (["--budget", "soon"], "such as 90s"),
+        (["--budget", "0s"], "such as 90s"),
+        (["--top", "3", "--exhaustive"], "one of them"),
+        (["--stages", "2-32", "--split-k", "1-128", "--swizzle", "1,2,4,8", "--raster", "m,n"], "Trim them"),
+        (["--gpus", "x"], "whole numbers"),
+    ],
+)
+def test_refusals(cli, flags, complaint):
+    status, text = cli(*RUN, "--dry-run", *flags)
+    assert status == 2
+    assert complaint in text
+
+
+def test_a_listed_value_that_never_works_is_named(cli):
+    _, found = cli(*RUN, "--tile", "128x256x64", "--stages", "4,7", "--dry-run", "--json")
+    assert [note[:29] for note in found["notes"]] == ["--stages 7 is in no candidate"]
+
+
+def test_lists_in_cutgen_toml(cli):
+    Path("cutgen.toml").write_text(
+        '[defaults]\nmainloop = "cute"\n[sweeps.up]\nshape = ["4096x4096x4096", "2048x4096x4096"]\n'
+        'tile = ["128x256x64", "128x128x64"]\nstages = [3, 4]\n'
+        'cluster = "2x1"\nschedule = "cooperative"\nraster = "m"\n'
+    )
+    _, found = cli("sweep", "--dry-run", "--json")
+    assert (found["name"], found["trials"], found["kernels"]) == ("up", 8, 4)
+    assert cli("sweep", "up", "--stages", "4", "--dry-run", "--json")[1]["kernels"] == 2
+    assert "Did you mean up?" in cli("sweep", "upp")[1]
+
+
+def test_the_fastest_wins_and_is_verified_and_timed_again(cli, lab):
+    status, result = cli(*RUN, "--json")
+    assert status == 0, result
+    best = fastest(candidates())
+    assert cutgen.load("out/" + SHAPE).artifact.recipe == best
+    assert [stage for stage, _, recipes in lab.log if best in recipes][-2:] == ["prove", "final"]
+    assert (result["trials"], result["points"][0]["seconds"]) == (16, true_seconds(best, best.problem))
+
+
+def test_a_lucky_heat_does_not_win(cli, lab):
+    best = fastest(candidates())
+    lucky = max(candidates(), key=lambda recipe: true_seconds(recipe, recipe.problem))
+    lab.seconds = lambda recipe, problem: (
+        true_seconds(best, problem) * 0.99
+        if (recipe, lab.log[-1][0]) == (lucky, "heat")
+        else true_seconds(recipe, problem)
+    )
+    assert cli(*RUN)[0] == 0
+    assert cutgen.load("out/" + SHAPE).artifact.recipe == best
+
+
+def test_launch_choices_share_a_kernel(cli, lab):
+    fixed = ["--mainloop", "cute", "--tile", "128x128x64", "--cluster", "2x1", "--schedule", "pingpong"]
+    assert cli(*RUN, *fixed, "--raster", "m,n", "--swizzle", "1,2,4,8", "--pdl", "on,off")[0] == 0
+    assert (len(lab.built), stages(lab)["heat"]) == (1, 16)
+
+
+@pytest.mark.parametrize(
+    ("stage", "error"),
+    [("compile", CompileFailed), ("heat", KernelHung), ("final", KernelFailed), ("prove", WrongResult)],
+)
+def test_a_failure_costs_one_trial(cli, lab, stage, error):
+    best = fastest(candidates())
+
+    def fail(now, recipe):
+        if (now, recipe.config) == (stage, best.config):
+            raise error("planted")
+
+    lab.fail = fail
+    for _ in range(2):  # and the journal remembers it
+        status, result = cli(*RUN, "--json")
+        assert status == 0, result
+        assert [(heat["failure"], heat["message"]) for heat in result["failures"]] == [(error.__name__, "planted")]
+        others = [recipe for recipe in candidates() if recipe.config != best.config]
+        assert cutgen.load("out/" + SHAPE).artifact.recipe == fastest(others)
+        lab.fail = lambda *_: None
+
+
+def test_no_winner_if_nothing_verifies(cli, lab):
+    def fail(stage, recipe):
+        if stage == "prove":
+            raise WrongResult("planted")
+
+    lab.fail = fail
+    status, text = cli(*RUN)
+    assert (status, "no kernel worked at 256x4096x4096" in text, "planted" in text) == (1, True, True)
+    assert not Path("out", SHAPE).exists()
+
+
+def test_an_interrupted_run_resumes_and_repeats_nothing(cli, lab):
+    def interrupt(stage, recipe):
+        if len(lab.log) == 7:
+            lab.fail = lambda *_: None
+            lab.log.pop()
+            raise KeyboardInterrupt
+
+    lab.fail = lambda stage, recipe: stage == "compile" or interrupt(stage, recipe)
+    assert cli(*RUN)[0] == 130
+    assert cli(*RUN)[0] == 0
+    assert len(set(lab.log)) == len(lab.log) > 16
+    before = len(lab.log)
+    assert cli(*RUN)[0] == 0
+    assert len(lab.log) == before
+
+
+@pytest.mark.parametrize("change", ["card", "driver", "toolchain"])
+def test_other_settings_are_never_mixed_in(cli, lab, change):
+    cli(*RUN)
+    if change == "toolchain":
+        lab.toolchain = lab.toolchain | {"id": "second"}
+    else:
+        lab.card = Card("Other", 132, "13.0") if change == "card" else Card("Pretend", 132, "13.1")
+    lab.seconds = lambda recipe, problem: 2 * true_seconds(recipe, problem)
+    best = fastest(candidates())
+    assert cli(*RUN, "--json")[1]["points"][0]["seconds"] == 2 * true_seconds(best, best.problem)
+    assert stages(lab)["heat"] == 32
+
+
+def test_a_spent_budget_still_gives_a_verified_winner_and_the_next_run_goes_on(cli, lab):
+    status, result = cli(*RUN, "--budget", "0.000001s", "--top", "9", "--json")
+    assert (status, stages(lab)["heat"], stages(lab)["prove"]) == (0, 1, 1)
+    assert "left 8 candidates untried" in result["summary"][-1]
+    cli(*RUN, "--budget", "1h", "--top", "9")
+    assert stages(lab)["heat"] == 9
+
+
+def test_timing_overlaps_compiling_and_gpus_work_side_by_side(cli, lab):
+    lab.count, last = 2, candidates()[-1].config
+    together, met = threading.Barrier(2), threading.Event()
+
+    def rendezvous(stage, recipe):
+        if stage == "compile" and recipe.config == last:
+            assert met.wait(20)
+        if stage == "heat" and not met.is_set():
+            together.wait(20)
+            met.set()
+            time.sleep(0.01)
+
+    lab.fail = rendezvous
+    assert cli(*RUN)[0] == 0
+    assert {slot for _, slot, _ in lab.log} == {0, 1}
+
+
+def test_only_one_model_of_card_is_used():
+    cards, notices = [Card(name, 132, "13.0") for name in ("H100", "H200", "H200")], []
+    chosen = of_one_model([Gpu(index, str(index), card) for index, card in enumerate(cards)], notices.append)
+    assert ([gpu.ordinal for gpu in chosen], notices[0][:4]) == ([1, 2], "H100")
+
+
+def test_a_folder_in_use_or_not_ours_is_refused(cli, lab):
+    Path("out").mkdir()
+    with Journal(Path("out/journal.sqlite"), {}):
+        assert "another run is using" in cli(*RUN)[1]
+    with closing(sqlite3.connect("out/journal.sqlite")) as database:
+        database.execute("PRAGMA user_version = 2")
+    assert "newer cutgen" in cli(*RUN)[1]
+    Path("out/journal.sqlite").write_text("not a database, but long enough to have a header")
+    assert "is damaged" in cli(*RUN)[1]
+    Path("out/results.json").write_text('{"mine": 1}')
+    assert "left alone" in cli(*RUN)[1]
+    assert (Path("out/results.json").read_text(), lab.log) == ('{"mine": 1}', [])

@@ -1,0 +1,201 @@
+"""Whole-model tuning on a simulated GPU."""
+
+import itertools
+import json
+import math
+import random
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import cutgen
+from cutgen import models
+from cutgen.dispatch import Dispatch
+from cutgen.errors import WrongResult
+from cutgen.families import gemm
+from cutgen.spec import Problem
+from cutgen.tune import grid, select
+from tests.configs import LLAMA, write_model
+from tests.simulation import true_seconds
+
+RUN = ("tune", "model", "--m", "1,16,64,256,1024", "--top", "8", "-o", "out", "--json")
+
+
+@pytest.fixture
+def tune(cli, lab):
+    write_model(LLAMA)
+
+    def run(*flags):
+        status, result = cli(*RUN, *flags)
+        assert status == 0, result
+        return result
+
+    return run
+
+
+def seconds_at(layer, m):
+    return true_seconds(layer.kernel_for(m).artifact.recipe, Problem.gemm(m, layer.n, layer.k))
+
+
+def test_every_m_gets_a_verified_kernel_near_the_best(tune, lab):
+    result = tune()
+    tuned = cutgen.load("out")
+    assert list(tuned) == ["qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"]
+    assert len(result["points"]) == 25
+    proved = {(r.spec, r.config, r.launch) for stage, _, (r, *_) in lab.log if stage == "prove"}
+    for layer in tuned.values():
+        assert layer.spec.constant_b
+        for m in (0, 1, 3, 27, 100, 420, 900, 10**6):
+            kernel = layer.kernel_for(m)
+            assert (kernel.spec, kernel.config, kernel.launch) in proved
+        for m in (3, 27, 100, 420, 900):
+            problem = Problem.gemm(m, layer.n, layer.k)
+            best = min(true_seconds(recipe, problem) for recipe in gemm.space(layer.spec, problem, {}).recipes)
+            assert seconds_at(layer, m) < 1.25 * best
+    assert {path.name for path in Path("out/kernels").iterdir()} == Dispatch.open(Path("out")).kernels
+    assert "qkv_proj: keep cuBLAS at M = 64." in result["summary"]
+
+
+def test_crossovers_lie_between_neighbouring_measured_steps(tune, lab):
+    tune()
+    timed = {r.problem for _, _, recipes in lab.log for r in recipes}
+    for route in Dispatch.open(Path("out")).layers.values():
+        assert len(route.rows) > 2
+        for row in route.rows[1:]:
+            below, above = row.first_m - 1, next(grid.steps_between(row.first_m - 1, 10**6))
+            assert {Problem.gemm(m, route.n, route.k) for m in (below, above)} <= timed
+
+
+def test_a_call_goes_to_the_kernel_for_its_rows(tune, monkeypatch):
+    tune()
+    layer = cutgen.load("out")["o_proj"]
+    monkeypatch.setattr(cutgen.Kernel, "__call__", lambda self, a, b, **given: (self, given["residual"]))
+    assert layer(SimpleNamespace(shape=(4, 200, 64)), None, residual=7) == (layer.kernel_for(800), 7)
+    assert layer.kernel_for(800) is not layer.kernel_for(4)
+    with pytest.raises(KeyError, match="Did you mean o_proj"):
+        cutgen.load("out")["oproj"]
+
+
+def test_fewer_kernels_reuse_the_journal_and_replace_the_old_ones(tune, lab):
+    exact = tune("--tolerance", "0%")["kernels"]
+    heats = sum(stage == "heat" for stage, _, _ in lab.log)
+    loose = tune("--tolerance", "10%")
+    assert sum(stage == "heat" for stage, _, _ in lab.log) < 1.1 * heats
+    assert all(point["seconds"] <= 1.1 * point["fastest_seconds"] for point in loose["points"])
+    assert exact > loose["kernels"] > 4
+    for limit in (4, 3):
+        few = tune("--max-kernels", limit)
+        assert few["kernels"] == len(list(Path("out/kernels").iterdir())) == limit
+        assert any(line.startswith("Keeping fewer kernels costs") for line in few["summary"])
+        assert len(cutgen.load("out")) == 5
+
+
+def test_a_second_run_repeats_nothing(tune, lab):
+    tune()
+    table, done = Path("out/dispatch.json").read_text(), len(lab.log)
+    tune()
+    assert (Path("out/dispatch.json").read_text(), len(lab.log)) == (table, done)
+
+
+def test_a_kernel_that_fails_verification_is_replaced(tune, lab):
+    tune("-o", "first")
+    bad = cutgen.load("first")["down_proj"].kernel_for(16).config
+
+    def fail(stage, recipe):
+        if (stage, recipe.config) == ("prove", bad):
+            raise WrongResult("planted")
+
+    lab.fail = fail
+    assert tune()["failures"]
+    assert bad not in {layer.kernel_for(m).config for layer in cutgen.load("out").values() for m in range(1, 1100)}
+
+
+def test_batch_invariance_is_kept_checked_and_priced(tune, lab):
+    tune("--batch-invariant", "-o", "first")
+    odd = cutgen.load("first")["down_proj"].kernel_for(1).config
+    lab.bits = lambda recipe: "other" if recipe.config == odd else "same"
+    result = tune("--batch-invariant")
+    kernels = [cutgen.load("out")["down_proj"].kernel_for(m) for m in (1, 16, 64, 999)]
+    assert all(k.spec.batch_invariant and k.launch.split_k in (None, 1) and k.config != odd for k in kernels)
+    assert any(point["seconds"] > 1.02 * point["unconstrained_seconds"] for point in result["points"])
+    assert any(line.startswith("Batch invariance costs") for line in result["summary"])
+
+
+def test_a_spent_budget_still_covers_every_layer(tune, lab):
+    result = tune("--budget", "0.000001s")
+    assert (result["trials"], len(cutgen.load("out"))) == (25, 5)
+
+
+def test_the_budget_goes_where_the_model_spends_its_time(cli):
+    Path("two.csv").write_text("name,n,k,count\nrare,4096,2048,1\ncommon,2048,4096,40\n")
+    order = grid.by_promise(grid.lay_out(models.plan("two.csv").layers, (), 16, False, {}))
+    assert {recipe.problem["n"] for recipe in order[: 2 * 4 * len(grid.ANCHORS)]} == {2048, 4096}
+    assert {recipe.problem["n"] for recipe in order[2 * 4 * len(grid.ANCHORS) :][:100]} == {2048}
+
+
+def test_quantised_layers_are_left_out_until_dtype_overrides_them(cli, lab):
+    write_model(LLAMA | {"quantization_config": {"quant_method": "fp8"}})
+    assert list(cli(*RUN)[1]["not_tuned"]) == ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
+    with pytest.raises(cutgen.Refused, match="qkv_proj was not tuned: there are no kernels for e4m3"):
+        cutgen.load("out")["qkv_proj"]
+    assert cli(*RUN, "--dtype", "fp16", "--layer", "o_proj")[1]["not_tuned"] == {}
+    assert [layer.spec.dtype for layer in cutgen.load("out").values()] == ["fp16"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "complaint"),
+    [
+        (["--max-kernels", "2"], "Give 3 or more"),
+        (["--tolerance", "2"], "such as 2%"),
+        (["--tolerance", "nan%"], "such as 2%"),
+        (["--m", "0"], "whole numbers from 1"),
+        (["--layer", "qkv"], "Choose from qkv_proj"),
+        (["--dtype", "int8"], "no layer of model can be tuned"),
+        (["--mainloop", "builder"], "cannot gate"),
+    ],
+)
+def test_refusals(cli, lab, flags, complaint):
+    write_model(LLAMA)
+    status, result = cli(*RUN, *flags)
+    assert (status, lab.log) == (2, [])
+    assert complaint in result["error"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda table: table.update(format=2), "newer cutgen"),
+        (lambda table: table["layers"]["o_proj"]["rows"].pop(0), "must start at M = 1"),
+        (lambda table: table["layers"]["o_proj"]["rows"][0].update(kernel="../x"), "cannot be named"),
+        (lambda table: table["layers"]["o_proj"]["rows"][0].update(kernel="gone"), "not a built kernel"),
+        (lambda table: table["layers"]["o_proj"]["rows"][0]["launch"].update(split_k=99), "cannot run with"),
+    ],
+)
+def test_a_damaged_table_is_refused(tune, damage, complaint):
+    tune("--layer", "o_proj")
+    table = json.loads(Path("out/dispatch.json").read_text())
+    damage(table)
+    Path("out/dispatch.json").write_text(json.dumps(table))
+    with pytest.raises(cutgen.Refused, match=complaint):
+        cutgen.load("out")
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_selection_equals_brute_force(seed):
+    rng, kernels = random.Random(seed), range(7)
+    costs = [{kernel: rng.uniform(1, 1.2) for kernel in kernels} | {rng.choice(kernels): 1.0} for _ in range(12)]
+    weights = [rng.random() for _ in costs]
+    subsets = [set(subset) for size in kernels for subset in itertools.combinations(kernels, size + 1)]
+
+    def served(subset):
+        return [min(cell[kernel] for kernel in subset) for cell in costs]
+
+    def loss(subset):
+        return sum(weight * math.log(cost) for weight, cost in zip(weights, served(subset), strict=True))
+
+    chosen = select.within(costs, weights, 0.05)
+    assert max(served(chosen)) <= 1.05
+    assert len(chosen) == min(len(subset) for subset in subsets if max(served(subset)) <= 1.05)
+    best = min(loss(subset) for subset in subsets if len(subset) <= 2)
+    assert loss(select.at_most(costs, weights, 2)) == pytest.approx(best, rel=1e-3)
