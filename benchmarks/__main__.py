@@ -12,28 +12,26 @@ import click
 import cutgen
 from benchmarks.builds import time_builds
 from benchmarks.race import Result, race
-from benchmarks.suite import SETS, Set, Shape, candidates
+from benchmarks.suite import SETS, SWEPT, SWEPT_UP_TO_M, Set, Shape, candidates
 from benchmarks.tables import header, row
 from cutgen.artifact import Artifact
+from cutgen.families import gemm
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 from cutgen.options import show
 from cutgen.pipeline import Builder
+from cutgen.report.analysis import describe
 from cutgen.spec import Problem, Recipe
-
-
-def _label(recipe: Recipe) -> str:
-    config, launch = recipe.config, recipe.launch
-    if config.swap:
-        return f"{show(config.tile)} swapped, split {launch.split_k or 'auto'}"
-    order = f", raster {launch.raster}, swizzle {launch.swizzle}" * bool(launch.raster)
-    return f"{show(config.tile)} {config.schedule} {show(config.cluster)}{order}"
+from cutgen.tune.record import speed_options
 
 
 def _recipes(chosen: Set, shape: Shape) -> list[Recipe]:
     common: dict[str, Any] = {"mainloop": chosen.mainloop, "shape": shape, **chosen.options}
     verdicts = (cutgen.check(**common | options) for options in candidates(chosen, shape))
-    return [verdict.recipe for verdict in verdicts if verdict.recipe and not verdict.spills]
+    found = [verdict.recipe for verdict in verdicts if verdict.recipe and not verdict.spills]
+    if chosen.mainloop == "cute" and shape[0] <= SWEPT_UP_TO_M:
+        found += gemm.space(found[0].spec, Problem.gemm(*shape), {"mainloop": ["cute"]}).recipes[:SWEPT]
+    return list(dict.fromkeys(found))
 
 
 def _build(entries: dict[tuple[str, Shape], list[Recipe]]) -> dict[tuple[str, Shape], list[Artifact]]:
@@ -45,7 +43,10 @@ def _build(entries: dict[tuple[str, Shape], list[Recipe]]) -> dict[tuple[str, Sh
             raise outcome
         built[distinct[index].spec, distinct[index].config] = outcome.artifact
     return {
-        key: [replace(built[recipe.spec, recipe.config], recipe=recipe, name=_label(recipe)) for recipe in group]
+        key: [
+            replace(built[recipe.spec, recipe.config], recipe=recipe, name=describe(speed_options(recipe)))
+            for recipe in group
+        ]
         for key, group in entries.items()
     }
 

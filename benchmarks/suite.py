@@ -13,6 +13,9 @@ CUBES = ((4096, 4096, 4096), (8192, 8192, 8192))
 GELU = ((4096, 3072, 768), (16384, 4096, 1024))
 VOCABULARY = (1024, 50257, 768)
 
+# At small M, where the winner varies most, a sweep's first candidates join those listed here.
+SWEPT, SWEPT_UP_TO_M = 16, 256
+
 
 def _rows(counts: Sequence[int], weights: Sequence[tuple[int, int]]) -> list[Shape]:
     return [(m, n, k) for m in counts for n, k in weights]
@@ -67,7 +70,10 @@ def candidates(chosen: Set, shape: Shape) -> list[Options]:
     fused = "bias" in chosen.options
     if chosen.mainloop == "builder":
         wide = _tiled("128x256x64 cooperative 2x1", "256x128x64 cooperative 1x2")
-        return _orders(_tiled("128x192x64 pingpong 2x1", "128x128x64 pingpong 2x1") if fused else wide)
+        if not fused:
+            return _orders(wide)
+        clusters = ("2x1", "1x2", "1x1")
+        return _orders(_tiled(*(f"128x{width}x64 pingpong {cluster}" for width in (192, 128) for cluster in clusters)))
     splits = [split for split in (1, 2, 3, 4, 5, 6, 8) if split <= 2 or n // 64 * split <= 200]
     if m <= 16:
         tokens = max(m, 8)

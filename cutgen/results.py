@@ -62,7 +62,10 @@ class Heat:
 
 @dataclass(frozen=True)
 class Results:
-    """`ceilings` has the card's bytes_per_second and flops_16bit. `seconds` is the last run's wall time."""
+    """`ceilings` has the card's bytes_per_second and flops_16bit. `seconds` is the last run's wall time.
+
+    `layers` has the options that give each layer's Spec.
+    """
 
     title: str
     card: str
@@ -71,6 +74,7 @@ class Results:
     ceilings: dict[str, float]
     seconds: float
     kernels: int
+    layers: dict[str, dict[str, Any]]
     points: list[Point]
     trials: list[Heat]
     not_tuned: dict[str, str] = field(default_factory=dict)

@@ -49,6 +49,8 @@ CUTE = {
     "decode_swiglu": "--swap on --activation swiglu --tile 64x16x128 --batch-invariant",
     "decode_interleaved": "--swap on --activation swiglu --bias --interleaved --layout rrr --tile 192x32x64",
     "decode_crc": "--swap on --layout crc --dtype fp16 --tile 256x64x64 --out-dtype fp32 --epilogue 'acc + residual'",
+    "wide_residual": "--swap on --tile 128x168x64 --epilogue 'acc + residual' --constant-b",
+    "wide_every_input": f"--swap on --tile 256x104x64 {EVERY_INPUT}",
     "decode_tf32": "--swap on --dtype tf32 --tile 128x256x32 --bias",
 }
 

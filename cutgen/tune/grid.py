@@ -15,9 +15,9 @@ from cutgen.tune.runner import kernel_of
 ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 # A tiled kernel's time rises in steps, so between anchors M is sampled at the top of each: (up to M, step).
-_STEPS = ((32, 8), (128, 16), (256, 32), (1024, 64), (2048, 128), (4096, 256), (8192, 512))
+_STEPS = ((64, 8), (256, 16), (512, 32), (1024, 64), (2048, 128), (4096, 256), (8192, 512))
 _WORTH_A_STOP = 1.02  # the gain that the cost model must expect from tuning an M between anchors
-_NEW_KERNELS_AT_A_STOP = 2
+_DEPTH_PER_NEW_KERNEL = 6  # between anchors, few candidates may bring a kernel of their own
 _RUN = 4  # candidates tried together, because changing shape refills the GPU's memory
 
 
@@ -87,7 +87,7 @@ def lay_out(
         kernel_of(recipe)
         for space, marked in zip(spaces, own_anchors, strict=True)
         for m, recipes in space.items()
-        for recipe in recipes[: depth if m in marked else min(depth, _NEW_KERNELS_AT_A_STOP)]
+        for recipe in recipes[: depth if m in marked else max(depth // _DEPTH_PER_NEW_KERNEL, 1)]
     }
     # At any one M, a layer's time goes with its weights.
     total = sum(layer.count * layer.n * layer.k for layer in layers)
@@ -99,11 +99,11 @@ def lay_out(
             reach = max(math.log2(m / below), 1.0) if m in marked else math.log2(m / below)
             weight = min(reach, 1.0) * layer.count * layer.n * layer.k / total
             shared = [recipe for recipe in recipes if kernel_of(recipe) in compiled]
-            candidates = recipes[:depth] if m in marked else shared[: max(depth // 2, 1)]
+            candidates = recipes[:depth] if m in marked else shared[: max(depth * 3 // 4, 1)]
             stops.append(Stop(cell_of(recipes[0]), m in marked, weight, candidates))
             if batch_invariant and m in marked:
                 free = family(spec.family).space(replace(spec, batch_invariant=False), stops[-1].cell[1], choices)
-                rivals[stops[-1].cell] = [r for r in free.recipes[: max(depth // 2, 1)] if (r.launch.split_k or 1) > 1]
+                rivals[stops[-1].cell] = [r for r in free.recipes[:depth] if (r.launch.split_k or 1) > 1]
             below = m
         courses.append(Course(layer, spec, stops, rivals))
     return courses

@@ -29,7 +29,7 @@ DEFAULT_TOLERANCE = 0.01
 
 # The shares of the budget by which each stage stops. The rest is for verifying and for the comparison.
 _HEATS_SHARE, _NEIGHBOURS_SHARE, _FINALS_SHARE, _CROSSOVERS_SHARE = 0.5, 0.58, 0.66, 0.85
-_SECONDS_PER_DEPTH = DEFAULT_BUDGET / 16
+_SECONDS_PER_DEPTH = DEFAULT_BUDGET / 8
 _HOPELESS = 1.4  # by the cost model, against a cell's winner
 _GUESS_PENALTY = 1.03
 _NOT_WORTH_A_ROW = 1.005

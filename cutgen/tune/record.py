@@ -4,11 +4,12 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
 from cutgen import dispatch, results
 from cutgen.errors import Refused
 from cutgen.families import family
-from cutgen.options import show
+from cutgen.options import OPTIONS, show
 from cutgen.results import Heat, Point, Results
 from cutgen.spec import Recipe
 from cutgen.tune.contest import Cell, Contest, cell_of
@@ -34,6 +35,12 @@ def check_folder(folder: Path, tuning: bool) -> None:
 def speed_options(recipe: Recipe) -> dict[str, str]:
     choices = asdict(recipe.config) | asdict(recipe.launch)
     return {name: "auto" if value is None else show(value) for name, value in choices.items()}
+
+
+def _spec_options(recipe: Recipe) -> dict[str, Any]:
+    options = family(recipe.spec.family).options_of(recipe)
+    inputs = [str(item) for item in recipe.spec.inputs]
+    return {name: value for name, value in options.items() if OPTIONS[name].part == "spec"} | {"input": inputs}
 
 
 def point_of(layer: str, count: int, recipe: Recipe, timed: Result) -> Point:
@@ -78,6 +85,7 @@ def write_results(
             m, n, k, batch = (trial.problem[size] for size in ("m", "n", "k", "batch"))
             layer, options = layers.get(cell_of(recipe), ""), speed_options(recipe)
             heats.append(Heat(layer, m, n, k, batch, options, trial.seconds, trial.failure, trial.message))
+    examples = {cell_of(recipe): recipe for recipe in contest.trials}.values()
     card, ceilings = contest.runner.gpus.card, contest.ceilings()
     found = Results(
         title=title,
@@ -87,6 +95,7 @@ def write_results(
         ceilings={} if "failure" in ceilings else ceilings,
         seconds=round(time.monotonic() - settings.started, 1),
         kernels=kernels,
+        layers={layers[cell_of(recipe)]: _spec_options(recipe) for recipe in examples if cell_of(recipe) in layers},
         points=list(points),
         trials=heats,
         not_tuned=dict(not_tuned),

@@ -2,10 +2,13 @@
 
 import heapq
 import math
+import os
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -24,6 +27,12 @@ Kernel = tuple[Spec, Config]
 
 def kernel_of(recipe: Recipe) -> Kernel:
     return recipe.spec, recipe.config
+
+
+def _yield_to_timing() -> None:
+    """Lowers the priority that this thread's compilers inherit. A stalled GPU worker would leave gaps in its times."""
+    with suppress(OSError):
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 10)
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,8 @@ class Runner:
         self.not_compiled: dict[Kernel, str] = {}
         self._keys: dict[Kernel, str] = {}
         self._builds: dict[Kernel, Future[Artifact]] = {}
-        self.compiling, self.running = ThreadPoolExecutor(compilers.count), ThreadPoolExecutor(gpus.count)
+        self.compiling = ThreadPoolExecutor(compilers.count, initializer=_yield_to_timing)
+        self.running = ThreadPoolExecutor(gpus.count)
 
     def __enter__(self) -> Self:
         return self

@@ -45,7 +45,7 @@ def run_random_cases(artifact, count):
     [
         *("builder_default", "builder_stream_k", "builder_swapped", "builder_fp16_sums"),
         *("cute_default", "cute_bias_gelu", "cute_residual", "cute_swiglu", "cute_decode", "cute_decode_crc"),
-        *("cute_decode_interleaved", "cute_decode_tf32"),
+        *("cute_decode_interleaved", "cute_decode_tf32", "cute_wide_residual"),
     ],
 )
 def test_random_shapes_and_launches(built, worker, name):

@@ -71,10 +71,13 @@ def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
 
         return run
 
+    def then_add(first: Baseline) -> Baseline:
+        return lambda t: first(t).add_(t["residual"])  # one kernel already, so there is nothing to compile
+
     # cuBLAS adds a residual in place, with beta = 1. That moves the same bytes as reading one buffer to write another.
     if spec.epilogue == "acc + residual" and same_type and spec.inputs == (Input("residual", "mn", spec.out_dtype),):
         fused_forms = {f"{name}, beta = 1": in_place(name.lower()) for name in plain}
-        return {**fused_forms, "cuBLAS + add": lambda t: plain["cuBLAS"](t).add_(t["residual"])}
+        return fused_forms | {f"{name} + add": then_add(first) for name, first in plain.items()}
 
     torch.compiler.reset()  # each shape gets its own static kernel, however many came before
     finish = torch.compile(elementwise(spec, torch), dynamic=False, fullgraph=True)

@@ -46,11 +46,15 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
     return Problem.gemm(m, n, k, options.get("batch", 1))
 
 
-def _tiles(spec: Spec, swap: bool) -> list[tuple[int, int, int]]:
+def _tiles(spec: Spec, swap: bool, problem: Problem | None) -> list[tuple[int, int, int]]:
     depth = 128 // DTYPES[spec.dtype].size
     if swap:
         tokens = (8, 16, 32, 64, 128, 256)
-        return [(m, n, depth * deep) for m in (64, 128) for n in tokens for deep in (1, 2, 4)]
+        fitted = {-(-problem["m"] // (8 * parts)) * 8 for parts in (1, 2, 4)} if problem else set()
+        return [
+            *((m, n, depth * deep) for m in (64, 128) for n in tokens for deep in (1, 2, 4)),
+            *((m, n, depth) for m in (64, 128) for n in sorted(fitted) if 0 < n < 256 and n not in tokens),
+        ]
     wide = [(128, n, depth) for n in range(256, 48, -16)]
     return [*wide, (256, 128, depth), (256, 192, depth), (64, 256, depth), (64, 128, depth), (64, 64, depth)]
 
@@ -74,7 +78,7 @@ def _configs(options: Options, spec: Spec, problem: Problem | None) -> Iterator[
         own_split = swap and mainloop == "cute"
         schedules = ["cooperative"] if own_split else ["cooperative", "pingpong"]
         for tile, schedule, cluster in itertools.product(
-            either("tile", *_tiles(spec, swap)),
+            either("tile", *_tiles(spec, swap, problem)),
             either("schedule", *(["stream-k"] if splits_k and mainloop == "builder" else schedules)),
             either("cluster", *([(1, 1)] if own_split else [(2, 1), (1, 2), (1, 1)])),
         ):
@@ -119,7 +123,7 @@ def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
         if found.problems:  # the first is the one to explain, so keep the plainest reading of the request
             wrong_schedule = any(finding.rule == "tile-m" for finding in found.problems)
             return 1, config.swap, config.mainloop != preferred, wrong_schedule, len(found.problems)
-        time = estimate(spec, config, problem or (SMALL if config.swap else LARGE))
+        time = estimate(spec, config, problem or (SMALL if config.swap else LARGE), candidate[0].launch)
         return 0, found.spills, len(found.warnings), config.mainloop != preferred, config.stages < 3, time
 
     return iter(

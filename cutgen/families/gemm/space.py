@@ -18,7 +18,6 @@ from cutgen.spec import Config, Launch, Problem, Recipe, Spec
 
 Seed = dict[str, Any]
 
-_TOKENS = (8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
 _SWAP_UP_TO_M = 1024
 
 # The builder takes fifteen times as long to compile, so only what has won somewhere is tried unasked.
@@ -56,9 +55,9 @@ def _seeds(spec: Spec) -> Iterator[Seed]:
         if n % 16 == 0 or (m == 128 and cluster != (2, 1)):
             for lines in (1, 2) if m + n <= 256 and n % 16 == 0 else (1,):
                 yield seed("cute", False, (m, n, lines), schedule, cluster)
-    for m, tokens in itertools.product((64, 128, 192, 256), _TOKENS):
+    for m, tokens in itertools.product((64, 128, 192, 256), range(8, 257, 8)):
         for lines in (1, 2, 4):
-            if (m + tokens) * lines <= 640:  # leaves room for three stages
+            if lines == 1 or (m + tokens) * lines <= 448:  # a deeper tile must leave room for four stages
                 yield seed("cute", True, (m, tokens, lines), "cooperative", (1, 1))
     for row in _BUILDER:
         yield seed("builder", *row)
@@ -95,7 +94,7 @@ def _suits(config: Config, problem: Problem) -> bool:
         return True
     m, tokens = problem["m"], config.tile[1]
     parts = -(-m // tokens)
-    return m <= _SWAP_UP_TO_M and parts <= (2 if m <= 64 else 8) and parts * tokens <= max(1.34 * m, m + 24)
+    return m <= _SWAP_UP_TO_M and parts <= (2 if m <= 64 else 8) and parts * (tokens - 16) < m
 
 
 def _launches(spec: Spec, config: Config, problem: Problem, choices: Choices) -> Iterator[Launch | Finding]:

@@ -2,8 +2,7 @@
 // and their partial sums are added in rank order through distributed shared memory.
 #pragma once
 
-#include <cutgen/convert.cuh>
-#include <cutgen/gemm/split.hpp>
+#include <cutgen/gemm/split_epilogue.cuh>
 #include <cutgen/hopper/mainloop.cuh>
 
 namespace cutgen::gemm {
@@ -16,9 +15,7 @@ template <class Kernel, class Instruction> struct SplitBlock {
   using Mainloop = hopper::Mainloop<Instruction, Weights, Tokens, Kernel::kStages, hopper::ClusterGrid<1, 1>>;
 
   static constexpr int kGroupRows = Kernel::kTileCols / Kernel::kGroups;
-  static constexpr int kConsumers = 128 * Kernel::kGroups, kMaxSplits = CUTGEN_MAX_CLUSTER;
-  static constexpr int kQuads = Kernel::kOutCols / 4;  // the epilogue works on four neighbouring columns at a time
-  static constexpr int kBatch = Kernel::kTileRows >= 64 && kInputCount<Spec> <= 2 ? 4 : 1;  // quads in flight a thread
+  static constexpr int kConsumers = 128 * Kernel::kGroups;
 
   struct Work {
     int row, col, batch, rank, first_step, steps;
@@ -78,77 +75,6 @@ template <class Kernel, class Instruction> struct SplitBlock {
     }
   }
 
-  struct QuadInputs {
-    float of[4][kInputSlots<Spec>];
-  };
-
-  CUTGEN_DEVICE static QuadInputs read_inputs(Params const& params, Work const& work, int quad) {
-    QuadInputs inputs;
-    int const row = lesser(work.row + quad / kQuads, params.rows - 1), col = work.col + quad % kQuads * 4;
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
-      constexpr bool kPerColumn = kAxesOf<Spec, I> == Axes::n || kAxesOf<Spec, I> == Axes::mn;
-#pragma unroll
-      for (int e = 0; e < 4; ++e) {
-        inputs.of[e][I] = e > 0 && !kPerColumn ? inputs.of[0][I]
-                                               : load<kTypeOf<Spec, I>>(params.inputs[I], row,
-                                                                        lesser(col + e, params.cols - 1), work.batch);
-      }
-    });
-    return inputs;
-  }
-
-  CUTGEN_DEVICE static void write_quad(Params const& params, Work const& work, int quad, QuadInputs const& inputs,
-                                       float const (&sums)[kHalves<Spec>][4]) {
-    constexpr Type kOut = Spec::kTypeOut;
-    int const row = work.row + quad / kQuads, col = work.col + quad % kQuads * 4;
-    if (col >= params.cols) return;
-    float results[4];
-#pragma unroll
-    for (int e = 0; e < 4; ++e) {
-      if constexpr (kHalves<Spec> == 2) results[e] = evaluate<Spec>(inputs.of[e], sums[0][e], sums[1][e]);
-      else results[e] = evaluate<Spec>(inputs.of[e], sums[0][e]);
-    }
-    Stored<kOut>* const out = address<kOut>(params.out, row, col, work.batch);
-    if (params.vector_stores) {
-      struct alignas(4 * size_of(kOut)) Quad {
-        Pair<kOut> low, high;
-      } const packed{to_pair<kOut>(results[0], results[1]), to_pair<kOut>(results[2], results[3])};
-      using Word = std::conditional_t<size_of(kOut) == 2, uint2, uint4>;
-      *reinterpret_cast<Word*>(out) = reinterpret_cast<Word const&>(packed);
-      return;
-    }
-#pragma unroll
-    for (int e = 0; e < 4; ++e) {
-      if (col + e < params.cols) out[e * params.out.col_stride] = Stored<kOut>(results[e]);
-    }
-  }
-
-  // Adds up `kBatch` quads, `stride` apart. Every remote read is issued before any result is stored.
-  CUTGEN_DEVICE static void finish_quads(Params const& params, Work const& work, float* partial, int first, int stride,
-                                         int count, QuadInputs const (&inputs)[kBatch]) {
-    float sums[kBatch][kHalves<Spec>][4] = {};
-#pragma unroll(kBatch == 1 ? kMaxSplits : 1)
-    for (int rank = 0; rank < (kBatch == 1 ? kMaxSplits : params.splits); ++rank) {
-      bool const present = rank < params.splits;
-      auto const* remote = static_cast<float const*>(__cluster_map_shared_rank(partial, present ? rank : 0));
-#pragma unroll
-      for (int q = 0; q < kBatch; ++q) {
-        int const quad = lesser(first + q * stride, count - 1);
-#pragma unroll
-        for (int h = 0; h < kHalves<Spec>; ++h) {
-          float const* at = remote + quad / kQuads * Kernel::kSumPitch + h * Kernel::kOutCols + quad % kQuads * 4;
-          float4 const part = present ? *reinterpret_cast<float4 const*>(at) : float4{};
-          sums[q][h][0] += part.x, sums[q][h][1] += part.y, sums[q][h][2] += part.z, sums[q][h][3] += part.w;
-        }
-      }
-    }
-#pragma unroll
-    for (int q = 0; q < kBatch; ++q) {
-      if (first + q * stride < count) write_quad(params, work, first + q * stride, inputs[q], sums[q]);
-    }
-  }
-
   CUTGEN_DEVICE static void run(Params const& params, char* smem) {
     Mainloop mainloop(smem, *reinterpret_cast<typename Mainloop::Barriers*>(smem + Kernel::kBarrierOffset));
     int const warp = hopper::warp_index();
@@ -161,32 +87,23 @@ template <class Kernel, class Instruction> struct SplitBlock {
     __syncthreads();  // the barriers are initialised before anyone uses them
 
     float* const partial = reinterpret_cast<float*>(smem);
-    int const tokens = lesser(Kernel::kTileRows, params.rows - work.row);
-    int const count = is_producer ? 0 : tokens * kQuads, stride = params.splits * kConsumers;
-    int first = work.rank * kConsumers + threadIdx.x;
-    QuadInputs inputs[kBatch];
-    auto const read_batch = [&] {
-#pragma unroll
-      for (int q = 0; q < kBatch; ++q) {
-        if (first + q * stride < count) inputs[q] = read_inputs(params, work, first + q * stride);
-      }
-    };
+    bool const is_split = params.splits > 1;
     if (is_producer) {
       if (cute::elect_one_sync()) produce(params, mainloop, work);
       __syncwarp();
+      if (is_split) cute::cluster_sync();
     } else {
+      SplitEpilogue<Kernel> epilogue(params, work.row, work.col, work.batch, work.rank);
       wait_for_previous_kernel();
-      if constexpr (kBatch == 1) read_batch();  // few tokens: the inputs' latency hides behind the mainloop
-      multiply(mainloop, work, warp, tokens, partial);
-      if constexpr (kBatch > 1) read_batch();
+      if constexpr (SplitEpilogue<Kernel>::kReadsEarly) epilogue.read_inputs();
+      multiply(mainloop, work, warp, lesser(Kernel::kTileRows, params.rows - work.row), partial);
+      if constexpr (!SplitEpilogue<Kernel>::kReadsEarly) epilogue.read_inputs();
+      // Every block's partial sums are written. The cluster's barrier flushes memory, so a lone block avoids it.
+      if (is_split) cute::cluster_sync();
+      else cutlass::arch::NamedBarrier::sync(kConsumers, 0);
+      epilogue.finish(partial);
     }
-
-    cute::cluster_sync();  // every block's partial sums are written
-    for (; first < count; read_batch()) {
-      finish_quads(params, work, partial, first, stride, count, inputs);
-      first += kBatch * stride;
-    }
-    if (params.splits > 1) {
+    if (is_split) {
       // No block leaves while another may still read its sums. Those reads have returned, so nothing needs flushing.
       __syncwarp();
       cute::cluster_arrive_relaxed();

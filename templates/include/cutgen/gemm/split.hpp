@@ -43,7 +43,7 @@ template <class Spec_, class Config_> struct Split {
     int rows, cols, steps, splits;
     uint32_t tiles_down, tiles_across;
     int prefetch_steps, handover_steps;
-    bool weights_are_constant, vector_stores;
+    bool weights_are_constant, vector_loads, vector_stores;
   };
 
   // The most splits that still give every block an SM of its own, and enough of K to be worth a block.
@@ -65,7 +65,13 @@ template <class Spec_, class Config_> struct Split {
     params.tokens.half[0] = Tokens::map(planner, operands.a);
     for (int h = 0; h < kHalves<Spec>; ++h) params.weights.half[h] = Weights::map(planner, operands.b[h].transposed());
     params.out = out.tensor();
-    for (int i = 0; i < kInputCount<Spec>; ++i) params.inputs[i] = operands.inputs[i].tensor(operands.values[i]);
+    params.vector_loads = true;
+    for (int i = 0; i < kInputCount<Spec>; ++i) {
+      View const& input = operands.inputs[i];
+      params.inputs[i] = input.tensor(operands.values[i]);
+      if (Spec::kInputs[i].axes == Axes::mn && input.data)
+        params.vector_loads &= input.is_whole_vectors(Layout::row_major);
+    }
     params.rows = int(out.rows);
     params.cols = int(out.cols);
     params.steps = int(ceil_div(operands.a.cols, Config::kTileK));
