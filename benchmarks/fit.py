@@ -51,7 +51,7 @@ def fit(races: Sequence[Race]) -> Rates:
             error = np.log(_predict(race, rates) / times)
             level = np.average(error, weights=weights)
             found.append((error - (1 - _LEVEL_WEIGHT) * level) * np.sqrt(weights / np.sqrt(weights.sum())))
-        return np.concatenate([*found, 0.01 * (logs - np.log(FITTED))])  # a rate that the data is silent on stays
+        return np.concatenate([*found, 0.02 * (logs - np.log(FITTED))])  # a rate that the data is silent on stays
 
     return Rates(*map(float, np.exp(least_squares(errors, np.log(FITTED), max_nfev=25, ftol=1e-3).x)))
 

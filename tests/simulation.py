@@ -34,6 +34,10 @@ class Lab:
         self.seconds = true_seconds
         self.bits = lambda recipe: "same"
 
+    @property
+    def shared_count(self):
+        return self.count
+
     def build(self, recipe):
         self.fail("compile", recipe)
         self.built.append(recipe)

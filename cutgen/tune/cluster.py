@@ -202,6 +202,7 @@ class ClusterGpus:
         distinct = {gpu.uuid: gpu for offer in cluster.offers().values() for gpu in offer.gpus}
         gpus = of_one_model(list(distinct.values()), notice)
         self.count, self.card = len(gpus), gpus[0].card
+        self.shared_count = self.count
         self._own = [gpu.uuid for gpu in gpus]
         self._locks: dict[str, threading.Lock] = {}
 

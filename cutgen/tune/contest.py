@@ -114,13 +114,13 @@ class Contest:
             if "failure" in result:
                 self.runner.record(self._heat(recipe), result)  # in place of its time, so that a later run knows
 
-    def finals(self, cells: Iterable[Cell], deadline: float = math.inf) -> None:
+    def finals(self, cells: Iterable[Cell], deadline: float = math.inf, finalists: int = FINALISTS) -> None:
         """Times each cell's leaders again, in alternation and for long enough that the card throttles."""
         groups: list[list[Recipe]] = []
         results: dict[tuple[Recipe, ...], Result] = {}
         for cell in cells:
             times = self._times(cell)
-            leaders = sorted(times, key=lambda recipe: (times[recipe], repr(recipe)))[:FINALISTS]
+            leaders = sorted(times, key=lambda recipe: (times[recipe], repr(recipe)))[:finalists]
             leaders = [recipe for recipe in leaders if times[recipe] <= times[leaders[0]] * _FINALIST_MARGIN]
             if leaders and set(leaders) != set(self._finals.get(cell, ())):
                 self._finals.pop(cell, None)
@@ -157,11 +157,12 @@ class Contest:
         cheapest: dict[Recipe, Recipe] = {}
         for recipe in sorted(recipes, key=lambda recipe: family(recipe.spec.family).flops(cell_of(recipe)[1])):
             cheapest.setdefault(replace(recipe, problem=None), recipe)
-        jobs = (
-            Job("verification", (recipe,), trials.prove, lambda a: (a[0], a[0].recipe.problem), partial(heard, recipe))
-            for bare, recipe in cheapest.items()
-            if bare not in self.verifications
-        )
+
+        def job(recipe: Recipe) -> Job:
+            hear = partial(heard, recipe)
+            return Job("verification", (recipe,), trials.prove, lambda a: (a[0], recipe.problem), hear, is_timed=False)
+
+        jobs = (job(recipe) for bare, recipe in cheapest.items() if bare not in self.verifications)
         self.runner.perform("verifying", jobs)
         return all(bare in self.verifications and self.runner.is_eligible(bare) for bare in cheapest)
 

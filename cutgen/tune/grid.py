@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from cutgen import checking
 from cutgen.families import family
@@ -68,7 +69,10 @@ def _ranked(spec: Spec, layer: Layer, anchors: Sequence[int], choices: Choices) 
     above = None
     for m in sorted({*anchors, *steps_between(1, max(anchors))}, reverse=True):
         problem = Problem.gemm(m, layer.n, layer.k)
-        recipes = family(spec.family).space(spec, problem, choices).recipes
+        # Between anchors, other tile orders are tried only where they won nearby.
+        recipes = (
+            family(spec.family).space(spec, problem, choices if m in anchors else {**choices, "raster": [None]}).recipes
+        )
         if m in anchors or not above or _seconds(above, problem) > _WORTH_A_STOP * _seconds(recipes[0], problem):
             found[m], above = recipes, recipes[0]
     return dict(sorted(found.items()))
@@ -98,9 +102,8 @@ def lay_out(
             # Batch sizes are taken to be spread evenly over log M. An anchor's kernels also serve the stops near it.
             reach = max(math.log2(m / below), 1.0) if m in marked else math.log2(m / below)
             weight = min(reach, 1.0) * layer.count * layer.n * layer.k / total
-            shared = [recipe for recipe in recipes if kernel_of(recipe) in compiled]
-            candidates = recipes[:depth] if m in marked else shared[: max(depth * 3 // 4, 1)]
-            stops.append(Stop(cell_of(recipes[0]), m in marked, weight, candidates))
+            shared = list(islice((recipe for recipe in recipes if kernel_of(recipe) in compiled), depth))
+            stops.append(Stop(cell_of(recipes[0]), m in marked, weight, shared))
             if batch_invariant and m in marked:
                 free = family(spec.family).space(replace(spec, batch_invariant=False), stops[-1].cell[1], choices)
                 rivals[stops[-1].cell] = [r for r in free.recipes[:depth] if (r.launch.split_k or 1) > 1]

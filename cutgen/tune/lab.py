@@ -12,6 +12,8 @@ from cutgen.families import family
 from cutgen.pipeline import Builder
 from cutgen.spec import Recipe
 
+_MOST_SHARERS = 6
+
 
 class NotCompiled(MachineLacks):
     """A kernel is not in the cache, and nothing can compile it."""
@@ -43,9 +45,13 @@ class Compilers(Protocol):
 
 
 class Gpus(Protocol):
-    """Cards of one model. Each slot below `count` runs one job at a time."""
+    """Cards of one model. A slot runs one job at a time, and each below `count` has a card to itself.
+
+    Jobs that time nothing may use all the slots below `shared_count`.
+    """
 
     count: int
+    shared_count: int
     card: Card
 
     def run(self, slot: int, job: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]: ...
@@ -109,11 +115,13 @@ class LocalGpus:
         if missing := [ordinal for ordinal in chosen if ordinal not in usable]:
             raise Refused(f"--gpus names GPU {missing[0]}, but the usable ones are {', '.join(map(str, usable))}.")
         self._gpus = of_one_model([gpu for gpu in found if gpu.ordinal in (chosen or usable)], notice)
-        self._workers = [Worker() for _ in self._gpus]
         self.count, self.card = len(self._gpus), self._gpus[0].card
+        # Verifying is mostly the host's float64 reference, so it gains from several processes on a card.
+        self.shared_count = self.count * min(max(len(os.sched_getaffinity(0)) // (2 * self.count), 1), _MOST_SHARERS)
+        self._workers = [Worker() for _ in range(self.shared_count)]  # each starts at its first job
 
     def run(self, slot: int, job: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
-        return self._workers[slot].call(job, self._gpus[slot].ordinal, *args)
+        return self._workers[slot].call(job, self._gpus[slot % self.count].ordinal, *args)
 
     def close(self) -> None:
         for worker in self._workers:

@@ -29,7 +29,7 @@ DEFAULT_TOLERANCE = 0.01
 
 # The shares of the budget by which each stage stops. The rest is for verifying and for the comparison.
 _HEATS_SHARE, _NEIGHBOURS_SHARE, _FINALS_SHARE, _CROSSOVERS_SHARE = 0.5, 0.58, 0.66, 0.85
-_SECONDS_PER_DEPTH = DEFAULT_BUDGET / 8
+_SECONDS_PER_DEPTH = DEFAULT_BUDGET / 6
 _HOPELESS = 1.4  # by the cost model, against a cell's winner
 _GUESS_PENALTY = 1.03
 _NOT_WORTH_A_ROW = 1.005
@@ -85,7 +85,8 @@ class _Tuner:
         for _ in range(2):
             contest.heats(self._neighbours(), deadline(_NEIGHBOURS_SHARE), "trying neighbours' winners")
         cells = sorted(self._weights, key=self._weights.__getitem__, reverse=True)
-        contest.finals(cells, deadline(_FINALS_SHARE))
+        contest.finals([cell for cell in cells if cell in self._anchors], deadline(_FINALS_SHARE))
+        contest.finals([cell for cell in cells if cell not in self._anchors], deadline(_FINALS_SHARE), finalists=2)
 
     def _neighbours(self) -> list[Recipe]:
         found = []
@@ -177,7 +178,7 @@ class _Tuner:
             if not duels:
                 return
             self._contest.heats([recipe for _, _, pair in duels for recipe in pair], deadline, "finding crossovers")
-            self._contest.finals([cell for _, cell, _ in duels], deadline)
+            self._contest.finals([cell for _, cell, _ in duels], deadline, finalists=2)
             for own, cell, pair in duels:
                 if len(ranked := [recipe for recipe in self._contest.standings(cell) if recipe in pair]) == 2:
                     own[cell[1]["m"]] = ranked[0]

@@ -46,6 +46,7 @@ class Job:
     on_result: Callable[[Result], object]
     details: dict[str, Any] = field(default_factory=dict)  # whatever else tells it from other jobs
     is_lasting: Callable[[Result], bool] = lambda _: True  # whether a result belongs in the journal
+    is_timed: bool = True
 
 
 class Runner:
@@ -58,7 +59,7 @@ class Runner:
         self._keys: dict[Kernel, str] = {}
         self._builds: dict[Kernel, Future[Artifact]] = {}
         self.compiling = ThreadPoolExecutor(compilers.count, initializer=_yield_to_timing)
-        self.running = ThreadPoolExecutor(gpus.count)
+        self.running = ThreadPoolExecutor(gpus.shared_count)
 
     def __enter__(self) -> Self:
         return self
@@ -117,7 +118,9 @@ class _Batch:
     def __init__(self, runner: Runner, title: str, jobs: list[Job]) -> None:
         self._runner, self._title, self._jobs = runner, title, jobs
         self._events: SimpleQueue[Callable[[], object]] = SimpleQueue()
-        self._free = list(range(runner.gpus.count))
+        gpus = runner.gpus
+        self._slots = gpus.count if any(job.is_timed for job in jobs) else gpus.shared_count
+        self._free = list(reversed(range(self._slots)))
         self._left = len(jobs)
         self._waiting: dict[Future[Artifact], list[int]] = defaultdict(list)
         self._unbuilt = []
@@ -140,7 +143,7 @@ class _Batch:
             remaining = deadline - time.monotonic()
             while self._free and self._ready and remaining > 0:
                 self._start(self._jobs[heapq.heappop(self._ready)])
-            if len(self._free) == self._runner.gpus.count and (not self._left or remaining <= 0):
+            if len(self._free) == self._slots and (not self._left or remaining <= 0):
                 break
             compiling = f", {len(self._waiting)} kernels to compile" * bool(self._waiting)
             self._runner.update(f"{self._title}: {len(self._jobs) - self._left} of {len(self._jobs)}{compiling}")

@@ -19,7 +19,7 @@ MAINLOOPS: dict[str, Any] = {"builder": builder, "cute": cute}
 
 LARGE = Problem.gemm(4096, 4096, 4096)
 SMALL = Problem.gemm(16, 4096, 4096)
-_SWAP_UP_TO_M = 512
+SWAP_UP_TO_M = 1024
 _SWAP_UP_TO_OUTPUTS = 64 * 128 * 128  # too few tiles for the SMs, so splitting K may pay
 
 _LAUNCH_FIXES = {
@@ -46,17 +46,22 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
     return Problem.gemm(m, n, k, options.get("batch", 1))
 
 
+def swapped_depths(m: int, n: int) -> list[int]:
+    """Tile K, in 128-byte lines. A deeper tile must leave room for four stages."""
+    return [lines for lines in (1, 2, 4) if lines == 1 or (m + n) * lines <= 448]
+
+
 def _tiles(spec: Spec, swap: bool, problem: Problem | None) -> list[tuple[int, int, int]]:
     depth = 128 // DTYPES[spec.dtype].size
     if swap:
-        tokens = (8, 16, 32, 64, 128, 256)
-        fitted = {-(-problem["m"] // (8 * parts)) * 8 for parts in (1, 2, 4)} if problem else set()
-        return [
-            *((m, n, depth * deep) for m in (64, 128) for n in tokens for deep in (1, 2, 4)),
-            *((m, n, depth) for m in (64, 128) for n in sorted(fitted) if 0 < n < 256 and n not in tokens),
-        ]
+        tokens = {8, 16, 32, 64, 128, 256}
+        if problem:  # and those that cut its M into a few even parts
+            fitted = {-(-max(problem["m"], 1) // (8 * parts)) * 8 for parts in (1, 2, 3, 4)}
+            tokens = {n for n in tokens | fitted if min(fitted) <= n <= 256} or {256}
+        sides = [(m, n) for m in (64, 128, 192) for n in sorted(tokens) if m < 192 or 64 < n <= 192]
+        return [(m, n, depth * lines) for m, n in sides for lines in swapped_depths(m, n)]
     wide = [(128, n, depth) for n in range(256, 48, -16)]
-    return [*wide, (256, 128, depth), (256, 192, depth), (64, 256, depth), (64, 128, depth), (64, 64, depth)]
+    return [*wide, (256, 128, depth), (256, 192, depth), *((64, n, depth) for n in (256, 224, 128, 64))]
 
 
 def complete(spec: Spec, stages: int | None = None, **chosen: Any) -> Config:
@@ -65,14 +70,13 @@ def complete(spec: Spec, stages: int | None = None, **chosen: Any) -> Config:
     return replace(config, stages=stages or max(2, MAINLOOPS[config.mainloop].auto_stages(spec, config)))
 
 
-def _configs(options: Options, spec: Spec, problem: Problem | None) -> Iterator[Config]:
+def _configs(options: Options, spec: Spec, mainloop: str, problem: Problem | None) -> Iterator[Config]:
     def either(name: str, *values: Any) -> tuple[Any, ...]:
         return (options[name],) if name in options else values
 
     splits_k = options.get("split_k", 1) > 1
-    small = problem and (problem["m"] <= _SWAP_UP_TO_M or problem["m"] * problem["n"] <= _SWAP_UP_TO_OUTPUTS)
-    mainloops = either("mainloop", *(["cute"] if spec.gated else ["builder", "cute"]))
-    for mainloop, swap in itertools.product(mainloops, either("swap", False, True)):
+    small = problem and (problem["m"] <= SWAP_UP_TO_M or problem["m"] * problem["n"] <= _SWAP_UP_TO_OUTPUTS)
+    for swap in either("swap", False, True):
         if swap and not ("swap" in options or small or (splits_k and mainloop == "cute")):
             continue
         own_split = swap and mainloop == "cute"
@@ -117,6 +121,7 @@ def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
     spec = make_spec(options)
     problem = problem_of(options, spec)
     preferred = "cute" if problem else "builder"
+    mainloops = ["cute"] if spec.gated else sorted(MAINLOOPS, key=lambda name: name != preferred)
 
     def rank(candidate: tuple[Recipe, Assessment]) -> tuple[float, ...]:
         config, found = candidate[0].config, candidate[1]
@@ -126,9 +131,19 @@ def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
         time = estimate(spec, config, problem or (SMALL if config.swap else LARGE), candidate[0].launch)
         return 0, found.spills, len(found.warnings), config.mainloop != preferred, config.stages < 3, time
 
-    return iter(
-        sorted((assess(options, spec, config, problem) for config in _configs(options, spec, problem)), key=rank)
-    )
+    # A flawless kernel of the preferred mainloop beats any of the other's, which are then never looked at.
+    def candidates() -> Iterator[tuple[Recipe, Assessment]]:
+        flawed = []
+        for mainloop in [options["mainloop"]] if "mainloop" in options else mainloops:
+            configs = _configs(options, spec, mainloop, problem)
+            for recipe, found in sorted((assess(options, spec, config, problem) for config in configs), key=rank):
+                if found.problems or found.warnings:
+                    flawed.append((recipe, found))
+                else:
+                    yield recipe, found
+        yield from sorted(flawed, key=rank)
+
+    return candidates()
 
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:

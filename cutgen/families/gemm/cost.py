@@ -12,45 +12,49 @@ from cutgen.families.gemm.compute import functor
 from cutgen.spec import Config, Launch, Problem, Recipe, Spec
 
 _CYCLES_PER_SECOND = 1.7e9
-_MULTIPLY_BYTES = 8192  # of tile M x N x K, in one SM's tensor cores each cycle
 
-# The SMs that clusters of each size can fill. A cluster stays within one GPC, and GPCs differ in size.
-_GPCS = (10, 16, 16, 18, 18, 18, 18, 18)
-_USABLE_SMS = {size: sum(gpc // size * size for gpc in _GPCS) for size in range(1, HOPPER.max_cluster + 1)}
+# The SMs that clusters of each size can count on. A cluster stays within one GPC, and GPCs differ in size.
+_USABLE_SMS = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 
 
 class Rates(NamedTuple):
     """Fitted to timings on an H200."""
 
     # Bytes a cycle, for one SM.
-    smem_bytes: float = 191
-    fetch_bytes: float = 3650
-    l2_bytes: float = 588
-    dram_bytes: float = 23.8
+    multiply_bytes: float = 5720  # of tile M x N x K
+    sustained_bytes: float = 5520  # the same, when the whole card is at its power limit
+    smem_bytes: float = 225
+    l2_bytes: float = 908
+    dram_bytes: float = 21.5
     # Cycles.
-    latency: float = 908
-    step: float = 21
-    multicast_step: float = 2.58
-    launch: float = 2180
-    hidden_launch: float = 1640
-    cluster_launch: float = 511
+    latency: float = 1420
+    step: float = 50.8
+    multicast_latency: float = 343
+    launch: float = 2610
+    hidden_launch: float = 1880
+    cluster_launch: float = 316
     builder_launch: float = 1000
-    tile: float = 496
-    cluster_sum: float = 269
+    tile: float = 1140
+    cluster_sum: float = 47.3
     stream_k: float = 8000
     # Cycles for each output of a tile.
-    store: float = 0.0194
-    swapped_store: float = 0.05
-    split_store: float = 0.1
-    instruction: float = 0.00138
-    matrix_input: float = 0.0965
+    store: float = 0.0113
+    swapped_store: float = 0.00111
+    split_store: float = 0.127
+    instruction: float = 0.0103
+    matrix_input: float = 0.21
+    swapped_input: float = 0.00185
     # Factors.
-    lone_warpgroup: float = 0.835
-    two_stages: float = 0.982
-    idle_sms: float = 0.312
-    other_order: float = 1.01
-    hidden_epilogue: float = 0.232
-    sharpness: float = 1.54
+    lone_warpgroup: float = 1
+    lone_epilogue: float = 1.5
+    few_free_registers: float = 1.37
+    other_order: float = 1.02
+    hidden_epilogue: float = 0.651
+    shared_weights: float = 1.22
+    wide_cluster: float = 1.11
+    # The power of the mean that joins overlapping times. The higher, the more only the longest counts.
+    step_sharpness: float = 17.3
+    card_sharpness: float = 2.01
 
 
 FITTED = Rates()
@@ -63,9 +67,9 @@ def _epilogue_work(spec: Spec) -> tuple[int, int]:
     return instructions, sum(item.shape == "mn" for item in spec.inputs)
 
 
-def _sizes(problem: Problem) -> list[int]:
-    sizes = problem.to_json()
-    return [sizes[name] or 1 for name in ("m", "n", "k", "batch")]
+def _sizes(problem: Problem) -> tuple[int, int, int, int]:
+    sizes = dict(problem.sizes)
+    return sizes["m"] or 1, sizes["n"] or 1, sizes["k"] or 1, sizes["batch"] or 1
 
 
 def blocks_of(config: Config, problem: Problem) -> int:
@@ -82,13 +86,16 @@ def planned_splits(spec: Spec, tiles: int, k: int) -> int:
     return 1 if spec.batch_invariant else max(fitting, default=1)
 
 
+def _together(sharpness: float, *times: float) -> float:
+    """Work that overlaps: the longest, and more where another comes close."""
+    longest, total = max(times), 0.0
+    for time in times:
+        total += (time / longest) ** sharpness
+    return longest * math.pow(total, 1 / sharpness)
+
+
 def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch, rates: Rates = FITTED) -> float:
     """Seconds for one of a chain of launches."""
-
-    def together(*times: float) -> float:
-        """Work that overlaps: the longest, and more where another comes close."""
-        return float(sum(time**rates.sharpness for time in times) ** (1 / rates.sharpness))
-
     m, n, k, batch = _sizes(problem)
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = config.tile, config.cluster
     rows, cols = (n, m) if config.swap else (m, n)
@@ -106,40 +113,50 @@ def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch, rates
     depth = tile_k * size
     real_m, real_n = rows / math.ceil(rows / tile_m), cols / math.ceil(cols / tile_n)
     alone = sharing == 1 and (tile_m == 64 if is_split else config.schedule == "pingpong")
-    step = together(
-        tile_m * tile_n * depth / _MULTIPLY_BYTES * (rates.lone_warpgroup if alone else 1),
+    step = _together(
+        rates.step_sharpness,
+        tile_m * tile_n * depth / rates.multiply_bytes * (rates.lone_warpgroup if alone else 1),
         (tile_m + tile_n + tile_m // 64 * (64 + tile_n)) * depth / rates.smem_bytes,
-        (tile_m + tile_n) * depth / rates.fetch_bytes,
-        rates.latency / (config.stages - 1) / sharing,
+        (rates.latency + rates.multicast_latency * (cluster_m * cluster_n > 1)) / (config.stages - 1) / sharing,
     )
-    step += (rates.step + rates.multicast_step * (cluster_m * cluster_n > 1)) / sharing
-    step *= rates.two_stages if config.stages == 2 else 1
+    step += rates.step / sharing
     steps = math.ceil(math.ceil(k / tile_k) / splits)
-    # With SMs idle the card clocks higher, and memory answers sooner.
-    mainloop = steps * step * (blocks / turns / HOPPER.typical_sms) ** rates.idle_sms
+    mainloop = steps * step
+    power = blocks * steps * tile_m * tile_n * depth / rates.sustained_bytes / HOPPER.typical_sms
     l2 = blocks * steps * (real_m / cluster_n + real_n / cluster_m) * depth / rates.l2_bytes / HOPPER.typical_sms
-    dram = (m * k + n * k + m * n) * batch * size / rates.dram_bytes / HOPPER.typical_sms
+    # Weights that several blocks fetch separately measure slower than the same bytes read once.
+    readers = math.ceil(cols / tile_n / cluster_n if config.swap else rows / tile_m / cluster_m)
+    dram = (
+        (m * k + n * k * (rates.shared_weights if readers > 1 else 1) + m * n)
+        * batch
+        * size
+        / rates.dram_bytes
+        / HOPPER.typical_sms
+    )
 
     instructions, matrices = _epilogue_work(spec)
     outputs = tile_m * (real_n if is_split else tile_n) / (2 if spec.gated else 1)
-    each = rates.instruction * instructions + rates.matrix_input * matrices
+    each = rates.instruction * instructions + (rates.swapped_input if is_split else rates.matrix_input) * matrices
     if is_split:
         epilogue = outputs * ((rates.swapped_store + each) / splits + rates.split_store * (splits > 1))
         epilogue = epilogue * (2 if tile_m == 64 else 1) + rates.cluster_sum * (splits > 1)
     else:
-        epilogue = outputs * (rates.store + each) * (2 if config.schedule == "pingpong" else 1)
+        threads = 128 if config.schedule == "pingpong" else 256
+        each *= rates.few_free_registers if tile_m * tile_n > 160 * threads else 1
+        epilogue = outputs * (rates.store + each) * (rates.lone_epilogue if threads == 128 else 1)
     between = epilogue + rates.tile
     if config.schedule == "pingpong":  # one warpgroup's epilogue runs during the other's mainloop
-        between = together(mainloop, between) - mainloop
+        between = _together(rates.step_sharpness, mainloop, between) - mainloop
     elif sharing > 1:
         between *= rates.hidden_epilogue
-    busy = together(turns * mainloop + max(turns - 1, 0) * between, l2, dram)
+    busy = _together(rates.card_sharpness, turns * mainloop + max(turns - 1, 0) * between, power + l2, dram)
+    busy *= (rates.other_order if launch.raster else 1) * (rates.wide_cluster if cluster > 2 else 1)
 
     # The next kernel's first loads overlap this one's end, if its blocks find room.
     room = min(max(sms * resident - blocks, 0) / blocks, 1) if spec.constant_b and config.mainloop == "cute" else 0
     fixed = rates.launch + rates.hidden_launch * (1 - room) + rates.cluster_launch * (cluster_m * cluster_n > 1)
     fixed += rates.builder_launch * (config.mainloop == "builder") + rates.stream_k * (config.schedule == "stream-k")
-    return (busy * (rates.other_order if launch.raster else 1) + epilogue + fixed) / _CYCLES_PER_SECOND
+    return (busy + epilogue + fixed) / _CYCLES_PER_SECOND
 
 
 def seconds(recipe: Recipe, problem: Problem) -> float:

@@ -1,5 +1,6 @@
 """What both Hopper mainloops share: wgmma's shapes, the layouts that it reads, and the shared-memory budget."""
 
+import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -55,7 +56,7 @@ def macros(config: Config) -> list[str]:
 
 
 def most_stages(smem_bytes: Callable[[int], int], budget: int = HOPPER.smem_per_block) -> int:
-    return next((stages - 1 for stages in range(1, MAX_STAGES + 1) if smem_bytes(stages) > budget), MAX_STAGES)
+    return bisect.bisect_right(range(1, MAX_STAGES + 1), budget, key=smem_bytes)
 
 
 def check_multiple(found: Assessment, axis: str, size: int, step: int, reason: str, *options: str) -> bool:

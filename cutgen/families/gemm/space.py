@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from operator import itemgetter
@@ -12,13 +12,12 @@ from cutgen.arch import HOPPER
 from cutgen.dtypes import DTYPES
 from cutgen.families.base import Choices, Finding, Space
 from cutgen.families.gemm import cute
-from cutgen.families.gemm.choose import MAINLOOPS, assess, check_chip, complete
+from cutgen.families.gemm.choose import MAINLOOPS, SWAP_UP_TO_M, assess, check_chip, complete, swapped_depths
 from cutgen.families.gemm.cost import blocks_of, estimate
 from cutgen.spec import Config, Launch, Problem, Recipe, Spec
 
 Seed = dict[str, Any]
 
-_SWAP_UP_TO_M = 1024
 
 # The builder takes fifteen times as long to compile, so only what has won somewhere is tried unasked.
 # Tile K counts 128-byte lines.
@@ -56,9 +55,8 @@ def _seeds(spec: Spec) -> Iterator[Seed]:
             for lines in (1, 2) if m + n <= 256 and n % 16 == 0 else (1,):
                 yield seed("cute", False, (m, n, lines), schedule, cluster)
     for m, tokens in itertools.product((64, 128, 192, 256), range(8, 257, 8)):
-        for lines in (1, 2, 4):
-            if lines == 1 or (m + tokens) * lines <= 448:  # a deeper tile must leave room for four stages
-                yield seed("cute", True, (m, tokens, lines), "cooperative", (1, 1))
+        for lines in swapped_depths(m, tokens):
+            yield seed("cute", True, (m, tokens, lines), "cooperative", (1, 1))
     for row in _BUILDER:
         yield seed("builder", *row)
 
@@ -94,12 +92,12 @@ def _suits(config: Config, problem: Problem) -> bool:
         return True
     m, tokens = problem["m"], config.tile[1]
     parts = -(-m // tokens)
-    return m <= _SWAP_UP_TO_M and parts <= (2 if m <= 64 else 8) and parts * (tokens - 16) < m
+    return m <= SWAP_UP_TO_M and parts <= (2 if m <= 64 else 8) and parts * (tokens - 16) < m
 
 
 def _launches(spec: Spec, config: Config, problem: Problem, choices: Choices) -> Iterator[Launch | Finding]:
     allowed = MAINLOOPS[config.mainloop].supports(spec, config)
-    blocks = blocks_of(config, problem)
+    listed, blocks = allowed.keys() & choices.keys(), blocks_of(config, problem)
     splits: list[Any] = [None]
     if len(allowed["split_k"]) > 1:
         steps = -(-problem["k"] // config.tile[2])
@@ -114,10 +112,10 @@ def _launches(spec: Spec, config: Config, problem: Problem, choices: Choices) ->
     for (raster, swizzle), split_k, pdl in itertools.product(
         orders, choices.get("split_k", splits), choices.get("pdl", [None])
     ):
-        asked: Mapping[str, Any] = {"raster": raster, "swizzle": swizzle, "split_k": split_k, "pdl": pdl}
-        given = {name: value for name, value in asked.items() if value is not None}
+        launch = Launch(raster, swizzle, split_k, True in allowed["pdl"] if pdl is None else pdl)
+        given = {name: getattr(launch, name) for name in listed if getattr(launch, name) is not None}
         if all(value in allowed[name] for name, value in given.items()):
-            yield Launch(raster, swizzle, split_k, given.get("pdl", True in allowed["pdl"]))
+            yield launch
         else:
             yield assess(given, spec, config, problem)[1].problems[0]
 
