@@ -54,7 +54,12 @@ class Worker:
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output may be one JSON document
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)},
+                # Several workers may verify at once, and a BLAS thread for each core in each would only contend.
+                env={
+                    "OPENBLAS_NUM_THREADS": "1",
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
+                },
             )
         return process, ours
 

@@ -44,6 +44,17 @@ def _place(item: Point | Heat) -> tuple[Any, ...]:
     return item.layer, item.m, item.n, item.k, item.batch
 
 
+def _value(options: dict[str, str], name: str) -> str | None:
+    """None where the kernel has no such choice."""
+    swapped = options["swap"] == "on"
+    splits = swapped and options["mainloop"] == "cute"
+    if name in ("cluster", "schedule", "raster", "swizzle") and splits:
+        return None
+    if name == "split_k" and not splits and options["schedule"] != "stream-k":
+        return None
+    return options[name] + " swapped" * (name == "tile" and swapped)
+
+
 def describe(options: dict[str, str]) -> str:
     """A kernel's choices in a few words, leaving out the usual ones."""
     words = [options["tile"], *["builder"] * (options["mainloop"] == "builder")]
@@ -115,10 +126,9 @@ class Analysis:
             regime = next(index for index, limit in enumerate(REGIMES.values()) if place[1] <= limit)
             timed.sort(key=lambda trial: trial[0], reverse=True)
             for index, name in enumerate(_PARAMETERS):
-                swapped = " swapped" * (name == "tile")  # which turns a tile's sides round
-                best = {options[name] + swapped * (options["swap"] == "on"): seconds for seconds, options in timed}
+                best = {value: seconds for seconds, options in timed if (value := _value(options, name))}
                 for value, seconds in best.items() if len(best) > 1 else ():
-                    speeds[regime, index, value].append(timed[-1][0] / seconds)
+                    speeds[regime, index, value].append(min(best.values()) / seconds)
         ordered = sorted(speeds.items(), key=lambda item: (*item[0][:2], -(mean_of(item[1]) or 0), item[0][2]))
         return [
             Effect(list(REGIMES)[regime], _PARAMETERS[index], value, mean_of(own) or 0, len(own), own.count(1.0))

@@ -24,7 +24,7 @@ _STYLE: Any = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#e5e7eb",
-    "legend.frameon": False,
+    "legend.edgecolor": "#9ca3af",
 }
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 

@@ -22,7 +22,7 @@ from cutgen.tune.runner import Runner, kernel_of
 
 # For forecasts.
 _HEAT_SECONDS, _HEAT_LAUNCHES = 0.02, 5
-_CLOSING_SECONDS = 1.0  # a final, a verification and a comparison
+_CLOSING_SECONDS = 2.0  # the finals, verifications and comparison that go with one reported time
 
 
 def _ignore(_: str) -> None:

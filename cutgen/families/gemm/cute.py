@@ -12,7 +12,7 @@ from cutgen.spec import Config, Spec
 TEMPLATE = "gemm/cute.cu.j2"
 PLANNER_NEEDS_NVCC = False
 COMPILE_BYTES = 1 << 29
-COMPILE_SECONDS = 4
+COMPILE_SECONDS = 5
 
 _SWIZZLE_BYTES = 128
 _STORE_BUFFER_BYTES = 8 * 16 * _SWIZZLE_BYTES  # 16 rows for each of 8 warps
