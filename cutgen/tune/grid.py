@@ -70,9 +70,8 @@ def _ranked(spec: Spec, layer: Layer, anchors: Sequence[int], choices: Choices) 
     for m in sorted({*anchors, *steps_between(1, max(anchors))}, reverse=True):
         problem = Problem.gemm(m, layer.n, layer.k)
         # Between anchors, other tile orders are tried only where they won nearby.
-        recipes = (
-            family(spec.family).space(spec, problem, choices if m in anchors else {**choices, "raster": [None]}).recipes
-        )
+        listed = choices if m in anchors else {**choices, "raster": [None]}
+        recipes = family(spec.family).space(spec, problem, listed).recipes
         if m in anchors or not above or _seconds(above, problem) > _WORTH_A_STOP * _seconds(recipes[0], problem):
             found[m], above = recipes, recipes[0]
     return dict(sorted(found.items()))
@@ -100,8 +99,8 @@ def lay_out(
         stops, rivals, below = [], {}, 0.5
         for m, recipes in space.items():
             # Batch sizes are taken to be spread evenly over log M. An anchor's kernels also serve the stops near it.
-            reach = max(math.log2(m / below), 1.0) if m in marked else math.log2(m / below)
-            weight = min(reach, 1.0) * layer.count * layer.n * layer.k / total
+            reach = 1.0 if m in marked else min(math.log2(m / below), 1.0)
+            weight = reach * layer.count * layer.n * layer.k / total
             shared = list(islice((recipe for recipe in recipes if kernel_of(recipe) in compiled), depth))
             stops.append(Stop(cell_of(recipes[0]), m in marked, weight, shared))
             if batch_invariant and m in marked:

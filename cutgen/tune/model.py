@@ -31,7 +31,7 @@ DEFAULT_TOLERANCE = 0.01
 _HEATS_SHARE, _NEIGHBOURS_SHARE, _FINALS_SHARE, _CROSSOVERS_SHARE = 0.5, 0.58, 0.66, 0.85
 _SECONDS_PER_DEPTH = DEFAULT_BUDGET / 6
 _HOPELESS = 1.4  # by the cost model, against a cell's winner
-_GUESS_PENALTY = 1.03
+_GUESS_PENALTY, _GUESSED_ROUNDS = 1.03, 3
 _NOT_WORTH_A_ROW = 1.005
 _BITS_M = 40
 
@@ -102,8 +102,8 @@ class _Tuner:
 
     def _kernels(self) -> set[Kernel]:
         """Under a limit, a kernel's time where it has not run is guessed, and measured if the choice rests on it."""
-        limit = self._goal.max_kernels
-        for attempt in itertools.count():
+        limit, guessed_rounds = self._goal.max_kernels, 0
+        while True:
             self._contest.ensure(self._anchors)
             standings = self._standings()
             weights = [self._weights[cell] for cell in standings]
@@ -111,7 +111,7 @@ class _Tuner:
             chosen = select.within(costs, weights, self._goal.tolerance)
             if not limit or len(chosen) <= limit:
                 return chosen
-            if attempt >= 3 and (measured := select.at_most(costs, weights, limit)):
+            if guessed_rounds >= _GUESSED_ROUNDS and (measured := select.at_most(costs, weights, limit)):
                 return measured
             guesses = self._guesses(standings, chosen)
             guessed = [
@@ -126,7 +126,7 @@ class _Tuner:
             if not relied_on:
                 return chosen
             self._contest.heats(relied_on, title="trying fewer kernels")
-        raise AssertionError
+            guessed_rounds += 1
 
     def _guesses(
         self, standings: dict[Cell, dict[Recipe, float]], pool: set[Kernel]

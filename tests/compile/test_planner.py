@@ -1,6 +1,7 @@
 """Real planners, run against an imagined GPU."""
 
 import ctypes
+from pathlib import Path
 
 import pytest
 
@@ -115,3 +116,12 @@ def test_split_k_is_a_cluster_chosen_to_fill_the_gpu(plan):
     assert plan("cute_decode", m=1, n=2048, k=8192).steps[0].cluster == (4, 1, 1)
     assert plan("cute_decode", m=1, launch=Launch(split_k=7)).steps[0].cluster == (7, 1, 1)
     assert plan("cute_decode_swiglu", m=1, n=2048, k=8192).steps[0].cluster == (1, 1, 1)  # batch-invariant
+
+
+def test_planners_load_apart_and_keep_no_file_open(built):
+    libraries = {name: built(name).artifact for name in ("cute_default", "cute_decode")}
+    before = len(list(Path("/proc/self/fd").iterdir()))
+    for padding in range(1, 4):  # different bytes, so that each is loaded anew
+        for artifact in libraries.values():
+            assert Planner(artifact.files[PLANNER] + bytes(padding)).smem_bytes == artifact.report.smem_bytes
+    assert len(list(Path("/proc/self/fd").iterdir())) == before

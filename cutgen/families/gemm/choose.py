@@ -132,18 +132,15 @@ def recipes(options: Options) -> Iterator[tuple[Recipe, Assessment]]:
         return 0, found.spills, len(found.warnings), config.mainloop != preferred, config.stages < 3, time
 
     # A flawless kernel of the preferred mainloop beats any of the other's, which are then never looked at.
-    def candidates() -> Iterator[tuple[Recipe, Assessment]]:
-        flawed = []
-        for mainloop in [options["mainloop"]] if "mainloop" in options else mainloops:
-            configs = _configs(options, spec, mainloop, problem)
-            for recipe, found in sorted((assess(options, spec, config, problem) for config in configs), key=rank):
-                if found.problems or found.warnings:
-                    flawed.append((recipe, found))
-                else:
-                    yield recipe, found
-        yield from sorted(flawed, key=rank)
-
-    return candidates()
+    flawed = []
+    for mainloop in [options["mainloop"]] if "mainloop" in options else mainloops:
+        configs = _configs(options, spec, mainloop, problem)
+        for recipe, found in sorted((assess(options, spec, config, problem) for config in configs), key=rank):
+            if found.problems or found.warnings:
+                flawed.append((recipe, found))
+            else:
+                yield recipe, found
+    yield from sorted(flawed, key=rank)
 
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:

@@ -18,7 +18,7 @@ _USABLE_SMS = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 
 
 class Rates(NamedTuple):
-    """Fitted to timings on an H200."""
+    """Fitted to timings on an H200. They trade off against each other, so none is a fact about the hardware."""
 
     # Bytes a cycle, for one SM.
     multiply_bytes: float = 5720  # of tile M x N x K
