@@ -18,6 +18,7 @@ from cutgen.gpu import trials
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 from cutgen.options import show
+from cutgen.pipeline import core_count
 from cutgen.report.analysis import describe
 from cutgen.results import Results
 from cutgen.spec import Problem
@@ -68,7 +69,7 @@ def time_tune(folder: Path) -> bool:
     seconds, results = time.perf_counter() - started, Results.open(folder / "tuned")
     header("Cores", "Seconds", "Trials", "Kernels kept", "Floor", "Goal", "Reached")
     reached = _reached(-seconds, -480, -120)
-    row(len(os.sched_getaffinity(0)), f"{seconds:.0f}", len(results.trials), results.kernels, 480, 120, reached)
+    row(core_count(), f"{seconds:.0f}", len(results.trials), results.kernels, 480, 120, reached)
     return reached != "NEITHER"
 
 

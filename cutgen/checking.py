@@ -67,10 +67,6 @@ def _best(options: Options) -> tuple[Recipe | None, Assessment]:
         return None, Assessment([_refusal(error)])
 
 
-def _faults(found: Assessment) -> list[Finding]:
-    return found.problems or [warning for warning in found.warnings if warning.rule == "spills"]
-
-
 def _without(options: Options, *names: str) -> dict[str, Any]:
     return {name: value for name, value in options.items() if name not in names}
 
@@ -90,10 +86,10 @@ def _nearest(options: Options, found: Assessment) -> list[str]:
     pending, tries = deque([(options, found)]), 0
     while pending and tries < _SEARCH_LIMIT:
         request, found = pending.popleft()
-        fault, followed = _faults(found)[0], set()
+        fault, followed = found.faults[0], set()
         for name, changed in _changes(request, fault):
             recipe, outcome = _best(changed)
-            faults = _faults(outcome)
+            faults = outcome.faults
             if recipe and not faults:
                 picked = family(recipe.spec.family).options_of(recipe)
                 shown = [name for name in options if name not in changed and OPTIONS[name].part == "config"]
@@ -106,7 +102,7 @@ def _nearest(options: Options, found: Assessment) -> list[str]:
                 break
     for parts in (("config", "launch"), ("config", "launch", "spec", "problem")):
         bare = {name: value for name, value in options.items() if OPTIONS[name].part not in parts}
-        if not _faults(_best(bare)[1]):
+        if not _best(bare)[1].faults:
             break
     return to_args(bare)
 
@@ -120,7 +116,7 @@ def check(raw: Mapping[str, object]) -> Verdict:
         except Refused as error:
             unreadable.append(_refusal(error))
     recipe, found = _best(options)
-    nearest = tuple(_nearest(options, found) if _faults(found) else to_args(options))
+    nearest = tuple(_nearest(options, found) if found.faults else to_args(options))
     if unreadable or found.problems:
         return Verdict(None, tuple(unreadable or found.problems), (), nearest)
     return Verdict(

@@ -56,6 +56,10 @@ def write_artifact(artifact: Artifact, folder: Path) -> Artifact:
         return artifact.save(folder)
 
 
+def core_count() -> int:
+    return len(os.sched_getaffinity(0))
+
+
 def free_memory() -> int:
     """Bytes that new processes can take, within a container's limit if there is one."""
     found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
@@ -140,7 +144,7 @@ class Builder:
         self, requests: Sequence[tuple[Recipe, str | None]], jobs: int | None = None
     ) -> Iterator[tuple[int, Built | CutgenError]]:
         """Builds named recipes in parallel, yielding each one's index and outcome as it ends."""
-        pool = ThreadPoolExecutor(jobs or len(os.sched_getaffinity(0)))
+        pool = ThreadPoolExecutor(jobs or core_count())
         try:
             futures = {pool.submit(self.build, *request): index for index, request in enumerate(requests)}
             for future in as_completed(futures):

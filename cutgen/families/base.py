@@ -21,6 +21,11 @@ class Finding:
     options: tuple[str, ...] = ()  # those whose change could mend it, likeliest first
 
 
+def faults_of(problems: Sequence[Finding], warnings: Sequence[Finding]) -> list[Finding]:
+    """What keeps a kernel from being worth building: a broken rule, or else a spill."""
+    return list(problems) or [warning for warning in warnings if warning.rule == "spills"]
+
+
 @dataclass
 class Assessment:
     """What the rules predict of one recipe. The figures mean something only without problems."""
@@ -37,6 +42,10 @@ class Assessment:
 
     def warn(self, rule: str, message: str, *options: str) -> None:
         self.warnings.append(Finding(rule, message, options))
+
+    @property
+    def faults(self) -> list[Finding]:
+        return faults_of(self.problems, self.warnings)
 
     @property
     def spills(self) -> bool:

@@ -2,7 +2,6 @@
 
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -15,7 +14,7 @@ from cutgen.cache import Cache
 from cutgen.errors import CutgenError, MachineLacks, Refused, quoted
 from cutgen.pipeline import Builder
 from cutgen.spec import Recipe
-from cutgen.tune.lab import Gpu, find_gpus, key_of, of_one_model
+from cutgen.tune.lab import Gpu, commonest_toolchain, find_gpus, key_of, of_one_model
 
 if TYPE_CHECKING:
     from cutgen.gpu.worker import Worker
@@ -167,9 +166,8 @@ class ClusterCompilers:
     def __init__(self, cluster: Cluster, cache: Cache, jobs: int | None, notice: Callable[[str], object]) -> None:
         self._cluster, self._cache = cluster, cache
         found = [offer.toolchain for offer in cluster.offers().values() if offer.toolchain]
-        counts = Counter(toolchain["id"] for toolchain in found)
-        self.toolchain = max(found, key=lambda toolchain: (counts[toolchain["id"]], toolchain["id"]))
-        if others := len(found) - counts[self.toolchain["id"]]:
+        self.toolchain = commonest_toolchain(found)
+        if others := len(found) - found.count(self.toolchain):
             notice(f"{others} of the workers will not compile: their toolchain is not that of the rest.")
         threads = cluster.threads()
         self.count = jobs or max(1, sum(threads.get(address, 0) for address in self._workers()))

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from typing import Any
 
@@ -29,6 +29,7 @@ def cell_of(recipe: Recipe) -> Cell:
     return recipe.spec, recipe.problem
 
 
+@cache
 def _torch_version() -> str | None:
     return next((found.version for found in metadata.distributions(name="torch")), None)
 
@@ -201,6 +202,10 @@ class Contest:
                     )
                 results[group]["why_no_baseline"] = message
         return results if len(results) == len(wanted) else None
+
+    def untried_notes(self, recipes: Iterable[Recipe]) -> list[str]:
+        left = sum(recipe not in self.trials and self.runner.is_eligible(recipe) for recipe in recipes)
+        return [f"The budget left {left} candidates untried. The same command goes on."] * bool(left)
 
     def ceilings(self) -> Result:
         found: Result = {}

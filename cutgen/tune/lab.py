@@ -1,6 +1,5 @@
 """The compilers and GPUs that a run uses. These are the local ones; cluster.py has Dask's."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import Any, Protocol
 from cutgen.artifact import Artifact
 from cutgen.errors import MachineLacks, Refused
 from cutgen.families import family
-from cutgen.pipeline import Builder
+from cutgen.pipeline import Builder, core_count
 from cutgen.spec import Recipe
 
 _MOST_SHARERS = 6
@@ -63,12 +62,17 @@ def key_of(recipe: Recipe) -> str:
     return family(recipe.spec.family).source(recipe).key()
 
 
+def commonest_toolchain(toolchains: Sequence[dict[str, str]]) -> dict[str, str]:
+    counts = Counter(toolchain["id"] for toolchain in toolchains)
+    return max(toolchains, key=lambda toolchain: (counts[toolchain["id"]], toolchain["id"]))
+
+
 class LocalCompilers:
     """With no compiler, takes the toolchain that has most of `wanted` in the cache, and no other's kernels."""
 
     def __init__(self, builder: Builder, jobs: int | None, wanted: Collection[Recipe]) -> None:
         self._builder, self._compilers = builder, builder.toolchain()
-        self.count = jobs or len(os.sched_getaffinity(0))
+        self.count = jobs or core_count()
         if not isinstance(self._compilers, str):
             self.toolchain = self._compilers.to_json()
             return
@@ -78,8 +82,7 @@ class LocalCompilers:
                 f"none of the kernels is in the cache at {builder.cache.root}, and {self._compilers} "
                 "The same command with --compile-only fills a cache on another machine."
             )
-        counts = Counter(toolchain["id"] for toolchain in stored)
-        self.toolchain = max(stored, key=lambda toolchain: (counts[toolchain["id"]], toolchain["id"]))
+        self.toolchain = commonest_toolchain(stored)
 
     def build(self, recipe: Recipe) -> Artifact:
         if not isinstance(self._compilers, str):
@@ -116,8 +119,8 @@ class LocalGpus:
             raise Refused(f"--gpus names GPU {missing[0]}, but the usable ones are {', '.join(map(str, usable))}.")
         self._gpus = of_one_model([gpu for gpu in found if gpu.ordinal in (chosen or usable)], notice)
         self.count, self.card = len(self._gpus), self._gpus[0].card
-        # Verifying is mostly the host's float64 reference, so it gains from several processes on a card.
-        self.shared_count = self.count * min(max(len(os.sched_getaffinity(0)) // (2 * self.count), 1), _MOST_SHARERS)
+        # Verifying is mostly the host's float64 reference, so several processes may share a card for it.
+        self.shared_count = self.count * min(max(core_count() // (2 * self.count), 1), _MOST_SHARERS)
         self._workers = [Worker() for _ in range(self.shared_count)]  # each starts at its first job
 
     def run(self, slot: int, job: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:

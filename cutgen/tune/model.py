@@ -209,8 +209,6 @@ class _Tuner:
                 winner, rival = contest.winner(stop.cell), contest.winner(cell_of(rivals[0])) if rivals else None
                 group = tuple(dict.fromkeys(filter(None, (own[stop.m], winner, rival))))
                 entries.append((course.layer, group, winner, rival))
-        if not all(contest.runner.is_eligible(recipe) for _, group, _, _ in entries for recipe in group):
-            return []
         if (timed := contest.compare(group for _, group, _, _ in entries)) is None:
             return []
         points = []
@@ -261,7 +259,6 @@ def tune(plan: Plan, courses: Sequence[Course], goal: Goal, settings: Settings) 
         table = Dispatch(runner.gpus.card.name, runner.compilers.toolchain, routes, not_tuned)
         examples = {kernel_of(recipe): recipe for own in picks for recipe in own.values()}
         _publish(table, [runner.artifact(recipe) for recipe in examples.values()], settings.folder)
-        left = sum(recipe not in contest.trials and runner.is_eligible(recipe) for recipe in candidates)
-        notes = [*plan.notes, *[f"The budget left {left} candidates untried. The same command goes on."] * bool(left)]
+        notes = plan.notes + contest.untried_notes(candidates)
         layers = {stop.cell: course.layer.name for course in courses for stop in course.stops}
         return write_results(plan.title, contest, settings, points, layers, len(table.kernels), not_tuned, notes)

@@ -1,7 +1,6 @@
 """Turns a run's settings into compilers, GPUs and a journal; or only compiles; or only says what it would cost."""
 
 import math
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -12,7 +11,7 @@ from typing import Any
 
 from cutgen.errors import KernelFailed, MachineLacks, Refused, writing_to
 from cutgen.families import family
-from cutgen.pipeline import Builder, free_memory
+from cutgen.pipeline import Builder, core_count, free_memory
 from cutgen.spec import Recipe
 from cutgen.tune import journal
 from cutgen.tune.cluster import Cluster, ClusterCompilers, ClusterGpus
@@ -127,7 +126,7 @@ def forecast(settings: Settings, recipes: Sequence[Recipe], reported: int) -> di
     sources = [family(recipe.spec.family).source(recipe) for recipe in kernels]
     toolchain_id = None if isinstance(toolchain, str) else toolchain.id
     missing = [source for source in sources if not settings.builder.cache.find(source.key(), toolchain_id)]
-    cores, memory = settings.jobs or len(os.sched_getaffinity(0)), free_memory()
+    cores, memory = settings.jobs or core_count(), free_memory()
     shares = (source.compile_seconds / max(1, min(cores, memory // source.compile_bytes)) for source in missing)
     compiling = max([sum(shares), *(source.compile_seconds for source in missing)])
     racing = sum(

@@ -4,14 +4,14 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from cutgen import checking
 from cutgen.errors import Refused
 from cutgen.families import family
-from cutgen.families.base import Choices
+from cutgen.families.base import Choices, faults_of
 from cutgen.options import OPTIONS, parse_lists, show
 from cutgen.pipeline import check_destination, write_artifact
 from cutgen.results import Results
@@ -37,9 +37,9 @@ class Field:
 
     @property
     def recipes(self) -> list[Recipe]:
-        """Every shape's first candidate, then every shape's second, so that a budget is shared."""
-        ranks = itertools.zip_longest(*self.candidates.values())
-        return [recipe for rank in ranks for recipe in rank if recipe]
+        """The shapes take turns, so that a budget is shared. Turns lengthen, because each refills the GPU's memory."""
+        places = {r: (rank // 4).bit_length() for own in self.candidates.values() for rank, r in enumerate(own)}
+        return sorted(places, key=places.__getitem__)
 
 
 def _value(recipe: Recipe, name: str) -> Any:
@@ -61,7 +61,7 @@ def _why_not(fixed: Mapping[str, Any], choices: Choices, name: str | None = None
     """What `check` says of the first listed combination, or of the first with this value."""
     options = {option: values[0] for option, values in choices.items()} | ({name: value} if name else {})
     verdict = checking.check({**fixed, **options})
-    faults = verdict.problems or [warning for warning in verdict.warnings if warning.rule == "spills"]
+    faults = faults_of(verdict.problems, verdict.warnings)
     return faults[0].message if faults else "it does not suit these shapes."
 
 
@@ -105,12 +105,12 @@ def _name(cell: Cell) -> str:
 
 def sweep(field: Field, settings: Settings, title: str) -> Results:
     """Writes each shape's winner into a folder named after the shape."""
-    cells = list(field.candidates)
+    cells, recipes = list(field.candidates), field.recipes
     check_folder(settings.folder, tuning=False)
     for cell in cells:
         check_destination(settings.folder / _name(cell))
-    with open_contest(settings, field.recipes) as contest:
-        contest.heats(_in_runs(field), settings.deadline(_RACING_SHARE))
+    with open_contest(settings, recipes) as contest:
+        contest.heats(recipes, settings.deadline(_RACING_SHARE))
         timed = None
         while timed is None:
             contest.ensure(field.candidates)
@@ -122,12 +122,5 @@ def sweep(field: Field, settings: Settings, title: str) -> Results:
             write_artifact(contest.runner.artifact(winner), settings.folder / _name(cell_of(winner)))
         layers = {cell: f"{cell[1]['n']}x{cell[1]['k']}" for cell in cells}
         points = [point_of(layers[cell_of(winner)], 1, winner, timed[(winner,)]) for winner in winners]
-        left = sum(recipe not in contest.trials and contest.runner.is_eligible(recipe) for recipe in field.recipes)
-        notes = field.notes + [f"The budget left {left} candidates untried. The same command goes on."] * bool(left)
+        notes = field.notes + contest.untried_notes(recipes)
         return write_results(title, contest, settings, points, layers, len(set(map(kernel_of, winners))), {}, notes)
-
-
-def _in_runs(field: Field) -> Sequence[Recipe]:
-    """Like `Field.recipes`, but in runs that double in length, because changing shape refills the GPU's memory."""
-    places = {recipe: (rank // 4).bit_length() for own in field.candidates.values() for rank, recipe in enumerate(own)}
-    return sorted(places, key=places.__getitem__)

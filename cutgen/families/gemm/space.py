@@ -80,9 +80,7 @@ def _configs(spec: Spec, listed: tuple[tuple[str, tuple[Any, ...]], ...]) -> dic
             config = complete(spec, **dict(request))
             for stages in [config.stages] if "stages" in chosen else sorted(_stage_counts(spec, config)):
                 staged = replace(config, stages=stages)
-                verdict = assess({}, spec, staged, None)[1]
-                faults = verdict.problems + [warning for warning in verdict.warnings if warning.rule == "spills"]
-                found[staged] = faults[0] if faults else None
+                found[staged] = next(iter(assess({}, spec, staged, None)[1].faults), None)
     return found
 
 
