@@ -68,6 +68,10 @@ class Contest:
 
         return Job("heat", (recipe,), trials.heat, arguments, partial(self._note, recipe))
 
+    def _fail(self, recipe: Recipe, failure: Result) -> None:
+        """Journals a failure in place of the heat's time, so that a later run with this candidate meets it first."""
+        self.runner.record(self._heat(recipe), failure)
+
     def heats(self, recipes: Iterable[Recipe], deadline: float = math.inf, title: str = "racing") -> None:
         untried = [recipe for recipe in dict.fromkeys(recipes) if recipe not in self.trials]
         warm_up = None
@@ -113,7 +117,7 @@ class Contest:
         self.runner.perform("finding a fault", jobs)
         for (recipe,), result in alone.items():
             if "failure" in result:
-                self.runner.record(self._heat(recipe), result)  # in place of its time, so that a later run knows
+                self._fail(recipe, result)
 
     def finals(self, cells: Iterable[Cell], deadline: float = math.inf, finalists: int = FINALISTS) -> None:
         """Times each cell's leaders again, in alternation and for long enough that the card throttles."""
@@ -151,7 +155,7 @@ class Contest:
 
         def heard(recipe: Recipe, result: Result) -> None:
             if "failure" in result:
-                self._note(recipe, {**result, "failure": result["failure"].replace("Refused", "KernelFailed")})
+                self._fail(recipe, {**result, "failure": result["failure"].replace("Refused", "KernelFailed")})
             else:
                 self.verifications[replace(recipe, problem=None)] = result
 

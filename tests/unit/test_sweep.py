@@ -262,3 +262,17 @@ def test_a_folder_in_use_or_not_ours_is_refused(cli, lab):
     Path("out/results.json").write_text('{"mine": 1}')
     assert "left alone" in cli(*RUN)[1]
     assert (Path("out/results.json").read_text(), lab.log) == ('{"mine": 1}', [])
+
+
+def test_a_failed_verification_bars_a_kernel_from_later_runs_with_other_launches(cli, lab):
+    def fail(stage, recipe):
+        if (stage, recipe.config.stages) == ("prove", 4):
+            raise WrongResult("planted")
+
+    lab.fail = fail
+    lab.seconds = lambda recipe, problem: recipe.config.stages / (recipe.launch.swizzle * 1e5)
+    fixed = (*RUN, "--mainloop", "cute", "--tile", "128x128x64", "--cluster", "2x1", "--schedule", "pingpong")
+    assert cli(*fixed, "--stages", "4,5", "--swizzle", "1")[0] == 0
+    lab.fail = lambda *_: None
+    assert cli(*fixed, "--stages", "4,5", "--swizzle", "1,2")[0] == 0
+    assert cutgen.load("out/" + SHAPE).config.stages == 5
