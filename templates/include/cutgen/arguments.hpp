@@ -14,11 +14,6 @@ inline void check_memory(Planner& planner, char const* name, View const& view) {
                   "%s has a negative stride; pass a contiguous copy", name);
 }
 
-inline void check_apart(Planner& planner, char const* name, View const& view, View const& out) {
-  planner.require(!out.may_overlap(view), "out overlaps %s, which is read while out is written; use another buffer",
-                  name);
-}
-
 // The outputs of a call, which must keep apart from each other and from all that is read.
 class Written {
  public:

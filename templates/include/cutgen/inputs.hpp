@@ -1,6 +1,8 @@
 // How a kernel sees a generated epilogue: a struct with `kInputs`, and `apply` over the accumulators and those inputs.
 #pragma once
 
+#include <cutgen/abi.h>
+
 #include <array>
 #include <cutgen/types.hpp>
 
@@ -41,6 +43,17 @@ template <class Epilogue> constexpr bool has_mean_square() {
     if (input.is_mean_square) return true;
   }
   return false;
+}
+
+// A `Held<I>` for each input, since their types differ.
+template <template <int> class Held, class Indices> struct EachHeld;
+template <template <int> class Held, int... I> struct EachHeld<Held, std::integer_sequence<int, I...>> : Held<I>... {};
+template <class Epilogue, template <int> class Held>
+using ForEachInput = EachHeld<Held, std::make_integer_sequence<int, kInputCount<Epilogue>>>;
+
+// A scalar is on the GPU, and was read into `held`; or it came with the arguments.
+template <class Held> CUTGEN_FN float scalar_of(cutgen_tensor const& input, Held const& held) {
+  return input.data ? float(held) : input.value;
 }
 
 template <class Epilogue, int... I, class... Sums>

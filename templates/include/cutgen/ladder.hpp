@@ -1,7 +1,7 @@
 // What the ladder's teaching kernels share: their arguments, and a planner that launches one block for each tile.
 #pragma once
 
-#include <cutgen/gemm/plan.hpp>
+#include <cutgen/arguments.hpp>
 
 struct cutgen_arguments {
   int64_t m, n, k, batch;
@@ -29,7 +29,7 @@ template <class T> struct Gemm {
 };
 
 template <class T> Matrix<T> bind(Planner& planner, char const* name, View const& view) {
-  if (view.rows && view.cols) gemm::check_memory(planner, name, view);
+  if (view.rows && view.cols) check_memory(planner, name, view);
   planner.require(view.has_layout(Layout::row_major), "%s must be row-major", name);
   return {view.data, view.rows, view.cols, view.row_stride, view.batch_stride};
 }
@@ -48,8 +48,9 @@ inline cutgen_status plan(cutgen_arguments const& args, Planner planner, Type ty
   View const out = View::of(args.out, type, args.m, args.n, args.batch);
   Gemm<void> const params{bind<void const>(planner, "a", a), bind<void const>(planner, "b", b),
                           bind<void>(planner, "out", out)};
-  planner.require(out.is_injective(), "out's strides make its elements overlap; pass a contiguous tensor");
-  if (args.k) gemm::check_apart(planner, "a", a, out), gemm::check_apart(planner, "b", b, out);
+  Written written;
+  written.add(planner, "out", out);
+  if (args.k) written.check_apart(planner, "a", a), written.check_apart(planner, "b", b);
   if (!planner.ok()) return planner.finish();
 
   planner.run("cutgen_main", {{uint32_t(across), uint32_t(down), uint32_t(args.batch)}, block, {}, 0}, params, false);

@@ -1,8 +1,8 @@
 // Attention's planner: checks the arguments, and launches the schedule, the main kernel and the merge. Plain C++.
 #pragma once
 
+#include <cutgen/arguments.hpp>
 #include <cutgen/attention/kernel.hpp>
-#include <cutgen/gemm/plan.hpp>
 #include <numeric>
 
 namespace cutgen::attention {
@@ -65,7 +65,7 @@ template <class Kernel> class Plan {
   }
 
   void check_vectors(char const* name, View const& view) {
-    gemm::check_memory(planner_, name, view);
+    check_memory(planner_, name, view);
     int64_t const unit = kTmaAlignment / size_of(view.type);
     bool fits = uintptr_t(view.data) % kTmaAlignment == 0;
     for (int64_t stride : {view.row_stride, view.batch_stride}) {
@@ -76,28 +76,17 @@ template <class Kernel> class Plan {
 
   void check_arguments() {
     Call<Spec> const& c = call_;
-    View const out = by_head(c.out, Spec::kType, c.tokens, c.heads);
-    View const lse = View::of(c.lse, Type::fp32, c.tokens, c.heads, 1);
-    auto const read = [&](char const* name, View const& view) {
-      gemm::check_memory(planner_, name, view);
-      gemm::check_apart(planner_, name, view, out);
-      planner_.require(!Spec::kLse || !lse.may_overlap(view), "lse overlaps %s; use another buffer", name);
-    };
+    Written written;
+    check_vectors("out", written.add(planner_, "out", by_head(c.out, Spec::kType, c.tokens, c.heads)));
+    if (Spec::kLse) written.add(planner_, "lse", View::of(c.lse, Type::fp32, c.tokens, c.heads, 1));
+    auto const read = [&](char const* name, View const& view) { return written.admit(planner_, name, view); };
     auto const vector = [&](char const* name, cutgen_tensor const& tensor, Type type, int64_t count) {
       read(name, View::of(tensor, type, 1, count, 1));
     };
     auto const scalar = [&](char const* name, cutgen_tensor const& tensor) {
       if (tensor.data) vector(name, tensor, Type::fp32, 1);
     };
-    check_vectors("out", out);
-    planner_.require(out.is_injective(), "out's strides make its elements overlap; pass a contiguous tensor");
-    if (Spec::kLse) {
-      gemm::check_memory(planner_, "lse", lse);
-      planner_.require(lse.is_injective(), "lse's strides make its elements overlap; pass a contiguous tensor");
-      planner_.require(!out.may_overlap(lse), "lse overlaps out; use another buffer");
-    }
-    check_vectors("q", by_head(c.q, Spec::kType, c.tokens, c.heads));
-    read("q", by_head(c.q, Spec::kType, c.tokens, c.heads));
+    check_vectors("q", read("q", by_head(c.q, Spec::kType, c.tokens, c.heads)));
     for (auto const& [name, tensor] : {std::pair{"k", c.k}, std::pair{"v", c.v}}) {
       if (!has_keys()) break;
       View const page = by_head(tensor, Spec::kTypeCache, c.page, c.kv_heads);

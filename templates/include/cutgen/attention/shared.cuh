@@ -7,13 +7,12 @@
 
 namespace cutgen::attention {
 
+using hopper::uniform;
+
 template <int Stages> using Ring = hopper::Pipeline<Stages, hopper::ClusterGrid<1, 1>>;
 
 constexpr int kQueueDepth = 4;
 enum Side { kKeys, kValues };
-
-// As in hopper::warp_index.
-CUTGEN_DEVICE int uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
 
 // The byte at which a 16-byte chunk of a row lies in a tile of swizzled slabs.
 template <int Rows, int SlabBytes = hopper::kSwizzleBytes> CUTGEN_DEVICE int chunk_at(int row, int chunk) {

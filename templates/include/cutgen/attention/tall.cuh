@@ -143,8 +143,8 @@ template <class Kernel, class Scores, class Values> class Tall {
 #pragma unroll
     for (int d = 0; d < kDim; d += 16) {
       uint32_t const* const a = q_[d / 16];
-      if constexpr (kHoldsQ) issue<Scores>(scores, d > 0, a[0], a[1], a[2], a[3], k.at(offset, 0, d));
-      else issue<Scores>(scores, d > 0, q.at(0, 0, d), k.at(offset, 0, d));
+      if constexpr (kHoldsQ) hopper::issue<Scores>(scores.block[0], d > 0, a[0], a[1], a[2], a[3], k.at(offset, 0, d));
+      else hopper::issue<Scores>(scores.block[0], d > 0, q.at(0, 0, d), k.at(offset, 0, d));
     }
     cute::warpgroup_commit_batch();
   }
@@ -157,19 +157,9 @@ template <class Kernel, class Scores, class Values> class Tall {
 #pragma unroll
     for (int key = 0; key < kTileKeys; key += 16) {
       uint32_t const* const a = weights_ + key / 4;
-      issue<Values>(sums_, has_sums_ || key > 0, a[0], a[1], a[2], a[3], v.at(offset, 0, key));
+      hopper::issue<Values>(sums_.block[0], has_sums_ || key > 0, a[0], a[1], a[2], a[3], v.at(offset, 0, key));
     }
     cute::warpgroup_commit_batch();
-  }
-
-  template <class Instruction, class Sums, class... Operands>
-  CUTGEN_DEVICE static void issue(Sums& sums, bool add, Operands... operands) {
-    spread<Instruction>(sums.block[0], add, std::make_integer_sequence<int, Sums::kPerBlock>{}, operands...);
-  }
-
-  template <class Instruction, int... I, class... Operands>
-  CUTGEN_DEVICE static void spread(float* sums, bool add, std::integer_sequence<int, I...>, Operands... operands) {
-    Instruction::fma(operands..., sums[I]..., cute::SM90::GMMA::ScaleOut(add));
   }
 
   // For the previous step's softmax. Here it hides behind Q K^T, and its branch does not split that softmax.

@@ -17,8 +17,6 @@
 
 namespace cutgen::gemm {
 
-using cutgen::check_apart, cutgen::check_memory;
-
 enum class Gating { none, halves, interleaved };
 
 // A generated Spec derives from this, and replaces what differs.

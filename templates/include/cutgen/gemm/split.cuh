@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cutgen/gemm/split_epilogue.cuh>
+#include <cutgen/hopper/cluster.cuh>
 #include <cutgen/hopper/promoted.cuh>
 
 namespace cutgen::gemm {
@@ -108,24 +109,18 @@ struct SplitBlock {
         if (!is_producer) produce_scales(params, mainloop, work);
       }
       __syncwarp();
-      if (is_split) cute::cluster_sync();
+      if (is_split) hopper::share_with_cluster();
     } else {
       SplitEpilogue<Kernel> epilogue(params, work.row, work.col, work.batch, work.rank);
       wait_for_previous_kernel();
       if constexpr (SplitEpilogue<Kernel>::kReadsEarly) epilogue.read_inputs();
       multiply(mainloop, work, warp, lesser(Kernel::kTileRows, params.rows - work.row), partial);
       if constexpr (!SplitEpilogue<Kernel>::kReadsEarly) epilogue.read_inputs();
-      // Every block's partial sums are written. The cluster's barrier flushes memory, so a lone block avoids it.
-      if (is_split) cute::cluster_sync();
+      if (is_split) hopper::share_with_cluster();  // every block's partial sums are written
       else cutlass::arch::NamedBarrier::sync(kConsumers, 0);
       epilogue.finish(partial);
     }
-    if (is_split) {
-      // No block leaves while another may still read its sums. Those reads have returned, so nothing needs flushing.
-      __syncwarp();
-      cute::cluster_arrive_relaxed();
-      cute::cluster_wait();
-    }
+    if (is_split) hopper::leave_cluster();
   }
 };
 

@@ -43,15 +43,13 @@ template <class Kernel> class SplitEpilogue {
     Stored<kTypeOf<Spec, I>> line[greater(kHeld, 4)];  // a scalar or a vector
     Quad<kTypeOf<Spec, I>> quads[kHeld];               // a matrix
   };
-  template <class> struct AllHeld;
-  template <int... I> struct AllHeld<std::integer_sequence<int, I...>> : Held<I>... {};
 
   Params const& params_;
   int const tile_row_, batch_;
   int col_, columns_;  // of the quad that exist
   int row_, end_;      // in the tile
   float given_scale_, largest_ = 0;
-  AllHeld<std::make_integer_sequence<int, kInputCount<Spec>>> held_{};
+  ForEachInput<Spec, Held> held_{};
 
  public:
   // Whether the inputs fit beside the accumulators, so that they can arrive while the mainloop runs.
@@ -189,7 +187,7 @@ template <class Kernel> class SplitEpilogue {
       constexpr int I = decltype(index)::value;
       Held<I> const& held = held_;
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
-        inputs[I] = params_.inputs[I].data ? float(held.line[0]) : params_.inputs[I].value;
+        inputs[I] = scalar_of(params_.inputs[I], held.line[0]);
       } else if constexpr (kAxesOf<Spec, I> == Axes::mn) {
         Stored<kTypeOf<Spec, I>> elements[4];
         std::memcpy(elements, &held.quads[pass], sizeof elements);

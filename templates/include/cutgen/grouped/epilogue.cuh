@@ -19,13 +19,11 @@ template <class Kernel> class Epilogue {
   template <int I> struct Held {
     Stored<kTypeOf<Spec, I>> line[greater(2 * kParts, kRowsHeld)];
   };
-  template <class> struct AllHeld;
-  template <int... I> struct AllHeld<std::integer_sequence<int, I...>> : Held<I>... {};
 
   Params const& params_;
   Work const& work_;
   int const first_col_, lane_ = threadIdx.x % 32;  // the warp's first column in the tile
-  AllHeld<std::make_integer_sequence<int, kInputCount<Spec>>> held_;
+  ForEachInput<Spec, Held> held_;
 
  public:
   // Requests the inputs. They arrive, or reach L2, while the mainloop runs.
@@ -91,7 +89,7 @@ template <class Kernel> class Epilogue {
       constexpr int I = decltype(index)::value;
       Held<I> const& held = held_;
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
-        inputs[I] = params_.inputs[I].data ? float(held.line[0]) : params_.inputs[I].value;
+        inputs[I] = scalar_of(params_.inputs[I], held.line[0]);
       } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
         inputs[I] = float(held.line[2 * part + half]);
       } else if constexpr (kAxesOf<Spec, I> == Axes::m) {

@@ -34,7 +34,7 @@ template <class Kernel, class Ring> class Multiplier {
   // Sets the sums of at least the first `tokens` columns.
   template <class Instruction, class... Wider>
   CUTGEN_DEVICE void run(Widths<Instruction, Wider...>, Sums& sums, int tokens, int steps) {
-    constexpr int kCount = std::extent_v<typename Instruction::CRegisters>;
+    constexpr int kCount = hopper::kSumsOf<Instruction>;
     if constexpr (sizeof...(Wider) > 0) {
       if (tokens > 2 * kCount) return run(Widths<Wider...>{}, sums, tokens, steps);
     }
@@ -53,43 +53,30 @@ template <class Kernel, class Ring> class Multiplier {
     for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(sums[i]);
   }
 
-  template <class Instruction, int... I>
-  CUTGEN_DEVICE void issue(int block, int k, float* sums, bool add, std::integer_sequence<int, I...>) const {
+  template <class Instruction> CUTGEN_DEVICE void issue(int block, int k, float* sums, bool add) const {
     uint32_t const offset = ring_.cursor.stage * Kernel::kStageBytes;
-    Instruction::fma(weights_.at(offset, block * kBlockStride, k), tokens_.at(offset, 0, k), sums[I]...,
-                     cute::SM90::GMMA::ScaleOut(add));
+    hopper::issue<Instruction>(sums, add, weights_.at(offset, block * kBlockStride, k), tokens_.at(offset, 0, k));
   }
 
   template <class Instruction, int kCount> CUTGEN_DEVICE void sum(Sums& sums, int steps) {
-    // A narrow tile waits on memory, so each stage goes back at once. A wide one keeps a step in flight instead.
-    constexpr bool kOverlap = kBlocks * kCount > 32 && Kernel::kStages > 2;
-    auto const fence_all = [&] { static_for<kBlocks>([&](auto b) { fence<kCount>(sums.block[b]); }); };
-    int previous = 0, step = 0;
+    hopper::InFlight<Sums, (Kernel::kStages > 2), kCount> in_flight;
+    auto const release = [&](int stage) { ring_.release(stage); };
+    int step = 0;
 #pragma unroll 1
     do {
       wait_for_stage();
-      fence_all();
+      sums.template fence<kCount>();
       cute::warpgroup_arrive();
 #pragma unroll
       for (int k = 0; k < Kernel::Tokens::kDepth; k += Tokens::kStepDepth) {
 #pragma unroll
-        for (int b = 0; b < kBlocks; ++b) {
-          issue<Instruction>(b, k, sums.block[b], step > 0 || k > 0, std::make_integer_sequence<int, kCount>{});
-        }
+        for (int b = 0; b < kBlocks; ++b) issue<Instruction>(b, k, sums.block[b], step > 0 || k > 0);
       }
       cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<kOverlap ? 1 : 0>();
-      fence_all();
-      if (!kOverlap) ring_.release(ring_.cursor.stage);
-      else if (step > 0) ring_.release(previous);
-      previous = ring_.cursor.stage;
+      in_flight.end_step(sums, step, ring_.cursor.stage, release);
       ring_.cursor.advance();
     } while (++step < steps);
-    if constexpr (kOverlap) {
-      cute::warpgroup_wait<0>();
-      fence_all();
-      ring_.release(previous);
-    }
+    in_flight.end_loop(sums, release);
   }
 
   // The tensor core sums 128 of K at a time, in its short accumulator. The scales apply as each part joins an fp32 sum.
@@ -132,7 +119,7 @@ template <class Kernel, class Ring> class Multiplier {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kScaleBlock; k += Tokens::kStepDepth) {
-      issue<Instruction>(block, slab * kScaleBlock + k, part, k > 0, std::make_integer_sequence<int, kCount>{});
+      issue<Instruction>(block, slab * kScaleBlock + k, part, k > 0);
     }
     cute::warpgroup_commit_batch();
     if constexpr (kTakesTurns) Turn::arrive(256, group_ ^ 1);

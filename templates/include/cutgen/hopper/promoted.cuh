@@ -15,7 +15,7 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
   using Base = Mainloop<Instruction, TileX, TileY, Stages, Cluster>;
   using Base::Base, Base::cluster, Base::cursor, Base::kStageBytes, Base::pipeline, Base::stages;
 
-  static constexpr int kShortSums = std::extent_v<typename Instruction::CRegisters>;
+  static constexpr int kShortSums = kSumsOf<Instruction>;
   static constexpr int kProducers = Scales::kAny ? 1 + 32 : 1;  // that arrive on a full barrier
 
   // Called by a whole warp of its own, once the previous kernel has ended: the scales of some steps of K, for the tile
@@ -75,9 +75,8 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
 #pragma unroll
           for (int u = kFirst; u < kFirst + kAtOnce; ++u) {
             int const depth = u / kPerSlab * kScaleBlock + k;
-            Base::issue(x.at(offset, u % kPerSlab / kParts * 64, depth),
-                        y.at(offset, u % kParts * 2 * kShortSums, depth), recent.block[u - kFirst], k > 0,
-                        std::make_integer_sequence<int, kShortSums>{});
+            issue<Instruction>(recent.block[u - kFirst], k > 0, x.at(offset, u % kPerSlab / kParts * 64, depth),
+                               y.at(offset, u % kParts * 2 * kShortSums, depth));
           }
         }
         cute::warpgroup_commit_batch();

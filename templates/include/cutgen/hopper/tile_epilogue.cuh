@@ -23,8 +23,6 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     Stored<kTypeOf<Spec, I>> line[greater(2 * Blocks, ceil_div(Cols, 32))];  // a scalar or a vector
     Pair<kTypeOf<Spec, I>> chunk[2][kChunkCols / 8][2];                      // this chunk and the next of a matrix
   };
-  template <class> struct AllHeld;
-  template <int... I> struct AllHeld<std::integer_sequence<int, I...>> : Held<I>... {};
 
   // The next chunk of a matrix is requested before this one is used, where there are registers for both.
   static constexpr bool kLoadAhead =
@@ -32,7 +30,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
 
   Output const& output_;
   int const row_, col_, batch_, lane_;
-  AllHeld<std::make_integer_sequence<int, kInputCount<Spec>>> held_;
+  ForEachInput<Spec, Held> held_;
   float given_scale_, largest_ = 0, squares_[2];
 
  public:
@@ -299,7 +297,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
-          inputs[e][I] = input<I>().data ? float(held.line[0]) : input<I>().value;
+          inputs[e][I] = scalar_of(input<I>(), held.line[0]);
         } else if constexpr (kAxesOf<Spec, I> == Axes::m) {
           inputs[e][I] = float(held.line[kTurn / kChunks * 2 + e / 2]);
         } else if constexpr (kAxesOf<Spec, I> == Axes::n) {

@@ -25,19 +25,6 @@ template <class Kernel, class Instruction> struct Int4Block {
 
   CUTGEN_DEVICE static void sync_consumers() { cutlass::arch::NamedBarrier::sync(128 * Kernel::kGroups, 0); }
 
-  // Orders each block's writes to its own shared memory before the others' reads. The plain barrier also waits for
-  // global memory, but compilers before 12.8 have nothing else.
-  CUTGEN_DEVICE static void sync_cluster() {
-#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1208
-    asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
-    cute::cluster_arrive_relaxed();
-    cute::cluster_wait();
-    asm volatile("fence.acquire.sync_restrict::shared::cluster.cluster;" ::: "memory");
-#else
-    cute::cluster_sync();
-#endif
-  }
-
   CUTGEN_DEVICE static void produce(Params const& params, Mainloop& mainloop, Work const& work) {
     using hopper::CacheHint;
     CacheHint const once = params.tiles_down == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
@@ -89,7 +76,7 @@ template <class Kernel, class Instruction> struct Int4Block {
     if constexpr (kReadsEarly) epilogue.read_inputs();
     multiply(mainloop, work, warp, lesser(Kernel::kTileRows, params.rows - work.row), partial);
     if constexpr (!kReadsEarly) epilogue.read_inputs();
-    if (params.splits > 1) sync_cluster();  // every block's partial sums are written
+    if (params.splits > 1) hopper::share_with_cluster();  // every block's partial sums are written
     else sync_consumers();
     epilogue.finish(partial);
   }
@@ -111,16 +98,12 @@ template <class Kernel, class Instruction> struct Int4Block {
       if constexpr (Kernel::Config::kLendsRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
       if (warp == consumers && cute::elect_one_sync()) produce(params, mainloop, work);
       __syncwarp();
-      if (params.splits > 1) sync_cluster();
+      if (params.splits > 1) hopper::share_with_cluster();
     } else {
       if constexpr (Kernel::Config::kLendsRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
       consume(params, mainloop, work, warp, reinterpret_cast<float*>(smem));
     }
-    if (params.splits > 1) {  // no block leaves while another may still read its sums
-      __syncwarp();
-      cute::cluster_arrive_relaxed();
-      cute::cluster_wait();
-    }
+    if (params.splits > 1) hopper::leave_cluster();
   }
 };
 

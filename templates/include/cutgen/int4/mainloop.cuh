@@ -107,8 +107,9 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Ways> 
 #pragma unroll
         for (int j = 0; j < 2 * kBlocks; ++j) {
           int const b = j % kBlocks, half = j / kBlocks;
-          issue(operands[b][half], tokens + descriptor.offset(0, K + 16 * half) / 16, sums.block[b],
-                std::make_integer_sequence<int, Sums::kPerBlock>{});
+          Operand const& a = operands[b][half];
+          hopper::issue<Instruction>(sums.block[b], true, a[0], a[1], a[2], a[3],
+                                     tokens + descriptor.offset(0, K + 16 * half) / 16);
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
@@ -196,11 +197,6 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Ways> 
 
   CUTGEN_DEVICE void load_tokens(hopper::Source<Tokens> const& tokens, int step, int stage) {
     tokens.load(step, stages + stage * kStageBytes + Weights::kBytes, pipeline.signal(stage), true);
-  }
-
-  template <int... I>
-  CUTGEN_DEVICE static void issue(Operand const& a, uint64_t tokens, float* sums, std::integer_sequence<int, I...>) {
-    Instruction::fma(a[0], a[1], a[2], a[3], tokens, sums[I]...);
   }
 };
 

@@ -92,9 +92,7 @@ struct Mainloop : hopper::Mainloop<Instruction, Weights, Tokens, Stages, Cluster
  private:
   template <class Own, class Sums, class Hook>
   CUTGEN_DEVICE void add(Own const& products, Sums& sums, int steps, Hook issued) {
-    // A narrow tile waits on memory, so each stage goes back at once. A wide one keeps a step in flight instead.
-    constexpr bool kOverlap = Sums::kBlocks * Sums::kPerBlock > 32 && Stages > 3;
-    int previous = 0;
+    hopper::InFlight<Sums, (Stages > 3)> in_flight;
     auto const step = [&](int i) {
       typename Own::Metadata words;
       pipeline.wait(cursor);
@@ -108,27 +106,19 @@ struct Mainloop : hopper::Mainloop<Instruction, Weights, Tokens, Stages, Cluster
       });
       cute::warpgroup_commit_batch();
       issued(i);
-      cute::warpgroup_wait<kOverlap ? 1 : 0>();
-      sums.fence();
-      if (!kOverlap) pipeline.release(cursor.stage, cluster);
-      else if (i > 0) pipeline.release(previous, cluster);
-      previous = cursor.stage;
+      in_flight.end_step(sums, i, cursor.stage, Dense::releaser());
       cursor.advance();
     };
     // wgmma reads its metadata's registers for as long as it runs, so two steps in flight each need their own.
 #pragma unroll 1
     for (int i = 0; i < steps; ++i) {
       step(i);
-      if constexpr (kOverlap) {
+      if constexpr (decltype(in_flight)::kOverlaps) {
         if (++i == steps) break;
         step(i);
       }
     }
-    if constexpr (kOverlap) {
-      cute::warpgroup_wait<0>();
-      sums.fence();
-      pipeline.release(previous, cluster);
-    }
+    in_flight.end_loop(sums, Dense::releaser());
   }
 
   // The tensor core's FP8 sums are short, so each step starts afresh and is added in fp32. Products take turns,
