@@ -1,9 +1,9 @@
 """Races an int4 kernel against torch._weight_int4pack_mm. It runs in the GPU worker."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from cutgen.artifact import Artifact
+from cutgen.families.peers import Baseline, Tensors, once_for_each
 from cutgen.gpu.bench import Race
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.int4.weight import MIDDLE, from_words
@@ -12,19 +12,17 @@ from cutgen.spec import Problem, Spec
 _INT4PACK_TILES = 8
 
 
-def _int4pack(spec: Spec, torch: Any) -> dict[str, Any]:
+def _int4pack(spec: Spec, torch: Any) -> dict[str, Baseline]:
     """PyTorch's weight is (value - 8) * scale + offset, packed from bytes with the even k in the high nibble."""
-    packed: dict[int, tuple[Any, Any]] = {}
 
-    def run(t: Mapping[str, Any]) -> Any:
-        if (key := t["b"].data_ptr()) not in packed:
-            values, scales = from_words(t["b"], t["a"].shape[-1]), t["b_scale"]
-            offsets = (MIDDLE - t["b_zero"]) * scales if "b_zero" in t else torch.zeros_like(scales)
-            octets = (values[:, ::2] << 4 | values[:, 1::2]).contiguous()
-            packed[key] = torch._convert_weight_to_int4pack(octets, _INT4PACK_TILES), torch.stack([scales, offsets], -1)
-        return torch._weight_int4pack_mm(t["a"], packed[key][0], spec.trait("group_size"), packed[key][1])
+    def pack(t: Tensors) -> tuple[Any, int, Any]:
+        values, scales = from_words(t["b"], t["a"].shape[-1]), t["b_scale"]
+        offsets = (MIDDLE - t["b_zero"]) * scales if "b_zero" in t else torch.zeros_like(scales)
+        words = torch._convert_weight_to_int4pack((values[:, ::2] << 4 | values[:, 1::2]).contiguous(), _INT4PACK_TILES)
+        return words, spec.trait("group_size"), torch.stack([scales, offsets], -1)
 
-    return {"int4pack": run}
+    packed = once_for_each("b", pack)
+    return {"int4pack": lambda t: torch._weight_int4pack_mm(t["a"], *packed(t))}
 
 
 def against_int4pack(artifact: Artifact, problem: Problem) -> float:

@@ -22,6 +22,9 @@ class DType:
 
         return np.dtype(getattr(ml_dtypes, self.array_name, self.array_name))
 
+    def in_torch(self, torch: Any) -> Any:
+        return getattr(torch, self.array_name)
+
 
 DTYPES = {
     dtype.name: dtype

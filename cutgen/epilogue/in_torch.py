@@ -25,7 +25,7 @@ def quantised(torch: Any, y: Any, dtype: str, scaling: str, tensors: Mapping[str
     scale = tensors["out_scale"] if is_given else y.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_AMAX) / largest
     y = y / scale
     y = y.round().clamp(-128, 127) if dtype == "int8" else y.clamp(-largest, largest)
-    y = y.to(getattr(torch, DTYPES[dtype].array_name))
+    y = y.to(DTYPES[dtype].in_torch(torch))
     if scaling == "1x128":
         return [y.flatten(-2)[..., :n], scale.squeeze(-1)]
     return [y] if is_given else [y, scale]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from cutgen.epilogue.bounds import Bounds
+from cutgen.families.peers import Baseline
 from cutgen.options import Option, Options
 from cutgen.render import Source
 from cutgen.signature import Argument, Signature
@@ -157,5 +158,5 @@ class Family(Protocol):
 
     def flops(self, problem: Problem) -> int: ...
 
-    def baselines(self, spec: Spec, torch: Any) -> dict[str, Callable[[Mapping[str, Any]], Any]]:
+    def baselines(self, spec: Spec, torch: Any) -> dict[str, Baseline]:
         """The vendor library's ways to compute the same thing from torch tensors, by name."""

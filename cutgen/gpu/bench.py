@@ -107,7 +107,7 @@ class Race(ExitStack):
         if argument.is_scalar:
             return torch.full((), tensor.value, device="cuda")
         buffer, dtype = self.workload.buffers[argument.name], DTYPES[argument.dtype]
-        flat = torch.as_tensor(buffer, device="cuda").view(getattr(torch, dtype.array_name))
+        flat = torch.as_tensor(buffer, device="cuda").view(dtype.in_torch(torch))
         shape, strides = self.workload.shape(argument), self.workload.strides(argument)
         whole = flat.as_strided(shape, strides, (tensor.address - buffer.address) // dtype.size)
         if argument.stack or argument.inner or argument.role == "index":  # these have only their own axes

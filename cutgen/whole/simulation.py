@@ -56,7 +56,7 @@ def quantise(matrix: Any, dtype: str, block: Block) -> Quantised:
     scales = _largest(values.abs(), block).clamp(min=_LEAST_RANGE) / top
     codes = (values / _spread(scales, block, values)).clamp(-top, top)
     codes = codes.round() if dtype == "int8" else codes
-    return Quantised(codes.to(getattr(torch, DTYPES[dtype].array_name)), scales, None, block)
+    return Quantised(codes.to(DTYPES[dtype].in_torch(torch)), scales, None, block)
 
 
 def layer(x: Any, weight: Any, epilogue: str, inputs: Mapping[str, Any]) -> Any:

@@ -112,7 +112,7 @@ def run(
 
     def model_in(name: str) -> Any:
         doing(f"loading the model in {name}")
-        loaded = _load(transformers.AutoModelForCausalLM, source, dtype=getattr(torch, DTYPES[name].array_name))
+        loaded = _load(transformers.AutoModelForCausalLM, source, dtype=DTYPES[name].in_torch(torch))
         return loaded.to(device).eval()
 
     try:

@@ -138,7 +138,7 @@ def test_the_baseline_computes_the_same(monkeypatch, flags):
     spec = catalog.recipe(f"--family grouped {flags}").spec
     sample, tensors = Sample(spec, Case(sized(spec, 40, 64, 32, 5))), {}
     for argument in sample.signature.arguments:
-        values = torch.tensor(sample.read(argument.name)).to(getattr(torch, DTYPES[argument.dtype].array_name))
+        values = torch.tensor(sample.read(argument.name)).to(DTYPES[argument.dtype].in_torch(torch))
         tensors[argument.name] = values.reshape([extent.of(sample.case.problem) for extent in argument.axes])
     (baseline,) = grouped.baselines(spec, torch).values()
     wanted = np.vstack([part.bounds.value for part in grouped.expected(spec, sample.case.problem, sample.read, None)])

@@ -85,7 +85,7 @@ def test_format_1_is_as_documented(dtype, code, place):
 @pytest.mark.parametrize("dtype", TYPES)
 def test_torch_gives_the_same_bytes(dtype):
     torch = pytest.importorskip("torch")
-    kind, plain = getattr(torch, DTYPES[dtype].array_name), torch.randn(301, 70, generator=torch.manual_seed(0))
+    kind, plain = DTYPES[dtype].in_torch(torch), torch.randn(301, 70, generator=torch.manual_seed(0))
     for weight in (torch.nn.Parameter(plain.to(kind).T), plain.to(kind)[:0], plain.to(kind)[:2, :0]):
         ours = sparse.compress(sparse.prune(weight), "interleaved")
         theirs = sparse.compress(

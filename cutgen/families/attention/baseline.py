@@ -8,9 +8,8 @@ from typing import Any
 from cutgen.dtypes import DTYPES
 from cutgen.epilogue.expr import fold
 from cutgen.families.attention.compute import Form, lowered_score
+from cutgen.families.peers import Baseline, Tensors, once_for_each
 from cutgen.spec import Spec
-
-Tensors = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -29,7 +28,7 @@ class _Dense:
         def cache(name: str) -> Any:
             whole = tensors[name]
             if form.fp8:
-                whole = whole.to(getattr(torch, DTYPES[spec.dtype].array_name)) * tensors[f"{name}_scale"]
+                whole = whole.to(DTYPES[spec.dtype].in_torch(torch)) * tensors[f"{name}_scale"]
             if not form.paged:
                 return whole.unflatten(0, (batch, -1))
             pages = tensors["table"].clamp(0, len(whole) - 1).long()
@@ -59,7 +58,7 @@ def _sdpa(backend: str, spec: Spec, torch: Any, tensors: Tensors) -> Callable[[]
     return run
 
 
-def _flex(spec: Spec, torch: Any, tensors: Tensors) -> Callable[[], Any]:
+def _flex(spec: Spec, torch: Any, mode: str | None, forms: Mapping[str, Any], tensors: Tensors) -> Callable[[], Any]:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     form, dense, expr = Form.of(spec), _Dense.of(spec, torch, tensors), lowered_score(spec)
@@ -80,7 +79,7 @@ def _flex(spec: Spec, torch: Any, tensors: Tensors) -> Callable[[], Any]:
         return fold(
             expr,
             lambda leaf: known[leaf] if isinstance(leaf, str) else constant(leaf),
-            lambda op, args: op.torch(torch, *args),
+            lambda op, args: forms[op.name](*args) if op.name in forms else op.torch(torch, *args),
         )
 
     def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
@@ -95,23 +94,23 @@ def _flex(spec: Spec, torch: Any, tensors: Tensors) -> Callable[[], Any]:
             return found
         return (found[0] * torch.sigmoid(found[1] - sinks.reshape(-1, 1))[..., None]).to(q.dtype)
 
-    return partial(torch.compile(attend, dynamic=False), dense.q, dense.k, dense.v, tensors.get("sinks"))
+    return partial(torch.compile(attend, dynamic=False, mode=mode), dense.q, dense.k, dense.v, tensors.get("sinks"))
 
 
-def baselines(spec: Spec, torch: Any) -> dict[str, Callable[[Tensors], Any]]:
-    def prepared(prepare: Callable[[Spec, Any, Tensors], Callable[[], Any]]) -> Callable[[Tensors], Any]:
-        calls: dict[int, Callable[[], Any]] = {}
+def _prepared(prepare: Callable[[Tensors], Callable[[], Any]]) -> Baseline:
+    call = once_for_each("k", prepare)
+    return lambda tensors: call(tensors)()
 
-        def run(tensors: Tensors) -> Any:
-            if (address := tensors["k"].data_ptr()) not in calls:
-                calls[address] = prepare(spec, torch, tensors)
-            return calls[address]()
 
-        return run
+def flex(spec: Spec, torch: Any, mode: str | None = None, forms: Mapping[str, Any] | None = None) -> Baseline:
+    """`mode` is torch.compile's. `forms` gives other functions for some of the score's operations, by name."""
+    return _prepared(partial(_flex, spec, torch, mode, forms or {}))
 
+
+def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     form = Form.of(spec)
     copied = " on an unpaged 16-bit copy" if form.paged or form.fp8 else ""
     if spec.epilogue != "score" or form.window or form.sinks:
-        return {f"compiled FlexAttention{copied}": prepared(_flex)}
+        return {f"compiled FlexAttention{copied}": flex(spec, torch)}
     backends = {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
-    return {name + copied: prepared(partial(_sdpa, backend)) for name, backend in backends.items()}
+    return {name + copied: _prepared(partial(_sdpa, backend, spec, torch)) for name, backend in backends.items()}

@@ -10,6 +10,7 @@ from cutgen.epilogue.expr import Call, Expr, fold, names, to_text
 from cutgen.epilogue.ops import FUNCTIONS, Op
 from cutgen.epilogue.parse import MAX_LENGTH, parse
 from cutgen.errors import Refused
+from cutgen.families.requests import declared_inputs
 from cutgen.options import Option, Options
 from cutgen.signature import Argument, Extent, Signature
 from cutgen.spec import Input, Spec, traits_of
@@ -87,11 +88,9 @@ def _head_dim(options: Options) -> int:
 
 def _score(options: Options) -> tuple[Expr, tuple[Input, ...]]:
     inputs: dict[str, Input] = {}
-    for name, shape, dtype in options.get("input", ()):
+    for name, (shape, dtype) in declared_inputs(options).items():
         if name in _RESERVED:
             raise Refused(f"an input cannot be called {name}, which already means something. Rename it.", "input")
-        if name in inputs:
-            raise Refused(f"--input {name} is given twice. Keep one.", "input")
         if shape not in ("scalar", "n"):
             raise Refused(f"a score's input has the shape scalar, or n for one value a head, not {shape}.", "input")
         if shape == "scalar" and dtype not in (None, "fp32"):

@@ -13,6 +13,7 @@ from cutgen.families.attention.compute import Form
 from cutgen.families.attention.problems import least_bytes
 from cutgen.families.base import Assessment
 from cutgen.families.gemm.stages import check_stages, most_stages
+from cutgen.families.requests import nearest_tiles
 from cutgen.options import Options
 from cutgen.spec import Config, Launch, Problem, Spec
 
@@ -94,9 +95,7 @@ def candidates(spec: Spec, given: Options, problem: Problem | None) -> Iterator[
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:
     if name == "tile":
-        rows, keys, _ = options["tile"]
-        tiles = itertools.product(ROWS, _KEYS, [options.get("head_dim", 128)])
-        yield from sorted(tiles, key=lambda tile: abs(math.log(tile[0] / rows)) + abs(math.log(tile[1] / keys)))
+        yield from nearest_tiles(options, itertools.product(ROWS, _KEYS, [options.get("head_dim", 128)]))
     elif name == "head_dim":
         yield from (dim for dim in (64, 96, 128, 256) if dim >= options["head_dim"])
 

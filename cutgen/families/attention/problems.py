@@ -9,7 +9,8 @@ from cutgen.dtypes import DTYPES
 from cutgen.errors import Refused
 from cutgen.families.attention.compute import MAX_TOKENS, Form
 from cutgen.families.base import Reader
-from cutgen.options import OPTIONS, Options
+from cutgen.families.requests import has_shape
+from cutgen.options import Options
 from cutgen.spec import Problem, Recipe, Spec
 
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries and keys
@@ -53,11 +54,7 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
     form = Form.of(spec)
     if "page_size" in options and not form.paged:
         raise Refused("--page-size describes a paged cache. Add --paged, or drop it.", "page_size")
-    if "shape" not in options:
-        if given := [name for name in ("batch", "heads", "kv_heads", "page_size") if name in options]:
-            raise Refused(
-                f"{OPTIONS[given[0]].flag} needs --shape. Every kernel takes any value at the call.", given[0]
-            )
+    if not has_shape(options, "batch", "heads", "kv_heads", "page_size"):
         return None
     queries, keys, *dim = options["shape"]
     if dim not in ([], [form.head_dim]):

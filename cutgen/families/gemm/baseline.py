@@ -1,6 +1,6 @@
 """The same computation on cuBLAS, through PyTorch, in the best forms that PyTorch offers."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -11,10 +11,8 @@ from cutgen.epilogue.ops import Op
 from cutgen.errors import MachineLacks
 from cutgen.families.gemm import int4_spec, int4_testing, outputs, scales
 from cutgen.families.gemm.compute import columns_of, float_dtype, functor, signature
+from cutgen.families.peers import Baseline, Tensors, static_compiler
 from cutgen.spec import Input, Spec
-
-Tensors = Mapping[str, Any]
-Baseline = Callable[[Tensors], Any]
 
 # The epilogues that cuBLASLt fuses: whether each is its GELU, or None for no activation.
 _FUSED = {"acc + bias": None, "relu(acc + bias)": False, "gelu_tanh(acc + bias)": True}
@@ -37,9 +35,9 @@ def elementwise(spec: Spec, torch: Any) -> Callable[[Any, Tensors], Any]:
         return lambda known: form(torch, *[arg(known) for arg in args])
 
     compute = fold(lowered.expr, leaf, apply)
-    extras = [(fold(x.expr, leaf, apply), getattr(torch, DTYPES[x.dtype].array_name)) for x in lowered.extras]
+    extras = [(fold(x.expr, leaf, apply), DTYPES[x.dtype].in_torch(torch)) for x in lowered.extras]
     reads = [(read.name, read.input.name, read.half, read.is_mean_square) for read in lowered.reads]
-    out_dtype = getattr(torch, DTYPES[spec.out_dtype].array_name)
+    out_dtype = DTYPES[spec.out_dtype].in_torch(torch)
     scaling, has_amax = spec.trait("scale_out"), bool(spec.trait("amax"))
     norm, has_squares = outputs.whole_norm(spec), outputs.begins_norm(spec)
     has_offset, has_bias = bool(spec.trait("norm_offset")), bool(spec.trait("norm_bias"))
@@ -72,7 +70,7 @@ def _fp8_product(spec: Spec, torch: Any) -> tuple[Baseline, Spec]:
     if any(scales.in_blocks(spec)) and not is_native:
         raise MachineLacks("PyTorch has no product with these two kinds of scale.")
     one, dtype = torch.ones((), device="cuda"), float_dtype(spec.dtype, spec.out_dtype)
-    settings = {"out_dtype": getattr(torch, DTYPES[dtype].array_name), "use_fast_accum": spec.accumulate == "fast"}
+    settings = {"out_dtype": DTYPES[dtype].in_torch(torch), "use_fast_accum": spec.accumulate == "fast"}
     if not is_native:
         return lambda t: torch._scaled_mm(t["a"], t["b"], one, one, **settings), spec
     rest = replace(
@@ -80,8 +78,8 @@ def _fp8_product(spec: Spec, torch: Any) -> tuple[Baseline, Spec]:
         inputs=tuple(item for item in spec.inputs if item.name not in ("a_scale", "b_scale")),
         traits=tuple(trait for trait in spec.traits if trait[0] not in ("scale_a", "scale_b")),
     )
-    fuses_bias = (rest.epilogue, rest.inputs, rest.traits) == ("acc + bias", (Input("bias", "n", dtype),), ())
-    if fuses_bias := fuses_bias and dtype != "fp32" and kinds[0] != "1x128":
+    is_bias = (rest.epilogue, rest.inputs, rest.traits) == ("acc + bias", (Input("bias", "n", dtype),), ())
+    if fuses_bias := is_bias and dtype != "fp32" and kinds[0] != "1x128":
         rest = replace(rest, epilogue="acc", inputs=())
 
     def run(t: Tensors) -> Any:
@@ -136,12 +134,10 @@ def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
         fused_forms = {f"{name}, beta = 1": in_place(name.lower()) for name in plain}
         return fused_forms | {f"{name} + add": then_add(first) for name, first in plain.items()}
 
-    torch.compiler.reset()  # each shape gets its own static kernel, however many came before
-    finish = torch.compile(elementwise(spec, torch), dynamic=False, fullgraph=True)
-
-    read = [a.name for a in signature(spec).arguments if a.role == "input" or a.updated] + [
-        "a"
-    ] * outputs.finishes_norm(spec)
+    finish = static_compiler(torch)(elementwise(spec, torch))
+    read = [a.name for a in signature(spec).arguments if a.role == "input" or a.updated]
+    if outputs.finishes_norm(spec):
+        read.append("a")  # for its width
 
     def unfused(first: Baseline) -> Baseline:
         return lambda t: finish(first(t), {name: t[name] for name in read})

@@ -6,11 +6,13 @@ from dataclasses import asdict
 from typing import Any
 
 from cutgen.arch import BLACKWELL, HOPPER
+from cutgen.epilogue.quantise import BLOCK
 from cutgen.errors import Refused
 from cutgen.families import search
 from cutgen.families.base import Assessment
 from cutgen.families.gemm import blackwell, compute, features, hopper, outputs, scales
 from cutgen.families.gemm.mainloops import chosen, mainloop_of, serving
+from cutgen.families.requests import has_shape, nearest_tiles
 from cutgen.families.search import with_arch
 from cutgen.options import Options
 from cutgen.spec import Config, Problem, Recipe, Spec
@@ -41,17 +43,18 @@ def gemm_sizes(shape: tuple[int, ...], batch: int = 1) -> Problem:
     return Problem.gemm(shape[0], shape[1], shape[2], batch)
 
 
-def problem_of(options: Options, spec: Spec) -> Problem | None:
-    if "shape" not in options:
-        if "batch" in options:
-            raise Refused("--batch needs --shape. Every kernel takes a batch of any size at the call.", "batch")
-        return None
-    problem = gemm_sizes(options["shape"], options.get("batch", 1))
-    n = problem["n"]
+def check_halves(spec: Spec, n: int) -> None:
     if spec.gated and n % 2:
         raise Refused(f"N counts both gate and up, so it must be even, and {n} is not.", "shape")
-    if spec.gated and scales.in_blocks(spec)[1] and n % 256:
-        raise Refused(f"gate and up must each be whole blocks of 128 scales wide, and N is {n}. Pad them.", "shape")
+
+
+def problem_of(options: Options, spec: Spec) -> Problem | None:
+    if not has_shape(options, "batch"):
+        return None
+    problem = gemm_sizes(options["shape"], options.get("batch", 1))
+    check_halves(spec, n := problem["n"])
+    if spec.gated and scales.in_blocks(spec)[1] and n % (2 * BLOCK):
+        raise Refused(f"gate and up must each be whole blocks of {BLOCK} scales wide, and N is {n}. Pad them.", "shape")
     return problem
 
 
@@ -103,10 +106,7 @@ def alternatives(options: Options, name: str) -> Iterator[Any]:
             for size, step, count in ((m, 16 if fine else 64, 3), (n, 16 if fine else 8, 2), (k, 16, 1))
         )
         rows, cols, depths = near
-        tiles = itertools.product(rows, {*cols, 64, 128, 192, 256}, {*depths, 32, 64, 128})
-        yield from sorted(
-            tiles, key=lambda tile: (sum(abs(a - b) / max(a, b) for a, b in zip(tile, (m, n, k), strict=True)), tile)
-        )
+        yield from nearest_tiles(options, itertools.product(rows, {*cols, 64, 128, 192, 256}, {*depths, 32, 64, 128}))
     elif name == "cluster":
         rows_, cols_ = options["cluster"]
         clusters = [(a, b) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a * b <= HOPPER.max_cluster]

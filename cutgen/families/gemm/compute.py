@@ -10,6 +10,7 @@ from cutgen.epilogue.ops import FUNCTIONS
 from cutgen.epilogue.parse import MAX_LENGTH, parse
 from cutgen.errors import Refused
 from cutgen.families.gemm import int4_spec, outputs, scales
+from cutgen.families.requests import declared_inputs
 from cutgen.options import Options
 from cutgen.signature import Argument, Extent, Signature
 from cutgen.spec import Input, Spec, traits_of
@@ -79,13 +80,9 @@ def _epilogue_text(options: Options) -> str:
 
 
 def _inputs(options: Options, used: list[str], default_dtype: str) -> tuple[Input, ...]:
-    declared: dict[str, tuple[str, str | None]] = {}
-    for name, shape, dtype in options.get("input", ()):
-        if name in declared:
-            raise Refused(f"--input {name} is given twice. Keep one.", "input")
-        if name not in used:
-            raise Refused(f"the epilogue never reads --input {name}. Use it in --epilogue, or drop it.", "input")
-        declared[name] = shape, dtype
+    declared = declared_inputs(options)
+    if unused := [name for name in declared if name not in used]:
+        raise Refused(f"the epilogue never reads --input {unused[0]}. Use it in --epilogue, or drop it.", "input")
     inputs = []
     for name in used:
         shape, dtype = declared.get(name) or (_BUILT_IN[name], None)

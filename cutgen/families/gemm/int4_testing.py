@@ -1,7 +1,7 @@
 """Test data for a 4-bit B. Its reference and its baselines are the 16-bit GEMM's, on the dequantised weight."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,11 +9,10 @@ import numpy as np
 from cutgen.dtypes import DTYPES
 from cutgen.families.base import Case, Reader
 from cutgen.families.gemm import int4_spec
+from cutgen.families.peers import Baseline, Tensors, with_weight
 from cutgen.int4.weight import from_words, real_values
 from cutgen.signature import Argument
 from cutgen.spec import Problem, Spec
-
-Baseline = Callable[[Mapping[str, Any]], Any]
 
 _DEVIATION = 5  # of a random value less its zero point
 
@@ -48,16 +47,10 @@ def as_plain(spec: Spec, problem: Problem, read: Reader) -> tuple[Spec, Reader]:
 
 def on_dequantised(spec: Spec, baselines: Mapping[str, Baseline]) -> dict[str, Baseline]:
     """Each weight is dequantised once, on its first use, so the time is that of a 16-bit GEMM."""
-    weights: dict[int, Any] = {}
 
-    def plain(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
-        if (key := tensors["b"].data_ptr()) not in weights:
-            values = from_words(tensors["b"], tensors["a"].shape[-1])
-            zeros = tensors["b_zero"].mT if spec.trait("zero_b") else None
-            weights[key] = real_values(values, tensors["b_scale"].mT, zeros, spec.trait("group_size"), spec.dtype).mT
-        return {**tensors, "b": weights[key]}
+    def dequantised(tensors: Tensors) -> Any:
+        values = from_words(tensors["b"], tensors["a"].shape[-1])
+        zeros = tensors["b_zero"].mT if spec.trait("zero_b") else None
+        return real_values(values, tensors["b_scale"].mT, zeros, spec.trait("group_size"), spec.dtype).mT
 
-    def adapted(baseline: Baseline) -> Baseline:
-        return lambda tensors: baseline(plain(tensors))
-
-    return {f"{spec.dtype} {name}": adapted(baseline) for name, baseline in baselines.items()}
+    return with_weight(spec.dtype, baselines, dequantised)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from cutgen.dtypes import DTYPES
-from cutgen.families.gemm.baseline import Baseline, Tensors, elementwise
+from cutgen.families.gemm.baseline import elementwise
 from cutgen.families.grouped.compute import has_bias, routing_of
+from cutgen.families.peers import Baseline, Tensors, once_for_each, static_compiler
 from cutgen.spec import Spec, traits_of
 
 
@@ -34,16 +34,13 @@ def _of_rows(torch: Any, vectors: Any, offsets: Any, rows: Any) -> Any:
 
 def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     """On Hopper, PyTorch's grouped kernel takes only bf16, and no block scales. Other types race its bf16 form."""
-    routing, out_dtype = routing_of(spec), getattr(torch, DTYPES[spec.out_dtype].array_name)
-    torch.compiler.reset()  # each shape gets its own static kernels, however many came before
-    compiled = partial(torch.compile, dynamic=False, fullgraph=True)
-    epilogue, biased = _epilogue(spec, torch), has_bias(spec)
-    converted: dict[int, Any] = {}
+    routing, out_dtype = routing_of(spec), DTYPES[spec.out_dtype].in_torch(torch)
+    compiled, epilogue, biased = static_compiler(torch), _epilogue(spec, torch), has_bias(spec)
 
-    def bf16(t: Tensors, name: str) -> Any:
-        if t[name].data_ptr() not in converted:  # once, before the timing
-            converted[t[name].data_ptr()] = t[name].to(torch.bfloat16)
-        return converted[t[name].data_ptr()]
+    def in_bf16(name: str) -> Baseline:
+        return once_for_each(name, lambda t: t[name].to(torch.bfloat16))
+
+    tokens, weight, down_weight = map(in_bf16, ("a", "b", "b_down"))
 
     def inputs(t: Tensors) -> Tensors:
         return {item.name: t[item.name] for item in spec.inputs}
@@ -66,17 +63,17 @@ def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     finish_and_add = compiled(lambda given, positions, weights: weighted(epilogue(*given), positions, weights))
 
     def layer(t: Tensors) -> Any:
-        a, offsets, positions = sort(bf16(t, "a"), t["topk_ids"], len(t["b"]), t.get("expert_map"))
-        hidden = finish_hidden(torch._grouped_mm(a, bf16(t, "b"), offsets), offsets, inputs(t))
-        rows = torch._grouped_mm(hidden, bf16(t, "b_down"), offsets)
+        a, offsets, positions = sort(tokens(t), t["topk_ids"], len(t["b"]), t.get("expert_map"))
+        hidden = finish_hidden(torch._grouped_mm(a, weight(t), offsets), offsets, inputs(t))
+        rows = torch._grouped_mm(hidden, down_weight(t), offsets)
         return add(rows, offsets, t.get("down_bias"), positions, t["topk_weights"])
 
     is_plain = spec.epilogue == "acc" and DTYPES[spec.out_dtype].bits == 16
 
     def product(t: Tensors) -> Any:
-        a = gather(bf16(t, "a"), t["token_ids"].reshape(-1)) if routing == "gather" else bf16(t, "a")
+        a = gather(tokens(t), t["token_ids"].reshape(-1)) if routing == "gather" else tokens(t)
         offsets = t["offsets"].reshape(-1)
-        given = torch._grouped_mm(a, bf16(t, "b"), offsets), offsets, inputs(t)
+        given = torch._grouped_mm(a, weight(t), offsets), offsets, inputs(t)
         if routing == "combine":
             return finish_and_add(given, t["positions"], t["topk_weights"])
         return given[0] if is_plain else finish(*given)

@@ -10,6 +10,7 @@ from cutgen.epilogue.quantise import BLOCK
 from cutgen.errors import Refused
 from cutgen.families.gemm import choose as gemm_choose
 from cutgen.families.gemm import compute as gemm
+from cutgen.families.requests import has_shape
 from cutgen.families.search import with_arch
 from cutgen.options import MAX_SIZE, Option, Options
 from cutgen.options import OPTIONS as ALL_OPTIONS
@@ -205,16 +206,12 @@ def rows_of(problem: Problem) -> int:
 def problem_of(options: Options, spec: Spec) -> Problem | None:
     if options.get("batch", 1) != 1:
         raise Refused("a grouped kernel has no batch. Give the number of weights as --experts.", "batch")
-    if "shape" not in options:
-        for name in ("experts", "top_k", "skew"):
-            if name in options:
-                raise Refused(f"{ALL_OPTIONS[name].flag} needs --shape. Every kernel takes any size at the call.", name)
+    if not has_shape(options, "experts", "top_k", "skew"):
         return None
     if len(options["shape"]) != 3:
         raise Refused("a grouped --shape is MxNxK, with the rows of all experts as M, such as 256x1536x2048.", "shape")
     m, n, k = options["shape"]
-    if spec.gated and n % 2:
-        raise Refused(f"N counts both gate and up, so it must be even, and {n} is not.", "shape")
+    gemm_choose.check_halves(spec, n)
     if spec.gating == "halves" and is_scaled(spec) and n % BLOCK:
         raise Refused(f"with block scales, gate and up must each be a multiple of 64 wide, and N is {n}.", "shape")
     if "top_k" in options and routing_of(spec) == "sorted":

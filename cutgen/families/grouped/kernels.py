@@ -12,6 +12,7 @@ from cutgen.families.gemm import hopper
 from cutgen.families.gemm.stages import check_stages, most_stages
 from cutgen.families.grouped.compute import dense, hidden_dtype, is_scaled, routing_of
 from cutgen.families.grouped.routes import typical_counts
+from cutgen.families.requests import nearest_tiles
 from cutgen.options import Options
 from cutgen.spec import Config, Launch, Problem, Spec
 
@@ -113,10 +114,8 @@ def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:
     if name == "tile":
-        asked = options["tile"]
-        counts = {min(max(round(asked[1] / 8), 1) * 8, hopper.MAX_EXTENT), 16, 64, 96, 144}
-        tiles = [(m, n, k) for m in _WEIGHT_ROWS for n in counts for k in (64, 128)]
-        yield from sorted(tiles, key=lambda tile: sum(abs(a - b) / max(a, b) for a, b in zip(tile, asked, strict=True)))
+        counts = {min(max(round(options["tile"][1] / 8), 1) * 8, hopper.MAX_EXTENT), 16, 64, 96, 144}
+        yield from nearest_tiles(options, ((m, n, k) for m in _WEIGHT_ROWS for n in counts for k in (64, 128)))
     elif name == "cluster":
         yield 1, 2
 

@@ -1,21 +1,18 @@
 """The same computation in PyTorch, compiled for its shape."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from cutgen.dtypes import DTYPES
 from cutgen.epilogue.in_torch import normed, quantised
 from cutgen.families.norm.compute import signature, type_of
+from cutgen.families.peers import Baseline, Tensors, static_compiler
 from cutgen.spec import Spec
-
-Tensors = Mapping[str, Any]
 
 
 def in_torch(spec: Spec, torch: Any) -> Callable[[Tensors], tuple[Any, ...]]:
     """A function from the inputs to the outputs, in the Signature's order."""
-    out_dtype, residual_dtype = (
-        getattr(torch, DTYPES[name].array_name) for name in (spec.out_dtype, type_of(spec, "residual"))
-    )
+    out_dtype, residual_dtype = (DTYPES[name].in_torch(torch) for name in (spec.out_dtype, type_of(spec, "residual")))
     norm, scale_out, offset = spec.trait("norm"), spec.trait("scale_out"), spec.trait("norm_offset")
 
     def run(t: Tensors) -> tuple[Any, ...]:
@@ -30,8 +27,7 @@ def in_torch(spec: Spec, torch: Any) -> Callable[[Tensors], tuple[Any, ...]]:
     return run
 
 
-def baselines(spec: Spec, torch: Any) -> dict[str, Callable[[Tensors], Any]]:
-    torch.compiler.reset()  # each shape gets its own static kernel, however many came before
-    compiled = torch.compile(in_torch(spec, torch), dynamic=False, fullgraph=True)
+def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
+    compiled = static_compiler(torch)(in_torch(spec, torch))
     names = [argument.name for argument in signature(spec).arguments if argument.role != "output"]
     return {"torch.compile": lambda t: compiled({name: t[name] for name in names})}

@@ -5,6 +5,7 @@ from functools import lru_cache
 from cutgen.dtypes import FLOATS, LARGEST
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.errors import Refused
+from cutgen.families.requests import declared_inputs, has_shape
 from cutgen.options import Option, Options
 from cutgen.signature import Argument, Extent, Signature
 from cutgen.spec import Input, Problem, Spec, traits_of
@@ -39,9 +40,7 @@ def _inputs(options: Options, dtype: str, normalises: bool) -> tuple[Input, ...]
     wanted = {"residual": options.get("residual"), "norm_weight": normalises, "norm_bias": options.get("norm_bias")}
     shapes = {name: "mn" if name == "residual" else "n" for name, is_read in wanted.items() if is_read}
     types: dict[str, str] = {}
-    for name, shape, own_dtype in options.get("input", ()):
-        if name in types:
-            raise Refused(f"--input {name} is given twice. Keep one.", "input")
+    for name, (shape, own_dtype) in declared_inputs(options).items():
         if shapes.get(name) != shape:
             known = ", ".join(f"{known}:{axes}" for known, axes in shapes.items()) or "nothing but x"
             raise Refused(f"this kernel has no input {name}:{shape} for --input to type; it reads {known}.", "input")
@@ -73,9 +72,7 @@ def make_spec(options: Options) -> Spec:
 
 
 def problem_of(options: Options, spec: Spec) -> Problem | None:
-    if "shape" not in options:
-        if "batch" in options:
-            raise Refused("--batch needs --shape. Every kernel takes a batch of any size at the call.", "batch")
+    if not has_shape(options, "batch"):
         return None
     if len(options["shape"]) != 2:
         raise Refused("a norm's --shape is 2 whole numbers, MxN, such as 16x4096.", "shape")

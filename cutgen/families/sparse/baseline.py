@@ -4,22 +4,11 @@ from typing import Any
 
 from cutgen.dtypes import DTYPES
 from cutgen.families.gemm import baseline as dense
-from cutgen.families.gemm.baseline import Baseline, Tensors
+from cutgen.families.peers import Baseline, Tensors, once_for_each, static_compiler, with_weight
 from cutgen.sparse import SparseWeight, form
 from cutgen.spec import Spec
 
 _ALIGNMENT = 32  # cuSPARSELt takes any multiple of this as N and K, in any type
-
-
-def _once_a_weight(make: Baseline) -> Baseline:
-    made: dict[int, Any] = {}
-
-    def get(t: Tensors) -> Any:
-        if (key := t["b"].data_ptr()) not in made:
-            made[key] = make(t)
-        return made[key]
-
-    return get
 
 
 def _rows(spec: Spec, t: Tensors) -> int:
@@ -38,7 +27,7 @@ def _padded(matrix: Any, rows: int) -> Any:
 def _sparse_product(spec: Spec, torch: Any, compressed: Baseline, row_major: bool) -> Baseline:
     """It computes N x M, and either transposes that itself or leaves a column-major result."""
     is_fp8 = DTYPES[spec.dtype].bits == 8
-    out_dtype = getattr(torch, DTYPES[spec.out_dtype].array_name) if is_fp8 else None
+    out_dtype = DTYPES[spec.out_dtype].in_torch(torch) if is_fp8 else None
     algorithm: list[int] = []
 
     def run(t: Tensors) -> Any:
@@ -52,27 +41,19 @@ def _sparse_product(spec: Spec, torch: Any, compressed: Baseline, row_major: boo
     return run
 
 
-def _dense_forms(spec: Spec, torch: Any) -> dict[str, Baseline]:
-    weight = _once_a_weight(lambda t: _decompressed(spec, t).T)
-
-    def on_dense_weight(run: Baseline) -> Baseline:
-        return lambda t: run({**t, "b": weight(t)})
-
-    return {f"dense {name}": on_dense_weight(run) for name, run in dense.baselines(spec, torch).items()}
-
-
 def _sparse_forms(spec: Spec, torch: Any) -> dict[str, Baseline]:
-    compressed = _once_a_weight(lambda t: torch._cslt_compress(_padded(_decompressed(spec, t), _ALIGNMENT)))
+    compressed = once_for_each("b", lambda t: torch._cslt_compress(_padded(_decompressed(spec, t), _ALIGNMENT)))
     products = {
         "cuSPARSELt": _sparse_product(spec, torch, compressed, True),
         "cuSPARSELt, column-major output": _sparse_product(spec, torch, compressed, False),
     }
     if spec.epilogue == "acc" and not spec.inputs and (DTYPES[spec.dtype].bits == 8 or spec.dtype == spec.out_dtype):
         return products
-    finish = torch.compile(dense.elementwise(spec, torch), dynamic=False, fullgraph=True)
+    finish = static_compiler(torch)(dense.elementwise(spec, torch))
     product = products["cuSPARSELt"]
     return {"cuSPARSELt + compiled epilogue": lambda t: finish(product(t), {i.name: t[i.name] for i in spec.inputs})}
 
 
 def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
-    return _dense_forms(spec, torch) | _sparse_forms(spec, torch)
+    dense_forms = with_weight("dense", dense.baselines(spec, torch), lambda t: _decompressed(spec, t).T)
+    return dense_forms | _sparse_forms(spec, torch)

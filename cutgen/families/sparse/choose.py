@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from cutgen.families import gemm
+from cutgen.families.requests import nearest_tiles
 from cutgen.families.search import Search
 from cutgen.families.sparse import kernels
 from cutgen.families.sparse.compute import TAKES, make_spec, with_format
@@ -25,12 +26,8 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
 def alternatives(options: Options, name: str) -> Iterator[Any]:
     if name != "tile":
         return gemm.alternatives(options, name)
-    given = options["tile"]
-    tokens = {min(-(-given[1] // step) * step, 256) for step in (8, 16)} | {96, 128, 192}
-    others = itertools.product((64, 128, 192, 256), tokens, (64, 128, 256))
-    return iter(
-        sorted(others, key=lambda tile: (sum(abs(a - b) / max(a, b) for a, b in zip(tile, given, strict=True)), tile))
-    )
+    tokens = {min(-(-options["tile"][1] // step) * step, 256) for step in (8, 16)} | {96, 128, 192}
+    return iter(nearest_tiles(options, itertools.product((64, 128, 192, 256), tokens, (64, 128, 256))))
 
 
 _search = Search(kernels, make_spec, problem_of, lambda _: Problem.gemm(4096, 4096, 4096))

@@ -1,0 +1,37 @@
+"""Reads the options that every family treats alike."""
+
+from collections.abc import Iterable
+
+from cutgen.errors import Refused
+from cutgen.options import OPTIONS, Options
+
+Tile = tuple[int, int, int]
+
+
+def has_shape(options: Options, *dependents: str) -> bool:
+    """Refuses any of the other sizes that comes without one."""
+    if "shape" in options:
+        return True
+    for name in dependents:
+        if name in options:
+            raise Refused(f"{OPTIONS[name].flag} needs --shape. Every kernel takes any size at the call.", name)
+    return False
+
+
+def declared_inputs(options: Options) -> dict[str, tuple[str, str | None]]:
+    """Each --input's shape, and its type if it has one."""
+    declared: dict[str, tuple[str, str | None]] = {}
+    for name, shape, dtype in options.get("input", ()):
+        if name in declared:
+            raise Refused(f"--input {name} is given twice. Keep one.", "input")
+        declared[name] = shape, dtype
+    return declared
+
+
+def nearest_tiles(options: Options, tiles: Iterable[Tile]) -> list[Tile]:
+    """In the order of their distance from --tile."""
+
+    def distance(tile: Tile) -> float:
+        return float(sum(abs(a - b) / max(a, b) for a, b in zip(tile, options["tile"], strict=True)))
+
+    return sorted(tiles, key=lambda tile: (distance(tile), tile))
