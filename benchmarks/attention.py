@@ -1,14 +1,16 @@
 """Races attention against PyTorch's kernels and the memory ceiling, and prints Markdown tables."""
 
-import json
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import click
 
 import cutgen
+from benchmarks.command import json_flag, save
+from benchmarks.flex import tuned_flex
+from benchmarks.race import FINAL_ROUNDS, against_forms
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.families import attention
 from cutgen.gpu.profile import Profile, profile
@@ -56,6 +58,12 @@ def measure(worker: Worker, kind: str, entry: Entry) -> tuple[Profile, str]:
     """Prints one row. Returns the profile, and which target it reached."""
     kernel = cutgen.build(family="attention", verify=False, **entry.options)  # a race checks its own result
     found = worker.call(profile, kernel.artifact)
+    if kind == "scores":  # `profile` has FlexAttention in its default mode
+        seconds, peers = worker.call(against_forms, kernel.artifact, kernel.problem, tuned_flex, FINAL_ROUNDS)
+        ((name, theirs),) = peers.items()
+        click.echo(f"{found.baseline}: {found.ratio:.2f}; {name}: {theirs / seconds:.2f}", err=True)
+        if not found.ratio or theirs / seconds < found.ratio:
+            found = replace(found, baseline=name, baseline_seconds=theirs, ratio=theirs / seconds)
     figure = found.share_of_ceiling if kind == "decode" else found.ratio or 0.0
     verdict = reached(figure, *entry.targets) if entry.targets else ""
     speed = f"{found.tb_per_second:.2f} TB/s" if kind == "decode" else f"{found.tflops:.0f} TFLOP/s"
@@ -68,7 +76,7 @@ def measure(worker: Worker, kind: str, entry: Entry) -> tuple[Profile, str]:
 
 @click.command()
 @click.argument("sets", nargs=-1, type=click.Choice(list(SETS)))
-@click.option("--json", "json_path", type=click.Path(path_type=Path), help="Also write every figure to this file.")
+@json_flag
 def main(sets: tuple[str, ...], json_path: Path | None) -> None:
     """Runs the named sets, or all. Exits with 1 if a floor is missed."""
     results = []
@@ -79,8 +87,7 @@ def main(sets: tuple[str, ...], json_path: Path | None) -> None:
                 found, verdict = measure(worker, kind, entry)
                 results.append({"set": kind, **asdict(entry), **asdict(found), "reaches": verdict})
     click.echo(f"\n{results[0]['card']}, whose memory reads at {results[0]['ceiling_tb_per_second']:.2f} TB/s.")
-    if json_path:
-        json_path.write_text(json.dumps({"format": 1, "results": results}, indent=1), encoding="utf-8")
+    save(json_path, results=results)
     sys.exit(any(result["reaches"] == "NEITHER" for result in results))
 
 

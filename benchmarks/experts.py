@@ -8,15 +8,15 @@ from typing import Any
 import click
 
 import cutgen
+from benchmarks.command import FORMAT, compile_only_flag
+from benchmarks.entrants import build_entrants
 from benchmarks.race import race
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.families import grouped
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 from cutgen.options import parse_options, show
-from cutgen.pipeline import Builder
 
-FORMAT = 1
 CANDIDATES = 3  # the cost model's likeliest, at each size
 
 
@@ -54,7 +54,7 @@ def _run(name: str, worker: Worker | None) -> dict[str, Any]:
     problem = grouped.problem_of(options, spec)
     assert problem
     recipes = grouped.space(spec, problem, {"arch": [options["arch"]]}).recipes[:CANDIDATES]
-    artifacts = [Builder().build(recipe).artifact for recipe in recipes]
+    artifacts = build_entrants({name: recipes})[name]
     if not worker:
         return {}
     result = worker.call(race, artifacts, problem, None)
@@ -81,7 +81,7 @@ def _print(found: dict[str, Any]) -> None:
 
 @click.command()
 @click.argument("names", nargs=-1, type=click.Choice(list(WORK)))
-@click.option("--compile-only", is_flag=True, help="Fill the cache and stop; needs no GPU.")
+@compile_only_flag
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 def main(names: tuple[str, ...], compile_only: bool, as_json: bool) -> None:
     """Race expert GEMMs and layers against PyTorch. Exits with 1 if a floor is missed."""

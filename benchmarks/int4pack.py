@@ -2,10 +2,9 @@
 
 from typing import Any
 
+from benchmarks.race import against_forms
 from cutgen.artifact import Artifact
 from cutgen.families.peers import Baseline, Tensors, once_for_each
-from cutgen.gpu.bench import Race
-from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.int4.weight import MIDDLE, from_words
 from cutgen.spec import Problem, Spec
 
@@ -27,9 +26,5 @@ def _int4pack(spec: Spec, torch: Any) -> dict[str, Baseline]:
 
 def against_int4pack(artifact: Artifact, problem: Problem) -> float:
     """Its time over the kernel's."""
-    device = find_device(artifact)
-    with device.current(), Race(device, artifact.recipe.spec, problem) as track:
-        times = track.time(
-            {"ours": track.kernel(LoadedKernel(artifact, device)), **track.baselines(forms=_int4pack)}, 5
-        )
-    return times["int4pack"] / times["ours"]
+    ours, times = against_forms(artifact, problem, _int4pack, 5)
+    return times["int4pack"] / ours

@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 import cutgen
+from benchmarks.command import compile_only_flag
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.export import leetgpu
 from cutgen.families import gemm
@@ -112,7 +113,7 @@ def _run(compile_only: bool) -> bool:
 
 
 @click.command()
-@click.option("--compile-only", is_flag=True, help="Fill the cache and stop; needs no GPU.")
+@compile_only_flag
 def main(compile_only: bool) -> None:
     """Race true fp32 and `solve` against cuBLAS. Exits with 1 if a floor is missed."""
     with exit_on_error():

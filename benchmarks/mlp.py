@@ -1,6 +1,5 @@
 """Llama-8B's MLP block in FP8: one norm launch and two GEMMs, against torch._scaled_mm with compiled kernels."""
 
-import json
 import statistics
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +10,7 @@ from typing import Any
 import click
 
 import cutgen
+from benchmarks.command import compile_only_flag, json_flag, save
 from benchmarks.race import FINAL_ROUNDS
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.gpu.bench import alternate, replay_on
@@ -140,8 +140,7 @@ def _run(json_path: Path | None) -> bool:
         for m in TOKENS:
             times = results[m] = _race(torch, stream, m, weights)
             row(m, *(f"{time * 1e6:.1f}" for time in times.values()), f"{times['block scales'] / times['cutgen']:.3f}")
-    if json_path:
-        json_path.write_text(json.dumps({"format": 1, "card": device.name, "results": results}))
+    save(json_path, card=device.name, results=results)
     mean = statistics.geometric_mean(times["block scales"] / times["cutgen"] for times in results.values())
     header("Ratio", "Floor", "Goal", "Reached")
     row(f"{mean:.3f}", f"{FLOOR:.2f}", f"{GOAL:.2f}", reached(mean, FLOOR, GOAL))
@@ -149,8 +148,8 @@ def _run(json_path: Path | None) -> bool:
 
 
 @click.command()
-@click.option("--compile-only", is_flag=True, help="Fill the cache with the GEMMs and stop; needs no GPU.")
-@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also save every time here.")
+@compile_only_flag
+@json_flag
 def main(compile_only: bool, json_path: Path | None) -> None:
     """Time the block at decode and prefill sizes. Exits with 1 if the floor is missed."""
     with exit_on_error():

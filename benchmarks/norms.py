@@ -1,7 +1,5 @@
 """The norm kernel against torch.compile, at decode and prefill sizes."""
 
-import json
-import statistics
 import sys
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -10,7 +8,8 @@ from typing import Any
 import click
 
 import cutgen
-from benchmarks.race import Result, race
+from benchmarks.command import json_flag, save
+from benchmarks.race import Result, mean_ratios, race
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.families.norm.compute import rows_of
 from cutgen.gpu.kernel import find_device_for
@@ -41,13 +40,12 @@ def _run(works: list[str], json_path: Path | None) -> bool:
                 results[work, size] = replace(found, heats=[])
                 times = found.seconds, found.seconds_without_pdl, found.baseline_seconds
                 row(work, show(shape), *(f"{time * 1e6:.2f}" for time in times), f"{times[2] / times[0]:.2f}")
-    if json_path:
-        rows = [{"work": work, "shape": SIZES[size][0], **asdict(found)} for (work, size), found in results.items()]
-        json_path.write_text(json.dumps({"format": 1, "card": card, "results": rows}))
+    rows = [{"work": work, "shape": SIZES[size][0], **asdict(found)} for (work, size), found in results.items()]
+    save(json_path, card=card, results=rows)
     header("Size", "Ratio", "Floor", "Goal", "Reached")
     all_met = True
     for size, (_, floor, goal) in SIZES.items():
-        mean = statistics.geometric_mean(results[w, size].baseline_seconds / results[w, size].seconds for w in works)
+        mean, _ = mean_ratios(results[work, size] for work in works)
         all_met &= mean >= floor
         row(size, f"{mean:.3f}", f"{floor:.2f}", f"{goal:.2f}", reached(mean, floor, goal))
     return all_met
@@ -55,7 +53,7 @@ def _run(works: list[str], json_path: Path | None) -> bool:
 
 @click.command()
 @click.argument("works", nargs=-1, type=click.Choice(list(WORKS)))
-@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also save every time here.")
+@json_flag
 def main(works: tuple[str, ...], json_path: Path | None) -> None:
     """Race the norm kernel against torch.compile on WORKS, by default all. Exits with 1 if a floor is missed."""
     with exit_on_error():

@@ -1,9 +1,13 @@
 """One shape's race. It runs in the GPU worker."""
 
+import statistics
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from cutgen.artifact import Artifact
 from cutgen.errors import Refused
+from cutgen.families.peers import Baseline
 from cutgen.gpu.bench import Race
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.verify import verify_cases
@@ -25,6 +29,28 @@ class Result:
     baseline_seconds: float
     code: str  # what ran
     baselines: dict[str, float] = field(default_factory=dict)  # every one
+
+    def against(self, peer: str = "") -> float:
+        """The best time among the baselines whose names begin so."""
+        return min(seconds for name, seconds in self.baselines.items() if name.startswith(peer))
+
+
+def mean_ratios(results: Iterable[Result], peer: str = "") -> tuple[float, float]:
+    """Geometric means: as the kernels run, and without dependent launch."""
+    pairs = [(r.against(peer) / r.seconds, r.against(peer) / r.seconds_without_pdl) for r in results]
+    mean, serial = map(statistics.geometric_mean, zip(*pairs, strict=True))
+    return mean, serial
+
+
+def against_forms(
+    artifact: Artifact, problem: Problem, forms: Callable[[Spec, Any], dict[str, Baseline]], rounds: int
+) -> tuple[float, dict[str, float]]:
+    """One kernel's time, and that of each of some other baselines."""
+    device = find_device(artifact)
+    with device.current(), Race(device, artifact.recipe.spec, problem) as track:
+        ours = track.kernel(LoadedKernel(artifact, device))
+        times = track.time({"ours": ours, **track.baselines(forms=forms)}, rounds)
+    return times.pop("ours"), times
 
 
 def race(artifacts: list[Artifact], problem: Problem, baseline_spec: Spec | None) -> Result:

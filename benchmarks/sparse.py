@@ -1,28 +1,24 @@
 """Races the 2:4 kernels against cuSPARSELt and dense cuBLAS."""
 
-import json
-import statistics
 import sys
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 import click
 
 import cutgen
-from benchmarks.race import Result, race
-from benchmarks.suite import LLAMA_8B
+from benchmarks.command import compile_only_flag, json_flag, save
+from benchmarks.entrants import build_entrants
+from benchmarks.race import Result, mean_ratios, race
+from benchmarks.suite import LLAMA_8B, Shape
 from benchmarks.tables import exit_on_error, header, reached, row
-from cutgen.artifact import Artifact
 from cutgen.families import sparse
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 from cutgen.options import show
-from cutgen.pipeline import Builder
-from cutgen.report.analysis import describe
-from cutgen.tune.record import speed_options
+from cutgen.spec import Recipe
 
-Shape = tuple[int, int, int]
 _PEERS = ("cuSPARSELt", "dense")  # how each one's baselines' names begin
 
 
@@ -45,21 +41,10 @@ SETS = {
 }
 
 
-def _build(chosen: Set, shape: Shape) -> list[Artifact]:
+def _recipes(chosen: Set, shape: Shape) -> list[Recipe]:
     first = cutgen.check(family="sparse", arch="sm_90a", shape=shape, **chosen.options).accepted()
     assert first.problem
-    recipes = sparse.space(first.spec, first.problem, {"arch": ["sm_90a"]}).recipes[: chosen.candidates]
-    requests = [(recipe, None) for recipe in dict.fromkeys([first, *recipes])]
-    artifacts = []
-    for _, outcome in sorted(Builder().build_all(requests), key=lambda done: done[0]):
-        if isinstance(outcome, cutgen.CutgenError):
-            raise outcome
-        artifacts.append(replace(outcome.artifact, name=describe(speed_options(outcome.artifact.recipe))))
-    return artifacts
-
-
-def _best_of(peer: str, result: Result) -> float:
-    return min(seconds for name, seconds in result.baselines.items() if name.startswith(peer))
+    return [first, *sparse.space(first.spec, first.problem, {"arch": ["sm_90a"]}).recipes[: chosen.candidates]]
 
 
 def _summarise(results: dict[tuple[str, Shape], Result]) -> bool:
@@ -68,8 +53,7 @@ def _summarise(results: dict[tuple[str, Shape], Result]) -> bool:
     all_met = True
     for name in dict.fromkeys(name for name, _ in results):
         chosen, own = SETS[name], [result for key, result in results.items() if key[0] == name]
-        mean = statistics.geometric_mean(_best_of(chosen.peer, result) / result.seconds for result in own)
-        serial = statistics.geometric_mean(_best_of(chosen.peer, result) / result.seconds_without_pdl for result in own)
+        mean, serial = mean_ratios(own, chosen.peer)
         verdict = ["", "", ""]
         if chosen.floor_and_goal:
             verdict = [*(f"{mark:.2f}" for mark in chosen.floor_and_goal), reached(mean, *chosen.floor_and_goal)]
@@ -80,28 +64,27 @@ def _summarise(results: dict[tuple[str, Shape], Result]) -> bool:
 
 def _run(names: list[str], compile_only: bool, json_path: Path | None) -> bool:
     card = "" if compile_only else find_device_for("sm_90a").name
-    entries = {(name, shape): _build(SETS[name], shape) for name in names for shape in SETS[name].shapes}
+    entries = build_entrants({(name, s): _recipes(SETS[name], s) for name in names for s in SETS[name].shapes})
     if compile_only:
         return True
     click.echo(card)
     header("Set", "Shape", "Winner", "cutgen, us", "cuSPARSELt, us", "Dense cuBLAS, us")
-    results = {}
+    results, rows = {}, []
     with Worker() as worker:
         for (name, shape), artifacts in entries.items():
             problem = cutgen.Kernel(artifacts[0]).problem
             result = results[name, shape] = worker.call(race, artifacts, problem, None)
-            times = result.seconds, *(_best_of(peer, result) for peer in _PEERS)
+            times = result.seconds, *map(result.against, _PEERS)
             row(name, show(shape), artifacts[result.winner].name, *(f"{seconds * 1e6:.1f}" for seconds in times))
-            if json_path:
-                rows = [{"set": key[0], "shape": key[1], **asdict(found)} for key, found in results.items()]
-                json_path.write_text(json.dumps({"format": 1, "card": card, "results": rows}))
+            rows.append({"set": name, "shape": shape, **asdict(result)})
+            save(json_path, card=card, results=rows)
     return _summarise(results)
 
 
 @click.command()
 @click.argument("sets", nargs=-1, type=click.Choice(list(SETS)))
-@click.option("--compile-only", is_flag=True, help="Fill the cache and stop; needs no GPU.")
-@click.option("--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also save every time here.")
+@compile_only_flag
+@json_flag
 def main(sets: tuple[str, ...], compile_only: bool, json_path: Path | None) -> None:
     """Race the 2:4 kernels on SETS, by default all. Exits with 1 if a floor is missed."""
     with exit_on_error():

@@ -13,6 +13,7 @@ from pathlib import Path
 import click
 
 import cutgen
+from benchmarks.command import save
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.gpu import trials
 from cutgen.gpu.kernel import find_device_for
@@ -89,7 +90,7 @@ def try_held_out(folder: Path) -> bool:
                 records.append({"layer": name, "m": m, "options": speed_options(artifact.recipe), **timed})
             pairs = list(zip(unfused, best, strict=True))[-len(HELD_OUT) :]
             row(name, *(f"{plain:.2f}" + f" ({fused:.2f})" * (fused != plain) for plain, fused in pairs))
-            (folder / "held-out.json").write_text(json.dumps({"format": 1, "results": records}))
+            save(folder / "held-out.json", results=records)
     mean, lowest = statistics.geometric_mean(unfused), min(unfused)
     verdict = "goal" if mean >= 1.15 and lowest >= 1 else "floor" if mean >= 1.04 and lowest >= 0.92 else "NEITHER"
     header("Ratio", "Lowest", "Floor", "Goal", "Reached")
