@@ -103,7 +103,7 @@ class Option:
 OPTIONS = {
     option.name: option
     for option in (
-        Option("family", "spec", word_of, "NAME", "Kind of kernel. Default: gemm."),
+        Option("family", "spec", word_of, "NAME", "gemm (default), norm, grouped, sparse or attention."),
         Option(
             "arch",
             "config",

@@ -1,5 +1,6 @@
 """cutgen.toml: default options, named kernels and sweeps, and the compilers to use."""
 
+import os
 import tomllib
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -38,6 +39,13 @@ class Project:
                 merged = {key: value for key, value in merged.items() if key not in ("epilogue", "activation")}
             merged |= layer
         return merged
+
+    def names_kernel(self, target: str) -> bool:
+        """Otherwise it is a folder. A bare word that is neither is most likely a misspelt name."""
+        if self.kernels and target not in self.kernels and "/" not in target and not os.path.lexists(target):
+            fix = suggest(target, self.kernels)
+            raise Refused(f"{quoted(target)} is neither a folder nor a kernel in {self.path}. {fix}")
+        return target in self.kernels
 
     def folder(self, name: str) -> Path:
         """A named kernel's or sweep's folder is beside the file, and any other's is under the working folder."""

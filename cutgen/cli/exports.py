@@ -18,7 +18,7 @@ from cutgen.options import OPTIONS
 
 def _sources(call: Invocation, targets: Sequence[str]) -> list[Kernel | Path]:
     """Folders are opened first, so that a mistake in one does not wait for a compile."""
-    named = [target for target in targets if target in call.project.kernels]
+    named = [target for target in targets if call.project.names_kernel(target)]
     stored: list[Kernel | Path] = []
     for target in dict.fromkeys(target for target in targets if target not in named):
         if not is_tuned(target):

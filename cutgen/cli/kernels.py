@@ -204,7 +204,7 @@ def _add_built(outcome: Outcome, built: pipeline.Built, folder: Path, seconds: f
 
 def _runnable(call: Invocation, target: str | None) -> tuple[Kernel, Outcome]:
     """The stored kernel in a folder, or the one that cutgen.toml or the options describe."""
-    if target is not None and target not in call.project.kernels:
+    if target is not None and not call.project.names_kernel(target):
         if Path(target, dispatch.FILE_NAME).exists():
             raise Refused(f"{target} is a tuned model. Name one of the kernels in {Path(target, dispatch.KERNELS)}.")
         kernel = Kernel.load(target).with_options(**call.options)

@@ -6,7 +6,7 @@ import cutgen
 from cutgen import shapes
 from cutgen.families import FAMILIES
 from cutgen.families.base import Family
-from cutgen.options import SHARED
+from cutgen.options import OPTIONS, SHARED
 from cutgen.signature import Argument, Extent, Signature
 from cutgen.spec import Recipe
 
@@ -21,6 +21,7 @@ def test_a_family_has_every_member(name):
     members = [member for member in (*vars(Family), *Family.__annotations__) if not member.startswith("_")]
     assert [member for member in members if not hasattr(FAMILIES[name], member)] == []
     assert FAMILIES[name].TAKES <= SHARED
+    assert name in OPTIONS["family"].help
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -80,6 +80,13 @@ def test_flags_win_over_the_file(cli, tmp_path):
     assert "Did you mean down?" in cli("gen", "dwon")[1]
 
 
+@pytest.mark.parametrize("command", ["verify", "profile", "export"])
+def test_a_misspelt_name_is_not_taken_for_a_folder(cli, tmp_path, command):
+    (tmp_path / "cutgen.toml").write_text(TEXT)
+    assert "neither a folder nor a kernel in cutgen.toml. Did you mean down?" in cli(command, "dwon")[1]
+    assert "is not a built kernel" in cli(command, "generated/dwon")[1]
+
+
 def test_the_committed_sources_are_current():
     project = read_project(ROOT / "cutgen.toml")
     assert project.kernels
