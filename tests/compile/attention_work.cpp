@@ -1,8 +1,10 @@
 // Cuts random batches into work on the host, and checks each piece. Prints how many there were.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <cutgen/attention/work.hpp>
 #include <map>
+#include <numeric>
 #include <random>
 #include <vector>
 
@@ -24,9 +26,10 @@ template <bool Paged, bool Causal, int Window> struct Spec {
 template <class Spec> long check_batch(bool wild) {
   int const sequences = 1 + below(5), pack = 1 + below(5);
   std::vector<int32_t> q_offsets{0}, keys{0};
+  bool const alike = !below(3);
   for (int i = 0; i < sequences; ++i) {
-    q_offsets.push_back(q_offsets.back() + below(below(2) ? 3 : 90));
-    keys.push_back((Spec::kPaged ? 0 : keys.back()) + below(below(2) ? 40 : 3000));
+    q_offsets.push_back(q_offsets.back() + (alike ? 2 : below(below(2) ? 3 : 90)));
+    keys.push_back((Spec::kPaged ? 0 : keys.back()) + (alike ? 2500 + below(300) : below(below(2) ? 40 : 3000)));
   }
   Batch batch{
       {q_offsets.data(), 1}, {keys.data(), 1}, sequences,  q_offsets.back(), Spec::kPaged ? 3000 : keys.back(), pack,
@@ -37,12 +40,12 @@ template <class Spec> long check_batch(bool wild) {
   }
 
   Cutter<Spec, kKeys> const cutter{batch};
-  float cost = 0;
-  for (int i = 0; i < sequences; ++i) cost += cutter.cost(cutter.sequence(i));
+  Load load{};
+  for (int i = 0; i < sequences; ++i) load += cutter.load(cutter.sequence(i));
   long all = 0, split = 0;
   for (int i = 0; i < sequences; ++i) {
     Sequence const s = cutter.sequence(i);
-    int const splits = cutter.splits(s, cost), pieces = cutter.pieces(s, splits);
+    int const splits = cutter.splits(s, i, cutter.sharing(load)), pieces = cutter.pieces(s, splits);
     std::map<std::pair<int, int>, int> met;  // by token and first head
     for (int local = 0; local < pieces; ++local) {
       Work const w = cutter.piece(s, splits, local, local);
@@ -70,7 +73,32 @@ template <class Spec> long check_batch(bool wild) {
   return all;
 }
 
+// Blocks that claim a decode batch's pieces, the split ones first, end close together.
+void check_balance(int sequences, int length) {
+  constexpr int kBlocks = 132, kGroups = 8;
+  std::vector<int32_t> q_offsets(sequences + 1), lengths(sequences, length);
+  std::iota(q_offsets.begin(), q_offsets.end(), 0);
+  Batch const batch{
+      {q_offsets.data(), 1}, {lengths.data(), 1}, sequences, sequences, length, 4, kGroups, 4, 0, kBlocks};
+  Cutter<Spec<true, true, 0>, kKeys> const cutter{batch};
+  Sequence const s = cutter.sequence(0);
+  Load load{};
+  for (int i = 0; i < sequences; ++i) load += cutter.load(s);
+  std::vector<int> ends(kBlocks);
+  for (int i = 0, split = 0; i < sequences; ++i) {
+    int const splits = cutter.splits(s, i, cutter.sharing(load));
+    CHECK((split += splits > 1 ? splits * kGroups : 0) <= kMostPiecesPerBlock * kBlocks);
+    for (int local = 0; local < splits * kGroups; ++local) {
+      *std::min_element(ends.begin(), ends.end()) += cutter.piece(s, splits, local, 0).steps;
+    }
+  }
+  CHECK(*std::max_element(ends.begin(), ends.end()) <= 1.25 * load.cost / kBlocks + 1);
+}
+
 int main() {
+  for (int sequences = 1; sequences <= 160; ++sequences) {
+    for (int length : {1024, 2048, 30000}) check_balance(sequences, length);
+  }
   long pieces = 0;
   for (int round = 0; round < 200; ++round) {
     pieces += check_batch<Spec<false, true, 0>>(round % 2) + check_batch<Spec<false, false, 0>>(round % 2);

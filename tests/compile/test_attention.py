@@ -61,6 +61,10 @@ def plan(built):
         ("chunks", {"launch": Launch(split_k=1)}, "schedule main"),
         ("chunks", {"max_pages": 4}, "schedule main"),
         ("chunks", {"k": {"row_stride": 128, "col_stride": 16 * 128}}, "schedule main merge"),
+        ("e4m3", {}, "main merge"),
+        ("e4m3", {"max_pages": 4}, "main"),
+        ("e4m3", {"lengths": [(1, 4096)] * 33}, "schedule main merge"),
+        ("e4m3", {"lengths": [(300, 4096)]}, "schedule main merge"),
     ],
 )
 def test_steps(plan, name, call, expected):

@@ -61,7 +61,10 @@ def cases(recipe: Recipe) -> list[Case]:
         ragged(spec, [(0, 5)], (2, 1), spare=0),
         ragged(spec, [], (2, 1)),
     ]
-    if form.paged:  # a few pages, each named many times, keep it small
+    if form.paged:
+        found.append(ragged(spec, long + [(0, 0)] * 32, (4, 1)))  # too many sequences to go without a list
+        found.append(ragged(spec, [(1, 4 * keys + 1)] * 35, (4, 4)))  # a few tiles more than a round, which are split
+        # A few pages, each named many times, keep it small.
         sizes = problem_for(spec, [(1, LONG_CONTEXT)], 2, 1).to_json() | {"pages": 509}
         found.append(Ragged(Problem.of(**sizes), True, flavour=_SHARED, lengths=((1, LONG_CONTEXT),)))
     return list(found)

@@ -54,6 +54,9 @@ template <class Spec_, class Config_> struct Attention {
   static constexpr int kWideningWarps = !kWidens ? 0 : kTileRows == 64 && kDim < 256 ? 4 : 2;  // for each of the two
   static constexpr int kThreads = 32 * (kConsumerWarps + 4 + 2 * kWideningWarps), kMinBlocks = 1;
 
+  // A taller tile leaves its loading warps too few registers to order the work themselves. See claims.cuh.
+  static constexpr bool kMayGoUnlisted = kTileRows <= 64;
+
   // A row of one warp's sums in a short tile. The padding spreads the rows over the banks, and holds a Total.
   static constexpr int kSumsPitch = kDim + 8;
 

@@ -1,6 +1,7 @@
 // The warps that feed an attention block: one each for Q, K and V, and those that widen an FP8 cache.
 #pragma once
 
+#include <cutgen/attention/claims.cuh>
 #include <cutgen/attention/shared.cuh>
 #include <cutgen/attention/words.cuh>
 
@@ -19,26 +20,18 @@ template <class Kernel> struct Loads {
 
   // The warp that loads K is the furthest ahead, so it claims the work: as late as it can, which balances best.
   CUTGEN_DEVICE void claim_and_load_keys() const {
-    Batch const& batch = params.batch;
-    int const count = batch.counters->count;
+    Claims<Kernel> claims(params.batch);
     Cursor cursor;
-    int index = blockIdx.x;
     for (hopper::Cursor<kQueueDepth> at;; at.advance()) {
       Work& work = shared->work[at.stage];
       shared->queue.wait_until_empty(at);
       __syncwarp();  // every lane has finished with the previous entry
-      if (lane == 0) {
-        work = batch.list[lesser(index, batch.capacity - 1)];  // without waiting for the count
-        if (index >= count) work.steps = 0;
-      }
+      if (claims.fetch(work)) shared->queue.full[at.stage].arrive();
       __syncwarp();  // the other lanes see the entry
-      if (lane == 0) shared->queue.full[at.stage].arrive();
       if (!work.steps) break;
-      load(kKeys, work, cursor, [&] {
-        if (lane == 0) index = gridDim.x + atomicAdd(&batch.counters->claimed, 1);
-      });
+      load(kKeys, work, cursor, [&] { claims.advance(); });
     }
-    allow_next_kernel();
+    claims.let_next_kernel_start();
   }
 
   CUTGEN_DEVICE void load_values() const {

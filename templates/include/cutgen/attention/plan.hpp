@@ -147,6 +147,7 @@ template <class Kernel> class Plan {
     batch.blocks = may_split && !splits ? blocks() : 0;
     batch.slots = splits > 1 ? int(whole * splits) : kMostPiecesPerBlock * batch.blocks;
     batch.capacity = splits > 1 ? batch.slots : int(whole) + batch.slots;
+    batch.is_listed = !Kernel::kMayGoUnlisted || batch.sequences > 32 || whole > blocks();
     batch.counters = reserve<Counters>(1);
     batch.list = reserve<Work>(batch.capacity);
 
@@ -193,7 +194,7 @@ template <class Kernel> class Plan {
 
     bool const pdl = planner_.launch.pdl;
     uint32_t const grid = lesser(batch.capacity, blocks());
-    planner_.run("cutgen_schedule", {{uint32_t(batch.sequences)}, {kScheduleThreads}}, batch, pdl);
+    if (batch.is_listed) planner_.run("cutgen_schedule", {{uint32_t(batch.sequences)}, {kScheduleThreads}}, batch, pdl);
     planner_.run("cutgen_main", {{grid}, {Kernel::kThreads}, {}, Kernel::kSmemBytes}, params_, pdl);
     if (batch.slots) {
       planner_.run("cutgen_merge", {{uint32_t(batch.slots)}, {kMergeThreads}}, MergeParams{batch, params_.output}, pdl);

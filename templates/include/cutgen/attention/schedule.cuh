@@ -7,14 +7,21 @@
 
 namespace cutgen::attention {
 
+template <class T> CUTGEN_DEVICE T warp_sum(T value) {
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(0xffffffff, value, distance);
+  return value;
+}
+
+CUTGEN_DEVICE Load warp_sum(Load load) { return {warp_sum(load.tiles), warp_sum(load.cost), warp_sum(load.squares)}; }
+
 // Every thread gets the sum, and every block adds in the same order.
 template <class T> CUTGEN_DEVICE T block_sum(T value) {
   __shared__ T sums[kScheduleThreads / 32];
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(0xffffffff, value, distance);
+  value = warp_sum(value);
   if (threadIdx.x % 32 == 0) sums[threadIdx.x / 32] = value;
   __syncthreads();  // each type is summed once in a kernel, so nothing reuses `sums`
-  T total = 0;
+  T total{};
   for (T sum : sums) total += sum;
   return total;
 }
@@ -25,18 +32,19 @@ template <class Kernel> CUTGEN_DEVICE void schedule(Batch const& batch) {
   allow_next_kernel();
   wait_for_previous_kernel();
   Sequence const own = cutter.sequence(blockIdx.x);
-  float cost = 0;
+  Load load{};
   if (batch.blocks) {
-    for (int i = threadIdx.x; i < batch.sequences; i += kScheduleThreads) cost += cutter.cost(cutter.sequence(i));
-    cost = block_sum(cost);
+    for (int i = threadIdx.x; i < batch.sequences; i += kScheduleThreads) load += cutter.load(cutter.sequence(i));
+    load = block_sum(load);
   }
-  int const splits = cutter.splits(own, cost);
+  Sharing const sharing = cutter.sharing(load);
+  int const splits = cutter.splits(own, blockIdx.x, sharing);
   int64_t const rank = cutter.rank(own, splits, blockIdx.x);
   int64_t first = 0;
   bool is_last = true;
   for (int i = threadIdx.x; i < batch.sequences; i += kScheduleThreads) {
     Sequence const other = cutter.sequence(i);
-    int const other_splits = cutter.splits(other, cost);
+    int const other_splits = cutter.splits(other, i, sharing);
     int64_t const other_rank = cutter.rank(other, other_splits, i);
     if (other_rank > rank) first += cutter.pieces(other, other_splits);
     is_last &= other_rank >= rank;

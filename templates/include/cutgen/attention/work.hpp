@@ -3,6 +3,7 @@
 // Offsets and lengths live on the GPU and may be anything. They are read here alone, and clamped.
 #pragma once
 
+#include <cmath>
 #include <cutgen/types.hpp>
 
 namespace cutgen::attention {
@@ -46,6 +47,21 @@ struct Batch {
   int capacity, slots;  // of the list, and of the partial results
   Counters* counters;
   Work* list;
+  bool is_listed;  // by a kernel of its own
+};
+
+// Sums over the sequences: of their tiles, of their costs, and of the squares of those.
+struct Load {
+  float tiles, cost, squares;
+
+  CUTGEN_FN void operator+=(Load other) { tiles += other.tiles, cost += other.cost, squares += other.squares; }
+};
+
+// The pieces that splitting makes. They go to the sequences by their share of `cost`; or equally to the `first` few.
+struct Sharing {
+  int pieces;
+  float cost;
+  int first;
 };
 
 // Several pieces for each block balance better, where each still has enough steps to hide its start and its end.
@@ -55,6 +71,8 @@ constexpr int kMostPiecesPerBlock = 4, kStepsPerPiece = 24;
 CUTGEN_FN constexpr int fewest_steps(int rows) { return 2 + rows / 8; }
 
 template <class Spec, int kTileKeys> struct Cutter {
+  static constexpr float kHair = 1e-4f;  // so that a whole quotient is not rounded to its neighbour
+
   Batch const& batch;
 
   CUTGEN_FN static int first_seen(int position) { return Spec::kWindow ? greater(position - Spec::kWindow + 1, 0) : 0; }
@@ -73,15 +91,41 @@ template <class Spec, int kTileKeys> struct Cutter {
     return s;
   }
 
-  CUTGEN_FN float cost(Sequence const& s) const { return float(s.tiles) * float(batch.groups) * float(s.steps); }
+  CUTGEN_FN Load load(Sequence const& s) const {
+    float const tiles = float(s.tiles) * float(batch.groups), cost = tiles * float(s.steps);
+    return {tiles, cost, cost * cost};
+  }
 
-  // A sequence gets its share of the wanted pieces, rounded down, so that all the split ones fit the slots.
-  CUTGEN_FN int splits(Sequence const& s, float total_cost) const {
+  // Whether tiles of one length, split into at most so many pieces, leave few blocks idle in their last round.
+  CUTGEN_FN bool fill_the_blocks(float tiles, int pieces) const {
+    float const rounds = tiles * greater(floorf(float(pieces) / tiles + kHair), 1.0f) / float(batch.blocks);
+    return rounds >= 0.9f * ceilf(rounds - kHair);
+  }
+
+  CUTGEN_FN Sharing sharing(Load total) const {
+    if (!batch.blocks || !total.tiles) return {};
+    int const most = kMostPiecesPerBlock * batch.blocks;
+    // Among unequal sequences, rounding leaves some pieces twice as long as others, so all are cut finely.
+    if (total.squares * float(batch.sequences) > 1.05f * total.cost * total.cost) return {most, total.cost};
+    float const each = lesser(total.cost / float(batch.blocks * kStepsPerPiece), float(kMostPiecesPerBlock));
+    int pieces = greater(int(each), 1) * batch.blocks;
+    if (fill_the_blocks(total.tiles, pieces)) return {pieces, total.cost};
+
+    // Only the tiles that make no whole round are split, into rounds of their own.
+    float const of_each = total.tiles / float(batch.sequences);
+    float const left = total.tiles - floorf(total.tiles / float(batch.blocks)) * float(batch.blocks);
+    int const first = greater(int(ceilf(left / of_each - kHair)), 1);
+    for (pieces = batch.blocks; pieces < most && !fill_the_blocks(float(first) * of_each, pieces);)
+      pieces += batch.blocks;
+    return {pieces, total.cost, first};
+  }
+
+  // A sequence's share is rounded down, so that all the split ones fit the slots.
+  CUTGEN_FN int splits(Sequence const& s, int index, Sharing const& sharing) const {
     if (batch.forced_splits) return lesser(batch.forced_splits, s.steps);
-    if (!batch.blocks || !s.tiles) return 1;
-    float const each = lesser(total_cost / float(batch.blocks * kStepsPerPiece), float(kMostPiecesPerBlock));
-    int const wanted = greater(int(each), 1) * batch.blocks;
-    int const share = int(float(s.steps) * float(wanted) / total_cost + 1e-4f);
+    if (!sharing.pieces || !s.tiles || (sharing.first && index >= sharing.first)) return 1;
+    float const whole = sharing.first ? float(sharing.first) * load(s).cost : sharing.cost;
+    int const share = int(float(s.steps) * float(sharing.pieces) / whole + kHair);
     return greater(lesser(share, s.steps / fewest_steps(lesser(s.tokens, batch.tile_tokens) * batch.pack)), 1);
   }
 
