@@ -1,4 +1,4 @@
-"""Reads text files as editors and spreadsheets save them."""
+"""Reads text as editors and spreadsheets save it, and words counts."""
 
 import codecs
 import re
@@ -12,3 +12,7 @@ def decode(content: bytes) -> str:
     except UnicodeDecodeError:
         text = content.removeprefix(codecs.BOM_UTF8).decode("cp1252", errors="replace")
     return re.sub(r"\r\n?", "\n", text).replace("\N{NO-BREAK SPACE}", " ")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

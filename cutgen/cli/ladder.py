@@ -16,6 +16,7 @@ from cutgen.ladder.results import Ladder, Row
 from cutgen.ladder.rungs import plan_rungs
 from cutgen.options import OPTIONS, parse_options, show
 from cutgen.present import default_arch
+from cutgen.text import counted
 
 _SIZES = ("tile", "thread_tile", "warp_tile")
 _KEY = (
@@ -91,7 +92,7 @@ def ladder(**flags: Any) -> int:
     arch, problem = ARCHS[options["arch"]] if "arch" in options else default_arch(), gemm_sizes(options["shape"])
     rungs = plan_rungs(arch, problem, flags["rungs"], {name: flags[name] for name in _SIZES})
     folder, wanted = call.folder("ladder"), {"run": not flags["no_run"], "baseline": not flags["no_baseline"]}
-    with output.working(f"building {len(rungs)} rung{'s' * (len(rungs) > 1)}") as update:
+    with output.working(f"building {counted(len(rungs), 'rung')}") as update:
         found = climb(arch, problem, rungs, folder, call.builder(), update=update, **wanted)
     if arch != HOPPER and rungs[-1].id == "6b":
         found.remarks.append(f"Rung 6c is wgmma, which needs --arch {HOPPER.name} and a Hopper GPU.")

@@ -19,6 +19,7 @@ from cutgen.families import family
 from cutgen.options import OPTIONS, show, to_args
 from cutgen.pipeline import Built
 from cutgen.spec import Problem, Recipe
+from cutgen.text import counted
 
 if TYPE_CHECKING:
     from cutgen.gpu.profile import Profile
@@ -89,9 +90,9 @@ def recipe_lines(recipe: Recipe) -> list[str]:
     traits = shlex.join(to_args({name: value for name, value in spec.traits if name in OPTIONS}))
     how = {"mainloop": f"{config.mainloop} mainloop", "tile": f"tile {show(config.tile)}"}
     if config.warp_tile:
-        how |= {"warp_tile": f"warp tile {show(config.warp_tile)}", "stages": f"{config.stages} stages"}
+        how |= {"warp_tile": f"warp tile {show(config.warp_tile)}", "stages": counted(config.stages, "stage")}
     else:
-        how |= {"stages": f"{config.stages} stages", "cluster": f"cluster {show(config.cluster)}"}
+        how |= {"stages": counted(config.stages, "stage"), "cluster": f"cluster {show(config.cluster)}"}
         how |= {"schedule": config.schedule} | ({"swap": "swapped"} if config.swap else {})
     return [
         line("computes", f"{what}; {types}" + f", layout {spec.layout}" * ("layout" in takes)),

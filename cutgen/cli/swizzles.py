@@ -21,6 +21,7 @@ from cutgen.cute.search import write_access
 from cutgen.cute.tile import read_tile_layout
 from cutgen.errors import KernelFailed, Refused, writing_to
 from cutgen.render import is_sealed
+from cutgen.text import counted
 
 _STORAGE = ("pad", "xor", "formula", "zigzag", "layout")
 _ACCESS = ("access", "width", "write", "write_width")
@@ -67,7 +68,7 @@ def _tile_json(read: cute.Conflicts, write: cute.Conflicts | None) -> dict[str, 
 def _access_line(label: str, found: cute.Conflicts) -> str:
     counts = {"wavefront": found.wavefronts, "phase": found.phases, "instruction": found.instructions}
     text = f"{found.access.summary}: {found.verdict}\n"
-    text += "{} for {} in {}".format(*(f"{count:,} {noun}{'s' * (count > 1)}" for noun, count in counts.items()))
+    text += "{} for {} in {}".format(*(counted(count, noun) for noun, count in counts.items()))
     text += f"; {found.broadcasts:,} lanes are served by broadcast" * bool(found.broadcasts)
     if found.ways > 1:
         words = {lane.address // 4: lane.banks[0] for lane in found.worst_phase}

@@ -9,6 +9,7 @@ from cutgen.cute.formula import Formula
 from cutgen.cute.layout import Ints
 from cutgen.cute.tile import Tile
 from cutgen.errors import Refused, quoted, suggest
+from cutgen.text import counted
 
 PATTERNS = ("row", "column", "ldmatrix", "stmatrix", "accumulator")
 WIDTHS = (1, 2, 4, 8, 16)
@@ -91,7 +92,7 @@ def make_access(tile: Tile, pattern: str, width: int | None = None, stores: bool
     name = access_name(pattern)
     width = _width(tile, name, width)
     vector, lanes = width * 8 // tile.element.bits, np.arange(WARP)
-    each = f"{width} byte{'s' * (width > 1)} a lane"
+    each = f"{counted(width, 'byte')} a lane"
     if name in ("row", "column"):
         if tile.cols % vector:
             raise Refused(f"{width} bytes are {vector} elements, which do not divide a row of {tile.cols}.")

@@ -10,6 +10,7 @@ from cutgen.cute.elements import ELEMENTS, Element
 from cutgen.cute.layout import Ints, Layout, from_leaves, join
 from cutgen.cute.tiling import recast
 from cutgen.errors import Refused
+from cutgen.text import counted
 
 WARP, WARPGROUP = 32, 128
 MAX_THREADS = 1024
@@ -112,7 +113,7 @@ class Copy:
 
 
 def _count(threads: int) -> str:
-    return f"{threads} thread{'s' * (threads != 1)}"
+    return counted(threads, "thread")
 
 
 # Each operand's axes, as places in (M, N, K).

@@ -9,6 +9,7 @@ from cutgen import runs
 from cutgen.errors import CutgenError
 from cutgen.export.library import Library, Route, Row
 from cutgen.kernel import Kernel
+from cutgen.text import counted
 
 
 def verify_the_rest(library: Library, on_progress: Callable[[str], object] | None = None) -> Library:
@@ -43,14 +44,14 @@ def _summary(arch: str, routes: list[Route]) -> str:
     every = {runs.code_of(row.artifact) for row in rows}
     verified = every - {runs.code_of(row.artifact) for row in rows if not row.verification}
     timings = [timing for route in routes for timing in route.timings]
-    count = f"{arch}: {len(every)} kernel{'s' * (len(every) > 1)}"
+    count = f"{arch}: {counted(len(every), 'kernel')}"
     if not verified and not timings:
         return f"{count}; compiled, not run on this chip. Nothing was verified or timed."
     passes = [row.verification for row in rows if row.verification]
     cards = ", ".join(sorted({run["card"] for run in passes}))
     checked = f"{'all' if verified == every else len(verified)} verified on {cards}" if verified else "none verified"
     cards = ", ".join(sorted({timing["card"] for timing in timings}))
-    timed = f"{len(timings)} size{'s' * (len(timings) > 1)} timed on {cards}" if timings else "nothing was timed"
+    timed = f"{counted(len(timings), 'size')} timed on {cards}" if timings else "nothing was timed"
     elsewhere = ", ".join(sorted({run["code"] for run in passes if not run.get("on_own_chip", True)}))
     caveat = f" Compiled, not run on this chip: what ran was {elsewhere}." if elsewhere else ""
     return f"{count}; {checked}; {timed}.{caveat}"

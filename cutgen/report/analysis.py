@@ -9,6 +9,7 @@ from typing import Any
 
 from cutgen.errors import Refused
 from cutgen.results import Heat, Point, Results, mean_of, to_json
+from cutgen.text import counted
 
 FORMAT = 1
 REGIMES = {"M up to 64": 64, "M from 65 to 512": 512, "M above 512": float("inf")}
@@ -72,7 +73,7 @@ def describe(options: dict[str, str]) -> str:
         words += ["swapped"] * swapped + [options["schedule"], options["cluster"]] * (
             not swapped or options["cluster"] != "1x1"
         )
-    words.append(f"{options['stages']} stages")
+    words.append(counted(int(options["stages"]), "stage"))
     unusual = {"split_k": "split", "raster": "raster", "swizzle": "swizzle", "smem_swizzle": "smem swizzle"}
     words += [
         f"{word} {options[name]}"
@@ -169,12 +170,12 @@ class Analysis:
     def headlines(self) -> list[str]:
         run, points = self.run, self.run.points
         lines = [
-            f"{run.card}, nvcc {run.toolchain['nvcc']}: {_counted(len(run.trials), 'trial')} in {run.seconds:.0f} s, "
-            f"{len(self.failures)} failed; {_counted(run.kernels, 'kernel')} kept, each verified."
+            f"{run.card}, nvcc {run.toolchain['nvcc']}: {counted(len(run.trials), 'trial')} in {run.seconds:.0f} s, "
+            f"{len(self.failures)} failed; {counted(run.kernels, 'kernel')} kept, each verified."
         ]
         if ratios := [point.ratio for point in points if point.ratio]:
-            spread = f"from {min(ratios):.2f}x to {max(ratios):.2f}x"
-            lines.append(f"Against {self.peer}: {mean_of(ratios):.3f}x as a geometric mean, {spread}.")
+            spread = f" as a geometric mean, from {min(ratios):.2f}x to {max(ratios):.2f}x" * (len(ratios) > 1)
+            lines.append(f"Against {self.peer}: {mean_of(ratios):.3f}x{spread}.")
         lines += [
             f"No comparison with {self.peer}: {why}" for why in dict.fromkeys(p.why_no_baseline for p in points) if why
         ]
@@ -194,7 +195,7 @@ class Analysis:
         if self.other:
             gains = [gain for point in points if (gain := self.gain(point))]
             lines.append(
-                f"Against {self.other_name}: {mean_of(gains):.3f}x over {_counted(len(gains), 'shared shape')}."
+                f"Against {self.other_name}: {mean_of(gains):.3f}x over {counted(len(gains), 'shared shape')}."
             )
             for what, ours, theirs in (
                 ("card", run.card, self.other.card),
@@ -238,10 +239,6 @@ class Analysis:
             "not_tuned": run.not_tuned,
             "compared_with": self.other_name or None,
         }
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _spans(points: Sequence[Point]) -> str:

@@ -4,6 +4,7 @@ import csv
 import io
 from typing import Any
 
+from cutgen.options import OPTIONS
 from cutgen.report.analysis import Analysis, describe, listed
 from cutgen.results import Point
 
@@ -31,11 +32,16 @@ def cells(analysis: Analysis, point: Point) -> dict[str, str]:
     return found | {"Kernel": describe(point.options), "Advice": point.advice if (point.ratio or 1) < 1 else ""}
 
 
+def _is_chosen(size: str) -> bool:
+    """By an option. The other sizes follow from those."""
+    return size in OPTIONS or f"{size}_size" in OPTIONS
+
+
 def heading(name: str, first: Point, *others: Point) -> str:
     size = f"{first.n}x{first.k}"
     named, count = f"{name}: " * (first.layer != size), f", {first.count} in the model" * (first.count > 1)
     shared = {key: value for key, value in first.sizes.items() if all(own.sizes.get(key) == value for own in others)}
-    shared = {key: value for key, value in shared.items() if listed({key: value}) not in named}
+    shared = {key: value for key, value in shared.items() if _is_chosen(key) and listed({key: value}) not in named}
     computed = ", ".join(filter(None, (first.dtype, first.epilogue)))
     shape = f"N {first.n}" if first.k == 1 else f"N x K {size}"
     return f"{named}{shape}{listed(shared)}, {computed}{count}"

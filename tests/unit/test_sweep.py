@@ -287,7 +287,7 @@ def test_a_familys_own_sizes_multiply_and_stay_in_the_results(cli, lab):
     )
     assert len({cutgen.load(path.parent).problem for path in Path("out").glob("*/manifest.json")}) == 4
     assert cli("report", "out", "out", "--json")[1]["points"][0]["gain"] == 1
-    assert "N x K 512x128, heads 16, " in cli("report", "out")[1]
+    assert "N x K 512x128, heads 16, kv_heads 4, bf16, score\n" in cli("report", "out")[1]
     assert "kv_heads" in Path("out/report.csv").read_text().splitlines()[0]
     status, text = cli("sweep", "--shape", "16x512x512", "--heads", "8,16")
     assert (status, "does not take --heads" in text) == (2, True)
