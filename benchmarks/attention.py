@@ -1,5 +1,6 @@
 """Races attention against PyTorch's kernels and the memory ceiling, and prints Markdown tables."""
 
+import math
 import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -61,9 +62,10 @@ def measure(worker: Worker, kind: str, entry: Entry) -> tuple[Profile, str]:
     if kind == "scores":  # `profile` has FlexAttention in its default mode
         seconds, peers = worker.call(against_forms, kernel.artifact, kernel.problem, tuned_flex, FINAL_ROUNDS)
         ((name, theirs),) = peers.items()
-        click.echo(f"{found.baseline}: {found.ratio:.2f}; {name}: {theirs / seconds:.2f}", err=True)
-        if not found.ratio or theirs / seconds < found.ratio:
-            found = replace(found, baseline=name, baseline_seconds=theirs, ratio=theirs / seconds)
+        default, tuned = found.ratio or math.inf, theirs / seconds
+        click.echo(f"{found.baseline or found.why_no_baseline}: {default:.2f}; {name}: {tuned:.2f}", err=True)
+        if tuned < default:
+            found = replace(found, baseline=name, baseline_seconds=theirs, ratio=tuned)
     figure = found.share_of_ceiling if kind == "decode" else found.ratio or 0.0
     verdict = reached(figure, *entry.targets) if entry.targets else ""
     speed = f"{found.tb_per_second:.2f} TB/s" if kind == "decode" else f"{found.tflops:.0f} TFLOP/s"
