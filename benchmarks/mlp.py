@@ -13,6 +13,7 @@ import cutgen
 from benchmarks.command import compile_only_flag, json_flag, save
 from benchmarks.race import FINAL_ROUNDS
 from benchmarks.tables import exit_on_error, header, reached, row
+from cutgen.families.peers import static_compiler
 from cutgen.gpu.bench import alternate, replay_on
 from cutgen.gpu.device import Stream
 from cutgen.gpu.kernel import find_device_for
@@ -68,7 +69,7 @@ def _baseline(torch: Any, kind: str) -> Block:
     def gated(both: Any) -> tuple[Any, Any]:
         return quantised(torch.nn.functional.silu(both[:, :INNER].float()) * both[:, INNER:].float())
 
-    first, second = (torch.compile(part, dynamic=False, fullgraph=True) for part in (normed, gated))
+    first, second = map(static_compiler(torch), (normed, gated))
 
     def product(activations: tuple[Any, Any], w: dict[str, Any], name: str) -> Any:
         stored, scales = activations
@@ -116,7 +117,6 @@ def _race(torch: Any, stream: Stream, m: int, weights: Sequence[dict[str, Any]])
     ups, downs = _kernels(m, True), _kernels(m, False)
     up = fastest([(norm, up, downs[0]) for up in ups])[1]
     best = fastest([(norm, up, down) for down in downs])
-    torch.compiler.reset()
     blocks: dict[str, Block] = {
         "cutgen": partial(_ours, best),
         "without PDL": partial(_ours, [kernel.with_options(pdl=False) for kernel in best]),

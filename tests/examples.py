@@ -2,9 +2,10 @@
 
 import re
 import shlex
-from pathlib import Path
 
-PAGE = Path(__file__).parents[1] / "docs" / "layouts.md"
+from tests.manual import PAGES
+
+PAGE = PAGES["layouts"]
 
 
 def examples():

@@ -87,7 +87,7 @@ class MMA:
         return [found for found in (self.a, self.b, self.c) if found]
 
     def __str__(self) -> str:
-        return f"{self.name}: {'x'.join(map(str, self.shape))} by {_count(self.threads)}"
+        return f"{self.name}: {'x'.join(map(str, self.shape))} by {counted(self.threads, 'thread')}"
 
 
 @dataclass(frozen=True)
@@ -109,11 +109,7 @@ class Copy:
         return [self.src, self.dst]
 
     def __str__(self) -> str:
-        return f"{self.name}: {'x'.join(map(str, self.src.shape))} {self.element} by {_count(self.threads)}"
-
-
-def _count(threads: int) -> str:
-    return counted(threads, "thread")
+        return f"{self.name}: {'x'.join(map(str, self.src.shape))} {self.element} by {counted(self.threads, 'thread')}"
 
 
 # Each operand's axes, as places in (M, N, K).

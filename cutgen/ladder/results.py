@@ -9,6 +9,7 @@ from cutgen.families import gemm
 from cutgen.ladder.rungs import STEPS, Rung
 from cutgen.options import show
 from cutgen.spec import Problem
+from cutgen.text import counted
 
 FORMAT = 1
 _BUSY_ENOUGH = 0.75
@@ -111,8 +112,8 @@ class Ladder:
         output, idle = f"{self.problem['m']}x{self.problem['n']}", self.waves(row) * self.sms - row.blocks
         when = f" in the last of {self.waves(row)} waves" * (self.waves(row) > 1)
         return (
-            f"Rung {row.rung}'s {show(row.tile[:2])} tile covers the {output} output with {row.blocks:,} "
-            f"block{'s' * (row.blocks > 1)}, which leaves {idle} of {self.sms} SMs idle{when}: it can use at most "
+            f"Rung {row.rung}'s {show(row.tile[:2])} tile covers the {output} output with "
+            f"{counted(row.blocks, 'block')}, which leaves {idle} of {self.sms} SMs idle{when}: it can use at most "
             f"{self.busy(row):.0%} of the card."
         )
 

@@ -1,6 +1,5 @@
 """Attention kernels compile as predicted; their planners, against an imagined GPU; and how they cut up work."""
 
-import ctypes
 import math
 import subprocess
 from pathlib import Path
@@ -8,20 +7,17 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen import shapes
-from cutgen.artifact import PLANNER
 from cutgen.errors import Refused
 from cutgen.families import attention
 from cutgen.families.attention.problems import problem_for
-from cutgen.planner import DeviceFacts, Planner
 from cutgen.render import INCLUDE
 from cutgen.signature import Tensor
 from cutgen.spec import Launch, Problem
 from tests import catalog
 from tests.attention_kernels import KERNELS
+from tests.compile.test_planner import plan_packed, steps
 
 TIB = 1 << 40
-ACCEPTS = ctypes.CFUNCTYPE(ctypes.c_int)(lambda: 0)
 
 
 @pytest.mark.parametrize("name", ["prefill", "cap", "alibi", "chunks", "e4m3", "wide"])
@@ -39,14 +35,9 @@ def plan(built):
     def run(name, lengths=((4, 4096),) * 2, launch=None, **changes):
         kernel = built(KERNELS[name])
         signature, sizes = attention.signature(kernel.spec), problem_for(kernel.spec, lengths, 8, 2).to_json()
-        problem, tensors = Problem.of(**{size: changes.get(size, value) for size, value in sizes.items()}), []
-        for i, argument in enumerate(signature.arguments):
-            stack, row, col = shapes.packed_strides(argument, signature.full_shape(argument, problem))[:3]
-            tensor = Tensor(value=1) if argument.is_scalar else Tensor((i + 1) * TIB, row, col, stack)
-            tensors.append(tensor._replace(**changes.get(argument.name, {})))
-        facts = DeviceFacts(132, (0, 132), ctypes.cast(ACCEPTS, ctypes.c_void_p))
-        planner = Planner(kernel.artifact.files[PLANNER])
-        return planner.plan(signature, problem, tensors, launch or kernel.launch, facts, (256, TIB))
+        problem = Problem.of(**{size: changes.get(size, value) for size, value in sizes.items()})
+        by_value = {argument.name: Tensor(value=1)._asdict() for argument in signature.arguments if argument.is_scalar}
+        return plan_packed(kernel, signature, problem, by_value | changes, TIB, launch)
 
     return run
 
@@ -68,7 +59,7 @@ def plan(built):
     ],
 )
 def test_steps(plan, name, call, expected):
-    assert [step.entry.removeprefix("cutgen_") for step in plan(name, **call).steps] == expected.split()
+    assert steps(plan(name, **call)) == expected.split()
 
 
 @pytest.mark.parametrize(

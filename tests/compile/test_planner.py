@@ -41,14 +41,15 @@ def plan(built):
     return run
 
 
-def plan_packed(kernel, signature, problem, changes, apart=100 * GIB):
+def plan_packed(kernel, signature, problem, changes, apart=100 * GIB, launch=None):
     """Plans a call on packed tensors that lie `apart`. `changes` replaces some fields of the ones it names."""
     tensors = []
     for i, argument in enumerate(signature.arguments):
         stack, row, col = shapes.packed_strides(argument, signature.full_shape(argument, problem))[:3]
         tensors.append(Tensor((i + 1) * apart, row, col, stack)._replace(**changes.get(argument.name, {})))
     facts = DeviceFacts(132, (0, *(132 // size for size in range(1, 9))), ctypes.cast(ACCEPTS, ctypes.c_void_p))
-    return Planner(kernel.artifact.files[PLANNER]).plan(signature, problem, tensors, kernel.launch, facts, (256, GIB))
+    planner = Planner(kernel.artifact.files[PLANNER])
+    return planner.plan(signature, problem, tensors, launch or kernel.launch, facts, (256, GIB))
 
 
 def steps(plan):

@@ -10,6 +10,7 @@ from cutgen.cli.layouts import layout
 from cutgen.cli.swizzles import swizzle
 from cutgen.cute import experiments, functions
 from tests.examples import PAGE, examples
+from tests.manual import blocks
 
 TEXT = PAGE.read_text()
 
@@ -25,7 +26,7 @@ def test_the_output_and_the_pictures_are_current(cli):
 
 def test_the_python_example_runs():
     names = {}
-    exec(re.search(r"```python\n(.*?)```", TEXT, re.DOTALL)[1], names)
+    exec(blocks("layouts", "python")[0], names)
     assert names["picture"].svg() == (PAGE.parent / "layouts/compare.svg").read_text()
 
 
