@@ -28,6 +28,7 @@ template <class Kernel> class Claims {
       count_ += pieces;
     }
     count_ = lesser(count_, batch.capacity);
+    if (blockIdx.x == 0 && lane_ == 0) batch.counters->count = count_;  // for the merge
   }
 
   // One lane writes the piece, which has no steps if there is none left. Returns whether it is this one.
@@ -48,16 +49,6 @@ template <class Kernel> class Claims {
   CUTGEN_DEVICE void advance() {
     if (!is_listed()) index_ = (index_ / gridDim.x + 1) * 2 * gridDim.x - 1 - index_;
     else if (lane_ == 0) index_ = gridDim.x + atomicAdd(&cutter_.batch.counters->claimed, 1);
-  }
-
-  // The merge reads the list as soon as it starts, so what this block wrote must have reached L2 by then.
-  CUTGEN_DEVICE void let_next_kernel_start() const {
-    if (!is_listed() && cutter_.batch.slots) {
-      if (blockIdx.x == 0 && lane_ == 0) cutter_.batch.counters->count = count_;
-      __threadfence();
-      __syncwarp();
-    }
-    allow_next_kernel();
   }
 
  private:

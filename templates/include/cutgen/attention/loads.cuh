@@ -31,7 +31,7 @@ template <class Kernel> struct Loads {
       if (!work.steps) break;
       load(kKeys, work, cursor, [&] { claims.advance(); });
     }
-    claims.let_next_kernel_start();
+    allow_next_kernel();
   }
 
   CUTGEN_DEVICE void load_values() const {
@@ -86,7 +86,7 @@ template <class Kernel> struct Loads {
           }
         }
         cute::tma_store_fence();
-        __syncwarp();  // every lane's writes are visible to wgmma
+        __syncwarp();  // every lane's writes are visible to wgmma, and its reads precede TMA's next writes
         shared->narrow[side].release(from.stage, {});
         if (lane == 0) shared->cache[side].full[to.stage].arrive();
       }

@@ -93,14 +93,9 @@ template <class Kernel> CUTGEN_DEVICE void merge(MergeParams const& params) {
   Batch const& batch = params.batch;
   Output const& output = params.output;
   allow_next_kernel();
-  // The list was complete before the main kernel let this one start, but L1 may hold an earlier call's.
-  int const filled = lesser(__ldcg(&batch.counters->count), batch.slots), lane = threadIdx.x % 32;
-  Work work;
-  for (int i = 0; i < int(sizeof work / sizeof(int4)); ++i) {
-    int4 const part = __ldcg(reinterpret_cast<int4 const*>(batch.list + blockIdx.x) + i);
-    memcpy(reinterpret_cast<int4*>(&work) + i, &part, sizeof part);
-  }
   wait_for_previous_kernel();
+  int const filled = lesser(batch.counters->count, batch.slots), lane = threadIdx.x % 32;
+  Work const work = batch.list[blockIdx.x];
   if (int(blockIdx.x) >= filled || work.splits == 1) return;
   int const first = work.index - work.split * batch.groups;
   if (first + (work.splits - 1) * batch.groups >= filled) return;

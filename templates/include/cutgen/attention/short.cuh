@@ -66,7 +66,7 @@ template <class Kernel> class Short {
     } else {
       shared_.read_q(0, q_);
     }
-    __syncwarp();  // every lane has its part
+    hopper::finish_reading_stage();
     shared_->q.release(0, {});
   }
 
@@ -81,7 +81,7 @@ template <class Kernel> class Short {
           stage + chunk_at<kTileKeys, Kernel::kLoadBytes>(16 * warp_ + lane_ % 16, 2 * i + lane_ / 16), words);
       use(i, words);
     }
-    __syncwarp();  // every lane has read the stage
+    hopper::finish_reading_stage();
     shared_->cache[kSide].release(at_.stage, {});
   }
 

@@ -82,7 +82,10 @@ template <class Kernel, class Scores, class Values> class Tall {
     shared_->q.wait(q_at_);
     q_at_.advance();
     q_is_new_ = true;
-    if constexpr (kHoldsQ) shared_.read_q(warp_ * 16, q_);
+    if constexpr (kHoldsQ) {
+      shared_.read_q(warp_ * 16, q_);
+      hopper::finish_reading_stage();
+    }
   }
 
   // Waits for the previous step's V. A zero weight would not stop a NaN, so the rows that are not live are zeroed.

@@ -38,8 +38,9 @@ struct PersistentBlock {
   static constexpr int kHeldRegisters =
       kGroupRows * (Kernel::kTileCols * 4 + Kernel::kOutCols * greater(size_of(Spec::kTypeOut), 2)) / 512 +
       Mainloop::kShortSums;
-  static constexpr bool kDeferStores =
-      !kPingpong && !Spec::kNormalises && kHeldRegisters + 8 * kInputCount<Spec> <= 200;
+  // An 8-bit output's chunk is twice as wide, and all of it waits in fp32 for its scale.
+  static constexpr int kEpilogueRegisters = 8 * kInputCount<Spec> + (size_of(Spec::kTypeOut) == 1 ? 32 : 0);
+  static constexpr bool kDeferStores = !kPingpong && !Spec::kNormalises && kHeldRegisters + kEpilogueRegisters <= 200;
 
   template <class Of, int Halves>
   using EpilogueOf =

@@ -49,8 +49,8 @@ struct SplitBlock {
     int const handover = work.steps - params.handover_steps;
     mainloop.template start<true>(weights, tokens, work.first_step, early, [&] {
       if (handover <= 0) allow_next_kernel();
-      int const end = early ? lesser(early + params.prefetch_steps, work.steps) : 0;
-      for (int i = early; i < end; ++i) weights.prefetch_to_l2(work.first_step + i);
+      hopper::prefetch_to_l2(weights, work.first_step + early,
+                             work.first_step + lesser(params.prefetch_end, work.steps));
     });
     // The next kernel starts as this one runs out of loads. Its early loads then keep memory busy in the gap between
     // the two; any sooner, and they would only compete with these.

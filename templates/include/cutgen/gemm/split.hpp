@@ -50,7 +50,7 @@ template <class Spec_, class Config_, class Weights_ = PlainWeights<Spec_, Confi
     cutgen_tensor inputs[kInputSlots<Spec>];
     int rows, cols, steps, splits;
     uint32_t tiles_down, tiles_across;
-    int prefetch_steps, handover_steps;
+    int prefetch_end, handover_steps;
     bool weights_are_constant, vector_loads, vector_stores;
     typename Scales::Sources scales;
     cutgen_tensor extras[kExtraSlots<Spec>];
@@ -110,7 +110,7 @@ template <class Spec_, class Config_, class Weights_ = PlainWeights<Spec_, Confi
     uint32_t const blocks = uint32_t(tiles * params.splits);
     int const resident = lesser(int(blocks), planner.device.sm_count * kMinBlocks);
     bool const long_run = params.steps > 2 * kStages * params.splits;
-    params.prefetch_steps = long_run ? kPrefetchBytes / (resident * Weights::kBytes) : 0;
+    params.prefetch_end = launch.pdl ? kStages + (long_run ? kPrefetchBytes / (resident * Weights::kBytes) : 0) : 0;
     params.handover_steps = kHandoverBytes / (resident * Weights::kBytes);
     planner.run("cutgen_main", {{blocks}, {kThreads}, {uint32_t(params.splits)}, kSmemBytes}, params, launch.pdl);
     planner.report_work(blocks, resident);

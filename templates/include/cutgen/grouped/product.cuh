@@ -66,11 +66,22 @@ template <class Kernel, class Instructions> struct ProductBlock {
   static constexpr Type kOut = Kernel::Spec::kTypeOut;
   static constexpr int kLoaderRegisters = Kernel::kGathers && Kernel::kTileRows > 80 ? 72 : 56;
 
+  // Before the dependency wait the offsets are only a guess. A wrong one fetches other weights into L2, and no more.
+  CUTGEN_DEVICE static void prefetch_weights(Params const& params, Stages const& ring) {
+    Work work;
+    if (Schedule<Kernel, /*kGuesses=*/true>(params).next(work) && cute::elect_one_sync()) {
+      hopper::Source<Weights> const source{params.weights, work.col, work.expert, {}, ring.cluster.col};
+      hopper::prefetch_to_l2(source, 0, lesser(params.steps, Kernel::kStages));
+    }
+    __syncwarp();
+  }
+
   // Rows past the weights' edge are left stale, since their sums are never stored.
   CUTGEN_DEVICE static void load_weights(Params const& params, Stages& ring) {
     using hopper::CacheHint;
     if (cute::elect_one_sync()) hopper::prefetch_maps<Weights>(params.weights);
-    if (!params.routing_is_settled) wait_for_previous_kernel();
+    if (params.prefetches_weights) prefetch_weights(params, ring);
+    wait_for_previous_kernel();
     Schedule<Kernel> schedule(params);
     for (Work work; schedule.next(work);) {
       // Weights that only stream should not push the rest out of L2. Under wide tiles the hint measured slower.
@@ -94,7 +105,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
   CUTGEN_DEVICE static void load_tokens(Params const& params, Stages& ring) {
     if (!Kernel::kGathers && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&params.tokens);
     wait_for_previous_kernel();
-    allow_next_kernel();  // only now, so that it may rely on all that came before this one
+    allow_next_kernel();  // only now, so that the offsets are written when it guesses from them
     Schedule<Kernel> schedule(params);
     for (Work work; schedule.next(work);) {
       TokenLoader<Kernel> loader(params, work);
@@ -142,6 +153,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
           target[col * params.out.col_stride] = reinterpret_cast<Stored<kOut> const*>(line)[col];
         }
       }
+      hopper::finish_reading_stage();
     } else if (cute::elect_one_sync()) {
 #pragma unroll 4
       for (int i = 0; i < count; ++i, line += Kernel::kLineBytes, target += params.out.row_stride) {

@@ -10,7 +10,7 @@ namespace cutgen::grouped {
 // The weights and the epilogue's inputs are stacks with a matrix for each expert.
 template <class Spec> struct Operands : gemm::Operands<Spec> {
   View offsets, token_ids;
-  bool routing_is_settled;  // the offsets and the weights were written before the previous kernel began
+  bool prefetches_weights;  // worth it where the offsets were written before the previous kernel began
 };
 
 // The weights take wgmma's rows and the tokens its columns, whose number can change from one tile to the next in steps
@@ -61,7 +61,7 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
     cutgen_tensor inputs[kInputSlots<Spec>];
     int rows, cols, depth, steps, experts, source_rows;
     uint32_t tiles_across, band;
-    bool routing_is_settled, vector_stores;
+    bool prefetches_weights, vector_stores;
   };
 
   static void plan(Planner& planner, char const* entry, Operands<Spec> const& operands) {
@@ -79,7 +79,7 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
     params.experts = int(operands.b[0].batch), params.source_rows = int(a.rows);
     params.tiles_across = uint32_t(ceil_div(out.cols, kOutCols));
     params.band = planner.launch.swizzle ? planner.launch.swizzle : ceil_div(kBandRows, kTileRows * kSharers);
-    params.routing_is_settled = operands.routing_is_settled;
+    params.prefetches_weights = operands.prefetches_weights && planner.launch.pdl;
     params.vector_stores = out.is_whole_vectors(Layout::row_major);
 
     // Only the GPU knows how many tiles there are. This is the most that any routing gives.

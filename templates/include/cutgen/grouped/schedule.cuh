@@ -28,7 +28,8 @@ CUTGEN_DEVICE int index_at(cutgen_tensor const& indices, int64_t at) {
 }
 
 // The lanes hold a window of 32 experts, which only moves forward. An expert with no rows has no tiles.
-template <class Kernel> class Schedule {
+// Only a schedule that `kGuesses` may be walked before the dependency wait.
+template <class Kernel, bool kGuesses = false> class Schedule {
   using Params = typename Kernel::Params;
   static constexpr int kSharers = Kernel::kSharers, kSpan = Kernel::kTileRows * kSharers;
 
@@ -37,10 +38,10 @@ template <class Kernel> class Schedule {
   int begin_ = 0, end_ = 0, tiles_end_ = 0;  // of this lane's expert
 
  public:
-  // The offsets must have been written. The later windows are fetched now, so that they do not wait on one another.
+  // The later windows are fetched now, so that they do not wait on one another.
   CUTGEN_DEVICE explicit Schedule(Params const& params) : params_(params) {
     int const expert = threadIdx.x % 32 * 8 + 32;
-    if (expert < params.experts) {
+    if (!kGuesses && expert < params.experts) {
       int const* const offset = static_cast<int const*>(params.offsets.data) + expert * params.offsets.row_stride;
       asm volatile("prefetch.global.L1 [%0];" ::"l"(offset));
     }
@@ -69,11 +70,20 @@ template <class Kernel> class Schedule {
   }
 
  private:
+  // A relaxed load may meet another kernel's store, and leaves no stale line in L1.
+  CUTGEN_DEVICE int offset(int expert) const {
+    if constexpr (!kGuesses) return index_at(params_.offsets, expert);
+    int const* const at = static_cast<int const*>(params_.offsets.data) + expert * params_.offsets.row_stride;
+    int value;
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(at));
+    return value;
+  }
+
   // An offset counts as no less than any before it, and no more than the rows that there are.
   CUTGEN_DEVICE void load_window() {
     int const lane = threadIdx.x % 32, expert = window_ + lane;
     int const rows_before = __shfl_sync(kAllLanes, end_, 31), tiles_before = __shfl_sync(kAllLanes, tiles_end_, 31);
-    int const given = expert < params_.experts ? lesser(index_at(params_.offsets, expert), params_.rows) : 0;
+    int const given = expert < params_.experts ? lesser(offset(expert), params_.rows) : 0;
     end_ = scan_warp(greater(given, rows_before), greater<int>);
     begin_ = __shfl_up_sync(kAllLanes, end_, 1);
     if (lane == 0) begin_ = rows_before;

@@ -67,6 +67,12 @@ template <class Tile> struct Source {
   }
 };
 
+// Brings the K tiles from `first` up to `end` into L2. L2 is coherent, so this is safe before the dependency wait.
+template <class From> CUTGEN_DEVICE void prefetch_to_l2(From const& source, int first, int end) {
+#pragma unroll 1
+  for (int step = first; step < end; ++step) source.prefetch_to_l2(step);
+}
+
 template <class Tile> CUTGEN_DEVICE void prefetch_maps(typename Tile::Maps const& maps) {
   if constexpr (Tile::kHasTensorMaps) {
     for (CUtensorMap const& map : maps.half) cute::prefetch_tma_descriptor(&map);

@@ -37,6 +37,13 @@ template <int Rows, int Cols> struct ClusterGrid {
   CUTGEN_DEVICE uint16_t row_mask() const { return ((1 << kSize) - 1) / ((1 << Rows) - 1) << row; }
 };
 
+// wgmma and TMA share the async proxy, so a barrier alone orders them. Ordinary loads and ldmatrix do not: without this
+// fence TMA can refill a stage while they are still in flight. A whole warp calls it before it releases such a stage.
+CUTGEN_DEVICE void finish_reading_stage() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();  // one lane releases the stage for all of them
+}
+
 template <int Stages, class Cluster> struct Pipeline {
   using At = Cursor<Stages>;
 

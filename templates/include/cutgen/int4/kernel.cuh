@@ -33,6 +33,8 @@ template <class Kernel, class Instruction> struct Int4Block {
     int const early = params.weights_are_constant ? lesser(work.steps, Kernel::kStages) : 0;
     mainloop.start(weights, tokens, work.first_step, early, [&] {
       if (params.handover_steps > params.steps) allow_next_kernel();
+      hopper::prefetch_to_l2(weights, work.first_step + early,
+                             work.first_step + lesser(params.prefetch_end, work.steps));
     });
 #pragma unroll 1
     for (int i = early; i < work.steps; ++i) {

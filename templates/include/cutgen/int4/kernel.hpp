@@ -50,6 +50,7 @@ template <class Spec, class Config> struct Int4 : Split<Spec, Config, PackedWeig
     planner.resident_clusters(params.splits);
     uint32_t const blocks = uint32_t(tiles * params.splits);
     int const resident = lesser(int(blocks), planner.device.sm_count * Base::kMinBlocks);
+    params.prefetch_end = planner.launch.pdl ? Base::kStages : 0;
     params.handover_steps = handover_steps(blocks, planner.device.sm_count, params.steps);
     planner.run("cutgen_main", {{blocks}, {kThreads}, {uint32_t(params.splits)}, kSmemBytes}, params,
                 planner.launch.pdl);

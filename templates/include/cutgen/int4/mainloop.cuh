@@ -103,6 +103,7 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Ways> 
         Operand operands[kBlocks][2];
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) convert<K>(packed[K / 64][b], converters[b], operands[b]);
+        if constexpr (K + kChunk == kDepth) hopper::finish_reading_stage();  // here no load is left to wait for
         cute::warpgroup_arrive();
 #pragma unroll
         for (int j = 0; j < 2 * kBlocks; ++j) {

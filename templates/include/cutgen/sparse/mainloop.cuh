@@ -40,7 +40,7 @@ template <class Instruction, class Weights, class Tokens, class Sums> class Prod
       int const offset = block_of(i / kWords) * Weights::kMetadataBytes + i % kWords * metadata_bytes(64);
       words[i / kWords][i % kWords] = *reinterpret_cast<uint32_t const*>(metadata_ + stage + offset);
     }
-    __syncwarp();  // orders every lane's reads before one lane releases the stage
+    hopper::finish_reading_stage();
   }
 
   // `kIndex` counts a stage's instructions along K.
