@@ -24,7 +24,7 @@ from cutgen.report.analysis import describe
 from cutgen.results import Results
 from cutgen.spec import Problem
 from cutgen.tune import setup, sweep
-from cutgen.tune.record import point_of, speed_options, write_results
+from cutgen.tune.record import point_of, speed_options, results_of
 from cutgen.tune.runner import kernel_of
 
 LLAMA_8B = {
@@ -131,7 +131,7 @@ def rank(folder: Path, compile_only: bool) -> bool:
             layers[cell] = show(shape[1:])
             points.append(point_of(layers[cell], 1, group[0], timed[distinct]))
         failures = sum(bool(trial.failure) for trial in contest.trials.values())
-        write_results("exhaustive", contest, settings, points, layers, len(points), {}, [])
+        results_of("exhaustive", contest, settings, points, layers, len(points), {}, []).save(settings.folder)
     first, default = (statistics.geometric_mean(column) for column in zip(*shares, strict=True))
     header(f"First {FIRST}", "`--shape` alone", "Failed trials", "Floor", "Goal", "Reached")
     row(f"{first:.3f}", f"{default:.3f}", failures, "0.95", "0.99", verdict := reached(first, 0.95, 0.99))

@@ -5,10 +5,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from cutgen import checking, dispatch
+from cutgen.artifact import check_destination
+from cutgen.errors import os_errors
 from cutgen.families import family
 from cutgen.kernel import Kernel
 from cutgen.options import KernelOptions
-from cutgen.pipeline import Builder, check_destination, write_artifact
+from cutgen.pipeline import Builder
 from cutgen.tuned import Tuned
 
 if TYPE_CHECKING:
@@ -27,6 +29,7 @@ def generate(**options: Unpack[KernelOptions]) -> str:
     return family(recipe.spec.family).source(recipe).text
 
 
+@os_errors()
 def build(
     *,
     name: str | None = None,
@@ -49,24 +52,33 @@ def build(
         if not builder.cache.has_passed(kernel.artifact, card):
             kernel.verify()
             builder.cache.record_pass(kernel.artifact, card)
-    return kernel if output is None else Kernel(write_artifact(kernel.artifact, Path(output)))
+    return kernel if output is None else Kernel(kernel.artifact.save(Path(output)))
 
 
-def load(folder: str | os.PathLike[str]) -> Kernel | Tuned:
-    """Opens a built kernel or a tuned model. The folder holds native code, so load only what you trust."""
-    return Tuned.load(folder) if Path(folder, dispatch.FILE_NAME).exists() else Kernel.load(folder)
+@os_errors()
+def load(folder: str | os.PathLike[str], *, constant_b: bool = False) -> Kernel | Tuned:
+    """Opens a built kernel or a tuned model. The folder holds native code, so load only what you trust.
+
+    `constant_b` promises that no kernel still in flight writes a weight, which a format 1 tuned folder needs for speed.
+    """
+    return (
+        Tuned.load(folder, constant_b=constant_b) if Path(folder, dispatch.FILE_NAME).exists() else Kernel.load(folder)
+    )
 
 
-def patch(model: Any, tuned: str | os.PathLike[str] | None = None) -> "Patch":
+@os_errors()
+def patch(model: Any, tuned: str | os.PathLike[str] | None = None, *, constant_b: bool = False) -> "Patch":
     """Swaps a PyTorch model's linear layers and MLPs for fused kernels, in place. Print the result to see what it did.
 
     `tuned` is a folder from `cutgen tune`. Without one, kernels are chosen by the cost model, built and verified now.
+    `constant_b` promises that no kernel still in flight writes a weight.
     """
     from cutgen.whole.patch import patch_model
 
-    return patch_model(model, tuned, Builder())
+    return patch_model(model, tuned, Builder(), constant_b=constant_b)
 
 
+@os_errors()
 def verify_model(
     model: str | os.PathLike[str],
     tuned: str | os.PathLike[str] | None = None,

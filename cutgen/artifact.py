@@ -1,21 +1,23 @@
 """An Artifact: a relocatable folder with a kernel's source, cubin, launch planner and manifest."""
 
-import hashlib
 import json
-import shutil
-import uuid
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cutgen.errors import Refused
+import msgspec
+
+from cutgen.errors import Refused, reading
+from cutgen.files import Folder, digest, is_edited, sealed_json
 from cutgen.spec import Recipe
+from cutgen.stored import check_format, decoding
 
 FORMAT = 1
 FORMAT_WITH_TRAITS = 2  # which a release that knows only the first must refuse, and not misread
 SOURCE, CUBIN, PLANNER, MANIFEST = "kernel.cu", "kernel.cubin", "planner.so", "manifest.json"
 PTX = "kernel.ptx"  # only for chips before Hopper
+BUILD_AGAIN = "Move it away, and run `cutgen build` again."
 
 
 @dataclass(frozen=True)
@@ -51,25 +53,25 @@ class Artifact:
     @classmethod
     def open(cls, folder: Path) -> "Artifact":
         """Reads a folder, and refuses it unless every file is the one that was built."""
-        try:
-            manifest = json.loads((folder / MANIFEST).read_bytes())
-            if manifest["format"] not in (FORMAT, FORMAT_WITH_TRAITS):
-                raise Refused(f"{folder} has format {manifest['format']}, from a newer cutgen. Upgrade cutgen.")
+        with reading(folder), decoding(folder / MANIFEST, BUILD_AGAIN):
+            manifest = json.loads(_read(folder, MANIFEST))
+            check_format(folder, manifest["format"], FORMAT_WITH_TRAITS)
             names = [SOURCE, CUBIN, PLANNER, *[PTX] * (PTX in manifest["sha256"])]
-            files = {name: (folder / name).read_bytes() for name in names}
-            for name, content in files.items():
-                if _digest(content) != manifest["sha256"][name]:
-                    raise Refused(f"{folder / name} has changed since it was built. Run `cutgen build` again.")
-            supports, key, toolchain = manifest["supports"], manifest["key"], manifest["toolchain"]
-            report = Report(**manifest["report"])
-            return cls(folder, manifest["name"], Recipe.from_json(manifest), supports, key, toolchain, report, files)
-        except Refused:
-            raise
-        except (FileNotFoundError, NotADirectoryError) as error:
-            missing = Path(error.filename).name
-            raise Refused(f"{folder} is not a built kernel: it has no {missing}. `cutgen build` makes one.") from None
-        except (OSError, ValueError, LookupError, TypeError, RecursionError) as error:
-            raise Refused(f"{folder / MANIFEST} cannot be read ({error!r}). Run `cutgen build` again.") from None
+            files = {name: _read(folder, name) for name in names}
+            changed = [name for name, content in files.items() if digest(content) != manifest["sha256"][name]]
+            if is_edited(manifest) or changed:
+                name = MANIFEST if is_edited(manifest) else changed[0]
+                raise Refused(f"{folder / name} has changed since it was built. {BUILD_AGAIN}")
+            return cls(
+                folder,
+                msgspec.convert(manifest["name"], str),
+                Recipe.from_json(manifest),
+                msgspec.convert(manifest["supports"], dict[str, list[Any]]),
+                msgspec.convert(manifest["key"], str),
+                msgspec.convert(manifest["toolchain"], dict[str, str]),
+                msgspec.convert(manifest["report"], Report),
+                files,
+            )
 
     def manifest(self) -> dict[str, Any]:
         is_plain = self.recipe.spec.family == "gemm" and not self.recipe.spec.traits
@@ -81,34 +83,23 @@ class Artifact:
             "key": self.key,
             "toolchain": self.toolchain,
             "report": {name: value for name, value in asdict(self.report).items() if value or name != "mma"},
-            "sha256": {name: _digest(content) for name, content in self.files.items()},
+            "sha256": {name: digest(content) for name, content in self.files.items()},
         }
 
     def stored_files(self) -> dict[str, bytes]:
-        return {**self.files, MANIFEST: (json.dumps(self.manifest(), indent=1) + "\n").encode()}
+        return {**self.files, MANIFEST: sealed_json(self.manifest())}
 
     def save(self, folder: Path) -> "Artifact":
-        write_files(folder, self.stored_files())
+        Folder(folder, MANIFEST).write(self.stored_files())
         return replace(self, folder=folder)
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _read(folder: Path, name: str) -> bytes:
+    if not (folder / name).exists():
+        raise Refused(f"{folder} is not a built kernel: it has no {name}. `cutgen build` makes one.")
+    return (folder / name).read_bytes()
 
 
-def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
-    """A new folder appears whole or not at all. In one that exists, each file does, and other files are left alone."""
-    parent = folder if folder.is_dir() else folder.parent
-    parent.mkdir(parents=True, exist_ok=True)
-    draft = parent / f".draft-{uuid.uuid4().hex}"
-    try:
-        draft.mkdir()
-        for name, content in files.items():
-            (draft / name).write_bytes(content)
-        try:
-            draft.rename(folder)
-        except OSError:
-            for name in files:
-                (draft / name).replace(folder / name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+def check_destination(folder: Path) -> None:
+    """Refuses, before anything is compiled, a folder in which writing a kernel would destroy someone's work."""
+    Folder(folder, MANIFEST).check((SOURCE, MANIFEST, CUBIN, PLANNER))

@@ -6,12 +6,13 @@ import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from cutgen.artifact import Artifact
 from cutgen.errors import Refused, writing_to
+from cutgen.files import Folder
 
 _FIX = "Free some space, or set CUTGEN_CACHE to a folder that you can write."
 
@@ -70,7 +71,8 @@ class Cache:
             with TemporaryDirectory(prefix=".build-", dir=folder, ignore_cleanup_errors=True) as scratch:
                 made = make(Path(scratch), folder / f"failed-{toolchain_id}.log")
             shutil.rmtree(folder / toolchain_id, ignore_errors=True)
-            return made.save(folder / toolchain_id), False
+            Folder(folder / toolchain_id, fix=_FIX).write(made.stored_files())
+            return replace(made, folder=folder / toolchain_id), False
 
     def _pass_mark(self, artifact: Artifact, card: str) -> Path:
         tried = hashlib.sha256(repr((card, artifact.recipe.launch, artifact.recipe.problem)).encode()).hexdigest()[:16]

@@ -5,12 +5,15 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
+from cutgen.options import parse_options, show
 from cutgen.pipeline import check_name
 from cutgen.spec import Launch
 from cutgen.stored import read_stored, write_stored
 
 FILE_NAME, KERNELS = "dispatch.json", "kernels"
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -22,15 +25,23 @@ class Row:
     launch: Launch
     verification: dict[str, Any]
 
+    def __post_init__(self) -> None:
+        check_name(self.kernel)
+        parse_options({name: show(value) for name, value in asdict(self.launch).items() if value is not None})
+
 
 @dataclass(frozen=True)
 class Route:
-    """One layer's rows. The first starts at 1, and the last has no end. It was tuned for `n`, `k` and `sizes`."""
+    """One layer's rows. The first starts at 1, and the last has no end. It was tuned for `n`, `k` and `sizes`.
+
+    `constant_b` says that the user made that promise. Format 1 has no such key, and its kernels assume it unasked.
+    """
 
     n: int
     k: int
     rows: tuple[Row, ...]
     sizes: dict[str, int] = field(default_factory=dict)
+    constant_b: bool = False
 
     def __post_init__(self) -> None:
         starts = [row.first_m for row in self.rows]
@@ -57,19 +68,4 @@ class Dispatch:
 
     @classmethod
     def open(cls, folder: Path) -> "Dispatch":
-        def row(data: dict[str, Any]) -> Row:
-            return Row(int(data["first_m"]), check_name(data["kernel"]), Launch(**data["launch"]), data["verification"])
-
-        def sizes(data: dict[str, Any]) -> dict[str, int]:
-            return {name: int(size) for name, size in data.items()}
-
-        def parse(data: dict[str, Any]) -> "Dispatch":
-            layers = {
-                name: Route(
-                    int(layer["n"]), int(layer["k"]), tuple(map(row, layer["rows"])), sizes(layer.get("sizes", {}))
-                )
-                for name, layer in data["layers"].items()
-            }
-            return cls(data["card"], data["toolchain"], layers, data["not_tuned"])
-
-        return read_stored(folder / FILE_NAME, "dispatch", FORMAT, parse)
+        return read_stored(folder / FILE_NAME, "dispatch", FORMAT, lambda data: msgspec.convert(data, cls))

@@ -1,9 +1,11 @@
 """Every error that cutgen raises, with the exit status that the command line gives it."""
 
 import difflib
+import errno
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import AbstractContextManager, contextmanager
+
+_FIXES: dict[int | None, str] = {errno.ENAMETOOLONG: "Use a shorter name."}
 
 
 class CutgenError(Exception):
@@ -56,9 +58,24 @@ def quoted(value: object) -> str:
 
 
 @contextmanager
-def writing_to(folder: Path, fix: str) -> Iterator[None]:
-    """Turns a full or read-only disk into an error that says where, and what to do."""
+def os_errors(doing: str = "", fix: str = "", kind: type[CutgenError] = MachineLacks) -> Iterator[None]:
+    """Turns an operating-system error into one that names the file, and that has an exit status.
+
+    `doing` completes "cannot", as in "write to out/". Without it, the message names the file that the system does.
+    """
     try:
         yield
     except OSError as error:
-        raise MachineLacks(f"cannot write to {folder}: {error.strerror or error}. {fix}") from error
+        if isinstance(error, BrokenPipeError):
+            raise
+        doing = doing or (f"use {error.filename}" if error.filename else "go on")
+        kind = Refused if error.errno == errno.ENAMETOOLONG else kind
+        raise kind(f"cannot {doing}: {error.strerror or error}. {_FIXES.get(error.errno, fix)}".rstrip()) from error
+
+
+def writing_to(path: object, fix: str) -> AbstractContextManager[None]:
+    return os_errors(f"write to {path}", fix)
+
+
+def reading(path: object, fix: str = "") -> AbstractContextManager[None]:
+    return os_errors(f"read {path}", fix, Refused)

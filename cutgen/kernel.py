@@ -10,7 +10,7 @@ from cutgen.artifact import Artifact
 from cutgen.errors import MachineLacks, Refused
 from cutgen.families import family, family_for
 from cutgen.options import OPTIONS, KernelOptions, parse_options, show
-from cutgen.pipeline import write_artifact
+from cutgen.pipeline import open_artifact
 from cutgen.spec import Config, Launch, Problem, Spec
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ class Kernel:
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Kernel":
-        return cls(Artifact.open(Path(folder)))
+        return cls(open_artifact(Path(folder)))
 
     @property
     def spec(self) -> Spec:
@@ -117,4 +117,4 @@ class Kernel:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Writes a folder that `load` and the command line can open."""
-        return write_artifact(self.artifact, Path(folder)).folder
+        return self.artifact.save(Path(folder)).folder

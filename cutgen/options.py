@@ -96,6 +96,11 @@ class Option:
     repeats: bool = False  # its flag may be given several times, and its value is a tuple
 
     @property
+    def is_expression(self) -> bool:
+        """Whether its value is the user's own text, in which `auto` is only a name."""
+        return self.parse is text and not self.repeats
+
+    @property
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
 
@@ -142,7 +147,7 @@ OPTIONS = {
         Option(
             "input",
             "spec",
-            spellings.inputs,
+            spellings.epilogue_input,
             "NAME:SHAPE[:TYPE]",
             "An input of the epilogue; SHAPE is scalar, m, n or mn.",
             repeats=True,
@@ -186,7 +191,7 @@ OPTIONS = {
         Option(
             "store",
             "spec",
-            spellings.texts,
+            text,
             "NAME[:TYPE]=EXPR",
             'A further output, such as "before=acc + bias".',
             repeats=True,
@@ -259,18 +264,26 @@ def declare(options: Sequence[Option]) -> None:
             raise ValueError(f"{option.flag} is declared twice")
 
 
+def _parse(option: Option, value: object) -> Any:
+    try:
+        return option.parse(value)
+    except ValueError as error:
+        raise Refused(f"{option.flag} cannot be {quoted(value)}. {error}", option.name) from None
+
+
 def parse_options(raw: Mapping[str, object]) -> dict[str, Any]:
     """Reads options in any accepted spelling."""
     parsed = {}
     for name, value in raw.items():
         if name not in OPTIONS:
             raise Refused(f"there is no kernel option {quoted(name)}. {suggest(name, OPTIONS)}", name)
-        if value is None or (isinstance(value, str) and OPTIONS[name].parse is not text and word_of(value) == "auto"):
+        if value is None or (isinstance(value, str) and not OPTIONS[name].is_expression and word_of(value) == "auto"):
             continue
-        try:
-            parsed[name] = OPTIONS[name].parse(value)
-        except ValueError as error:
-            raise Refused(f"{OPTIONS[name].flag} cannot be {quoted(value)}. {error}", name) from None
+        if OPTIONS[name].repeats:
+            items = value if isinstance(value, list | tuple) else [value]
+            parsed[name] = tuple(_parse(OPTIONS[name], item) for item in items)
+        else:
+            parsed[name] = _parse(OPTIONS[name], value)
     return parsed
 
 

@@ -6,20 +6,23 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cutgen.artifact import MANIFEST, PTX, SOURCE, Artifact, write_files
+from cutgen.arch import ARCHS
+from cutgen.artifact import BUILD_AGAIN, MANIFEST, SOURCE, Artifact
 from cutgen.cache import Cache, default_root
 from cutgen.compiler import compile_source
-from cutgen.errors import CutgenError, MachineLacks, Refused, quoted, writing_to
+from cutgen.dtypes import DTYPES
+from cutgen.errors import CutgenError, MachineLacks, Refused, quoted
 from cutgen.families import family
-from cutgen.render import Source, is_sealed
+from cutgen.files import Folder
+from cutgen.options import parse_options, show
+from cutgen.render import Source
 from cutgen.spec import Recipe
+from cutgen.stored import decoding
 from cutgen.toolchain import Toolchain, find_toolchain
-
-_OTHER_FOLDER = "Choose another folder with -o."
 
 
 def check_name(name: str) -> str:
@@ -32,32 +35,28 @@ def name_of(recipe: Recipe, chosen: str | None = None) -> str:
     return family(recipe.spec.family).default_name(recipe) if chosen is None else check_name(chosen)
 
 
-def check_destination(folder: Path) -> None:
-    """Refuses a folder in which writing a kernel would destroy someone's work."""
-    if folder.exists() and not folder.is_dir():
-        raise Refused(f"{folder} is a file, and a kernel is a folder. {_OTHER_FOLDER}")
-    with writing_to(folder, _OTHER_FOLDER):
-        source, manifest = folder / SOURCE, folder / MANIFEST
-        if source.exists() and not is_sealed(source.read_text(encoding="utf-8", errors="replace")):
-            raise Refused(f"{source} was edited, or is not cutgen's, so it is left alone. Move it. {_OTHER_FOLDER}")
-        if manifest.exists() and not source.exists() and b'"supports"' not in manifest.read_bytes():
-            raise Refused(f"{manifest} is not cutgen's, so it is left alone. {_OTHER_FOLDER}")
-
-
-def write_source(recipe: Recipe, folder: Path) -> Path:
-    check_destination(folder)
-    with writing_to(folder, _OTHER_FOLDER):
-        write_files(folder, {SOURCE: family(recipe.spec.family).source(recipe).text.encode()})
+def write_source(text: str, folder: Path) -> Path:
+    Folder(folder, MANIFEST).write({SOURCE: text.encode()})
     return folder / SOURCE
 
 
-def write_artifact(artifact: Artifact, folder: Path) -> Artifact:
-    check_destination(folder)
-    with writing_to(folder, _OTHER_FOLDER):
-        with suppress(Refused):  # the PTX of a kernel that this one replaces
-            if (folder / PTX).exists() and PTX not in artifact.files and PTX in Artifact.open(folder).files:
-                (folder / PTX).unlink()
-        return artifact.save(folder)
+def open_artifact(folder: Path) -> Artifact:
+    """Opens a kernel's folder, and refuses a manifest whose values describe no kernel."""
+    artifact = Artifact.open(folder)
+    recipe = artifact.recipe
+    with decoding(folder / MANIFEST, BUILD_AGAIN):
+        try:
+            kind = family(recipe.spec.family)
+            options = {name: show(value) for name, value in asdict(recipe.launch).items() if value is not None}
+            parse_options(options | {"arch": recipe.config.arch, "tile": show(recipe.config.tile)})
+            check_name(artifact.name)
+            kind.formula(recipe.spec), kind.cases(recipe), kind.flops(recipe.problem or kind.default_problem(recipe))
+        except Refused as error:
+            raise ValueError(error) from None
+        for argument in kind.signature(recipe.spec).arguments:
+            DTYPES[argument.dtype]
+        ARCHS[recipe.config.arch], artifact.toolchain["id"], list(map(int, artifact.toolchain["nvcc"].split(".")))
+    return artifact
 
 
 def core_count() -> int:

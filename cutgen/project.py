@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cutgen.errors import Refused, quoted, suggest
+from cutgen.errors import Refused, quoted, reading, suggest
 from cutgen.options import OPTIONS, parse_lists, parse_options
 from cutgen.pipeline import check_name
 from cutgen.text import decode
@@ -104,14 +104,17 @@ def _named(path: Path, section: str, tables: object) -> dict[str, dict[str, Any]
 
 
 def read_project(path: Path) -> Project:
+    with reading(path):
+        text = decode(path.read_bytes())
     try:
-        document = tomllib.loads(decode(path.read_bytes()))
-    except OSError as error:
-        raise Refused(f"cannot read {path}: {error.strerror}.") from None
+        document = tomllib.loads(text)
+        str(document)  # which fails, as parsing does for a decimal one, on a hexadecimal number of thousands of digits
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise Refused(
             f'{path} is not valid TOML: {error}. Text needs plain quotes, as in tile = "128x256x64".'
         ) from None
+    except ValueError:
+        raise Refused(f"{path} has a number with thousands of digits. Shorten it.") from None
     if (version := document.get("format", FORMAT)) not in (FORMAT, str(FORMAT)):
         raise Refused(f"{path} has format {quoted(version)}, and this cutgen reads {FORMAT}. Upgrade cutgen.")
     document = _table(path, "the top level", document, ("format", "defaults", "kernels", "sweeps", "toolchain"))

@@ -13,8 +13,6 @@ _PACKAGE = Path(__file__).resolve().parent
 TEMPLATES = next(path for path in (_PACKAGE / "templates", _PACKAGE.parent / "templates") if path.is_dir())
 INCLUDE = TEMPLATES / "include"
 
-_SEAL = "// Checksum of the text above: "
-
 
 @dataclass(frozen=True)
 class Source:
@@ -56,12 +54,3 @@ def _environment() -> Any:
 
 def render(template: str, context: Mapping[str, Any]) -> str:
     return str(_environment().get_template(template).render(context))
-
-
-def seal(text: str) -> str:
-    """Ends the text with its checksum, so that a later run can tell it from an edited copy."""
-    return f"{text}\n{_SEAL}{hashlib.sha256(text.encode()).hexdigest()[:16]}\n"
-
-
-def is_sealed(text: str) -> bool:
-    return text == seal(text.rpartition(f"\n{_SEAL}")[0])

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from cutgen.stored import read_stored, write_stored
 
 FILE_NAME = "results.json"
@@ -97,12 +99,10 @@ class Results:
         """Reads a run's folder, or the file itself."""
 
         def parse(data: dict[str, Any]) -> "Results":
-            fields = {name: data[name] for name in cls.__dataclass_fields__}
-            points, trials = [Point(**point) for point in data["points"]], [Heat(**heat) for heat in data["trials"]]
-            if not points or not all(0 < point.seconds < math.inf for point in points):
+            results = msgspec.convert(data, cls)
+            if not results.points or not all(0 < point.seconds < math.inf for point in results.points):
                 raise ValueError("it has no times")
-            fields |= {"points": points, "trials": trials}
-            return cls(**fields)
+            return results
 
         return read_stored(path / FILE_NAME if path.is_dir() else path, "results", FORMAT, parse)
 

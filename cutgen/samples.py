@@ -110,6 +110,13 @@ class Sample:
         """An argument in its full shape, in this sample's memory or in a copy of it."""
         return self._slots[name].view(self.memory if memory is None else memory)
 
+    def only_constants(self) -> Any:
+        """Returns `memory` as it may be before the previous kernel ends: poison, but for what --constant-b covers."""
+        memory = np.full_like(self.memory, POISON)
+        for name in self.signature.constants if self.spec.constant_b else ():
+            self.view(name, memory)[...] = self.view(name)
+        return memory
+
     def read(self, name: str, /, *index: Any, memory: Any = None) -> Any:
         """A `Reader`."""
         view = self.view(name, memory)

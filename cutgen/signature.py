@@ -52,6 +52,8 @@ class Argument:
     inner: Extent | None = None
     updated: bool = False  # an output that is also read, so the caller must give it
     prefix: str = ""  # of its field, where it is no input and the user chose its name
+    has_padding: bool = False  # an output whose rows outside the offsets are not written
+    is_parameter: bool = False  # an input that --constant-b covers, as it does every weight
 
     @property
     def field(self) -> str:
@@ -88,6 +90,11 @@ class Signature:
     @property
     def outputs(self) -> tuple[Argument, ...]:
         return tuple(argument for argument in self.arguments if argument.role == "output")
+
+    @property
+    def constants(self) -> list[str]:
+        """The names of the arguments that --constant-b covers."""
+        return [argument.name for argument in self.arguments if argument.role == "weight" or argument.is_parameter]
 
     @property
     def output(self) -> Argument:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+import msgspec
+
 
 @dataclass(frozen=True)
 class Input:
@@ -129,14 +131,9 @@ class Recipe:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Recipe":
-        spec, config = data["spec"], data["config"]
-        inputs, traits = tuple(Input(**item) for item in spec["inputs"]), traits_of(**spec.get("traits", {}))
-        return cls(
-            Spec(**{**spec, "inputs": inputs, "traits": traits}),
-            Config(**config | {name: tuple(value) for name, value in config.items() if isinstance(value, list)}),
-            Launch(**data["launch"]),
-            Problem.of(**data["problem"]) if data["problem"] else None,
-        )
+        spec = {**data["spec"], "traits": traits_of(**data["spec"].get("traits", {}))}
+        problem = data["problem"] and {"sizes": sorted(data["problem"].items())}
+        return msgspec.convert({**data, "spec": spec, "problem": problem}, cls)
 
 
 @dataclass(frozen=True)

@@ -99,21 +99,14 @@ def text(value: object) -> str:
     return value
 
 
-def inputs(value: object) -> tuple[tuple[str, str, str | None], ...]:
-    declared = []
-    for item in value if isinstance(value, list | tuple) else [value]:
-        name, *rest = (part.strip() for part in str(item).split(":"))
-        if len(rest) not in (1, 2) or not re.fullmatch(INPUT_NAME, name):
-            raise ValueError(
-                "Write name:shape or name:shape:dtype, such as row_scale:m:fp32. "
-                "A name is up to 32 letters and digits, which single underscores may join."
-            )
-        dtype = dtype_named(rest[1]) if rest[1:] else None
-        if dtype not in (None, *FLOATS):
-            raise ValueError(f"An input's type is one of {', '.join(FLOATS)}.")
-        declared.append((name, one_of("scalar", "m", "n", "mn")(rest[0]), dtype))
-    return tuple(declared)
-
-
-def texts(value: object) -> tuple[str, ...]:
-    return tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+def epilogue_input(value: object) -> tuple[str, str, str | None]:
+    name, *rest = (part.strip() for part in str(value).split(":"))
+    if len(rest) not in (1, 2) or not re.fullmatch(INPUT_NAME, name):
+        raise ValueError(
+            "Write name:shape or name:shape:dtype, such as row_scale:m:fp32. "
+            "A name is up to 32 letters and digits, which single underscores may join."
+        )
+    dtype = dtype_named(rest[1]) if rest[1:] else None
+    if dtype not in (None, *FLOATS):
+        raise ValueError(f"An input's type is one of {', '.join(FLOATS)}.")
+    return name, one_of("scalar", "m", "n", "mn")(rest[0]), dtype

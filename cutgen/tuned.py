@@ -11,6 +11,7 @@ from cutgen.artifact import Artifact
 from cutgen.dispatch import KERNELS, Dispatch, Route
 from cutgen.errors import Refused, quoted, suggest
 from cutgen.kernel import Kernel
+from cutgen.pipeline import open_artifact
 from cutgen.spec import Spec
 
 
@@ -22,7 +23,7 @@ class NoSuchLayer(Refused, KeyError):
 class TunedLayer:
     """Called like a Kernel. `n`, `k` and `sizes` are what it was tuned for; others are right, and may be slower."""
 
-    def __init__(self, name: str, route: Route, artifacts: Mapping[str, Artifact]) -> None:
+    def __init__(self, name: str, route: Route, artifacts: Mapping[str, Artifact], constant_b: bool) -> None:
         self.name, self.n, self.k, self.sizes, self._route = name, route.n, route.k, route.sizes, route
         self._kernels = []
         for row in route.rows:
@@ -31,6 +32,8 @@ class TunedLayer:
             launch: dict[str, Any] = {
                 key: "auto" if value is None else value for key, value in vars(row.launch).items()
             }
+            if kernel.spec.constant_b and not (route.constant_b or constant_b):
+                launch["pdl"] = False  # it would read B early, on a promise that the user never made
             self._kernels.append(kernel.with_options(**launch))
 
     @property
@@ -52,14 +55,15 @@ class TunedLayer:
 class Tuned(Mapping[str, TunedLayer]):
     """The layers by name. `not_tuned` names the model's others, with the reasons."""
 
-    def __init__(self, table: Dispatch, artifacts: Mapping[str, Artifact]) -> None:
+    def __init__(self, table: Dispatch, artifacts: Mapping[str, Artifact], constant_b: bool = False) -> None:
         self.card, self.not_tuned = table.card, table.not_tuned
-        self._layers = {name: TunedLayer(name, route, artifacts) for name, route in table.layers.items()}
+        self._layers = {name: TunedLayer(name, route, artifacts, constant_b) for name, route in table.layers.items()}
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "Tuned":
+    def load(cls, folder: str | os.PathLike[str], *, constant_b: bool = False) -> "Tuned":
+        """Opens a tuned folder. `constant_b` promises that no kernel still in flight writes a weight."""
         table = Dispatch.open(Path(folder))
-        return cls(table, {name: Artifact.open(Path(folder, KERNELS, name)) for name in table.kernels})
+        return cls(table, {name: open_artifact(Path(folder, KERNELS, name)) for name in table.kernels}, constant_b)
 
     def __getitem__(self, name: str) -> TunedLayer:
         if name in self._layers:

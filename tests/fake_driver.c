@@ -31,8 +31,10 @@ int cuDeviceGetAttribute(int* value, int attribute) {
 }
 
 int cuGetProcAddress_v2(char const* name, void** function, int version, uint64_t flags, int* status) {
+  // A driver has no form of a function that is newer than itself.
+  int const is_too_new = version > setting("FAKE_DRIVER", 13000);
   void* const found = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
-  *function = found ? found : (void*)succeed;
-  if (status) *status = 0;
+  *function = is_too_new ? NULL : found ? found : (void*)succeed;
+  if (status) *status = is_too_new ? 2 : 0;
   return 0;
 }

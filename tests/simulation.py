@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cutgen.artifact import CUBIN, PLANNER, SOURCE, Artifact, Report
 from cutgen.families import family
-from cutgen.render import seal
+from cutgen.files import seal
 from cutgen.tune.lab import Card
 
 VERIFICATION = {"card": "Pretend", "cases": 18, "elements": 1, "largest_error": 0.0, "cosine": 1.0}

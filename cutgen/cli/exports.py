@@ -23,9 +23,8 @@ def _sources(call: Invocation, targets: Sequence[str]) -> list[Kernel | Path]:
     for target in dict.fromkeys(target for target in targets if target not in named):
         if not is_tuned(target):
             stored.append(Kernel.load(target).with_options(**call.options))
-        elif call.options:
-            flag = OPTIONS[next(iter(call.options))].flag
-            raise Refused(f"{target} is a tuned model, whose choices are all made. Drop {flag}.")
+        elif others := [name for name in call.options if name != "constant_b" or not call.options[name]]:
+            raise Refused(f"{target} is a tuned model, whose choices are all made. Drop {OPTIONS[others[0]].flag}.")
         else:
             stored.append(Path(target))
     entries: list[str | None] = list(dict.fromkeys(named)) if targets else [None]
@@ -84,7 +83,8 @@ def export(targets: tuple[str, ...], target: str, **flags: Any) -> int:
     folder.check(destination, name, target)
     sources = _sources(call, targets)
     with output.working(f"exporting {name}") as update:
-        done = write(target, sources, name, destination, not flags["no_run"], call.compiler("ccbin"), update)
+        verify, promised = not flags["no_run"], bool(flags["constant_b"])
+        done = write(target, sources, name, destination, verify, call.compiler("ccbin"), update, promised)
     evidence = done.evidence
     if call.as_json:
         facts = {key: evidence[key] for key in ("verified", "timed", "summary", "not_tuned")}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from cutgen.cli import output
 from cutgen.cli.flags import Invocation
-from cutgen.errors import Refused, WrongResult
+from cutgen.errors import Refused, WrongResult, reading
 from cutgen.options import OPTIONS
 from cutgen.text import decode
 
@@ -19,11 +19,8 @@ _USED_CHARACTERS = 1 << 16  # more than make the tokens that are run
 
 
 def _read(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MOST_TEXT_BYTES + 1)
-    except OSError as error:
-        raise Refused(f"cannot read {path}: {error.strerror}. --text names a file of text.") from None
+    with reading(path, "--text names a file of text."), path.open("rb") as file:
+        content = file.read(_MOST_TEXT_BYTES + 1)
     if len(content) > _MOST_TEXT_BYTES:
         raise Refused(f"{path} is too large. Only a page or two of text is used, so give that much.")
     if "\0" in (text := decode(content)):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from cutgen.errors import Refused
+from cutgen.errors import Refused, quoted
 from cutgen.options import OPTIONS
 from cutgen.pipeline import Builder
 from cutgen.project import Project, find_project
@@ -29,12 +29,28 @@ json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON
 config_flag = click.option("--config", type=click.Path(path_type=Path), help="Use this cutgen.toml, not the nearest.")
 
 
+def _once(_: click.Context, flag: click.Parameter, values: Sequence[str]) -> str | None:
+    """Refuses a second value for an option, where click would drop the first in silence."""
+    if len(set(values)) > 1:
+        fix = "Keep one."
+        if flag.name == "shape":
+            fix += " For one operation that dispatches on M, list the shapes in a file and give it to `cutgen tune`."
+        raise Refused(f"{flag.opts[0]} is given twice, as {quoted(values[0])} and {quoted(values[-1])}. {fix}")
+    return values[0] if values else None
+
+
 def _option_flags(command: F, listed: bool) -> F:
     flags = []
     for option in OPTIONS.values():
         multiple = option.repeats or (listed and option.part != "spec")
         flags.append(
-            click.option(option.flag, metavar=option.metavar, multiple=multiple, help=option.help)
+            click.option(
+                option.flag,
+                metavar=option.metavar,
+                multiple=True,
+                callback=None if multiple else _once,
+                help=option.help,
+            )
             if option.metavar
             else click.option(f"{option.flag}/--no-{option.flag[2:]}", default=None, help=option.help)
         )

@@ -1,7 +1,7 @@
 """The commands that work on kernels: check, gen, build, verify and profile."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,11 +10,13 @@ from typing import Any
 import click
 
 from cutgen import checking, dispatch, pipeline, runs
-from cutgen.artifact import CUBIN, SOURCE
+from cutgen.artifact import CUBIN, SOURCE, check_destination
 from cutgen.cli import output
 from cutgen.cli.fidelity import verify_model
 from cutgen.cli.flags import Invocation, Request, compiler_flags, destination_flags, kernel_flags, no_compile_flag
 from cutgen.errors import CutgenError, KernelFailed, KernelHung, MachineLacks, Refused
+from cutgen.families import family
+from cutgen.files import Folder
 from cutgen.kernel import Kernel
 from cutgen.spec import Recipe
 
@@ -69,11 +71,13 @@ def accept(call: Invocation, request: Request, chosen_name: str | None) -> tuple
     return recipe, name, Outcome(name, document, output.recipe_lines(recipe) + output.warning_lines(verdict))
 
 
-def _accept_all(call: Invocation, names: Sequence[str]) -> list[tuple[Recipe, str, Outcome]]:
+def _accept_all(
+    call: Invocation, names: Sequence[str], check_folder: Callable[[Path], None]
+) -> list[tuple[Recipe, str, Outcome]]:
     """Refuses the whole command before any work starts."""
     accepted = [accept(call, request, call.flags.get("name")) for request in call.requests(names)]
     for _, name, _ in accepted:
-        pipeline.check_destination(call.folder(name))
+        check_folder(call.folder(name))
     return accepted
 
 
@@ -134,9 +138,9 @@ def gen(names: tuple[str, ...], **flags: Any) -> int:
     NAME is a kernel in cutgen.toml; with no NAME and no options, all of them.
     """
     call = Invocation(flags)
-    accepted = _accept_all(call, names)
+    accepted = _accept_all(call, names, lambda folder: Folder(folder).check([SOURCE]))
     for recipe, name, outcome in accepted:
-        source = pipeline.write_source(recipe, call.folder(name))
+        source = pipeline.write_source(family(recipe.spec.family).source(recipe).text, call.folder(name))
         outcome.add([output.line("source", str(source))], dir=source.parent, source=source)
     return _finish(call, [outcome for _, _, outcome in accepted], call.is_one_kernel(names))
 
@@ -158,7 +162,7 @@ def build(names: tuple[str, ...], **flags: Any) -> int:
     NAME is a kernel in cutgen.toml; with no NAME and no options, all of them.
     """
     call = Invocation(flags)
-    accepted = _accept_all(call, names)
+    accepted = _accept_all(call, names, check_destination)
     kernels: dict[int, Kernel] = {}
     started = time.perf_counter()
     with output.working(f"building {accepted[0][1] if len(accepted) == 1 else f'{len(accepted)} kernels'}") as update:
@@ -170,7 +174,7 @@ def build(names: tuple[str, ...], **flags: Any) -> int:
             with outcome.catching():
                 if isinstance(built, CutgenError):
                     raise built
-                kernels[index] = Kernel(pipeline.write_artifact(built.artifact, call.folder(name)))
+                kernels[index] = Kernel(built.artifact.save(call.folder(name)))
                 _add_built(outcome, built, call.folder(name), time.perf_counter() - started)
             update(f"built {done} of {len(accepted)}")
     for index, kernel in sorted(kernels.items()):

@@ -9,7 +9,7 @@ import numpy as np
 
 from cutgen import cute
 from cutgen.cli.output import echo, line, print_json, recipe_lines, table
-from cutgen.cli.pictures import check_svg_path, picture_flags, save_svg, show_picture
+from cutgen.cli.pictures import picture_flags, save_svg, show_picture
 from cutgen.cute.tuples import show
 from cutgen.errors import Refused, suggest
 from cutgen.kernel import Kernel
@@ -177,7 +177,6 @@ def layout(
       cutgen layout "make_tiled_mma(m16n8k16, (2,2,1))" --svg mma.svg
       cutgen layout --kernel generated/bias_gelu
     """
-    check_svg_path(svg)
     picture: cute.Picture | None
     if expression is not None and folder is None:
         (document, lines), picture = _expression_report(expression, operand, thread)

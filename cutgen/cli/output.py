@@ -191,10 +191,7 @@ def forecast_lines(found: Mapping[str, Any]) -> list[str]:
         found["name"],
         line("trials", f"{found['trials']:,}{of_all}"),
         *[line("pruned", pruned)] * bool(pruned),
-        line(
-            "kernels",
-            f"{found['kernels']:,}; {found['to_compile']:,} to compile, in about {duration(found['compile_seconds'])}",
-        ),
-        line("time", f"about {duration(found['expected_seconds'])} with these cores and one GPU"),
+        line("kernels", f"{found['kernels']:,}, of which {found['to_compile']:,} are still to compile"),
+        line("time", f"about {duration(found['expected_seconds'])} on this machine"),
         *(line("note", note) for note in found["notes"]),
     ]

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import click
 
-from cutgen.artifact import write_files
 from cutgen.cli.flags import json_flag, together
 from cutgen.cute.picture import Picture
-from cutgen.errors import Refused, writing_to
+from cutgen.files import XML_COMMENT, File, seal
 
 picture_flags = together(
     click.option("--svg", type=click.Path(path_type=Path), help="Write the picture to this file, not the terminal."),
@@ -19,23 +18,9 @@ picture_flags = together(
 )
 
 
-def check_svg_path(path: Path | None) -> None:
-    """An earlier picture is replaced, and any other file is left alone."""
-    if path is None:
-        return
-    with writing_to(path, "Choose another file with --svg."):
-        if path.exists() and (not path.is_file() or (path.stat().st_size and path.suffix.lower() != ".svg")):
-            raise Refused(f"{path} exists and is not an .svg file, so it is left alone. Name another with --svg.")
-
-
-def write_file(path: Path, text: str, flag: str) -> None:
-    with writing_to(path, f"Choose another file with {flag}."):
-        write_files(path.absolute().parent, {path.name: text.encode()})
-
-
 def save_svg(picture: Picture, path: Path | None) -> None:
     if path is not None:
-        write_file(path, picture.svg(), "--svg")
+        File(path, "<svg", "--svg").write(seal(picture.svg(), XML_COMMENT))
 
 
 def show_picture(picture: Picture | None, svg: Path | None, draw: bool) -> None:

@@ -1,23 +1,19 @@
 """The commands that only read and show: plan and report."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from cutgen.artifact import write_files
 from cutgen.cli import output
 from cutgen.cli.flags import json_flag, model_flags
-from cutgen.errors import Refused, writing_to
+from cutgen.files import Folder, digest, sealed_json
 
 if TYPE_CHECKING:
     from cutgen.report.analysis import Analysis
 
 _MOST_FAILURES = 5
-
-# What each of a report's files has near its start, which tells it from someone else's file of that name.
-_MARKS = {"report.json": '"kind": "report"', "report.csv": "card,layer,", "report.html": 'content="cutgen"'}
+_INDEX = "report.json"
 
 
 def _scales(layer: dict[str, Any]) -> str | None:
@@ -101,14 +97,6 @@ def print_report(analysis: "Analysis") -> None:
         output.echo(text)
 
 
-def _check_replaceable(folder: Path) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise Refused(f"{folder} is a file, and -o names the folder for the report's three files.")
-    for name, mark in _MARKS.items():
-        if (path := folder / name).exists() and (path.is_dir() or mark.encode() not in path.read_bytes()[:400]):
-            raise Refused(f"{path} is not cutgen's, so it is left alone. Choose another folder with -o.")
-
-
 @click.command()
 @click.argument("run", type=click.Path(path_type=Path))
 @click.argument("other", type=click.Path(path_type=Path), required=False)
@@ -125,11 +113,11 @@ def report(run: Path, other: Path | None, folder: Path | None, as_json: bool) ->
 
     analysis = Analysis(Results.open(run), Results.open(other) if other else None, str(other or ""))
     folder, document = folder or (run if run.is_dir() else run.parent), analysis.to_json()
-    with writing_to(folder, "Choose another folder with -o."):
-        _check_replaceable(folder)
-        texts = json.dumps(document, indent=1) + "\n", tables.to_csv(analysis), page.to_html(analysis)
-        write_files(folder, {name: text.encode(errors="replace") for name, text in zip(_MARKS, texts, strict=True)})
-    files = [folder / name for name in _MARKS]
+    texts = {"report.csv": tables.to_csv(analysis), "report.html": page.to_html(analysis)}
+    contents = {name: text.encode(errors="replace") for name, text in texts.items()}
+    hashes = {name: digest(content) for name, content in contents.items()}
+    Folder(folder, _INDEX).write({**contents, _INDEX: sealed_json({**document, "sha256": hashes})})
+    files = [folder / name for name in (_INDEX, *contents)]
     if as_json:
         output.print_json({"ok": True, **document, "files": files})
         return

@@ -13,14 +13,14 @@ from cutgen import cute
 from cutgen.arch import HOPPER
 from cutgen.cli.flags import Invocation, compiler_flags, config_flag
 from cutgen.cli.output import echo, line, print_json, table, working
-from cutgen.cli.pictures import check_svg_path, picture_flags, save_svg, show_picture, write_file
+from cutgen.cli.pictures import picture_flags, save_svg, show_picture
 from cutgen.cute.access import access_name
 from cutgen.cute.banks import count_conflicts, span
 from cutgen.cute.measuring import METHODS, Reading
 from cutgen.cute.search import write_access
 from cutgen.cute.tile import read_tile_layout
-from cutgen.errors import KernelFailed, Refused, writing_to
-from cutgen.render import is_sealed
+from cutgen.errors import KernelFailed, Refused
+from cutgen.files import File
 from cutgen.text import counted
 
 _STORAGE = ("pad", "xor", "formula", "zigzag", "layout")
@@ -159,23 +159,14 @@ def _measurement_lines(found: cute.Measurement) -> list[str]:
     ]
 
 
-def _check_source_path(path: Path) -> None:
-    with writing_to(path, "Choose another file with -o."):
-        text = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-        if path.exists() and not (is_sealed(text) and "cutgen swizzle --measure" in text):
-            raise Refused(
-                f"{path} is not an unedited source from --measure, so it is left alone. Name another with -o."
-            )
-
-
 def _measure(reads: list[cute.Conflicts], flags: dict[str, Any]) -> cute.Measurement:
-    call, path = Invocation(flags), flags["output"]
-    if path:
-        _check_source_path(path)
+    call, file = Invocation(flags), flags["output"] and File(flags["output"], "cutgen swizzle --measure")
+    if file:
+        file.check()
     with working("measuring"):
         found = cute.measure(reads, flags["method"] or "auto", call.compiler("nvcc"), call.compiler("ccbin"))
-    if path:
-        write_file(path, found.source, "-o")
+    if file:
+        file.write(found.source)
     return found
 
 
@@ -246,7 +237,6 @@ def swizzle(**flags: Any) -> int:
     """
     if not flags["measure"] and (idle := _given(flags, _ABOUT_MEASURING)):
         raise Refused(f"--{idle[0]} applies only with --measure.")
-    check_svg_path(flags["svg"])
     document: dict[str, Any] = {}
     lines: list[str] = []
     reads: list[cute.Conflicts] = []

@@ -108,7 +108,7 @@ def _carry_out(
     )
     settings = replace(settings, notice=output.notice, started=call.started)
     if flags["dry_run"]:
-        document = facts | setup.forecast(settings, recipes, reported)
+        document = facts | setup.forecast(settings, recipes, reported, flags["compile_only"])
         lines = output.forecast_lines(document)
     elif flags["compile_only"]:
         with output.working("compiling") as update:
@@ -187,6 +187,7 @@ def sweep(names: tuple[str, ...], **flags: Any) -> None:
     help="Speed to give up for fewer kernels. Default: 1%.",
 )
 @click.option("--batch-invariant", is_flag=True, help="Keep a row's bits independent of M, and report the cost.")
+@click.option("--constant-b", is_flag=True, help="Promise that no kernel still in flight writes a weight.")
 @click.option("--arch", metavar="SM", help="Chip to tune for. Default: the GPU present, else sm_90a.")
 @click.option("--mainloop", metavar="NAME", help="Only builder, or only cute.")
 @_run_flags
@@ -208,14 +209,20 @@ def tune(model: str, **flags: Any) -> None:
     choices = parse_lists({"mainloop": flags["mainloop"], **chip})
     demands = {name: values[0] for name, values in choices.items()} | {"batch_invariant": flags["batch_invariant"]}
     plan = replace(plan, layers=[replace(layer, options=layer.options | demands) for layer in plan.layers])
+    calls: list[str] = []
     if wanted := flags["layers"]:
         known = [name for layer in plan.layers for name in (layer.name, layer.runs_in) if name]
         if unknown := [name for name in wanted if name not in known]:
             raise Refused(f"{plan.name} has no layer {quoted(unknown[0])}. {suggest(unknown[0], known)}")
-        calls = {layer.runs_in or layer.name for layer in plan.layers if {layer.name, layer.runs_in} & set(wanted)}
-        plan = replace(plan, layers=[layer for layer in plan.layers if (layer.runs_in or layer.name) in calls])
+        calls = [layer.runs_in or layer.name for layer in plan.layers if {layer.name, layer.runs_in} & set(wanted)]
     goal = tuning.Goal(
-        flags["anchors"], flags["tolerance"], flags["max_kernels"], flags["batch_invariant"], flags["top"]
+        flags["anchors"],
+        flags["tolerance"],
+        flags["max_kernels"],
+        flags["batch_invariant"],
+        flags["top"],
+        flags["constant_b"],
+        calls,
     )
     budget = flags["budget"] or tuning.DEFAULT_BUDGET
     courses = tuning.lay_out(plan, goal, budget, choices)
@@ -223,7 +230,8 @@ def tune(model: str, **flags: Any) -> None:
     traits = [plan.name, *[f"tp{plan.tp}"] * (plan.tp > 1), *[plan.layers[0].options["dtype"]] * bool(flags["dtype"])]
     traits += ["invariant"] * goal.batch_invariant + sorted(wanted) + list(chip.values())
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", "-".join(traits)).strip(".")[:100] or "model"
-    skipped = [f"{layer.name} is left out: {layer.not_covered}" for layer in plan.calls if layer.not_covered]
+    asked = [layer for layer in plan.calls if not calls or layer.name in calls]
+    skipped = [f"{layer.name} is left out: {layer.not_covered}" for layer in asked if layer.not_covered]
     facts = {"name": name, "notes": plan.notes + skipped}
     reported = sum(stop.is_anchor for course in courses for stop in course.stops)
     run = partial(tuning.tune, plan, courses, goal)

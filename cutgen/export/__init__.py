@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from cutgen.errors import os_errors
 from cutgen.export import c, evidence, folder, names, package
 from cutgen.export.library import Library, Source, collect
 from cutgen.toolchain import Program, find_host_compiler
@@ -25,6 +26,7 @@ class Export:
     evidence: dict[str, Any]
 
 
+@os_errors()
 def write(
     target: str,
     sources: Source | Sequence[Source],
@@ -33,11 +35,12 @@ def write(
     verify: bool = True,
     ccbin: str | None = None,
     on_progress: Callable[[str], object] | None = None,
+    constant_b: bool = False,
 ) -> Export:
     names.check_library_name(name)
     folder.check(Path(output), name, target)
     host = find_host_compiler(ccbin)
-    library = collect(name, sources)
+    library = collect(name, sources, constant_b)
     if verify:
         library = evidence.verify_the_rest(library, on_progress)
     files, document = TARGETS[target](library, host), evidence.describe(library)
@@ -54,9 +57,13 @@ def to_c(
     *,
     verify: bool = True,
     ccbin: str | None = None,
+    constant_b: bool = False,
 ) -> Export:
-    """Writes a C library of Kernels, their folders, or tuned folders. A matching GPU verifies what is still untried."""
-    return write("c", sources, name, output, verify, ccbin)
+    """Writes a C library of Kernels, their folders, or tuned folders. A matching GPU verifies what is still untried.
+
+    `constant_b` is as `cutgen.load` takes it.
+    """
+    return write("c", sources, name, output, verify, ccbin, constant_b=constant_b)
 
 
 def to_torch(
@@ -66,6 +73,7 @@ def to_torch(
     *,
     verify: bool = True,
     ccbin: str | None = None,
+    constant_b: bool = False,
 ) -> Export:
     """As `to_c`, but writes an installable package of PyTorch operators."""
-    return write("torch", sources, name, output, verify, ccbin)
+    return write("torch", sources, name, output, verify, ccbin, constant_b=constant_b)

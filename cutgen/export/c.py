@@ -28,6 +28,8 @@ from cutgen.version import __version__
 
 _EMBEDDED = {"cubin": CUBIN, "ptx": PTX, "planner": PLANNER}
 _EXAMPLE = {"m": 16, "n": 1024, "k": 1024, "batch": 1}
+_EXAMPLE_SCALARS = {"eps": "1e-6f", "scale": "0.125f"}
+_BLAS_SCALARS = ("alpha", "beta")  # the only ones with a default
 _TENSOR_BYTES, _SIZE_BYTES = 40, 8
 
 
@@ -60,6 +62,8 @@ def _comment(argument: Argument) -> str:
         parts.append("row-major" if argument.row_major else "column-major")
         parts[-1] += ": a Linear's weight as it is stored" * is_linear
     unread = f"; may be null where in_{argument.unread_if_zero} is 0" if argument.unread_if_zero else ""
+    if argument.is_scalar:
+        parts.append("1 unless set" if argument.name in _BLAS_SCALARS else "required")
     return ", ".join(parts) + unread + "; read, and updated in place" * argument.updated
 
 
@@ -69,6 +73,8 @@ def _field(argument: Argument, example: Mapping[str, int]) -> dict[str, Any]:
         "type": "output" if argument.role == "output" else "input",
         "comment": _comment(argument),
         "is_scalar": argument.is_scalar,
+        "default": "0" if not argument.is_scalar else "1" if argument.name in _BLAS_SCALARS else "kUnset",
+        "example_value": _EXAMPLE_SCALARS.get(argument.name, "1"),
         "strides": _strides(argument),
         "bytes": -(-math.prod(extent.of(example) for extent in argument.axes) * DTYPES[argument.dtype].bits // 8),
     }
@@ -81,7 +87,7 @@ def notes_on(operation: Operation, weight: str) -> list[str]:
     tuned = f", tuned for {' and '.join(filter(None, [', '.join(others), last]))}" if last else ""
     return [
         f"For {chips}{tuned}.",
-        *[f"No kernel in flight may write {weight}: it is read early."] * operation.spec.constant_b,
+        *[f"No kernel in flight may write {weight}: it is read early."] * operation.reads_weights_early,
         *["A row's bits do not depend on the other rows."] * operation.spec.batch_invariant,
     ]
 

@@ -12,9 +12,13 @@ from cutgen.kernel import Kernel
 from cutgen.text import counted
 
 
+def _was_checked_for_races(row: Row) -> bool:
+    return "disturbed_runs" in (row.verification or {})
+
+
 def verify_the_rest(library: Library, on_progress: Callable[[str], object] | None = None) -> Library:
-    """Verifies each row that has no verification yet, where a GPU here can run it. A wrong kernel raises."""
-    if all(row.verification for row in library.rows):
+    """Verifies each row that has no whole verification yet, where a GPU here can run it. A wrong kernel raises."""
+    if all(map(_was_checked_for_races, library.rows)):
         return library
     from cutgen.gpu.verify import verify
     from cutgen.gpu.worker import Worker
@@ -23,7 +27,7 @@ def verify_the_rest(library: Library, on_progress: Callable[[str], object] | Non
 
     def verified(row: Row) -> Row:
         kernel, key = Kernel(row.artifact), (runs.code_of(row.artifact), row.artifact.recipe.launch)
-        if row.verification or kernel.why_not_runnable():
+        if _was_checked_for_races(row) or kernel.why_not_runnable():
             return row
         if key not in passed:
             passed[key] = asdict(worker.call(verify, row.artifact, kernel.problem))

@@ -69,6 +69,11 @@ class Operation:
         return self.signature.sizes == results.SHAPE and names == ["a", "b", "out"] and not self.spec.traits
 
     @property
+    def reads_weights_early(self) -> bool:
+        recipes = (row.artifact.recipe for route in self.routes for row in route.rows)
+        return any(recipe.spec.constant_b and recipe.launch.pdl for recipe in recipes)
+
+    @property
     def spec(self) -> Spec:
         return self.routes[0].rows[0].artifact.recipe.spec
 
@@ -135,8 +140,8 @@ def _timings(measured: Results | None, layer: str, rows: Sequence[Row], card: st
             yield {**ran, "problem": problem, **times, "ratio": point.ratio}
 
 
-def _of_tuned(folder: Path, table: Dispatch) -> Iterator[Operation]:
-    tuned = Tuned.load(folder)
+def _of_tuned(folder: Path, table: Dispatch, constant_b: bool) -> Iterator[Operation]:
+    tuned = Tuned.load(folder, constant_b=constant_b)
     measured = Results.open(folder) if (folder / results.FILE_NAME).exists() else None
     for name, route in table.layers.items():
         rows = []
@@ -144,13 +149,18 @@ def _of_tuned(folder: Path, table: Dispatch) -> Iterator[Operation]:
             artifact = tuned[name].kernel_for(row.first_m).artifact
             is_the_one_tried = artifact.toolchain == table.toolchain  # and not rebuilt since
             rows.append(Row(row.first_m, artifact, row.verification if is_the_one_tried else None))
-        timings = _timings(measured, name, rows, table.card) if all(row.verification for row in rows) else ()
+        as_timed = [row.artifact.recipe.launch for row in rows] == [row.launch for row in route.rows]
+        timings = _timings(measured, name, rows, table.card) if as_timed and all(r.verification for r in rows) else ()
         yield Operation(name, (route.n, route.k), (Route(tuple(rows), tuple(timings)),), sizes=route.sizes)
 
 
 def _join(first: Operation, second: Operation) -> Operation:
     """One operation for several chips."""
-    if (first.spec, first.size, first.sizes) != (second.spec, second.size, second.sizes):
+    if (replace(first.spec, constant_b=second.spec.constant_b), first.size, first.sizes) != (
+        second.spec,
+        second.size,
+        second.sizes,
+    ):
         raise Refused(f"two layers are named {quoted(first.title)}, and they differ. Export them as two libraries.")
     if second.routes[0].arch in (route.arch for route in first.routes):
         raise Refused(
@@ -160,7 +170,7 @@ def _join(first: Operation, second: Operation) -> Operation:
     return replace(first, routes=first.routes + second.routes)
 
 
-def collect(name: str, sources: Source | Sequence[Source]) -> Library:
+def collect(name: str, sources: Source | Sequence[Source], constant_b: bool = False) -> Library:
     """Layers with one name, and kernels with one Spec on different chips, become one operation."""
     found: dict[str | Spec, Operation] = {}
     not_tuned: dict[str, str] = {}
@@ -171,7 +181,7 @@ def collect(name: str, sources: Source | Sequence[Source]) -> Library:
             operations = [_of_kernel((source if isinstance(source, Kernel) else Kernel.load(source)).artifact)]
         else:
             table = Dispatch.open(Path(source))
-            operations, not_tuned = list(_of_tuned(Path(source), table)), not_tuned | table.not_tuned
+            operations, not_tuned = list(_of_tuned(Path(source), table, constant_b)), not_tuned | table.not_tuned
         for operation in operations:
             key = operation.title if operation.size else operation.spec
             if not operation.size and key in found and operation.routes[0].arch == found[key].routes[0].arch:

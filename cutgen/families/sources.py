@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from cutgen.arch import ARCHS
+from cutgen.files import seal
 from cutgen.options import OPTIONS, Options, to_args
-from cutgen.render import Source, render, seal
+from cutgen.render import Source, render
 from cutgen.signature import Argument, Signature
 from cutgen.spec import Recipe
 

@@ -58,7 +58,8 @@ class DLPack:
             raise Refused(f"{name} is a {type(array).__name__}, not an array.")
         if array.__dlpack_device__()[0] not in _DLPACK_GPU:
             raise Refused(f"{name} is not on a GPU. Move it there, or pass only numpy arrays.")
-        capsule = array.__dlpack__(stream=-1 if stream is None else stream or 1)  # DLPack numbers the default stream 1
+        stream = self.stream(array.__dlpack_device__()[1]) if stream is None else stream
+        capsule = array.__dlpack__(stream=stream or 1)  # DLPack numbers the default stream 1
         tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
         shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
         packed = tuple(int(np.prod(shape[i + 1 :])) for i in range(len(shape)))

@@ -14,7 +14,7 @@ from cutgen.dtypes import DTYPES
 from cutgen.errors import Refused, quoted, suggest
 from cutgen.families import family
 from cutgen.gpu.arrays import DLPack, Form, HostCopies, library_of
-from cutgen.gpu.device import get_device
+from cutgen.gpu.device import clear, get_device
 from cutgen.gpu.kernel import LoadedKernel, Steps, find_device
 from cutgen.options import MAX_SIZE
 from cutgen.signature import Argument, Signature, Tensor
@@ -28,9 +28,7 @@ class Match:
     problem: Problem
     device: int
     strides: tuple[tuple[int, int, int], ...]  # row, column and batch, for each argument
-    out_shape: tuple[int, ...]
-    out_strides: tuple[int, ...]
-    fresh: tuple[Form, ...] = ()  # how to allocate each output; the first has the shape and strides above
+    fresh: tuple[Form, ...]  # how to allocate each output
 
 
 def _fresh(argument: Argument, sizes: Mapping[str, int], is_batch: bool, device: int) -> Form:
@@ -61,8 +59,7 @@ def match(signature: Signature, forms: tuple[Form | None, ...], keywords: tuple[
         strides = tuple(_strides(a, (fresh | given).get(a.name), sizes, is_batch) for a in signature.arguments)
     except shapes.Mismatch as error:
         raise Refused(str(error)) from None
-    first = fresh[signature.output.name]
-    return Match(Problem.of(**sizes), device, strides, first.shape, first.strides, tuple(fresh.values()))
+    return Match(Problem.of(**sizes), device, strides, tuple(fresh.values()))
 
 
 def _stream_handle(stream: Any) -> int:
@@ -159,11 +156,13 @@ class Caller:
             forms.append(form)
         found = self._match(tuple(forms), self._keywords(given))
         stream = library.stream(found.device) if stream is None else stream
-        results = []
+        results, padded = [], []
         for (index, name), fresh in zip(self._outputs, found.fresh, strict=True):
             if (out := given.get(name)) is None:
                 out = library.empty(fresh.shape, fresh.strides, str(fresh.dtype), found.device, stream)
-                places[index] = library.read(name, out, stream)[0]
+                places[index] = address = library.read(name, out, stream)[0]
+                if self._signature.arguments[index].has_padding:
+                    padded.append((address, out.nbytes))
             results.append(out)
         with get_device(found.device).current():
             steps = self._steps(found, tuple(places), stream, (0, 0))
@@ -171,6 +170,8 @@ class Caller:
                 address, _held_until_queued = library.workspace(steps, found.device, stream)
                 steps = self._steps(found, tuple(places), stream, (address, steps))
             assert isinstance(steps, Steps)
+            for address, size in padded:
+                clear(address, size, stream)
             steps.run()
         return results[0] if len(results) == 1 else tuple(results)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -124,6 +125,20 @@ def synchronize() -> None:
     call(driver.cuCtxSynchronize)
 
 
+def clear(address: int, size: int, stream: int) -> None:
+    if size:
+        call(driver.cuMemsetD8Async, address, 0, size, stream)
+
+
+def _seconds_between(start: int, end: int) -> float:
+    """Calls the driver's library itself, since cuda-python 13 asks for a later form that drivers before 12.8 lack."""
+    milliseconds = ctypes.c_float()
+    events = ctypes.c_void_p(start), ctypes.c_void_p(end)
+    if status := driver_library().cuEventElapsedTime(ctypes.byref(milliseconds), *events):
+        raise KernelFailed(f"cuEventElapsedTime failed with {driver.CUresult(status).name}.")
+    return milliseconds.value / 1e3
+
+
 class _Resource:
     """Released on leaving a `with`. Errors then are ignored, because after a fault every call fails."""
 
@@ -204,7 +219,7 @@ class Stream(_Resource):
                 action()
                 call(driver.cuEventRecord, end, self.handle)
             call(driver.cuEventSynchronize, events[-1])
-            return [call(driver.cuEventElapsedTime, events[i], events[i + 1]) / 1e3 for i in range(len(actions))]
+            return [_seconds_between(int(start), int(end)) for start, end in pairwise(events)]
         finally:
             for event in events:
                 driver.cuEventDestroy(event)

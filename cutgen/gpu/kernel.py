@@ -91,13 +91,16 @@ class Module:
             self._handle = call(driver.cuModuleLoadData, image + b"\0")
         self._functions: dict[str, Any] = {}
 
-    def function(self, name: str, smem_bytes: int = 0) -> Any:
-        """The first call for an entry point sets its limit on dynamic shared memory."""
+    def function(self, name: str, smem_bytes: int = 0, prefers_smem: bool = False) -> Any:
+        """The first call for an entry point sets its limit on dynamic shared memory, and whether L1 gives way to it."""
         if name not in self._functions:
             with outside_capture():
                 function = call(driver.cuModuleGetFunction, self._handle, name.encode())
                 limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
                 call(driver.cuFuncSetAttribute, function, limit, smem_bytes)
+                if prefers_smem:
+                    carveout = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+                    call(driver.cuFuncSetAttribute, function, carveout, 100)
             self._functions[name] = function
         return self._functions[name]
 

@@ -52,7 +52,7 @@ class Weight:
     k: int
     group_size: int
     format: int
-    order: Any | None = None  # if K was sorted, the kernel takes x[:, order]
+    order: Any | None = None  # if K was sorted; see `presorted`
 
     def __post_init__(self) -> None:
         self._check_format()
@@ -88,8 +88,22 @@ class Weight:
         return {"dtype": self.dtype, "b_dtype": "int4", "group_size": self.group_size, "zero_b": self.zeros is not None}
 
     @property
+    def presorted(self) -> "Weight":
+        """The same arrays without `order`, for a caller who sorts the input: `kernel(x[:, w.order], w.presorted)`."""
+        return replace(self, order=None)
+
+    def _check_unsorted(self) -> None:
+        """Refuses an act-order weight, since nothing shows whether its input has been sorted to match."""
+        if self.order is not None:
+            raise Refused(
+                "this weight's K is sorted (act-order), so its input must be sorted too. Multiply x[:, weight.order] "
+                "by weight.presorted."
+            )
+
+    @property
     def arguments(self) -> dict[str, Any]:
         """Its arrays, by their names in a kernel's signature."""
+        self._check_unsorted()
         return {"b": self.words, "b_scale": self.scales} | ({} if self.zeros is None else {"b_zero": self.zeros})
 
     def __cutgen_arguments__(self, spec: Spec) -> dict[str, Any]:
@@ -106,6 +120,7 @@ class Weight:
 
     def unpack(self) -> tuple[Any, Any, Any | None]:
         """Values, scales and zeros, as `pack` takes them."""
+        self._check_unsorted()
         return from_words(self.words, self.k), self.scales.T, None if self.zeros is None else self.zeros.T
 
     def dequantise(self) -> Any:

@@ -6,31 +6,20 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from cutgen.arch import Arch
-from cutgen.artifact import SOURCE, Artifact, write_files
-from cutgen.errors import KernelFailed, MachineLacks, Refused, writing_to
+from cutgen.artifact import Artifact, check_destination
+from cutgen.errors import KernelFailed, MachineLacks, Refused
 from cutgen.families import gemm
+from cutgen.files import XML_COMMENT, Folder, seal
 from cutgen.kernel import Kernel
 from cutgen.ladder.results import Ladder, Peer, Row
 from cutgen.ladder.rungs import Rung
-from cutgen.pipeline import Builder, check_destination, core_count, write_artifact
+from cutgen.pipeline import Builder, core_count, write_source
 from cutgen.report.page import NO_CHARTS, can_draw
 from cutgen.spec import Problem
 
 PLOT = "roofline.svg"
-_PLOT_MARK = b"<!-- cutgen ladder -->\n"
-_OTHER_FOLDER = "Choose another folder with -o."
 
 Update = Callable[[str], object]
-
-
-def _check_folder(folder: Path, rows: Sequence[Row]) -> None:
-    if folder.exists() and not folder.is_dir():
-        raise Refused(f"{folder} is a file, and a ladder is a folder. {_OTHER_FOLDER}")
-    for row in rows:
-        check_destination(row.dir)
-    with writing_to(folder, _OTHER_FOLDER):
-        if (plot := folder / PLOT).exists() and not (plot.is_file() and plot.read_bytes().endswith(_PLOT_MARK)):
-            raise Refused(f"{plot} is not cutgen's, so it is left alone. Move it. {_OTHER_FOLDER}")
 
 
 @contextmanager
@@ -56,13 +45,12 @@ def _build(ladder: Ladder, rungs: Sequence[Rung], builder: Builder, update: Upda
                 missing.append(rung.id)
             else:
                 with _catching(ladder, row):
-                    built[rung.id] = write_artifact(job.result().artifact, row.dir)
+                    built[rung.id] = job.result().artifact.save(row.dir)
                     report = built[rung.id].report
                     row.registers, row.spill_bytes = report.registers, report.spill_bytes
                     row.smem_bytes = report.smem_bytes
             if rung.id not in built:
-                with writing_to(row.dir, _OTHER_FOLDER):
-                    write_files(row.dir, {SOURCE: rung.source.text.encode()})
+                write_source(rung.source.text, row.dir)
     finally:
         pool.shutdown(cancel_futures=True)
     if missing:
@@ -108,8 +96,7 @@ def _plot(ladder: Ladder, folder: Path) -> None:
         return
     from cutgen.ladder.plot import roofline
 
-    with writing_to(folder, _OTHER_FOLDER):
-        write_files(folder, {PLOT: roofline(ladder) + _PLOT_MARK})
+    Folder(folder).write({PLOT: seal(roofline(ladder).decode(), XML_COMMENT).encode()})
     ladder.plot = folder / PLOT
 
 
@@ -126,7 +113,9 @@ def climb(
 ) -> Ladder:
     """Each rung gets a kernel's folder inside `folder`. Only a rung that verifies is timed."""
     ladder = Ladder(problem, arch.name, arch.typical_sms, [Row.of(rung, folder) for rung in rungs])
-    _check_folder(folder, ladder.rows)
+    Folder(folder).check([PLOT])
+    for row in ladder.rows:
+        check_destination(row.dir)
     if built := _build(ladder, rungs, builder, update):
         if reason := Kernel(next(iter(built.values()))).why_not_runnable() if run else "--no-run was given.":
             ladder.remarks.append(f"Nothing was verified or timed. {reason}")

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 from cutgen.arch import ARCHS, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM
 from cutgen.errors import Refused
+from cutgen.files import seal
 from cutgen.options import show
-from cutgen.render import Source, render, seal
+from cutgen.render import Source, render
 from cutgen.spec import Problem
 
 Sizes = tuple[int, ...]

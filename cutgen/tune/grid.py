@@ -1,7 +1,7 @@
 """The values of M at which a layer is tuned, and the order in which a budget is spent on them."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -105,10 +105,9 @@ def _worth_compiling(space: dict[int, list[Recipe]], anchors: Sequence[int], dep
 
 
 def lay_out(
-    layers: Sequence[Layer], anchors: Sequence[int], depth: int, batch_invariant: bool, choices: Choices
+    layers: Sequence[Layer], anchors: Sequence[int], depth: int, promises: Mapping[str, bool], choices: Choices
 ) -> list[Course]:
     """Depends on nothing but its arguments, so that a cache filled on one machine serves the same run on another."""
-    promises = {"constant_b": True, "batch_invariant": batch_invariant}
     given = {name: values[0] for name, values in choices.items()}
     specs = [checking.check({**layer.kernel_options, **promises, **given}).accepted().spec for layer in layers]
     own_anchors = [sorted({*anchors, *layer.m} or ANCHORS) for layer in layers]
@@ -129,7 +128,7 @@ def lay_out(
             weight = reach * _size(layer) / total / len(cells)
             shared = list(islice((recipe for recipe in recipes if kernel_of(recipe) in compiled), depth))
             stops += [Stop(cell, m in marked, weight, [replace(r, problem=cell[1]) for r in shared]) for cell in cells]
-            if batch_invariant and m in marked:
+            if spec.batch_invariant and m in marked:
                 free = family(spec.family).space(replace(spec, batch_invariant=False), stops[-1].cell[1], choices)
                 rivals[stops[-1].cell] = [r for r in free.recipes[:depth] if (r.launch.split_k or 1) > 1]
             below = m

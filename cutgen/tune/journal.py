@@ -5,13 +5,59 @@ import sqlite3
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Self, TypedDict
+
+import msgspec
 
 from cutgen.errors import MachineLacks, Refused
+from cutgen.stored import decoding
 
 FILE_NAME = "journal.sqlite"
 FORMAT = 1
 _APPLICATION = int.from_bytes(b"cutg")
+_START_AFRESH = "Move it away to start afresh."
+
+_Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class _Failure(TypedDict):
+    failure: str
+    message: str
+
+
+class _Heat(TypedDict):
+    seconds: _Positive
+
+
+class _Timing(TypedDict):
+    seconds: Annotated[list[_Positive], msgspec.Meta(min_length=1)]
+    baselines: dict[str, _Positive]
+    why_no_baseline: str | None
+    bytes: int
+
+
+class _Verification(TypedDict):
+    card: str
+
+
+class _Bits(TypedDict):
+    bits: str
+
+
+class _Ceilings(TypedDict):
+    bytes_per_second: _Positive
+    flops_16bit: _Positive
+
+
+# What a row of each stage must hold, unless it is a failure.
+_RESULTS: dict[str, object] = {
+    "heat": _Heat,
+    "final": _Timing,
+    "comparison": _Timing,
+    "verification": _Verification,
+    "bits": _Bits,
+    "ceilings": _Ceilings,
+}
 
 
 class Journal:
@@ -54,14 +100,19 @@ class Journal:
             if error.sqlite_errorname.startswith("SQLITE_BUSY"):
                 raise Refused(f"another run is using {self._path}. Wait for it, or choose another -o.") from None
             if error.sqlite_errorname.startswith(("SQLITE_NOTADB", "SQLITE_CORRUPT")):
-                raise Refused(f"{self._path} is damaged ({error}). Move it away to start afresh.") from None
+                raise Refused(f"{self._path} is damaged ({error}). {_START_AFRESH}") from None
             raise MachineLacks(f"cannot write to {self._path}: {error}. Free some space, and run this again.") from None
 
     def get(self, stage: str, subject: object) -> dict[str, Any] | None:
         query = "SELECT result FROM results WHERE setting = ? AND stage = ? AND subject = ?"
         with self._explained():
             row = self._database.execute(query, (self._setting, stage, _text(subject))).fetchone()
-        return json.loads(row[0]) if row else None
+        if not row:
+            return None
+        with decoding(self._path, _START_AFRESH):
+            result: dict[str, Any] = json.loads(row[0])
+            msgspec.convert(result, _Failure if "failure" in result else _RESULTS[stage])
+        return result
 
     def put(self, stage: str, subject: object, result: dict[str, Any]) -> None:
         with self._explained():

@@ -4,24 +4,20 @@ import itertools
 import math
 import statistics
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 
-from cutgen import dispatch
-from cutgen.artifact import MANIFEST, Artifact
 from cutgen.dispatch import Dispatch, Route, Row
 from cutgen.errors import KernelFailed, Refused
 from cutgen.families import family
 from cutgen.families.base import Choices
 from cutgen.models.layer import Plan
-from cutgen.pipeline import write_artifact
 from cutgen.results import Point, Results
 from cutgen.spec import Launch, Recipe
 from cutgen.tune import grid, select
 from cutgen.tune.contest import Cell, Contest, cell_of
+from cutgen.tune.folder import TunedFolder
 from cutgen.tune.grid import Course
-from cutgen.tune.record import check_folder, point_of, write_results
+from cutgen.tune.record import point_of, results_of
 from cutgen.tune.runner import Kernel, kernel_of
 from cutgen.tune.setup import Settings, open_contest
 
@@ -46,14 +42,17 @@ class Goal:
     max_kernels: int | None = None
     batch_invariant: bool = False
     top: int | None = None
+    constant_b: bool = False
+    layers: Sequence[str] = ()  # to tune, where the folder is to keep the others
 
 
 def lay_out(plan: Plan, goal: Goal, budget: float, choices: Choices) -> list[Course]:
-    layers = [layer for layer in plan.calls if not layer.not_covered]
-    if not layers:
-        raise Refused(f"no layer of {plan.name} can be tuned: {plan.layers[0].not_covered}")
+    calls = [layer for layer in plan.calls if not goal.layers or layer.name in goal.layers]
+    if not (layers := [layer for layer in calls if not layer.not_covered]):
+        raise Refused(f"no layer of {plan.name} can be tuned: {calls[0].not_covered}")
     depth = goal.top or max(2, round(min(budget / _SECONDS_PER_DEPTH, 128)))
-    courses = grid.lay_out(layers, goal.m, depth, goal.batch_invariant, choices)
+    promises = {"constant_b": goal.constant_b, "batch_invariant": goal.batch_invariant}
+    courses = grid.lay_out(layers, goal.m, depth, promises, choices)
     if goal.max_kernels and goal.max_kernels < (needed := len({course.spec for course in courses})):
         raise Refused(
             f"--max-kernels is {goal.max_kernels}, but the layers have {needed} different types or epilogues, "
@@ -249,36 +248,23 @@ def _route(contest: Contest, course: Course, picks: dict[int, Recipe]) -> Route:
         if not rows or (rows[-1].kernel, rows[-1].launch) != (name, recipe.launch):
             rows.append(Row(first_m, name, recipe.launch, contest.verifications[replace(recipe, problem=None)]))
         first_m = m + 1
-    return Route(course.layer.n, course.layer.k, tuple(rows), course.layer.sizes)
-
-
-def _publish(table: Dispatch, artifacts: Sequence[Artifact], folder: Path) -> None:
-    """The kernels go first and the old table's go last, so that the folder loads at every moment."""
-    earlier = Dispatch.open(folder).kernels if (folder / dispatch.FILE_NAME).exists() else set()
-    for artifact in artifacts:
-        write_artifact(artifact, folder / dispatch.KERNELS / artifact.name)
-    table.save(folder)
-    for name in earlier - table.kernels:
-        with suppress(Refused, OSError):  # one that was edited, or has other files beside it, stays
-            stale = Artifact.open(folder / dispatch.KERNELS / name)
-            for file in (MANIFEST, *stale.files):
-                (stale.folder / file).unlink()
-            stale.folder.rmdir()
+    return Route(course.layer.n, course.layer.k, tuple(rows), course.layer.sizes, course.spec.constant_b)
 
 
 def tune(plan: Plan, courses: Sequence[Course], goal: Goal, settings: Settings) -> Results:
-    check_folder(settings.folder, tuning=True)
+    earlier = TunedFolder(settings.folder, plan, [course.layer.name for course in courses])
     candidates = grid.by_promise(courses)
     with open_contest(settings, candidates) as contest:
+        runner = contest.runner
+        earlier.check_chip(runner.gpus.card.name, candidates[0].config.arch)
         tuner = _Tuner(contest, courses, goal, settings)
         tuner.search()
         picks, points = tuner.choose()
-        runner = contest.runner
         not_tuned = {layer.name: layer.not_covered for layer in plan.calls if layer.not_covered}
         routes = {course.layer.name: _route(contest, course, own) for course, own in zip(courses, picks, strict=True)}
         table = Dispatch(runner.gpus.card.name, runner.compilers.toolchain, routes, not_tuned)
         examples = {kernel_of(recipe): recipe for own in picks for recipe in own.values()}
-        _publish(table, [runner.artifact(recipe) for recipe in examples.values()], settings.folder)
         notes = plan.notes + contest.untried_notes(candidates)
         layers = {stop.cell: course.layer.name for course in courses for stop in course.stops}
-        return write_results(plan.title, contest, settings, points, layers, len(table.kernels), not_tuned, notes)
+        results = results_of(plan.title, contest, settings, points, layers, len(table.kernels), not_tuned, notes)
+        return earlier.update(table, [runner.artifact(recipe) for recipe in examples.values()], results)

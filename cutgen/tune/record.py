@@ -3,11 +3,8 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
-from cutgen import dispatch, results
-from cutgen.errors import Refused
 from cutgen.families import family
 from cutgen.options import OPTIONS, show
 from cutgen.results import SHAPE, Heat, Point, Results
@@ -15,21 +12,6 @@ from cutgen.spec import Problem, Recipe
 from cutgen.tune.contest import Cell, Contest, cell_of
 from cutgen.tune.runner import Result
 from cutgen.tune.setup import Settings
-
-
-def check_folder(folder: Path, tuning: bool) -> None:
-    """Refuses, before any work, a folder in which the outcome would replace something else."""
-    if folder.exists() and not folder.is_dir():
-        raise Refused(f"{folder} is a file, and a run needs a folder. Choose another with -o.")
-    try:
-        if (folder / results.FILE_NAME).exists():
-            Results.open(folder)
-        if (folder / dispatch.FILE_NAME).exists():
-            dispatch.Dispatch.open(folder)
-            if not tuning:
-                raise Refused(f"{folder} holds a tuned model.")
-    except Refused as error:
-        raise Refused(f"{error} It is left alone; choose another folder with -o.") from None
 
 
 def speed_options(recipe: Recipe) -> dict[str, str]:
@@ -73,7 +55,7 @@ def point_of(layer: str, count: int, recipe: Recipe, timed: Result) -> Point:
     )
 
 
-def write_results(
+def results_of(
     title: str,
     contest: Contest,
     settings: Settings,
@@ -96,7 +78,7 @@ def write_results(
     # A record from before other chips were served has neither key.
     foreign = {passed["code"] for passed in contest.verifications.values() if not passed.get("on_own_chip", True)}
     notes = [*notes, *(f"What ran is the {code}. Another chip may rank the kernels otherwise." for code in foreign)]
-    found = Results(
+    return Results(
         title=title,
         card=card.name,
         driver=card.driver,
@@ -110,5 +92,3 @@ def write_results(
         not_tuned=dict(not_tuned),
         notes=list(notes),
     )
-    found.save(settings.folder)
-    return found

@@ -120,7 +120,7 @@ def compile_only(settings: Settings, recipes: Sequence[Recipe]) -> dict[str, Any
     return {"compiled": len(kernels) - len(failures), "failures": failures, "cache": settings.builder.cache.root}
 
 
-def forecast(settings: Settings, recipes: Sequence[Recipe], reported: int) -> dict[str, Any]:
+def forecast(settings: Settings, recipes: Sequence[Recipe], reported: int, only_compiles: bool) -> dict[str, Any]:
     """The work in a run with an empty journal on one GPU, of which `reported` cells are compared with the vendor."""
     toolchain, kernels = settings.builder.toolchain(), _distinct(recipes)
     sources = [family(recipe.spec.family).source(recipe) for recipe in kernels]
@@ -132,10 +132,10 @@ def forecast(settings: Settings, recipes: Sequence[Recipe], reported: int) -> di
     racing = sum(
         _HEAT_SECONDS + _HEAT_LAUNCHES * family(r.spec.family).seconds(r, r.problem) for r in recipes if r.problem
     )
+    seconds = compiling if only_compiles else min(max(compiling, racing) + _CLOSING_SECONDS * reported, settings.budget)
     return {
         "trials": len(recipes),
         "kernels": len(kernels),
         "to_compile": len(missing),
-        "compile_seconds": round(compiling),
-        "expected_seconds": math.ceil(min(max(compiling, racing) + _CLOSING_SECONDS * reported, settings.budget)),
+        "expected_seconds": math.ceil(seconds),
     }

@@ -8,16 +8,17 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cutgen import checking
+from cutgen import checking, dispatch, results
+from cutgen.artifact import check_destination
 from cutgen.errors import Refused
 from cutgen.families import family, family_for
 from cutgen.families.base import Choices, faults_of
+from cutgen.files import Folder
 from cutgen.options import OPTIONS, parse_lists, show, to_args
-from cutgen.pipeline import check_destination, write_artifact
 from cutgen.results import Results
 from cutgen.spec import Recipe
 from cutgen.tune.contest import Cell, cell_of
-from cutgen.tune.record import check_folder, point_of, write_results
+from cutgen.tune.record import point_of, results_of
 from cutgen.tune.runner import kernel_of
 from cutgen.tune.setup import Settings, open_contest
 
@@ -113,7 +114,9 @@ def _names(cells: Sequence[Cell]) -> dict[Cell, str]:
 def sweep(field: Field, settings: Settings, title: str) -> Results:
     """Writes each shape's winner into a folder named after the shape."""
     cells, recipes = list(field.candidates), field.recipes
-    check_folder(settings.folder, tuning=False)
+    Folder(settings.folder).check([results.FILE_NAME])
+    if (settings.folder / dispatch.FILE_NAME).exists():
+        raise Refused(f"{settings.folder} holds a tuned model. It is left alone; choose another folder with -o.")
     names = _names(cells)
     for name in names.values():
         check_destination(settings.folder / name)
@@ -127,8 +130,10 @@ def sweep(field: Field, settings: Settings, title: str) -> Results:
             if len(winners) == len(cells) and contest.verify(winners):
                 timed = contest.compare([winner] for winner in winners)
         for winner in winners:
-            write_artifact(contest.runner.artifact(winner), settings.folder / names[cell_of(winner)])
+            contest.runner.artifact(winner).save(settings.folder / names[cell_of(winner)])
         layers = {cell: f"{cell[1]['n']}x{cell[1]['k']}" for cell in cells}
         points = [point_of(layers[cell_of(winner)], 1, winner, timed[(winner,)]) for winner in winners]
         notes = field.notes + contest.untried_notes(recipes)
-        return write_results(title, contest, settings, points, layers, len(set(map(kernel_of, winners))), {}, notes)
+        measured = results_of(title, contest, settings, points, layers, len(set(map(kernel_of, winners))), {}, notes)
+        measured.save(settings.folder)
+        return measured

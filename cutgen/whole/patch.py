@@ -35,8 +35,8 @@ def require(*packages: str) -> None:
         raise MachineLacks(f"{missing[0]} is not installed. `pip install 'cutgen[transformers]'` provides it.")
 
 
-def _recipes(need: "patching.Need", arch: str) -> list[Recipe]:
-    options: dict[str, Any] = {"arch": arch, "dtype": need.dtype, "layout": need.layout, "constant_b": True}
+def _recipes(need: "patching.Need", arch: str, constant_b: bool) -> list[Recipe]:
+    options: dict[str, Any] = {"arch": arch, "dtype": need.dtype, "layout": need.layout, "constant_b": constant_b}
     options |= {"epilogue": need.epilogue, "bias": "bias" in need.inputs}
     try:
         return [checking.check({**options, "shape": (m, need.n, need.k)}).accepted() for m in _UNTUNED_M]
@@ -44,17 +44,19 @@ def _recipes(need: "patching.Need", arch: str) -> list[Recipe]:
         return []
 
 
-def _untuned(model: Any, device: int, builder: Builder, on_progress: Callable[[str], object]) -> Library:
+def _untuned(
+    model: Any, device: int, builder: Builder, on_progress: Callable[[str], object], constant_b: bool
+) -> Library:
     from cutgen.export.shipped.patching import needs_of
     from cutgen.gpu.device import get_device
 
     gpu = get_device(device)
     if not (arch := arch_for(gpu.capability)):
         raise MachineLacks(f"cutgen has no kernels for the model's GPU, an {gpu.name}.")
-    needs = needs_of(model, lambda need: bool(_recipes(need, arch.name)))
+    needs = needs_of(model, lambda need: bool(_recipes(need, arch.name, constant_b)))
     if not needs:
         raise Refused("the model has no plain linear layer of a type that cutgen has kernels for.")
-    recipes = [recipe for need in needs for recipe in _recipes(need, arch.name)]
+    recipes = [recipe for need in needs for recipe in _recipes(need, arch.name, constant_b)]
     rows: dict[int, Row] = {}
     for index, built in builder.build_all([(recipe, None) for recipe in recipes]):
         if isinstance(built, CutgenError):
@@ -70,8 +72,8 @@ def _untuned(model: Any, device: int, builder: Builder, on_progress: Callable[[s
     return library_of("", operations)
 
 
-def patchable(tuned: str | os.PathLike[str]) -> Library:
-    library = collect("", tuned)
+def patchable(tuned: str | os.PathLike[str], constant_b: bool = False) -> Library:
+    library = collect("", tuned, constant_b)
     if not any(operation.is_plain for operation in library.operations):
         raise Refused(f"{os.fspath(tuned)} has no kernel that a patch can use. {ONLY_PLAIN}")
     return library
@@ -97,6 +99,7 @@ def patch_model(
     tuned: str | os.PathLike[str] | None,
     builder: Builder,
     on_progress: Callable[[str], object] = len,
+    constant_b: bool = False,
 ) -> "patching.Patch":
     require("torch")
     from cutgen.export.shipped import patching
@@ -105,7 +108,10 @@ def patch_model(
         devices = patching.gpus_of(model)
     except (TypeError, ValueError) as error:
         raise Refused(str(error)) from None
-    library = _untuned(model, devices[0], builder, on_progress) if tuned is None else patchable(tuned)
+    if tuned is None:
+        library = _untuned(model, devices[0], builder, on_progress, constant_b)
+    else:
+        library = patchable(tuned, constant_b)
     loaded = _load(evidence.verify_the_rest(library, on_progress), builder)
     try:
         for device in devices:

@@ -7,7 +7,7 @@ import pytest
 import cutgen
 from cutgen.errors import MachineLacks, Refused
 from cutgen.export import leetgpu
-from cutgen.render import seal
+from cutgen.files import seal
 
 SIGNATURE = 'extern "C" void solve(const half* A, const half* B, half* C, int M, int N, int K, float alpha, float beta)'
 

@@ -40,7 +40,9 @@ class _Form:
 
     device: int
     fields: list[float]  # of the C struct
-    fresh: list[tuple[int, Any, Any, Any]]  # each output's field, shape, order and type
+    fresh: list[
+        tuple[int, Any, Any, Any, bool]
+    ]  # each output's field, shape, order and type, and whether it has padding
     tensors: list[tuple[int, int]]  # the field of each given tensor, and its place in the call
     values: list[tuple[int, int]]  # the same for numbers
     workspace_bytes: int = 0  # the most that a call has needed
@@ -124,15 +126,21 @@ class Operator:
         except ValueError as error:
             raise ValueError(f"{self._title}: {error}") from None
 
-    def _fresh(self, sized: Sized) -> list[tuple[int, Any, Any, Any]]:
+    def _fresh(self, sized: Sized) -> list[tuple[int, Any, Any, Any, bool]]:
         shapes = ((own, own.shape(*sized)) for own in self._convention.fresh)
         return [
-            (self._field_of[own], shape, order_of(own, len(shape)), getattr(torch, own.argument.dtype))
+            (
+                self._field_of[own],
+                shape,
+                order_of(own, len(shape)),
+                getattr(torch, own.argument.dtype),
+                own.argument.has_padding,
+            )
             for own, shape in shapes
         ]
 
     def _fake(self, *given: Any) -> Any:
-        results = tuple(_empty(given[0], *form) for _, *form in self._fresh(self._check(given)))
+        results = tuple(_empty(given[0], *form) for _, *form, _ in self._fresh(self._check(given)))
         return results[0] if len(results) == 1 else results or None
 
     def _strides(self, own: Parameter, tensor: Any, sized: Sized) -> tuple[int, int, int] | None:
@@ -196,8 +204,10 @@ class Operator:
                 return self._launch(*given)
 
         fields, results = form.fields.copy(), []
-        for field, shape, order, dtype in form.fresh:
+        for field, shape, order, dtype, has_padding in form.fresh:
             out = given[0].new_empty(shape, dtype=dtype) if order is None else _empty(given[0], shape, order, dtype)
+            if has_padding:
+                out.zero_()
             fields[field] = out.data_ptr()
             results.append(out)
         for field, index in form.tensors:

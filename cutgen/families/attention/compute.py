@@ -157,8 +157,8 @@ def signature(spec: Spec) -> Signature:
         arguments.append(Argument("table", "index", "int32", batch, Extent("max_pages")))
     else:
         arguments.append(Argument("k_offsets", "index", "int32", None, offsets))
-    arguments.append(Argument("out", "output", spec.dtype, tokens, heads, inner=dim))
-    arguments += [Argument("lse", "output", "fp32", tokens, heads)] * form.lse
+    arguments.append(Argument("out", "output", spec.dtype, tokens, heads, inner=dim, has_padding=True))
+    arguments += [Argument("lse", "output", "fp32", tokens, heads, has_padding=True)] * form.lse
     inputs = [Input(name, "scalar", "fp32") for name in ["scale", *["k_scale", "v_scale"] * form.fp8]]
     inputs += [*[Input("sinks", "n", "fp32")] * form.sinks, *spec.inputs]
     arguments += [Argument(i.name, "input", i.dtype, None, heads if i.shape == "n" else None) for i in inputs]

@@ -152,12 +152,14 @@ def signature(spec: Spec) -> Signature:
     m, n, k, experts, tokens, top_k = map(Extent, ("m", "n", "k", "experts", "tokens", "top_k"))
     routing, width = routing_of(spec), Extent("n", 2) if spec.gated else n
     a = Argument("a", "operand", spec.dtype, tokens if routing == "gather" else m, k, spec.layout[0] == "r")
-    out = Argument("out", "output", spec.out_dtype, m, width, spec.layout[2] == "r")
+    out = Argument(
+        "out", "output", spec.out_dtype, m, width, spec.layout[2] == "r", has_padding=routing in ("sorted", "gather")
+    )
     b, *later = _weight(spec, "b", k, n)
     if spec.dtype == "e4m3":
         later.insert(0, Argument("a_scale", "operand", "fp32", a.rows, replace(k, group=BLOCK)))
     if spec.trait("scale_out"):
-        later.insert(0, Argument("out_scale", "output", "fp32", m, replace(width, group=BLOCK)))
+        later.insert(0, Argument("out_scale", "output", "fp32", m, replace(width, group=BLOCK), has_padding=True))
     sizes, routes = ["m", "n", "k", "experts"], [Argument("offsets", "index", "int32", experts, None)]
     if routing == "gather":
         sizes.append("tokens")

@@ -102,7 +102,8 @@ def signature(spec: Spec) -> Signature:
     if spec.trait("residual"):
         arguments.append(Argument("residual_out", "output", type_of(spec, "residual"), m, n))
     arguments += [
-        Argument(item.name, "input", item.dtype, m if item.shape == "mn" else None, n) for item in spec.inputs
+        Argument(item.name, "input", item.dtype, m if item.shape == "mn" else None, n, is_parameter=item.shape == "n")
+        for item in spec.inputs
     ]
     if spec.trait("norm"):
         arguments.append(Argument("eps", "input", "fp32", None, None))

@@ -59,10 +59,11 @@ template <class Tables> class Library {
     if (!bytes) return fail(kRefused, "%s: bytes is a null pointer.", call.operation.name);
     *bytes = 0;
     CUTGEN_TRY(call.begin(given, nullptr, 0, stream));
-    // A buffer that is still to be allocated stands in as an aligned address, far from all the others.
+    // A buffer or a scalar that is still to come stands in as an aligned address, far from all the others.
     for (int i = 0; i < call.operation.arguments.size; ++i) {
       uint64_t& address = call.key.address(call.operation, i);
-      if (!address && !call.operation.arguments.items[i].may_be_a_value) address = uint64_t(i + 1) << 57;
+      bool const has_value = call.operation.arguments.items[i].may_be_a_value && !call.key.is_unset(call.operation, i);
+      if (!address && !has_value) address = uint64_t(i + 1) << 57;
     }
     Row const& row = call.row();
     cutgen_device facts = call.context->kernels[row.kernel].facts;
@@ -125,6 +126,12 @@ template <class Tables> class Library {
   // Out of line, so that a repeated call does not pay for the plan's stack.
   __attribute__((noinline)) static Status plan_and_run(Call& call, void* workspace, size_t workspace_bytes,
                                                        Handle stream, Claim const& recent) {
+    List<Argument> const& arguments = call.operation.arguments;
+    for (int i = 0; i < arguments.size; ++i) {
+      if (!call.key.is_unset(call.operation, i)) continue;
+      return fail(kRefused, "%s: %s is not set. Give its value, or its address on the GPU as data.", call.operation.name,
+                  arguments.items[i].name);
+    }
     Row const& row = call.row();
     auto const& loaded = call.context->kernels[row.kernel];
     cutgen_plan plan;
@@ -133,7 +140,6 @@ template <class Tables> class Library {
       return call.refuse(status == CUTGEN_NEEDS_WORKSPACE ? kNeedsWorkspace : kRefused, plan);
     }
     if (!plan.step_count) return kOk;
-    List<Argument> const& arguments = call.operation.arguments;
     for (int i = 0; i < arguments.size; ++i) {
       CUTGEN_TRY(call.check_place(arguments.items[i].name, call.data(i), stream));
     }

@@ -45,6 +45,9 @@ struct Route {
   List<Row> rows;
 };
 
+// The value of a scalar that the caller has still to set: a NaN with a payload that no arithmetic gives.
+constexpr float kUnset = __builtin_nanf("0x15e7");
+
 struct Argument {
   char const* name;
   bool may_be_a_value;
