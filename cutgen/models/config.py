@@ -31,8 +31,12 @@ def read_text(path: Path) -> str:
         raise Refused(
             f"cannot read {path}: {error.strerror}. Give a config.json, or the folder that holds it."
         ) from None
-    text = decode(content)
-    if len(content) > MAX_FILE_BYTES or "\0" in text:
+    if len(content) > MAX_FILE_BYTES:
+        raise Refused(
+            f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a config.json or a list of shapes. "
+            "In a list, give each distinct GEMM once, with a count."
+        )
+    if "\0" in (text := decode(content)):
         raise Refused(f"{path} is not a config.json or a list of shapes. Save a spreadsheet as CSV first.")
     return text
 
@@ -43,8 +47,9 @@ def read_json(path: Path) -> dict[str, Any]:
     except Refused:
         raise
     except (ValueError, RecursionError) as error:
-        pointer = " It is a Git LFS pointer: run `git lfs pull`." * text.startswith("version https://git-lfs")
-        raise Refused(f"{path} is not valid JSON: {error}.{pointer or ' Mend it, or download it again.'}") from None
+        is_pointer = text.startswith("version https://git-lfs")
+        fix = "It is a Git LFS pointer: run `git lfs pull`." if is_pointer else "Mend it, or download it again."
+        raise Refused(f"{path} is not valid JSON: {error}. {fix}") from None
     if not isinstance(document, dict):
         raise Refused(f"{path} holds a {type(document).__name__}, and a model's config is a JSON object.")
     return document

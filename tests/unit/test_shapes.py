@@ -26,6 +26,7 @@ def read(cli):
         'qkv,"6,144",4096.0,"a, b"\nhead,"128,256",768,\nTotal,134400,4864,\n',
         "name\tout_features\tin_features\nqkv\t6 144\t4096\nhead\t1.28256E+05\t768\n".encode("utf-16"),
         "# r\xe9sum\xe9\nname, shape\nqkv, 6144x4096\nhead, 128256 X 768\n".encode("cp1252"),
+        "name;n;k\nqkv;6\xa0144;4\xa0096\nhead;128\xa0256;768\n".encode("cp1252"),
         "| name | N | K |\n|---|---:|---:|\n| qkv | 6144 | 4096 |\n| head | 128256 | 768 |\n",
         ",name,n,k\n0,qkv,6144,4096\n1,head,128256,768\n",
         "```csv\nname,n,k\nqkv,6144,4096\nhead,128256,768\n```\n",
@@ -42,6 +43,28 @@ def test_one_list_as_people_save_it(read, content):
         ("qkv", 6144, 4096),
         ("head", 128256, 768),
     ], found
+
+
+@pytest.mark.parametrize(
+    ("names", "encoding"),
+    [
+        (["слой внимания", "выходной слой"], "cp1251"),
+        (["注意力", "输出层"], "gbk"),
+        (["Größe", "Schlüssel"], "cp1252"),
+        *((["й", "层"], encoding) for encoding in ("utf-8", "utf-8-sig", "utf-16")),
+    ],
+)
+def test_names_keep_their_letters(read, names, encoding):
+    text = "name,n,k\r\n" + "".join(f"{name},6144,4096\r\n" for name in names)
+    assert [layer["name"] for layer in read(text.encode(encoding))["layers"]] == names
+
+
+def test_a_letter_far_into_a_file_is_read(read):
+    assert read("name,n,k\n" + "\n" * 300_000 + "é,64,32\n")["layers"][0]["name"] == "é"
+
+
+def test_the_size_limit_is_named(read):
+    assert "larger than 16 MiB" in read("n,k\n" + "64,32\n" * 3_500_000)["error"]
 
 
 def test_rows_that_differ_in_m_are_one_layer_and_repeats_add_up(read):
