@@ -1,5 +1,6 @@
 """A model's GEMMs, as one GPU runs them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -140,6 +141,21 @@ class Layer:
         }
 
 
+class Names:
+    """Makes layers' names distinct, by numbering those that repeat."""
+
+    def __init__(self, taken: Iterable[str] = ()) -> None:
+        self._last_numbers = dict.fromkeys(taken, 1)
+
+    def take(self, wanted: str) -> str:
+        name = wanted
+        while name in self._last_numbers:
+            self._last_numbers[wanted] += 1
+            name = f"{wanted}_{self._last_numbers[wanted]}"
+        self._last_numbers[name] = 1
+        return name
+
+
 @dataclass(frozen=True)
 class Plan:
     name: str
@@ -150,15 +166,15 @@ class Plan:
 
     @property
     def title(self) -> str:
-        return self.name + f", TP {self.tp}" * (self.tp > 1)
+        return f"{self.name}, TP {self.tp}" if self.tp > 1 else self.name
 
     @property
     def calls(self) -> list[Layer]:
         """What is tuned: the layers, with the GEMMs that share a call as the first of them, under the call's name."""
-        found: dict[str, Layer] = {}
+        calls: dict[str, Layer] = {}
         for layer in self.layers:
-            found.setdefault(name := layer.runs_in or layer.name, replace(layer, name=name))
-        return list(found.values())
+            calls.setdefault(name := layer.runs_in or layer.name, replace(layer, name=name))
+        return list(calls.values())
 
     def to_json(self) -> dict[str, Any]:
         layers = [layer.to_json() for layer in self.layers]

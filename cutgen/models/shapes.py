@@ -3,14 +3,15 @@
 import csv
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from cutgen.errors import Refused, quoted
-from cutgen.models.layer import EPILOGUE_OPTIONS, SCHEME_OPTIONS, Layer, Plan, Weights
+from cutgen.models.layer import EPILOGUE_OPTIONS, SCHEME_OPTIONS, Layer, Names, Plan, Weights
 from cutgen.options import MAX_SIZE, parse_options
 
 MAX_ROWS = 10_000
@@ -28,11 +29,35 @@ _COLUMNS = {
     **dict.fromkeys(("calls", "repeats", "layers"), "count"),
     **dict.fromkeys(("type", "datatype", "precision"), "dtype"),
 }
-_PLAN_KEYS = ("covered", "not_covered", "note")  # in the JSON of `cutgen plan`, which reads back
+# In the JSON of `cutgen plan`, which reads back.
+_PLAN_KEYS = ("ok", "name", "architecture", "tp", "notes", "covered", "not_covered", "note")
 _SHAPE = re.compile(r"\s*\d+\s*([x*\u00d7]\s*\d+\s*){1,2}", re.IGNORECASE)
+_COMMENTS = ("#", "//")
+_TOO_MANY = f"it has more than {MAX_ROWS:,} rows. List each distinct GEMM once, with a count."
 _EXAMPLE = "Start with a header such as name,n,k,count, and give one GEMM a line."
 
 Row = tuple[str, dict[str, Any]]  # where it is, and its cells by column
+
+
+@dataclass
+class _Unread:
+    """What a file holds besides its shapes. The plan names all of it."""
+
+    columns: list[str] = field(default_factory=list)
+    rows: list[str] = field(default_factory=list)
+
+    def skip(self, number: int, cells: list[str]) -> None:
+        if filled := _filled(cells):
+            self.rows.append(f"line {number}, {quoted(' '.join(filled))}")
+
+    @property
+    def notes(self) -> list[str]:
+        notes = [f"These columns are ignored: {', '.join(dict.fromkeys(self.columns))}."] if self.columns else []
+        return [*notes, f"Skipped: {'; '.join(self.rows)}."] if self.rows else notes
+
+
+def _filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip("-: ")]
 
 
 def _column(heading: object) -> str | None:
@@ -85,58 +110,73 @@ def _split(text: str, delimiter: str) -> list[tuple[int, list[str]]]:
     return [(reader.line_num, [cell.strip() for cell in cells]) for cells in reader]
 
 
-def _table(text: str, ignored: list[str]) -> Iterator[Row]:
+def _table(text: str, unread: _Unread) -> Iterator[Row]:
+    if len(re.findall(r"\w.*", text)) > 2 * MAX_ROWS:  # spares reading it with every delimiter
+        raise Refused(_TOO_MANY)
     try:
         readings = [_split(text, delimiter) for delimiter in "\t;|, "]
     except csv.Error as error:
         raise Refused(f"it is not CSV: {error}. {_EXAMPLE}") from None
     headed = [
-        (number, -sum(map(bool, found)), reading)
+        (number, -sum(map(bool, columns)), reading)
         for reading in readings
         for number, cells in reading[:50]
-        if (found := _header(cells))
+        if (columns := _header(cells))
     ]
     if not headed:
         reading = max(readings, key=lambda rows: sum(_bare_row(cells) is not None for _, cells in rows))
         started = False
         for number, cells in reading:
-            if row := _bare_row(cells):
+            is_comment = "".join(cells).startswith(_COMMENTS)
+            if not is_comment and (row := _bare_row(cells)):
                 started = True
                 yield f"line {number}", row
-            elif any(cells) and not cells[0].startswith("#") and (started or sum(map(bool, cells)) > 1):
+            elif any(cells) and not is_comment and (started or sum(map(bool, cells)) > 1):
                 shown = quoted(" ".join(cells))
                 raise Refused(f"line {number}, {shown}, is neither a shape nor a header with N and K. {_EXAMPLE}")
+            else:
+                unread.skip(number, cells)
         return
-    start, _, reading = min(headed, key=lambda found: found[:2])
+    start, _, reading = min(headed, key=lambda header: header[:2])
     headings = next(cells for number, cells in reading if number == start)
     columns = _header(headings) or []
-    if twice := [column for column in columns if column and columns.count(column) > 1]:
+    if twice := [column for column, count in Counter(columns).items() if column and count > 1]:
         raise Refused(f"line {start} has two columns for {twice[0]}. Keep one.")
-    ignored += [heading for heading, column in zip(headings, columns, strict=True) if heading and not column]
+    unread.columns += [heading for heading, column in zip(headings, columns, strict=True) if heading and not column]
     for number, cells in reading:
-        filled = [cell for cell in cells if cell.strip("-: ")]
-        if number <= start or not filled or filled[0].startswith("#") or _header(cells) == columns:
+        if not (filled := _filled(cells)) or _header(cells) == columns:
             continue
-        row = {column: cell for column, cell in zip(columns, cells, strict=False) if column and cell}
-        remark = len(filled) == 1 and not re.match(r"\d", filled[0]) and " " in filled[0]
-        if remark or re.fullmatch(r"(grand |sub-?)?(total|sum)s?:?", filled[0], re.IGNORECASE):
+        is_remark = len(filled) == 1 and not re.match(r"\d", filled[0]) and " " in filled[0]
+        is_total = re.fullmatch(r"(grand |sub-?)?(total|sum)s?:?", filled[0], re.IGNORECASE)
+        if number < start or filled[0].startswith(_COMMENTS) or is_remark or is_total:
+            unread.skip(number, cells)
             continue
         if any(cells[len(columns) :]):
             raise Refused(f"line {number} has more cells than the header. Quote a cell that holds a comma.")
-        yield f"line {number}", row
+        yield f"line {number}", {column: cell for column, cell in zip(columns, cells, strict=False) if column and cell}
 
 
-def _entries(document: Any, ignored: list[str]) -> Iterator[Row]:
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Returns a JSON object, or refuses one with a repeated key, of which `json` would keep only the last."""
+    if twice := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise Refused(f"an object has the key {quoted(twice[0])} twice. Rename one, or remove it.")
+    return dict(pairs)
+
+
+def _entries(document: object, unread: _Unread) -> Iterator[Row]:
     if isinstance(document, dict):
-        lists = [value for key, value in document.items() if key.lower() in ("layers", "shapes", "gemms", "data")]
-        document = lists[0] if lists else [document] if _header(list(document)) else document
+        if listed := next((key for key in document if key.lower() in ("layers", "shapes", "gemms", "data")), None):
+            unread.rows += [f"the key {quoted(key)}" for key in document if key not in (listed, *_PLAN_KEYS)]
+            document = document[listed]
+        elif _header(list(document)):
+            document = [document]
     if not isinstance(document, list | dict):
         raise Refused('it holds no list. Write one such as [{"name": "qkv", "n": 6144, "k": 4096}].')
     for number, (name, item) in enumerate(
         document.items() if isinstance(document, dict) else ((None, i) for i in document), 1
     ):
         if isinstance(item, dict):
-            ignored += [key for key in item if not _column(key) and key not in _PLAN_KEYS]
+            unread.columns += [key for key in item if not _column(key) and key not in _PLAN_KEYS]
             row = {
                 column: value for key, value in item.items() if (column := _column(key)) and value not in (None, "", [])
             }
@@ -145,15 +185,19 @@ def _entries(document: Any, ignored: list[str]) -> Iterator[Row]:
         yield f"entry {number}", {**row, "name": row.get("name") or name}
 
 
-def _rows(text: str, ignored: list[str]) -> Iterator[Row]:
-    text = re.sub(r"(?m)^[ \t]*(```|//).*", "", text)  # a pasted code fence, or a comment
-    if not text.lstrip().startswith(("[", "{")):
-        return _table(text, ignored)
+def _rows(text: str, unread: _Unread) -> Iterator[Row]:
+    text = re.sub(r"(?m)^[ \t]*```.*", "", text)  # a pasted code fence
+    bare = re.sub(r"(?m)^[ \t]*//.*", "", text)
+    if not bare.lstrip().startswith(("[", "{")):
+        return _table(text, unread)
+    parse = json.JSONDecoder(object_pairs_hook=_object).decode
     try:
-        return _entries(json.loads(text), ignored)
+        return _entries(parse(bare), unread)
+    except Refused:
+        raise
     except (ValueError, RecursionError) as error:
         try:
-            return _entries([json.loads(line) for line in text.splitlines() if line.strip()], ignored)
+            return _entries([parse(line) for line in bare.splitlines() if line.strip()], unread)
         except (ValueError, RecursionError):
             raise Refused(f"it is not valid JSON: {error}.") from None
 
@@ -214,34 +258,30 @@ def _merged(layers: list[Layer]) -> list[Layer]:
     groups: dict[str, list[Layer]] = {}
     for layer in layers:
         groups.setdefault(repr(replace(layer, m=(), count=1)), []).append(layer)
-    merged: dict[str, Layer] = {}
+    merged = []
+    unique = Names(layer.runs_in for layer in layers if layer.runs_in)  # a call is tuned under its own name
     for same in groups.values():
         counts: dict[tuple[int, ...], int] = {}
         for layer in same:
             counts[layer.m] = counts.get(layer.m, 0) + layer.count
-        name, number = same[0].name, 1
-        while name in merged:
-            name = f"{same[0].name}_{(number := number + 1)}"
-        merged[name] = replace(
-            same[0], name=name, count=max(counts.values()), m=tuple(sorted({m for ms in counts for m in ms}))
-        )
-    return list(merged.values())
+        sizes = tuple(sorted({m for ms in counts for m in ms}))
+        merged.append(replace(same[0], name=unique.take(same[0].name), count=max(counts.values()), m=sizes))
+    return merged
 
 
 def read_shapes(path: Path, text: str, dtype: str | None) -> Plan:
     layers: list[Layer] = []
-    ignored: list[str] = []
+    unread = _Unread()
     try:
-        for where, row in _rows(text, ignored):
+        for where, row in _rows(text, unread):
             try:
                 layers.append(_layer(row, dtype))
             except Refused as error:
                 raise Refused(f"in {where}, {str(error).removeprefix('--')}") from None
             if len(layers) > MAX_ROWS:
-                raise Refused(f"it has more than {MAX_ROWS:,} rows. List each distinct GEMM once, with a count.")
+                raise Refused(_TOO_MANY)
         if not layers:
-            raise Refused(f"it lists no shapes. {_EXAMPLE}")
+            raise Refused(" ".join(["it lists no shapes.", *unread.notes, _EXAMPLE]))
     except Refused as error:
         raise Refused(f"{path}: {error}") from None
-    notes = [f"These columns are ignored: {', '.join(dict.fromkeys(ignored))}."] * bool(ignored)
-    return Plan(path.stem, None, 1, _merged(layers), notes)
+    return Plan(path.stem, None, 1, _merged(layers), unread.notes)

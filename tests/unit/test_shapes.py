@@ -63,7 +63,8 @@ def test_a_letter_far_into_a_file_is_read(read):
     assert read("name,n,k\n" + "\n" * 300_000 + "é,64,32\n")["layers"][0]["name"] == "é"
 
 
-def test_the_size_limit_is_named(read):
+def test_the_limits_are_named(read):
+    assert "more than 10,000 rows" in read("n,k\n" + "64,32\n" * 30_000)["error"]
     assert "larger than 16 MiB" in read("n,k\n" + "64,32\n" * 3_500_000)["error"]
 
 
@@ -73,6 +74,28 @@ def test_rows_that_differ_in_m_are_one_layer_and_repeats_add_up(read):
         ("64x32", [1, 16], 2),
         ("128x32", [8], 1),
     ]
+
+
+@pytest.mark.parametrize(
+    ("content", "skipped"),
+    [
+        (
+            "name,n,k\n#1 qkv,6144,4096\nsum,4096,4096\nup proj,,\n//o,8,8\ndown,64,32\n",
+            "line 2, '#1 qkv 6144 4096'; line 3, 'sum 4096 4096'; line 4, 'up proj'; line 5, '//o 8 8'",
+        ),
+        ("up,128,32\nname,n,k\n\n,,\nname,n,k\ndown,64,32\n", "line 1, 'up 128 32'"),
+        ("up\n#o,8,8\ndown,64,32\n", "line 1, 'up'; line 2, '#o 8 8'"),
+        ('{"layers": {"down": [64, 32]}, "shapes": [[8, 8]]}', "the key 'shapes'"),
+    ],
+)
+def test_a_row_that_is_not_planned_is_named(read, content, skipped):
+    plan = read(content)
+    assert ([layer["name"] for layer in plan["layers"]], plan["notes"]) == (["down"], [f"Skipped: {skipped}."])
+
+
+def test_names_are_distinct_from_each_other_and_from_calls(read):
+    rows = "name,n,k,groups,runs_in,top_k\na,8,8\na_3,8,16\na,8,24\na,8,32\nmoe,8,8\nup,64,64,4,moe,2\n"
+    assert [layer["name"] for layer in read(rows)["layers"]] == ["a", "a_3", "a_2", "a_4", "moe_2", "up"]
 
 
 def test_kernel_options_are_columns(read):
@@ -115,6 +138,8 @@ def test_a_plan_reads_back(cli, read, more):
         ("n,k,activation\n63,32,swiglu\n", "must be even"),
         ("n,k,epilogue\n64,32,gleu(acc)\n", "gelu"),
         ('[{"n": 64, "k": true}]', "in entry 1, K is True"),
+        ('{"up": [64, 32], "up": [8, 8]}', "the key 'up' twice"),
+        ("name,n,k\nsum,64,32\n", "no shapes. Skipped: line 2, 'sum 64 32'."),
         ("[[64, 32],", "not valid JSON"),
         (b"PK\3\4\0\0", "as CSV first"),
     ],
