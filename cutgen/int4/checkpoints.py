@@ -6,10 +6,29 @@ from typing import Any
 from cutgen.errors import Refused, quoted
 from cutgen.int4 import arrays
 from cutgen.int4.packing import group_length, pack
-from cutgen.int4.weight import MIDDLE, Weight
+from cutgen.int4.weight import GROUP_SIZES, MIDDLE, Weight
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its 8 columns
 _TELLING_COUNT = 64  # so many equal zero points are no accident
+
+
+def _group_size(given: int | None, scales: Any, k: int, g_idx: Any | None = None) -> int:
+    """Returns the group size that was given, or else the only one that the tensors allow."""
+    if given is not None:
+        return given
+    arrays.check("scales", scales, "floats", 2)
+    if len(scales) == 1:
+        return -1
+    fitting = [size for size in range(GROUP_SIZES[0], k, GROUP_SIZES[0]) if -(-k // size) == len(scales)]
+    if g_idx is not None and (first := int((g_idx == 0).sum())) in fitting:
+        return first
+    if len(fitting) != 1:
+        raise Refused(
+            f"{len(scales)} rows of scales for K = {k} do not tell the group size. "
+            "Pass group_size, from the checkpoint's quantization_config.",
+            "group_size",
+        )
+    return fitting[0]
 
 
 def _check_tables(qweight: Any, scales: Any, qzeros: Any, n: int, k: int, group_size: int, source: str) -> None:
@@ -20,26 +39,31 @@ def _check_tables(qweight: Any, scales: Any, qzeros: Any, n: int, k: int, group_
         arrays.check_shape(name, array, (groups, width), meaning)
 
 
-def _gptq_zeros(qzeros: Any, checkpoint_format: str, n: int) -> Any:
-    if checkpoint_format not in ("gptq", "gptq_v2"):
-        raise Refused(f"checkpoint_format is gptq or gptq_v2, and {quoted(checkpoint_format)} is not.")
+def _gptq_zeros(qzeros: Any, checkpoint_format: str | None, n: int) -> Any:
+    """Returns the zero points. Only a symmetric layer's, which are all 8, show the format that they are stored in."""
+    words = arrays.reinterpret(qzeros, "int32")
     # The first format stores each zero point less one. It is taken from the whole word, so a 0 borrows from the next.
-    is_first = checkpoint_format == "gptq"
-    zeros = arrays.nibbles(arrays.reinterpret(qzeros, "int32") + 0x11111111 * is_first)[:, :n]
-    if len(zeros) * n >= _TELLING_COUNT and (zeros == MIDDLE + (1 if is_first else -1)).all():
+    readings = {"gptq": arrays.nibbles(words + 0x11111111)[:, :n], "gptq_v2": arrays.nibbles(words)[:, :n]}
+    if checkpoint_format not in (None, *readings):
+        raise Refused(f"checkpoint_format is gptq or gptq_v2, and {quoted(checkpoint_format)} is not.")
+    for shown, zeros in readings.items():
+        if len(zeros) * n >= _TELLING_COUNT and (zeros == MIDDLE).all():
+            if checkpoint_format not in (None, shown):
+                raise Refused(
+                    f"read as {checkpoint_format}, every zero point is one away from 8. This is a symmetric layer of "
+                    f"the other format: pass checkpoint_format='{shown}'."
+                )
+            return zeros
+    if checkpoint_format is None:
         raise Refused(
-            f"read as {checkpoint_format}, every zero point is one away from 8. This is a symmetric layer of the other "
-            f"format: pass checkpoint_format='{'gptq_v2' if is_first else 'gptq'}'."
+            "these zero points do not show how they are stored. Pass checkpoint_format='gptq' or 'gptq_v2', as the "
+            "checkpoint's quantization_config says; if it names no format, pass 'gptq'."
         )
-    return zeros
+    return readings[checkpoint_format]
 
 
-def _act_order(g_idx: Any, qweight: Any, k: int, group_size: int, sort_k: bool) -> Any | None:
-    """The permutation of K that makes each group contiguous, or None if they are."""
-    if g_idx is None:
-        return None
-    arrays.check("g_idx", g_idx, "integers", 1, qweight)
-    arrays.check_shape("g_idx", g_idx, (k,), "a group for each of K")
+def _act_order(g_idx: Any, k: int, group_size: int, sort_k: bool) -> Any | None:
+    """Returns the permutation of K that makes each group contiguous, or None if they already are."""
     contiguous = arrays.indices(k, g_idx) // group_length(group_size, k)
     if (g_idx == contiguous).all():
         return None
@@ -62,31 +86,44 @@ def from_gptq(
     scales: Any,
     qzeros: Any,
     g_idx: Any | None = None,
-    group_size: int = 128,
+    group_size: int | None = None,
     *,
-    checkpoint_format: str = "gptq",
+    checkpoint_format: str | None = None,
+    desc_act: bool | None = None,
     dtype: object = None,
     sort_k: bool = False,
     keep_zeros: bool = False,
 ) -> Weight:
-    """`qweight` is K/8 x N, `scales` groups x N, and `qzeros` groups x N/8.
+    """Packs a GPTQ layer. `qweight` is K/8 x N, `scales` groups x N, and `qzeros` groups x N/8.
 
-    Zero points that are all 8 are dropped, unless `keep_zeros`. An act-order layer needs `sort_k`.
+    A setting that is left out is read from the tensors, or refused if they cannot tell it. Zero points that are all 8
+    are dropped, unless `keep_zeros`. An act-order layer needs `sort_k`.
     """
     arrays.check("qweight", qweight, "int32", 2)
     k, n = 8 * len(qweight), qweight.shape[1]
+    if g_idx is not None:
+        arrays.check("g_idx", g_idx, "integers", 1, qweight)
+        arrays.check_shape("g_idx", g_idx, (k,), "a group for each of K")
+    group_size = _group_size(group_size, scales, k, g_idx)
     _check_tables(qweight, scales, qzeros, n, k, group_size, "GPTQ")
-    zeros, order = _gptq_zeros(qzeros, checkpoint_format, n), _act_order(g_idx, qweight, k, group_size, sort_k)
+    if g_idx is None and len(scales) > 1 and (desc_act is None or desc_act):
+        raise Refused(
+            "only g_idx tells which of K share a scale. Pass the layer's g_idx; or desc_act=False, if the "
+            "checkpoint's quantization_config says so."
+        )
+    zeros = _gptq_zeros(qzeros, checkpoint_format, n)
+    order = None if g_idx is None else _act_order(g_idx, k, group_size, sort_k)
     kept = zeros.T if keep_zeros or (zeros != MIDDLE).any() else None
     values = arrays.nibbles(qweight.T)
     packed = pack(values if order is None else values[:, order], scales.T, kept, group_size, dtype=dtype)
     return replace(packed, order=order)
 
 
-def from_awq(qweight: Any, scales: Any, qzeros: Any, group_size: int = 128, *, dtype: object = None) -> Weight:
-    """AWQ's `gemm` version: `qweight` is K x N/8, `scales` groups x N, and `qzeros` groups x N/8."""
+def from_awq(qweight: Any, scales: Any, qzeros: Any, group_size: int | None = None, *, dtype: object = None) -> Weight:
+    """Packs an AWQ layer of version `gemm`. `qweight` is K x N/8, `scales` groups x N, and `qzeros` groups x N/8."""
     arrays.check("qweight", qweight, "int32", 2)
     k, n = len(qweight), 8 * qweight.shape[1]
+    group_size = _group_size(group_size, scales, k)
     _check_tables(qweight, scales, qzeros, n, k, group_size, "AWQ (version gemm)")
 
     def rows(words: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import pickle
 from dataclasses import replace
+from functools import partial
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,7 @@ from cutgen.samples import Sample
 from cutgen.spec import Problem, Recipe
 
 INT4 = {"arch": "sm_90a", "b_dtype": "int4"}
+from_v1 = partial(int4.from_gptq, checkpoint_format="gptq")
 
 
 def layer(n=24, k=256, group=64):
@@ -74,12 +76,41 @@ def test_symmetric_gptq_needs_no_zero_points():
     eights = np.full_like(zeros, 8)
     tensors = gptq(values, scales, eights)
     assert (tensors[2] == 0x77777777).all()
-    dropped, kept = (int4.from_gptq(*tensors, None, 64, keep_zeros=keep) for keep in (False, True))
+    dropped, kept = (int4.from_gptq(*tensors, None, 64, desc_act=False, keep_zeros=keep) for keep in (False, True))
     assert dropped.zeros is None and kept.options["zero_b"] and np.array_equal(dropped.dequantise(), kept.dequantise())
     with pytest.raises(Refused, match="checkpoint_format='gptq'"):
-        int4.from_gptq(*tensors, None, 64, checkpoint_format="gptq_v2")
+        int4.from_gptq(*tensors, None, 64, desc_act=False, checkpoint_format="gptq_v2")
     with pytest.raises(Refused, match="checkpoint_format='gptq_v2'"):
-        int4.from_gptq(*gptq(values, scales, eights, 0), None, 64)
+        int4.from_gptq(*gptq(values, scales, eights, 0), None, 64, desc_act=False, checkpoint_format="gptq")
+
+
+@pytest.mark.parametrize("less", [0, 1])
+def test_gptqs_format_is_required_unless_the_layer_is_symmetric(less):
+    values, scales, zeros, _ = layer()
+    g_idx = np.arange(256) // 64
+    weight = int4.from_gptq(*gptq(values, scales, np.full_like(zeros, 8), less), g_idx)
+    assert np.array_equal(weight.dequantise(), int4.pack(values, scales, None, 64).dequantise())
+    with pytest.raises(Refused, match="Pass checkpoint_format"):
+        int4.from_gptq(*gptq(values, scales, zeros, less), g_idx)
+
+
+def test_g_idx_is_required_unless_k_is_known_to_be_in_order():
+    *plain, real = layer()
+    for desc_act in (None, True):
+        with pytest.raises(Refused, match="Pass the layer's g_idx"):
+            from_v1(*gptq(*plain), desc_act=desc_act)
+    assert np.array_equal(from_v1(*gptq(*plain), desc_act=False).dequantise(), real)
+    *plain, real = layer(group=256)
+    assert np.array_equal(from_v1(*gptq(*plain)).dequantise(), real)
+
+
+def test_a_group_size_is_required_unless_the_tensors_tell_it():
+    *plain, real = layer(k=192, group=96)  # groups of 128 would have as many scales
+    with pytest.raises(Refused, match="Pass group_size"):
+        int4.from_awq(*awq(*plain))
+    assert np.array_equal(from_v1(*gptq(*plain), np.arange(192) // 96).dequantise(), real)
+    *plain, real = layer(k=1024, group=128)
+    assert np.array_equal(int4.from_awq(*awq(*plain)).dequantise(), real)
 
 
 def test_act_order_is_sorted_only_when_asked():
@@ -87,13 +118,13 @@ def test_act_order_is_sorted_only_when_asked():
     shuffle = np.random.default_rng(1).permutation(256)
     tensors, g_idx = gptq(values[:, shuffle], scales, zeros), shuffle // 64
     with pytest.raises(Refused, match=r"act-order.*sort_k=True"):
-        int4.from_gptq(*tensors, g_idx, 64)
-    weight = int4.from_gptq(*tensors, g_idx, 64, sort_k=True)
+        from_v1(*tensors, g_idx, 64)
+    weight = from_v1(*tensors, g_idx, 64, sort_k=True)
     assert np.array_equal(weight.dequantise(), real[:, shuffle][:, weight.order])
     with pytest.raises(Refused, match="sharded"):
-        int4.from_gptq(*tensors, g_idx // 2, 64, sort_k=True)
+        from_v1(*tensors, g_idx // 2, 64, sort_k=True)
     with pytest.raises(Refused, match="different act-orders"):
-        int4.concatenate([weight, int4.from_gptq(*tensors, None, 64)])
+        int4.concatenate([weight, from_v1(*tensors, desc_act=False)])
 
 
 def awq(values, scales, zeros):
@@ -136,7 +167,7 @@ def test_torch_gives_the_same_bits():
     *plain, real = layer()
     for make in (
         lambda to: int4.pack(*map(to, plain), 64, dtype=torch.bfloat16),
-        lambda to: int4.from_gptq(*map(to, gptq(*plain)), to(np.arange(256) % 4), 64, sort_k=True),
+        lambda to: from_v1(*map(to, gptq(*plain)), to(np.arange(256) % 4), 64, sort_k=True),
         lambda to: int4.from_awq(*map(to, awq(*plain)), 64),
         lambda to: int4.concatenate([int4.quantise(to(real[:, :201]), 32, True, dtype="bf16")] * 2),
     ):
@@ -165,7 +196,7 @@ def test_torch_gives_the_same_bits():
         (lambda v, s, z: int4.quantise(s * np.inf, 32), "infinity"),
         (lambda v, s, z: int4.quantise(s[:0]), "empty"),
         (lambda v, s, z: int4.quantise(s, 48), "32, 64 or 128"),
-        (lambda v, s, z: int4.from_gptq(*gptq(v, s, z), None, 64, checkpoint_format="marlin"), "'marlin'"),
+        (lambda v, s, z: int4.from_gptq(*gptq(v, s, z), desc_act=False, checkpoint_format="marlin"), "'marlin'"),
         (lambda v, s, z: replace(int4.pack(v, s, z, 64), format=2), "format 2"),
         (lambda v, s, z: replace(int4.pack(v, s, z, 64), k=128), "words has shape"),
     ],
