@@ -20,11 +20,30 @@ def _scales(layer: dict[str, Any]) -> str | None:
     if not layer["scales"]:
         return None
     words = {"tensor": "one for the tensor", "row": "one for each row", "1x128": "1x128 blocks"}
-    parts = [layer["scales"] + ", with zero points" * bool(layer["zero_b"])]
+    parts = [f"{layer['scales']}, with zero points" if layer["zero_b"] else layer["scales"]]
     for key, owner in (("scale_a", "activations"), ("scale_out", "the output")):
-        zeros = ", with zero points" * bool(key == "scale_a" and layer["zero_a"])
-        parts += [f"for {owner}, {words.get(layer[key], layer[key])}{zeros}"] * bool(layer[key])
+        if layer[key]:
+            zeros = ", with zero points" if key == "scale_a" and layer["zero_a"] else ""
+            parts.append(f"for {owner}, {words.get(layer[key], layer[key])}{zeros}")
     return f"Scales: {'; '.join(parts)}."
+
+
+def _plan_row(layer: dict[str, Any]) -> dict[str, object]:
+    types = layer["dtype"] if layer["b_dtype"] == layer["dtype"] else f"{layer['dtype']} x {layer['b_dtype']}"
+    if layer["out_dtype"] == "fp32" != layer["dtype"] or layer["scale_out"]:
+        types += f" to {layer['out_dtype']}"
+    traits = {
+        "with bias": layer["bias"] and "bias" not in layer["epilogue"],
+        "interleaved": layer["interleaved"],
+        f"layout {layer['layout']}": layer["layout"] != "rcr",
+    }
+    return {
+        "Layer": layer["name"],
+        **{key.title(): layer[key] for key in ("n", "k", "count", "groups")},
+        "Type": f"{types}, 2:4" if layer["sparse"] else types,
+        "Kernel": "yes" if layer["covered"] else "not yet",
+        "Epilogue": "; ".join([layer["epilogue"], *filter(traits.get, traits)]),
+    }
 
 
 @click.command()
@@ -37,43 +56,20 @@ def plan(model: str, tp: int, dtype: str | None, as_json: bool) -> None:
     """
     from cutgen import models
 
-    found = models.plan(model, tp, dtype)
-    document = found.to_json()
+    planned = models.plan(model, tp, dtype)
+    document = planned.to_json()
     if as_json:
         output.print_json({"ok": True, **document})
         return
-    rows = []
     remarks: dict[str, list[str]] = {}
     for layer in document["layers"]:
-        types = layer["dtype"] + f" x {layer['b_dtype']}" * (layer["b_dtype"] != layer["dtype"])
-        types += f" to {layer['out_dtype']}" * (
-            layer["out_dtype"] == "fp32" != layer["dtype"] or bool(layer["scale_out"])
-        )
-        traits = ["with bias"] * (layer["bias"] and "bias" not in layer["epilogue"]) + ["interleaved"] * layer[
-            "interleaved"
-        ]
-        traits += [f"layout {layer['layout']}"] * (layer["layout"] != "rcr")
-        rows.append(
-            {
-                "Layer": layer["name"],
-                "N": layer["n"],
-                "K": layer["k"],
-                "Count": layer["count"],
-                "Groups": layer["groups"],
-            }
-            | {
-                "Type": types,
-                "Kernel": "yes" if layer["covered"] else "not yet",
-                "Epilogue": "; ".join([layer["epilogue"], *traits]),
-            }
-        )
         call = layer["runs_in"] and f"One call, {layer['runs_in']}, sends each token to {layer['top_k']} experts."
-        for remark in (_scales(layer), call, layer["note"], layer["not_covered"]):
-            if remark:
-                remarks.setdefault(remark[0].upper() + remark[1:], []).append(layer["name"])
-    output.echo(found.title + f" ({found.architecture})" * bool(found.architecture))
-    output.echo(output.table(rows, words=("Layer", "Type", "Kernel", "Epilogue")))
-    for text in [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()] + found.notes:
+        sparse = layer["sparse"] and "The sparse family runs it, on a weight from cutgen.sparse.compress."
+        for remark in filter(None, (_scales(layer), sparse, call, layer["note"], layer["not_covered"])):
+            remarks.setdefault(remark[0].upper() + remark[1:], []).append(layer["name"])
+    output.echo(f"{planned.title} ({planned.architecture})" if planned.architecture else planned.title)
+    output.echo(output.table(list(map(_plan_row, document["layers"])), words=("Layer", "Type", "Kernel", "Epilogue")))
+    for text in [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()] + planned.notes:
         output.echo(text)
 
 

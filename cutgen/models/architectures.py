@@ -1,17 +1,18 @@
 """The architectures that cutgen knows, and the GEMMs of each."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from cutgen.errors import Refused, quoted
-from cutgen.models.config import MAX_LAYERS, ModelConfig
+from cutgen.models.config import MAX_EXPERTS, MAX_LAYERS, ModelConfig
 from cutgen.models.layer import Layer, Plan
-from cutgen.models.parts import Indivisible, Parts
-from cutgen.models.quantisation import read_quantisation
+from cutgen.models.parts import Gate, Parts, with_bias
+from cutgen.models.quantisation import Beside, read_quantisation
+from cutgen.models.variants import Gemm, Indivisible, Module
 from cutgen.options import MAX_SIZE, parse_options
 
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
@@ -19,6 +20,8 @@ _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
 _ALIASES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts", "n_embd": "hidden_size"}
 _NORM_BETWEEN = "A norm comes between this and the residual add."
 _TOP_K = "num_experts_per_tok"
+_MLP = ("gate_proj", "up_proj", "down_proj")
+_MERGED_MLP = ("gate_up_proj", "down_proj")
 _TASK_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 
 
@@ -44,38 +47,34 @@ def _residual(config: ModelConfig) -> bool | str:
 def _attention(config: ModelConfig, parts: Parts) -> None:
     blocks, heads = _blocks(config), config.size("num_attention_heads")
     head_dim = config.size("head_dim", parts.hidden // heads)
-    qkv, width = parts.attention_width(heads, config.size("num_key_value_heads", heads), head_dim)
-    bias, merged = config.flag("attention_bias"), not config.flag("_stored_merged")
-    modules = parts.at(blocks, "self_attn.q_proj" if merged else "self_attn.qkv_proj")
-    parts.inward("qkv_proj", qkv, parts.hidden, modules, config.flag("qkv_bias", bias), merged=merged)
-    parts.outward("o_proj", width, parts.at(blocks, "self_attn.o_proj"), bias, _residual(config))
+    kv_heads, bias = config.size("num_key_value_heads", heads), config.flag("attention_bias")
+    paths = _within("self_attn", ["qkv_proj"] if config.flag("_stored_merged") else ["q_proj", "k_proj", "v_proj"])
+    width = parts.qkv(paths, heads, kv_heads, head_dim, blocks, config.flag("qkv_bias", bias))
+    parts.outward("o_proj", "self_attn.o_proj", width, blocks, bias, _residual(config))
 
 
-def _gate(config: ModelConfig) -> dict[str, Any]:
+def _within(owner: str, modules: Sequence[str]) -> list[str]:
+    return [f"{owner}.{module}" for module in modules]
+
+
+def _gate(config: ModelConfig) -> Gate:
     key = "hidden_activation" if config.values.get("hidden_activation") else "hidden_act"
-    return {"epilogue": f"{config.activation(key)}(gate) * up", "bias": config.flag("mlp_bias")}
-
-
-def _mlp_modules(parts: Parts, where: list[int], owner: str, merged: bool = False) -> tuple[list[str], list[str]]:
-    return parts.at(where, f"{owner}.{'gate_up_proj' if merged else 'gate_proj'}"), parts.at(
-        where, f"{owner}.down_proj"
-    )
+    return Gate(config.activation(key), config.flag("mlp_bias"))
 
 
 def _dense_mlp(config: ModelConfig, parts: Parts, where: list[int]) -> None:
     if where:
-        modules = _mlp_modules(parts, where, "mlp", config.flag("_stored_merged"))
-        parts.gated_mlp("", config.size("intermediate_size"), modules, _gate(config), _residual(config))
+        paths = _within("mlp", _MERGED_MLP if config.flag("_stored_merged") else _MLP)
+        parts.gated_mlp("", config.size("intermediate_size"), paths, where, _gate(config), _residual(config))
 
 
 def _experts(
-    config: ModelConfig, parts: Parts, where: list[int], width: int, gate: dict[str, Any], **router: Any
+    config: ModelConfig, parts: Parts, where: Sequence[int], width: int, gate: Gate, **router_options: object
 ) -> None:
-    experts, owner = config.size("num_experts"), config.values.get("_moe_module", "mlp")
-    parts.add("router", (experts, parts.hidden), parts.at(where, f"{owner}.gate"), plain=True, **router)
-    top_k = min(config.size(_TOP_K), experts)
-    modules = _mlp_modules(parts, where, f"{owner}.experts")
-    parts.gated_mlp("experts_", width, modules, gate, groups=experts, top_k=top_k)
+    experts = config.size("num_experts", most=MAX_EXPERTS)
+    router, *paths = config.values.get("_moe_modules") or ["mlp.gate", *_within("mlp.experts.*", _MLP)]
+    parts.add(Gemm("router", [Module(router, experts)], parts.hidden, is_router=True), where, **router_options)
+    parts.gated_mlp("experts_", width, paths, where, gate, experts=experts, top_k=min(config.size(_TOP_K), experts))
 
 
 def _head(config: ModelConfig, parts: Parts) -> None:
@@ -110,9 +109,9 @@ def _qwen_moe(config: ModelConfig, parts: Parts) -> None:
     _dense_mlp(config, parts, [index for index in _blocks(config) if index not in sparse])
     _experts(config, parts, sparse, config.size("moe_intermediate_size"), _gate(config))
     if shared := config.size("shared_expert_intermediate_size", 0, least=0):
-        parts.gated_mlp("shared_", shared, _mlp_modules(parts, sparse, "mlp.shared_expert"), _gate(config))
-        modules = parts.at(sparse, "mlp.shared_expert_gate")
-        parts.add("shared_expert_gate", (1, parts.hidden), modules, plain=True, epilogue="sigmoid(acc)")
+        parts.gated_mlp("shared_", shared, _within("mlp.shared_expert", _MLP), sparse, _gate(config))
+        gate = Gemm("shared_expert_gate", [Module("mlp.shared_expert_gate", 1)], parts.hidden, is_router=True)
+        parts.add(gate, sparse, epilogue="sigmoid(acc)")
     _head(config, parts)
 
 
@@ -121,7 +120,7 @@ def _gpt_oss(config: ModelConfig, parts: Parts) -> None:
     _attention(config, parts)
     limit, alpha = config.number("swiglu_limit") or 7.0, config.number("swiglu_alpha") or 1.702
     text = f"min(gate, {limit!r}) * sigmoid({alpha!r} * min(gate, {limit!r})) * (clamp(up, -{limit!r}, {limit!r}) + 1)"
-    gate = {"epilogue": text, "bias": True, "interleaved": True}
+    gate = Gate("", True, {"epilogue": text, "interleaved": True})
     _experts(config, parts, list(_blocks(config)), config.size("intermediate_size"), gate, epilogue="acc + bias")
     _head(config, parts)
 
@@ -131,39 +130,34 @@ def _deepseek(config: ModelConfig, parts: Parts) -> None:
     heads = parts.share(config.size("num_attention_heads"), "number of attention heads")
     plain, rotary, value = (config.size(f"{part}_head_dim") for part in ("qk_nope", "qk_rope", "v"))
     q_rank, kv_rank = config.size("q_lora_rank", 0, least=0), config.size("kv_lora_rank")
-    parts.add(
-        "qkv_a_proj" if q_rank else "kv_a_proj",
-        (q_rank + kv_rank + rotary, parts.hidden),
-        parts.at(blocks, "self_attn.kv_a_proj_with_mqa"),
-        merged=bool(q_rank),
-        note="Every GPU runs all of it." * (parts.tp > 1),
-        epilogue="acc + bias" if bias else "acc",
-    )
+    latent = [Module("self_attn.kv_a_proj_with_mqa", kv_rank + rotary, "kv_a_proj")]
+    if q_rank:
+        latent.insert(0, Module("self_attn.q_a_proj", q_rank, "q_a_proj"))
+    name, note = "qkv_a_proj" if q_rank else "kv_a_proj", "Every GPU runs all of it." if parts.tp > 1 else ""
+    parts.add(Gemm(name, latent, parts.hidden, note=note), blocks, epilogue=with_bias(bias))
     query = "q_b_proj" if q_rank else "q_proj"
-    parts.inward(query, heads * (plain + rotary), q_rank or parts.hidden, parts.at(blocks, f"self_attn.{query}"), False)
-    parts.inward("kv_b_proj", heads * (plain + value), kv_rank, parts.at(blocks, "self_attn.kv_b_proj"), False)
-    parts.outward("o_proj", heads * value, parts.at(blocks, "self_attn.o_proj"), bias, True)
+    for name, width, k in ((query, plain + rotary, q_rank or parts.hidden), ("kv_b_proj", plain + value, kv_rank)):
+        parts.add(Gemm(name, [Module(f"self_attn.{name}", heads * width)], k, split="n"), blocks, epilogue="acc")
+    parts.outward("o_proj", "self_attn.o_proj", heads * value, blocks, bias, True)
     first, step = config.size("first_k_dense_replace", least=0), config.size("moe_layer_freq", 1)
     sparse = [index for index in blocks if index >= first and index % step == 0]
     _dense_mlp(config, parts, [index for index in blocks if index not in sparse])
     width = config.size("moe_intermediate_size")
     _experts(config, parts, sparse, width, _gate(config), out_dtype="fp32")
     if shared := config.size("n_shared_experts", 0, least=0):
-        parts.gated_mlp("shared_", shared * width, _mlp_modules(parts, sparse, "mlp.shared_experts"), _gate(config))
+        parts.gated_mlp("shared_", shared * width, _within("mlp.shared_experts", _MLP), sparse, _gate(config))
     _head(config, parts)
 
 
-def _classic(parts: Parts, blocks: range, heads: int, inner: int, activation: str, modules: tuple[str, ...]) -> None:
-    """Plain attention and an ungated MLP, all with biases."""
-    qkv, width = parts.attention_width(heads, heads, parts.hidden // heads)
-    own, (first, second, up, down) = (
-        parts.share(inner, "intermediate size"),
-        (parts.at(blocks, name) for name in modules),
-    )
-    parts.inward("qkv_proj", qkv, parts.hidden, first, True, merged=modules[0].endswith("query"))
-    parts.outward("o_proj", width, second, True, True)
-    parts.inward("up_proj", own, parts.hidden, up, True, activation, feeds=down)
-    parts.outward("down_proj", own, down, True, True)
+def _classic(parts: Parts, blocks: range, heads: int, inner: int, activation: str, paths: Sequence[str]) -> None:
+    """Adds plain attention and an ungated MLP, all with biases."""
+    *qkv, out, up, down = paths
+    width = parts.qkv(qkv, heads, heads, parts.hidden // heads, blocks, True)
+    own = parts.share(inner, "intermediate size")
+    parts.outward("o_proj", out, width, blocks, True, True)
+    inward = Gemm("up_proj", [Module(up, own)], parts.hidden, split="n", feeds=down)
+    parts.add(inward, blocks, epilogue=f"{activation}(acc + bias)")
+    parts.outward("down_proj", down, own, blocks, True, True)
 
 
 def _gpt2(config: ModelConfig, parts: Parts) -> None:
@@ -176,19 +170,14 @@ def _gpt2(config: ModelConfig, parts: Parts) -> None:
 
 def _bert(config: ModelConfig, parts: Parts) -> None:
     parts.prefix, activation = "bert.encoder.layer", config.activation("hidden_act")
-    modules = "attention.self.query", "attention.output.dense", "intermediate.dense", "output.dense"
-    _classic(
-        parts,
-        _blocks(config),
-        config.size("num_attention_heads"),
-        config.size("intermediate_size"),
-        activation,
-        modules,
-    )
+    qkv = _within("attention.self", ["query", "key", "value"])
+    paths = [*qkv, "attention.output.dense", "intermediate.dense", "output.dense"]
+    heads, inner = config.size("num_attention_heads"), config.size("intermediate_size")
+    _classic(parts, _blocks(config), heads, inner, activation, paths)
     if re.search("MaskedLM|PreTraining|LMHead", str(config.values.get("architectures"))):
-        size, epilogue = (parts.hidden, parts.hidden), f"{activation}(acc + bias)"
-        parts.add("lm_transform", size, ["cls.predictions.transform.dense"], epilogue=epilogue)
-        parts.head(config.size("vocab_size"), "acc + bias")
+        transform = Gemm("lm_transform", [Module("cls.predictions.transform.dense", parts.hidden)], parts.hidden)
+        parts.add(transform, epilogue=f"{activation}(acc + bias)")
+        parts.head(config.size("vocab_size"), "acc + bias", "cls.predictions.decoder")
 
 
 _NO_BIAS = {"attention_bias": False, "mlp_bias": False, "qkv_bias": False}
@@ -230,7 +219,10 @@ ARCHITECTURES = {
         "Mixtral",
         _mixtral,
         defaults={"num_key_value_heads": 8, _TOP_K: 2},
-        fixed={**_NO_BIAS, "_moe_module": "block_sparse_moe"},
+        fixed={
+            **_NO_BIAS,
+            "_moe_modules": _within("block_sparse_moe", ["gate", "experts.*.w1", "experts.*.w3", "experts.*.w2"]),
+        },
     ),
     "qwen2_moe": Architecture(
         "Qwen2Moe",
@@ -245,7 +237,10 @@ ARCHITECTURES = {
     "deepseek_v3": _DEEPSEEK,
     "kimi_k2": _DEEPSEEK,
     "gpt_oss": Architecture(
-        "GptOss", _gpt_oss, defaults={"num_key_value_heads": 8, "head_dim": 64, "attention_bias": True, _TOP_K: 4}
+        "GptOss",
+        _gpt_oss,
+        defaults={"num_key_value_heads": 8, "head_dim": 64, "attention_bias": True, _TOP_K: 4},
+        fixed={"_moe_modules": ["mlp.router", *_within("mlp.experts", _MERGED_MLP)]},
     ),
 }
 
@@ -261,9 +256,11 @@ def _architecture(path: Path, text: Mapping[str, Any], outer: Mapping[str, Any])
                 f"{path} adds cross-attention, which cutgen does not plan. Give its GEMMs as a list of shapes."
             )
         return name, known
-    found = f"model_type {quoted(written)}" if written else "a config with no model_type"
+    unknown = f"model_type {quoted(written)}" if written else "a config with no model_type"
+    if listed:
+        unknown += f" ({quoted(listed)})"
     raise Refused(
-        f"{path}: cutgen does not know {found}{f' ({quoted(listed)})' * bool(listed)}, and does not guess. "
+        f"{path}: cutgen does not know {unknown}, and does not guess. "
         f"Give its GEMMs as a CSV list of shapes. The known types are {', '.join(ARCHITECTURES)}."
     )
 
@@ -281,7 +278,7 @@ def _serving_dtype(path: Path, configs: list[Mapping[str, Any]], notes: list[str
     return "bf16"
 
 
-def plan_model(name: str, path: Path, document: Mapping[str, Any], tp: int, dtype: str | None) -> Plan:
+def plan_model(name: str, path: Path, document: Mapping[str, Any], beside: Beside, tp: int, dtype: str | None) -> Plan:
     configs, notes = [document], []
     for key in _NESTS:
         if isinstance(configs[0].get(key), dict):
@@ -293,7 +290,8 @@ def plan_model(name: str, path: Path, document: Mapping[str, Any], tp: int, dtyp
     if text.get("num_nextn_predict_layers"):
         notes.append("The multi-token prediction layer is left out.")
     task_head = any(task in str(document.get("architectures")) for task in _TASK_HEADS)
-    notes += ["The small task head is left out."] * task_head
+    if task_head:
+        notes.append("The small task head is left out.")
     omitted = dict(zip(_SIZES, architecture.sizes, strict=False)) if len(configs) > 1 else {}
     given = {_ALIASES.get(key, key): value for key, value in text.items() if not key.startswith("_")}
     values = {
@@ -305,7 +303,7 @@ def plan_model(name: str, path: Path, document: Mapping[str, Any], tp: int, dtyp
         "_task_head": task_head,
     }
     config = ModelConfig(path, values)
-    quantisation = None if dtype else read_quantisation(path, configs)
+    quantisation = None if dtype else read_quantisation(path, configs, beside)
     dtype = dtype or _serving_dtype(path, configs, notes)
 
     def layers_at(degree: int) -> list[Layer]:
@@ -319,9 +317,14 @@ def plan_model(name: str, path: Path, document: Mapping[str, Any], tp: int, dtyp
         possible = []
         for degree in range(1, 65):
             with suppress(Indivisible):
-                possible += [degree] * bool(layers_at(degree))
+                layers_at(degree)
+                possible.append(degree)
         raise Refused(f"{name} cannot run at --tp {tp}: {error}. It can at {', '.join(map(str, possible))}.") from None
     for layer in layers:
         if not all(0 < size <= MAX_SIZE for size in (layer.n, layer.k)):
             raise Refused(f"{path} makes {layer.name} {layer.n}x{layer.k}, which no kernel can run. Check its sizes.")
+    if quantisation:
+        notes += quantisation.notes
+        if not any(layer.quantised or layer.is_sparse for layer in layers):
+            notes.append("The quantisation settings apply to none of these layers.")
     return Plan(name, kind, tp, layers, notes)

@@ -11,9 +11,8 @@ from cutgen.errors import Refused, quoted
 from cutgen.options import MAX_SIZE
 from cutgen.text import decode
 
-SIDECARS = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 MAX_FILE_BYTES = 16 << 20
-MAX_LAYERS = 4096
+MAX_LAYERS = MAX_EXPERTS = 4096
 
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -60,7 +59,7 @@ class ModelConfig:
     path: Path
     values: Mapping[str, Any]
 
-    def _wrong(self, key: str, wanted: str) -> Refused:
+    def wrong(self, key: str, wanted: str) -> Refused:
         if self.values.get(key) is None:
             return Refused(f"{self.path} has no {key}, and cutgen does not guess one. Add it.")
         return Refused(f"{self.path}: {key} is {quoted(self.values[key])}, but must be {wanted}.")
@@ -70,28 +69,67 @@ class ModelConfig:
         if isinstance(value, float) and value.is_integer():
             value = int(value)
         if type(value) is not int or not least <= value <= most:
-            raise self._wrong(key, f"a whole number from {least} to {most}")
+            raise self.wrong(key, f"a whole number from {least} to {most}")
         return value
 
     def flag(self, key: str, otherwise: bool = False) -> bool:
         value = self.values.get(key)
         if value not in (None, True, False):
-            raise self._wrong(key, "true or false")
+            raise self.wrong(key, "true or false")
         return otherwise if value is None else bool(value)
 
     def number(self, key: str) -> float | None:
         value = self.values.get(key)
         if value is not None and (type(value) not in (int, float) or not 0 < value < math.ldexp(1, 100)):
-            raise self._wrong(key, "a positive number")
+            raise self.wrong(key, "a positive number")
         return value
 
     def indices(self, key: str) -> list[int]:
         value = self.values.get(key) or []
         if not isinstance(value, list) or any(type(item) is not int for item in value):
-            raise self._wrong(key, "a list of layer numbers")
+            raise self.wrong(key, "a list of layer numbers")
         return value
+
+    def choice(self, key: str, *allowed: str) -> str:
+        """Returns the key's value in lower case, or the first of `allowed` if it is left out."""
+        value = self.values.get(key)
+        if (word := allowed[0] if value is None else str(value).lower()) not in allowed:
+            raise self.wrong(key, f"one of {', '.join(dict.fromkeys(allowed))}")
+        return word
+
+    def block(self, key: str) -> tuple[int, int]:
+        match self.values.get(key):
+            case [int(n), int(k)] if min(n, k) > 0:
+                return n, k
+        raise self.wrong(key, "two sizes, such as [128, 128]")
+
+    def names(self, key: str) -> list[str]:
+        """Returns the names that a key holds: one, a list, or a list of lists."""
+        value = self.values.get(key) or []
+        rows = value if isinstance(value, list) else [value]
+        names = [name for row in rows for name in (row if isinstance(row, list) else [row])]
+        if not all(name and isinstance(name, str) for name in names):
+            raise self.wrong(key, "a list of modules' names")
+        return names
+
+    def section(self, key: str) -> "ModelConfig":
+        if not isinstance(value := self.values.get(key) or {}, dict):
+            raise self.wrong(key, "a JSON object")
+        return ModelConfig(self.path, value)
+
+    def sections(self, key: str) -> dict[str, "ModelConfig"]:
+        table = self.section(key)
+        return {name: table.section(name) for name in table.values}
+
+    def check_keys(self, known: str) -> None:
+        """Refuses any key that holds something and is not among the words of `known`."""
+        for key in sorted(self.values.keys() - set(known.split())):
+            if self.values[key] not in (None, "", [], {}):
+                raise Refused(
+                    f"{self.path} sets {quoted(key)} to {quoted(self.values[key])}, which cutgen does not know."
+                )
 
     def activation(self, key: str) -> str:
         if (name := str(self.values.get(key))) not in _ACTIVATIONS:
-            raise self._wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
+            raise self.wrong(key, f"one of {', '.join(_ACTIVATIONS)}")
         return _ACTIVATIONS[name]

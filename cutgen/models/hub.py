@@ -1,33 +1,55 @@
 """Fetches a model's small JSON files from Hugging Face, never its weights."""
 
-from collections.abc import Iterable
-from contextlib import suppress
 from pathlib import Path
 
 from cutgen.errors import MachineLacks, Refused
 
+_NOT_FOUND = 404
+_NO_SUCH_MODEL = (401, 403, _NOT_FOUND)  # the Hub does not tell a private model from a missing one
 
-def fetch(name: str, optional: Iterable[str]) -> Path:
-    """Returns the config.json in Hugging Face's own cache. Those of the `optional` files that exist lie beside it."""
+
+def _status(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
+
+
+def fetch_config(name: str) -> Path:
+    """Returns the path of the model's config.json in Hugging Face's own cache."""
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        config = Path(hf_hub_download(name, "config.json"))
-        for file in optional:
-            with suppress(errors.EntryNotFoundError):
-                hf_hub_download(name, file, revision=config.parent.name)
+        return Path(hf_hub_download(name, "config.json"))
     except errors.GatedRepoError:
         raise Refused(f"{name} is gated. Accept its licence on Hugging Face, and set HF_TOKEN.") from None
-    except errors.LocalEntryNotFoundError:
+    except Exception as error:  # its HTTP library, and so that library's errors, differ between releases
+        if isinstance(error, errors.HFValidationError) or _status(error) in _NO_SUCH_MODEL:
+            raise Refused(
+                f"{name} is neither a file or folder here nor a Hugging Face model with a config.json. "
+                "Check the spelling; a private model needs HF_TOKEN."
+            ) from None
         raise MachineLacks(
-            f"{name} is not a file or folder here, and Hugging Face did not supply it. "
+            f"{name} is not a file or folder here, and Hugging Face did not supply it ({_cause(error)}). "
             "Check the name and the network, or give the path of its config.json."
         ) from None
-    except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError):
-        raise Refused(
-            f"{name} is neither a file or folder here nor a Hugging Face model with a config.json. "
-            "Check the spelling; a private model needs HF_TOKEN."
+
+
+def _cause(error: BaseException) -> str:
+    error = error.__cause__ or error
+    return f"HTTP {status}" if (status := _status(error)) else str(error).partition("\n")[0].rstrip(".")
+
+
+def fetch_beside(name: str, config: Path, file: str) -> Path | None:
+    """Returns the path of another file of the config's revision, or None if the Hub has answered 404 for it."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    revision = config.parent.name
+    if cached := try_to_load_from_cache(name, file, revision=revision):
+        return Path(cached) if isinstance(cached, str) else None  # the cache remembers a 404
+    try:
+        return Path(hf_hub_download(name, file, revision=revision))
+    except Exception as error:
+        if _status(error) == _NOT_FOUND:
+            return None
+        raise MachineLacks(
+            f"cannot tell whether {name} is quantised, because Hugging Face did not supply {file} ({_cause(error)}). "
+            "Try again with the network, give the model's folder, or give --dtype to plan it unquantised."
         ) from None
-    except OSError as error:
-        raise MachineLacks(f"cannot fetch {name}'s config.json: {error}. Give its path instead.") from None
-    return config

@@ -9,36 +9,12 @@ from cutgen import checking
 from cutgen.dtypes import default_out_dtype
 from cutgen.errors import Refused
 from cutgen.families import family
+from cutgen.models.schemes import Weights
 from cutgen.options import parse_options
 from cutgen.spec import Spec
 
 SCHEME_OPTIONS = ("scale_a", "scale_b", "scale_out", "group_size", "zero_a", "zero_b")
 EPILOGUE_OPTIONS = ("layout", "epilogue", "bias", "activation", "input", "interleaved")
-
-
-@dataclass(frozen=True)
-class Weights:
-    """How a quantised layer is stored. `block` is the (N, K) that shares a scale, where a shard must not cut it.
-
-    `options` are the kernel options that its scales need. A scheme with no kernels has none.
-    """
-
-    b_dtype: str
-    scales: str
-    dtype: str | None = None  # of the activations, if they are quantised too
-    block: tuple[int, int] = (1, 1)
-    options: dict[str, Any] = field(default_factory=dict, hash=False)
-    is_static: bool = False  # the checkpoint holds the activations' scales
-
-    def having(self, **options: Any) -> "Weights":
-        return replace(self, options=self.options | options) if self.options else self
-
-    def feeding_itself(self) -> "Weights":
-        """For a layer whose output the next reads: quantised in the epilogue, if no scale needs a whole row."""
-        scale = self.options.get("scale_a")
-        if (scale == "1x128" or (scale == "tensor" and self.is_static)) and not self.options.get("zero_a"):
-            return self.having(out_dtype=self.dtype, scale_out=scale)
-        return self
 
 
 @dataclass(frozen=True)
@@ -59,6 +35,7 @@ class Layer:
     note: str = ""
     top_k: int | None = None
     runs_in: str | None = None
+    is_sparse: bool = False  # its weight is 2:4
 
     @cached_property
     def fused(self) -> Spec:
@@ -71,7 +48,7 @@ class Layer:
         """What its kernels compute. An expert layer takes 16-bit states, as its router does, and quantises them."""
         options = self._gemm_options
         if self.groups == 1:
-            return options
+            return options | {"family": "sparse"} if self.is_sparse else options
         options = options | {"family": "grouped", "routing": "layer" if self.runs_in else "sorted"}
         return options | {"dtype": options["out_dtype"]} if self.runs_in and self.quantised else options
 
@@ -82,8 +59,10 @@ class Layer:
             return options
         served = options["dtype"]
         options = {"out_dtype": served} | options | {"dtype": weights.dtype or served, "b_dtype": weights.b_dtype}
-        if "scale_out" in weights.options and options.get("bias") and not options.get("input"):
-            options["input"] = [f"bias:n:{served}"]
+        if "scale_out" in weights.options and any(item.name == "bias" for item in self.fused.inputs):
+            inputs = options.get("input", [])  # a bias would otherwise take the output's type
+            if not any(item.startswith("bias:") for item in inputs):
+                options["input"] = [*inputs, f"bias:n:{served}"]
         return options | weights.options
 
     @property
@@ -98,9 +77,10 @@ class Layer:
         if weights and (not weights.options or (self.groups > 1 and weights.options.get("scale_b") != "128x128")):
             name = weights.b_dtype.upper() if weights.b_dtype.endswith("fp4") else weights.b_dtype
             scheme = f"{name} weights (scales: {weights.scales}) with {weights.dtype or '16-bit'} activations"
-            scheme += " in experts" * bool(weights.options)
+            if weights.options:
+                scheme += " in experts"
             return f"there are no kernels for {scheme} yet; --dtype bf16 tunes it unquantised."
-        if weights or self.groups > 1:  # only some chips, sizes and mainloops have these
+        if weights or self.groups > 1 or self.is_sparse:  # only some chips, sizes and mainloops have these
             verdict = checking.check({**self.kernel_options, **self.sizes, "shape": (1, self.n, self.k)})
             return verdict.problems[0].message if verdict.problems else None
         try:
@@ -127,6 +107,7 @@ class Layer:
             "dtype": options["dtype"],
             "b_dtype": options.get("b_dtype", options["dtype"]),
             "out_dtype": options.get("out_dtype", self._default_out_dtype),
+            "sparse": self.is_sparse,
             "scales": self.quantised and self.quantised.scales,
             **{name: options.get(name) for name in SCHEME_OPTIONS},
             "epilogue": spec.epilogue,

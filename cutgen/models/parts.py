@@ -1,21 +1,28 @@
 """The parts that transformers are made of, each split for tensor parallelism as serving engines split it."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-from cutgen.errors import Refused
 from cutgen.models.layer import Layer
 from cutgen.models.quantisation import Quantisation
+from cutgen.models.variants import Gemm, Indivisible, Module, layers_of
 
 _VOCABULARY_PADDING = 64
-_A_SCALE_EACH = "Each merged part has a scale of its own: repeat it over that part's columns of b_scale."
+_MULTIPLIES_GATE = "`activated` is the output of the gate's layer."
 
 
-class Indivisible(Refused):
-    """A size does not split over the GPUs."""
+def with_bias(bias: bool) -> str:
+    return "acc + bias" if bias else "acc"
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A gated MLP's activation. `options` replace the usual epilogue, for weights that are stored merged."""
+
+    activation: str
+    bias: bool
+    options: dict[str, object] = field(default_factory=dict)
 
 
 @dataclass
@@ -35,111 +42,77 @@ class Parts:
             raise Indivisible(f"its {what}, {size}, does not divide by {self.tp}")
         return size // self.tp
 
-    def add(
-        self,
-        name: str,
-        size: tuple[int, int],
-        modules: Sequence[str],
-        *,
-        split: str = "",
-        groups: int = 1,
-        note: str = "",
-        plain: bool = False,
-        merged: bool = False,
-        feeds: Sequence[str] = (),
-        **options: Any,
-    ) -> None:
-        """`split` is the axis that was sharded, and a `plain` layer is never quantised.
+    def add(self, gemm: Gemm, where: Sequence[int] | None = None, **options: object) -> None:
+        """Adds a GEMM's layers, with these kernel options. Without `where`, it lies outside the blocks."""
+        owners = {0: ""} if where is None else {block: f"{self.prefix}.{block}." for block in where}
+        gemm = replace(gemm, split=gemm.split if self.tp > 1 else "")
+        self.layers += layers_of(
+            gemm, owners, {"dtype": self.dtype, "layout": self.layout, **options}, self.quantisation
+        )
 
-        A `merged` layer is several of the checkpoint's. `feeds` are the modules that alone read its output.
+    def outward(self, name: str, path: str, k: int, where: Sequence[int], bias: bool, residual: bool | str) -> None:
+        """Adds a row-parallel layer. `residual` is whether one is added straight after, or what comes between."""
+        epilogue, note = self._after_sum(bias, residual)
+        self.add(Gemm(name, [Module(path, self.hidden)], k, split="k", note=note), where, epilogue=epilogue)
+
+    def _after_sum(self, bias: bool, residual: bool | str) -> tuple[str, str]:
+        """Returns a row-parallel layer's epilogue, and a note on what that leaves out."""
+        terms = [term for term, is_added in (("bias", bias), ("residual", residual is True)) if is_added]
+        if self.tp > 1 and terms:
+            return "acc", f"The {' and '.join(terms)} must be added after the all-reduce."
+        return " + ".join(["acc", *terms]), residual if isinstance(residual, str) else ""
+
+    def qkv(self, paths: Sequence[str], heads: int, kv_heads: int, head_dim: int, where: range, bias: bool) -> int:
+        """Adds Q, K and V, from three modules or one, and returns Q's width on a GPU.
+
+        Where there are fewer KV heads than GPUs, they are replicated.
         """
-        layer = Layer(
-            name, *size, len(modules), {"dtype": self.dtype, "layout": self.layout, **options}, groups, note=note
-        )
-        scheme = self.quantisation
-        if not scheme or plain or (scheme.only_experts and groups == 1):
-            self.layers += [layer] * bool(modules)
-            return
-        count = sum(not scheme.leaves_out(module) for module in modules)
-        if count and self.tp > 1 and split:
-            halves = 2 if split == "n" and "gate" in options.get("epilogue", "") else 1
-            shard, block = (
-                (size[0] // halves, scheme.weights.block[0]) if split == "n" else (size[1], scheme.weights.block[1])
-            )
-            if shard % block:
-                raise Indivisible(f"{name}'s shard, {shard} wide, would cut its scales ({scheme.weights.scales})")
-        weights, notes = scheme.weights, [note]
-        if merged and weights.options.get("scale_b") == "tensor":
-            weights, notes = weights.having(scale_b="col"), [*notes, _A_SCALE_EACH]
-        if feeds and list(map(scheme.leaves_out, modules)) == list(map(scheme.leaves_out, feeds)):
-            weights = weights.feeding_itself()
-        quantised = replace(layer, count=count, quantised=weights, note=" ".join(filter(None, notes)))
-        rest = replace(layer, name=f"{name}_{self.dtype}" if count else name, count=layer.count - count)
-        self.layers += [part for part in (quantised, rest) if part.count]
-
-    def at(self, where: Sequence[int], module: str) -> list[str]:
-        return [f"{self.prefix}.{index}.{module}" for index in where]
-
-    def inward(
-        self, name: str, n: int, k: int, modules: Sequence[str], bias: bool, activation: str = "", **how: Any
-    ) -> None:
-        """Column-parallel: `n` is already one GPU's share."""
-        text = "acc + bias" if bias else "acc"
-        self.add(name, (n, k), modules, split="n", epilogue=f"{activation}({text})" if activation else text, **how)
-
-    def outward(
-        self, name: str, k: int, modules: Sequence[str], bias: bool, residual: bool | str, groups: int = 1
-    ) -> None:
-        """Row-parallel. `residual` is whether one is added straight after, or what comes between."""
-        terms, note = (
-            ["acc", *["bias"] * bias, *["residual"] * (residual is True)],
-            residual if isinstance(residual, str) else "",
-        )
-        if self.tp > 1 and terms[1:]:
-            terms, note = ["acc"], f"The {' and '.join(terms[1:])} must be added after the all-reduce."
-        self.add(name, (self.hidden, k), modules, split="k", groups=groups, note=note, epilogue=" + ".join(terms))
-
-    def attention_width(self, heads: int, kv_heads: int, head_dim: int) -> tuple[int, int]:
-        """One GPU's share of Q, K and V together, and of Q. Fewer KV heads than GPUs are replicated."""
-        own = self.share(heads, "number of attention heads")
+        q = self.share(heads, "number of attention heads") * head_dim
         if kv_heads % self.tp and self.tp % kv_heads:
             raise Indivisible(f"its {kv_heads} key-value heads can be neither divided nor replicated {self.tp} ways")
-        return (own + 2 * max(kv_heads // self.tp, 1)) * head_dim, own * head_dim
+        kv = max(kv_heads // self.tp, 1) * head_dim
+        modules = [Module(paths[0], q + 2 * kv)]
+        if len(paths) > 1:
+            modules = list(map(Module, paths, (q, kv, kv), ("q_proj", "k_proj", "v_proj")))
+        self.add(Gemm("qkv_proj", modules, self.hidden, split="n"), where, epilogue=with_bias(bias))
+        return q
 
     def gated_mlp(
         self,
         role: str,
         width: int,
-        modules: tuple[Sequence[str], Sequence[str]],
-        gate: dict[str, Any],
+        paths: Sequence[str],
+        where: Sequence[int],
+        gate: Gate,
         residual: bool | str = False,
-        groups: int = 1,
+        experts: int = 1,
         top_k: int | None = None,
     ) -> None:
-        """`role` starts the two layers' names, and `gate` holds the first one's epilogue options."""
-        if not modules[0]:
+        """Adds an MLP whose layers' names start with `role`. `paths` are gate, up and down; or gate_up and down."""
+        if not where:
             return
-        own = self.share(width, f"{role.replace('_', ' ')}intermediate size")
-        start, merged = len(self.layers), not modules[0][0].endswith("gate_up_proj")
-        how: dict[str, Any] = {"groups": groups, "merged": merged, "feeds": modules[1] if groups == 1 else ()}
-        self.add(f"{role}gate_up_proj", (2 * own, self.hidden), modules[0], split="n", **how, **gate)
-        middle = len(self.layers)
-        self.outward(f"{role}down_proj", own, modules[1], gate.get("bias", False), residual, groups)
-        first, second = self.layers[start:middle], self.layers[middle:]
-        # One call takes both weights in one type. Where the checkpoint mixes them, each GEMM stands alone.
-        forms = [[(layer.count, not layer.quantised) for layer in own] for own in (first, second)]
-        if groups > 1 and top_k and forms[0] == forms[1]:
-            self.layers[start:] = [
-                replace(layer, top_k=top_k, runs_in=re.sub("_(gate_up|down)_proj", "", layer.name))
-                for layer in (*first, *second)
+        own, acc = self.share(width, f"{role.replace('_', ' ')}intermediate size"), with_bias(gate.bias)
+        *first, down = paths
+        modules = [Module(first[0], 2 * own, halves=2)]
+        if len(first) > 1:
+            times_gate = {"epilogue": f"({acc}) * activated", "input": [f"activated:mn:{self.dtype}"]}
+            modules = [
+                Module(first[0], own, f"{role}gate_proj", {"epilogue": f"{gate.activation}({acc})"}),
+                Module(first[1], own, f"{role}up_proj", times_gate, _MULTIPLIES_GATE),
             ]
+        inward = Gemm(f"{role}gate_up_proj", modules, self.hidden, split="n", feeds=down)
+        if experts > 1:
+            inward = replace(inward, feeds="", experts=experts, top_k=top_k, runs_in=role.rstrip("_"), call=paths)
+        self.add(inward, where, **(gate.options or {"epilogue": f"{gate.activation}(gate) * up"}), bias=gate.bias)
+        epilogue, note = self._after_sum(gate.bias, residual)
+        outward = replace(inward, name=f"{role}down_proj", modules=[Module(down, self.hidden)], k=own)
+        self.add(replace(outward, split="k", feeds="", note=note), where, epilogue=epilogue)
 
-    def head(self, vocabulary: int, epilogue: str = "acc") -> None:
+    def head(self, vocabulary: int, epilogue: str = "acc", path: str = "lm_head") -> None:
         padded, note = vocabulary, ""
         if vocabulary % self.tp:
             step = math.lcm(_VOCABULARY_PADDING, self.tp)
             padded = -(-vocabulary // step) * step
             note = f"The vocabulary is padded from {vocabulary} to {padded}."
-        plain = not (self.quantisation and self.quantisation.includes_head)
-        size = padded // self.tp, self.hidden
-        self.add("lm_head", size, ["lm_head"], note=note, plain=plain, epilogue=epilogue, layout="rcr")
+        gemm = Gemm("lm_head", [Module(path, padded // self.tp)], self.hidden, note=note)
+        self.add(gemm, epilogue=epilogue, layout="rcr")

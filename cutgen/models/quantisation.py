@@ -1,175 +1,114 @@
-"""Reads a checkpoint's quantisation settings: how weights are stored, and which modules are left out."""
+"""Finds a checkpoint's quantisation settings, and tells from them how each of its modules is stored."""
 
+import json
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from cutgen.errors import Refused, quoted
-from cutgen.models.config import SIDECARS, read_json
-from cutgen.models.layer import Weights
+from cutgen.models.config import ModelConfig, read_json
+from cutgen.models.formats import COMMON_KEYS, EXCLUDING_KEYS, FORMATS, linear_targets
+from cutgen.models.patterns import Patterns
+from cutgen.models.schemes import Weights
 
-_EXCLUDING_KEYS = ("modules_to_not_convert", "ignored_layers", "exclude_modules", "ignore", "llm_int8_skip_modules")
-_GROUP_SIZES = (32, 64, 128)
-_FIX = "--dtype bf16 plans the model unquantised."
+# Gives the path of the file of that name beside the config.json, or None if the model has no such file.
+Beside = Callable[[str], Path | None]
+
+_HOLDERS = ("quantization_config", "compression_config", "quantization")
+_SIDECARS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
+_TELLING_KEYS = {"quant_algo": "modelopt", **dict.fromkeys(("config_groups", "sparsity_config"), "compressed-tensors")}
+_SPARSITY_KEYS = "sparsity_structure targets ignore format global_sparsity registry_requires_subclass"
+_NAMES_MERGED = re.compile(r"qkv_proj|gate_up_proj|experts\W+down_proj")
+_TEXT_MODELS = ("thinker.model", "model.language_model", "language_model.model")  # within a multimodal model
 
 
-@dataclass(frozen=True)
+class Storage(NamedTuple):
+    """How one module's weight is stored. The default is dense, in 16 bits."""
+
+    weights: Weights | None = None
+    is_sparse: bool = False  # at most two of every four are not zero
+
+
+def _merged_name(module: str) -> str:
+    """Returns the name of the weight that engines merge a module into, by which some checkpoints exclude it."""
+    module = re.sub(r"(?<=experts\.)\d+\.", "", module)
+    return re.sub(r"\b(gate|up)_proj$", "gate_up_proj", re.sub(r"\b[qkv]_proj$", "qkv_proj", module))
+
+
 class Quantisation:
-    weights: Weights
-    excluded: tuple[re.Pattern[str], ...]
-    includes_head: bool
-    only_experts: bool = False
+    """A checkpoint's settings. `implied` is their method, if neither quant_method nor their other keys name it."""
 
-    def leaves_out(self, module: str) -> bool:
-        spellings = module, f"language_model.{module}", module.replace("model.", "model.language_model.", 1)
-        return any(pattern.match(spelling) for pattern in self.excluded for spelling in spellings)
+    def __init__(self, settings: ModelConfig, implied: str) -> None:
+        implied = next((method for key, method in _TELLING_KEYS.items() if key in settings.values), implied)
+        if not (written := settings.values.get("quant_method") or implied):
+            raise settings.wrong("quant_method", "given")
+        method = re.sub("^intel/|(?<=^modelopt).*", "", str(written).lower().replace("_", "-"))
+        if not (own := FORMATS.get(method)):
+            raise Refused(f"cutgen does not know the method {quoted(written)}. It reads {', '.join(FORMATS)}.")
+        settings.check_keys(f"{COMMON_KEYS} {own.keys}")
+        self._weights_of = own.read(settings)
+        excluded = [name for key in EXCLUDING_KEYS for name in settings.names(key)]
+        self._is_excluded = Patterns(excluded, own.rule).match if own.rule else linear_targets(excluded)
+        merged = list(filter(_NAMES_MERGED.search, excluded))
+        self._merged = Patterns(merged, own.rule) if merged else None
+        self._stored: dict[str, Storage] = {}
+        self.notes: list[str] = []
+        self._read_sparsity(settings.section("sparsity_config"))
+        self._read_spelling(json.dumps(settings.values).replace("\\", ""))
 
+    def _read_sparsity(self, sparsity: ModelConfig) -> None:
+        sparsity.check_keys(_SPARSITY_KEYS)
+        structure, targets = sparsity.values.get("sparsity_structure") or "unstructured", sparsity.names("targets")
+        if sparsity.values and structure != "2:4":
+            self.notes.append(f"The weights' sparsity is {quoted(structure)}, and not 2:4, so they are planned dense.")
+        self._is_pruned = linear_targets((targets or ["Linear"]) if structure == "2:4" else [])
+        self._is_kept_dense = linear_targets(sparsity.names("ignore") or ([] if targets else ["lm_head"]))
 
-def _pattern(written: str) -> re.Pattern[str]:
-    """A regular expression after `re:`; otherwise whole parts of a module's dotted name, with wildcards."""
-    if written.startswith("re:"):
-        return re.compile(written[3:])
-    parts = ".*".join(map(re.escape, re.split(r"\*+", written.strip("."))))
-    return re.compile(rf"(.*\.)?{parts}($|\.)")
+    def _read_spelling(self, text: str) -> None:
+        """Where a multimodal model keeps its text model depends on transformers' version, which the patterns show."""
+        usual = "model.language_model" if "language_model" in text and "model.layers" not in text else "model"
+        usual = "model.language_model" if "language_model.layers" in text else usual
+        self._root = next((root for root in _TEXT_MODELS if root in text), usual)
+        self._head = next((head for head in ("thinker.lm_head", "language_model.lm_head") if head in text), "lm_head")
+        self._spelled_out = set(re.findall(r'[":^]([\w.]+)(?=\$?")', text))
 
+    def storage_of(self, module: str, is_router: bool = False) -> Storage:
+        """Returns how a module is stored, given its name in a text-only model.
 
-def _grouped(b_dtype: str, group: Any, dtype: str | None = None) -> Weights:
-    if group is None or int(group) <= 0:
-        return Weights(b_dtype, "one for each column", dtype)
-    return Weights(b_dtype, f"groups of {int(group)}", dtype, (1, int(group)))
-
-
-def _weights_only(b_dtype: str, group: Any, has_zeros: object, is_reordered: object = False) -> Weights:
-    weights = _grouped(b_dtype, group)
-    size = _GROUP_SIZES[-1] if weights.block == (1, 1) else weights.block[1]  # packing repeats a column's one scale
-    if b_dtype != "int4" or size not in _GROUP_SIZES:
-        return weights
-    if is_reordered:
-        return replace(weights, scales=f"{weights.scales}, in act-order")
-    return replace(weights, options={"group_size": size, "zero_b": bool(has_zeros), "layout": "rcr"})
-
-
-def _eight_bit(dtype: str, scale_a: str, scale_b: str, is_static: bool = False) -> Weights:
-    scales = "one for the tensor" if scale_b == "tensor" else "one for each column"
-    return Weights(dtype, scales, dtype, options={"scale_a": scale_a, "scale_b": scale_b}, is_static=is_static)
-
-
-def _blocked(b_dtype: str, block: Any) -> Weights:
-    n, k = map(int, block)
-    if min(n, k) < 1:
-        raise ValueError(f"a block of {n}x{k}")
-    options = {"scale_a": "1x128", "scale_b": "128x128"} if (n, k) == (128, 128) else {}
-    return Weights(b_dtype, f"{n}x{k} blocks", b_dtype, (n, k), options)
-
-
-def _modelopt(settings: Mapping[str, Any]) -> Weights | None:
-    group = settings.get("group_size")
-    known = {
-        "NONE": None,  # only the KV cache is quantised
-        "FP8": _eight_bit("e4m3", "tensor", "tensor", is_static=True),
-        "FP8_PER_CHANNEL_PER_TOKEN": _eight_bit("e4m3", "row", "col"),
-        "FP8_PB_WO": _blocked("e4m3", (128, 128)),
-        "NVFP4": _grouped("nvfp4", group or 16, "nvfp4"),
-        "W4A16_AWQ": _weights_only("int4", group or 128, settings.get("has_zero_point")),
-        "W4A8_AWQ": _grouped("int4", group or 128, "e4m3"),
-        "W8A8_SQ_PER_CHANNEL": _eight_bit("int8", "tensor", "col", is_static=True),
-    }
-    return known[str(settings["quant_algo"]).upper()]
+        Engines keep a router in 16 bits, so only a setting that spells out its name applies to one.
+        """
+        if module not in self._stored:
+            name = self._root + module[len("model") :] if module.startswith("model.") else module
+            name = self._head if module == "lm_head" else name
+            is_plain_router = is_router and name not in self._spelled_out
+            is_excluded = is_plain_router or self._is_excluded(name)
+            is_excluded = is_excluded or (self._merged is not None and self._merged.match(_merged_name(name)))
+            is_sparse = not is_router and bool(self._is_pruned(name)) and not self._is_kept_dense(name)
+            self._stored[module] = Storage(None if is_excluded else self._weights_of(name), is_sparse)
+        return self._stored[module]
 
 
-def _type_of(scheme: Mapping[str, Any] | None) -> str | None:
-    if not scheme:
-        return None
-    floats = {8: "e4m3", 4: "nvfp4" if scheme.get("group_size") == 16 else "mxfp4"}
-    return floats[scheme["num_bits"]] if scheme.get("type") == "float" else f"int{int(scheme['num_bits'])}"
-
-
-def _config_group(b_dtype: str, weights: Mapping[str, Any], activations: Mapping[str, Any]) -> Weights:
-    dtype, strategy, group = _type_of(activations), weights.get("strategy"), weights.get("group_size")
-    is_symmetric = weights.get("symmetric", True)
-    if strategy == "block":
-        return _blocked(b_dtype, weights["block_structure"])
-    scale_a = {"tensor": "tensor", "token": "row", "channel": "row"}.get(activations.get("strategy") or "tensor")
-    if dtype == b_dtype and dtype in ("e4m3", "int8") and scale_a and is_symmetric and not (group and group > 0):
-        found = _eight_bit(dtype, scale_a, "tensor" if strategy == "tensor" else "col", not activations.get("dynamic"))
-        return found if activations.get("symmetric", True) else found.having(zero_a=scale_a)
-    if strategy == "tensor":
-        return Weights(b_dtype, "one for the tensor", dtype)
-    if dtype:
-        return _grouped(b_dtype, group, dtype)
-    return _weights_only(b_dtype, group, not is_symmetric, weights.get("actorder") in (True, "group", "dynamic"))
-
-
-def _compressed_tensors(settings: Mapping[str, Any]) -> Weights | None:
-    found = set()
-    for group in (settings.get("config_groups") or {}).values():
-        if (b_dtype := _type_of(group["weights"])) is None:
-            continue
-        if group.get("targets", ["Linear"]) != ["Linear"]:
-            raise ValueError(f"the targets {quoted(group['targets'])}")
-        found.add(_config_group(b_dtype, group["weights"], group.get("input_activations") or {}))
-    if len(found) > 1:
-        raise ValueError("several schemes at once")
-    return next(iter(found), None)
-
-
-def _weights(method: str, settings: Mapping[str, Any]) -> Weights | None:
-    if method == "fp8":
-        dtype, block = {"e4m3": "e4m3", "e5m2": "e5m2"}[settings.get("fmt", "e4m3")], settings.get("weight_block_size")
-        is_static = settings.get("activation_scheme") == "static"
-        return (
-            _blocked(dtype, block)
-            if block
-            else _eight_bit(dtype, "tensor" if is_static else "row", "tensor", is_static)
-        )
-    if method == "fbgemm_fp8":
-        return _eight_bit("e4m3", "row", "col")
-    if method in ("gptq", "awq"):
-        bits, group = settings.get("bits", settings.get("w_bit", 4)), settings.get("q_group_size", 128)
-        has_zeros = not settings.get("sym", True) if method == "gptq" else settings.get("zero_point", True)
-        is_reordered = settings.get("desc_act") and not settings.get("static_groups")
-        return _weights_only(f"int{int(bits)}", settings.get("group_size", group), has_zeros, is_reordered)
-    if method == "mxfp4":
-        return Weights("mxfp4", "groups of 32")  # engines pad its shards
-    if method == "bitsandbytes":
-        if settings.get("load_in_4bit"):
-            return Weights({"nf4": "nf4", "fp4": "fp4"}[settings.get("bnb_4bit_quant_type", "fp4")], "groups of 64")
-        return _grouped("int8", None, "int8")  # no kernel keeps its outliers in 16 bits
-    if method.startswith("modelopt"):
-        return _modelopt(settings)
-    if method == "compressed-tensors":
-        return _compressed_tensors(settings)
-    raise ValueError(f"the method {quoted(method)}")
-
-
-def _settings(path: Path, configs: list[Mapping[str, Any]]) -> tuple[Path, Any, str]:
-    """Where they are, what they are, and the method that their place implies."""
+def _settings(path: Path, configs: Sequence[Mapping[str, object]], beside: Beside) -> tuple[ModelConfig, str] | None:
+    """Returns the settings, and the method that their file implies."""
     for config in configs:
-        if settings := config.get("quantization_config") or config.get("compression_config"):
-            return path, settings, ""
-    for name, method in zip(SIDECARS, ("modelopt", "gptq", "awq"), strict=True):
-        if (sidecar := path.with_name(name)).is_file():
-            return sidecar, read_json(sidecar), method
-    return path, None, ""
+        if key := next((key for key in _HOLDERS if config.get(key)), None):
+            return ModelConfig(path, config).section(key), ""
+    for name, method in _SIDECARS.items():
+        if sidecar := beside(name):
+            return ModelConfig(sidecar, read_json(sidecar)), method
+    return None
 
 
-def read_quantisation(path: Path, configs: list[Mapping[str, Any]]) -> Quantisation | None:
-    """`configs` are the objects in the config.json at `path` that may hold the settings."""
-    where, settings, method = _settings(path, configs)
-    if settings is None:
-        return None
+def read_quantisation(path: Path, configs: Sequence[Mapping[str, object]], beside: Beside) -> Quantisation | None:
+    """Returns the model's quantisation, if any. `configs` are the objects in its config.json that may hold it."""
     try:
-        settings = {**settings, **settings.get("quantization", {})}
-        implied = "modelopt" if "quant_algo" in settings else method
-        method = str(settings.get("quant_method") or implied).lower().replace("compressed_", "compressed-")
-        if (weights := _weights(method, settings)) is None:
+        if not (located := _settings(path, configs, beside)):
             return None
-        listed = (settings.get(key) or [] for key in _EXCLUDING_KEYS)
-        excluded = tuple(_pattern(item) for items in listed for item in ([items] if isinstance(items, str) else items))
-    except (ValueError, LookupError, TypeError, AttributeError, OverflowError, re.error) as error:
-        raise Refused(f"{where} has quantisation settings that cutgen does not know: {error}. {_FIX}") from None
-    # These two list all that they leave out. The others skip the head unless told.
-    includes_head = method.startswith(("modelopt", "compressed")) or settings.get("lm_head") is True
-    return Quantisation(weights, excluded, includes_head, only_experts=method == "mxfp4")
+        settings, implied = located
+        outer = {key: value for key, value in settings.values.items() if key != "quantization"}
+        return Quantisation(ModelConfig(settings.path, {**outer, **settings.section("quantization").values}), implied)
+    except Refused as error:
+        raise Refused(
+            f"cannot plan the quantisation settings: {error} --dtype bf16 plans the model unquantised."
+        ) from None

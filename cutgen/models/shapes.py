@@ -11,14 +11,16 @@ from pathlib import Path
 from typing import Any
 
 from cutgen.errors import Refused, quoted
-from cutgen.models.layer import EPILOGUE_OPTIONS, SCHEME_OPTIONS, Layer, Names, Plan, Weights
+from cutgen.models.layer import EPILOGUE_OPTIONS, SCHEME_OPTIONS, Layer, Names, Plan
+from cutgen.models.schemes import Weights
 from cutgen.options import MAX_SIZE, parse_options
+from cutgen.spellings import switch
 
 MAX_ROWS = 10_000
 
 _TYPES = ("dtype", "b_dtype", "out_dtype", "accumulate")
 _OPTIONS = (*_TYPES, *EPILOGUE_OPTIONS, *SCHEME_OPTIONS)
-_OWN_COLUMNS = ("m", "n", "k", "count", "groups", "top_k", "runs_in", "scales", "batch")
+_OWN_COLUMNS = ("m", "n", "k", "count", "groups", "top_k", "runs_in", "scales", "sparse", "batch")
 _COLUMNS = {
     **{name.replace("_", ""): name for name in (*_OPTIONS, *_OWN_COLUMNS)},
     **dict.fromkeys(("name", "layer", "layername", "label", "op", "module"), "name"),
@@ -236,6 +238,12 @@ def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
         quantised = Weights(options.get("b_dtype", options["dtype"]), str(row["scales"]), options=scheme)
     if bool(row.get("runs_in")) != ("top_k" in row):
         raise Refused("runs_in names an expert layer's call, and top_k counts a token's experts. Give both or neither.")
+    try:
+        is_sparse = switch(row.get("sparse", False)) and not dtype
+    except ValueError:
+        raise Refused(f"sparse is {quoted(row['sparse'])}, but must be true, for a 2:4 weight, or false.") from None
+    if is_sparse and _whole(row.get("groups", 1), "groups") > 1:
+        raise Refused("there are no sparse kernels for experts. Leave sparse out, to tune them dense.")
     layer = Layer(
         name=_name(row.get("name")) or f"{n}x{k}",
         n=n,
@@ -247,6 +255,7 @@ def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
         m=tuple(_whole(m, "M") for m in (listed if isinstance(listed, list) else [listed])),
         top_k=_whole(row["top_k"], "top_k") if "top_k" in row else None,
         runs_in=_name(row.get("runs_in")) or None,
+        is_sparse=is_sparse,
     )
     if layer.fused.gated and n % 2:
         raise Refused(f"N counts both gate and up, so it must be even, and {n} is not.")

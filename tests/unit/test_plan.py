@@ -3,10 +3,9 @@
 import json
 from pathlib import Path
 
-import huggingface_hub
 import pytest
 
-from tests.configs import LLAMA, write_model
+from tests.configs import BLOCKS, BY_GROUP, BY_TOKEN, FP8, FP8_BLOCKS, INT8, LLAMA, tensors, write_model
 
 EXPERTS = {"num_experts": 8, "moe_intermediate_size": 512}
 DEEPSEEK = {
@@ -136,16 +135,6 @@ def test_types(plan):
     assert plan(quantised, "--dtype", "torch.float16")["o_proj"]["dtype"] == "fp16"
 
 
-def tensors(weights, activations=None, **more):
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
-    return {"quant_method": "compressed-tensors", "config_groups": {"g": group}, "ignore": ["lm_head"], **more}
-
-
-FP8 = {"num_bits": 8, "type": "float", "strategy": "channel"}
-INT8 = {"num_bits": 8, "type": "int", "strategy": "channel"}
-BY_TOKEN = {"strategy": "token", "dynamic": True}
-
-
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -153,13 +142,20 @@ BY_TOKEN = {"strategy": "token", "dynamic": True}
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, ("e4m3", "e4m3", "64x64 blocks", False)),
         ({"quant_method": "awq", "bits": 4, "group_size": 64}, ("bf16", "int4", "groups of 64", True)),
         ({"quant_method": "gptq", "bits": 8, "group_size": -1}, ("bf16", "int8", "one for each column", False)),
-        ({"quant_method": "gptq", "desc_act": True}, ("bf16", "int4", "groups of 128, in act-order", False)),
+        ({"quant_method": "gptq", "desc_act": True}, ("bf16", "int4", "groups of 128, in act-order", True)),
         (
             {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
             ("bf16", "nf4", "groups of 64", False),
         ),
         ({"quant_algo": "NVFP4", "ignore": ["lm_head"]}, ("nvfp4", "nvfp4", "groups of 16", False)),
         (tensors(FP8, FP8 | BY_TOKEN), ("e4m3", "e4m3", "one for each column", True)),
+        (tensors(BLOCKS), ("bf16", "e4m3", "128x128 blocks", False)),
+        (tensors(BLOCKS, FP8 | BY_TOKEN), ("e4m3", "e4m3", "128x128 blocks", False)),
+        (tensors(BLOCKS, BY_GROUP), ("e4m3", "e4m3", "128x128 blocks", True)),
+        ({"quant_algo": "fp8_pb_wo"}, ("bf16", "e4m3", "128x128 blocks", False)),
+        (FP8_BLOCKS | {"activation_scheme": "static"}, ("e4m3", "e4m3", "128x128 blocks", False)),
+        (FP8_BLOCKS | {"scale_fmt": "ue8m0"}, ("e4m3", "e4m3", "128x128 blocks, as powers of two (ue8m0)", True)),
+        ({"quant_method": "gptq", "desc_act": True, "group_size": -1}, ("bf16", "int4", "one for each column", True)),
         (tensors(FP8), ("bf16", "e4m3", "one for each column", False)),
         (tensors({"num_bits": 4, "type": "int", "group_size": 128}), ("bf16", "int4", "groups of 128", True)),
     ],
@@ -183,7 +179,9 @@ def scheme(layer):
         ({"quant_algo": "FP8"}, "e4m3 tensor col tensor", "bf16 tensor tensor"),
         ({"quant_method": "fp8", "activation_scheme": "static"}, "e4m3 tensor col tensor", "bf16 tensor tensor"),
         ({"quant_method": "fp8", "activation_scheme": "dynamic"}, "bf16 row col", "bf16 row tensor"),
-        ({"quant_algo": "FP8", "ignore": ["layers.1.mlp.down_proj"]}, "bf16 tensor col", "bf16 tensor tensor"),
+        ({"quant_algo": "FP8", "ignore": ["mlp.gate"]}, "e4m3 tensor col tensor", "bf16 tensor tensor"),
+        ({"quant_method": "gptq", "group_size": 1024}, "bf16 128", "bf16 128"),
+        ({"quant_method": "gptq", "group_size": 96, "desc_act": True}, "bf16 32", "bf16 32"),
         ({"quant_algo": "W8A8_SQ_PER_CHANNEL"}, "int8 tensor col tensor", "bf16 tensor col"),
         (tensors(INT8, INT8 | BY_TOKEN | {"symmetric": False}), "bf16 row col row", "bf16 row col row"),
         (tensors(FP8, FP8 | {"strategy": "tensor", "dynamic": True}), "bf16 tensor col", "bf16 tensor col"),
@@ -239,7 +237,7 @@ def test_a_sidecar_and_its_exclusions(plan):
             "cut its scales",
         ),
         (LLAMA | {"quantization_config": {"quant_method": "novel"}}, 1, "the method 'novel'"),
-        (LLAMA | {"quantization_config": ["fp8"]}, 1, "quantisation settings"),
+        (LLAMA | {"quantization_config": ["fp8"]}, 1, "quantization_config is ['fp8']"),
         (LLAMA | {"hidden_size": None}, 1, "has no hidden_size"),
         (LLAMA | {"hidden_size": "wide"}, 1, "hidden_size is 'wide'"),
         (LLAMA | {"hidden_size": 8}, 1, "head_dim"),
@@ -260,17 +258,3 @@ def test_a_config_by_any_name_and_encoding(cli):
     status, text = cli("plan", "small.json")
     assert (status, text.split()[:2], "silu(gate) * up" in text) == (0, ["small", "(llama)"], True)
     assert "does not exist" in cli("plan", "./missing")[1]
-
-
-def test_a_hugging_face_name_fetches_the_config_and_its_sidecars(cli, monkeypatch):
-    stored = Path(write_model(LLAMA, "snapshot", quantize_config={"bits": 4, "group_size": 32}))
-
-    def download(name, file, revision=None):
-        if name != "org/small" or not (stored / file).exists():
-            raise huggingface_hub.errors.EntryNotFoundError(file)
-        return stored / file
-
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    _, found = cli("plan", "org/small", "--json")
-    assert (found["name"], found["layers"][0]["scales"]) == ("small", "groups of 32")
-    assert "neither a file or folder here nor a Hugging Face model" in cli("plan", "org/other")[1]

@@ -16,7 +16,7 @@ from cutgen.errors import WrongResult
 from cutgen.families import gemm
 from cutgen.spec import Problem
 from cutgen.tune import grid, select
-from tests.configs import LLAMA, write_model
+from tests.configs import LLAMA, SPARSITY, write_model
 from tests.simulation import true_seconds
 
 RUN = ("tune", "model", "--m", "1,16,64,256,1024", "--top", "8", "-o", "out", "--json")
@@ -237,3 +237,9 @@ def test_selection_equals_brute_force(seed):
     assert len(chosen) == min(len(subset) for subset in subsets if max(served(subset)) <= 1.05)
     best = min(loss(subset) for subset in subsets if len(subset) <= 2)
     assert loss(select.at_most(costs, weights, 2)) == pytest.approx(best, rel=1e-3)
+
+
+def test_a_sparse_checkpoint_is_tuned_with_the_sparse_family(tune):
+    write_model(LLAMA | {"quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": SPARSITY}})
+    tune("--layer", "gate_up_proj", "--layer", "lm_head")
+    assert [layer.spec.family for layer in cutgen.load("out").values()] == ["sparse", "gemm"]

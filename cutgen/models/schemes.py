@@ -1,0 +1,82 @@
+"""The ways in which a weight is stored, and the kernel options that each needs."""
+
+import math
+from dataclasses import dataclass, field, replace
+
+from cutgen.int4 import GROUP_SIZES
+
+_BLOCK = (128, 128)
+
+
+@dataclass(frozen=True)
+class Weights:
+    """How a quantised layer is stored. `block` is the (N, K) that shares a scale, where a shard must not cut it.
+
+    `options` are the kernel options that its scales need. A scheme with no kernels has none.
+    """
+
+    b_dtype: str
+    scales: str
+    dtype: str | None = None  # of the activations, if they are quantised too
+    block: tuple[int, int] = (1, 1)
+    options: dict[str, object] = field(default_factory=dict, hash=False)
+    is_static: bool = False  # the checkpoint holds the activations' scales
+    is_act_order: bool = False
+    note: str = ""
+
+    def having(self, **options: object) -> "Weights":
+        return replace(self, options=self.options | options) if self.options else self
+
+    def noting(self, note: str) -> "Weights":
+        return replace(self, note=f"{self.note} {note}".strip())
+
+    @property
+    def _fusable_input(self) -> tuple[str | None, object] | None:
+        """The type and scale of its activations, if an epilogue can write them: no scale may need a whole row."""
+        scale = self.options.get("scale_a")
+        is_local = scale == "1x128" or (scale == "tensor" and self.is_static)
+        return (self.dtype, scale) if is_local and not self.options.get("zero_a") else None
+
+    def feeding(self, consumer: "Weights | None") -> "Weights":
+        """Returns this scheme with its output quantised, if the consumer takes activations of the same form."""
+        if consumer and self._fusable_input and self._fusable_input == consumer._fusable_input:
+            return self.having(out_dtype=self.dtype, scale_out=self.options["scale_a"])
+        return self
+
+
+def grouped(b_dtype: str, group: int, dtype: str | None = None) -> Weights:
+    """Returns a scheme with no kernels. A `group` below 1 stands for all of K."""
+    if group <= 0:
+        return Weights(b_dtype, "one for each column", dtype)
+    return Weights(b_dtype, f"groups of {group}", dtype, (1, group))
+
+
+def weights_only(b_dtype: str, group: int, has_zeros: bool, is_act_order: bool = False) -> Weights:
+    weights = grouped(b_dtype, group)
+    size = math.gcd(max(group, 0), GROUP_SIZES[-1])  # packing repeats the scales of a larger group
+    if b_dtype != "int4" or size not in GROUP_SIZES:
+        return weights
+    weights = replace(weights, options={"group_size": size, "zero_b": has_zeros, "layout": "rcr"})
+    if group <= 0:
+        return weights  # the order of K within one group does not matter
+    scales = f"{weights.scales}, in act-order" if is_act_order else weights.scales
+    return replace(weights, scales=scales, block=(1, size), is_act_order=is_act_order)
+
+
+def eight_bit(dtype: str, scale_a: str, scale_b: str, is_static: bool = False) -> Weights:
+    scales = "one for the tensor" if scale_b == "tensor" else "one for each column"
+    return Weights(dtype, scales, dtype, options={"scale_a": scale_a, "scale_b": scale_b}, is_static=is_static)
+
+
+def blocked(b_dtype: str, block: tuple[int, int], dtype: str | None, is_1x128: bool = False) -> Weights:
+    """Returns a scheme of 2-D blocks. `is_1x128` says that each 128 of K of the activations gets a dynamic scale."""
+    weights = Weights(b_dtype, f"{block[0]}x{block[1]} blocks", dtype, block)
+    if block == _BLOCK and dtype == b_dtype and is_1x128:
+        return replace(weights, options={"scale_a": "1x128", "scale_b": "128x128"})
+    return weights
+
+
+def with_ue8m0_scales(weights: Weights) -> Weights:
+    weights = replace(weights, scales=f"{weights.scales}, as powers of two (ue8m0)")
+    note = "Kernels take scales as fp32, and do not round those that they compute to powers of two."
+    return weights.noting(note) if weights.options else weights

@@ -1,0 +1,161 @@
+"""Lists one of a model's GEMMs as several layers, where the checkpoint stores its modules in several ways."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from cutgen.errors import Refused
+from cutgen.models.layer import Layer, Names
+from cutgen.models.quantisation import Quantisation, Storage
+from cutgen.models.schemes import Weights
+
+_A_SCALE_EACH = "Each merged part has a scale of its own: repeat it over that part's columns of b_scale."
+_SORT_K = "Pack it with sort_k=True."
+_SORT_THEN_SHARD = "Sort K before sharding it; a shard then reads activations from every GPU."
+_STAYS_DENSE = "Its weight is 2:4, but the sparse family has no kernel for it, so it is planned dense."
+
+
+class Indivisible(Refused):
+    """A size does not split over the GPUs."""
+
+
+@dataclass(frozen=True)
+class Module:
+    """One of the checkpoint's weights. In its `path` within a block, `*` stands for an expert's number.
+
+    `name`, `options` and `note` are those of its own layer, if it cannot be merged with the others.
+    """
+
+    path: str
+    n: int
+    name: str = ""
+    options: Mapping[str, object] = field(default_factory=dict, hash=False)
+    note: str = ""
+    halves: int = 1  # 2 if it holds both gate and up, which are sharded apart
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A GEMM as engines run it, with its modules stacked along N. `split` is the axis that is sharded.
+
+    `feeds` is the module that alone reads its output. Experts run in one call, `runs_in`, wherever all the modules of
+    `call` are stored alike.
+    """
+
+    name: str
+    modules: Sequence[Module]
+    k: int
+    split: str = ""
+    note: str = ""
+    feeds: str = ""
+    is_router: bool = False
+    experts: int = 1
+    top_k: int | None = None
+    runs_in: str | None = None
+    call: Sequence[str] = ()
+
+
+class _Variant(NamedTuple):
+    alone: Module | None  # the module, if it is not merged
+    storage: Storage
+    note: str
+    in_call: bool
+
+
+def _has_sparse_kernel(weights: Weights | None) -> bool:
+    return not weights or (weights.b_dtype == "e4m3" and weights.options.get("scale_a") in ("tensor", "row"))
+
+
+def _check_shards(gemm: Gemm, module: Module, weights: Weights | None) -> None:
+    if weights and gemm.split:
+        shard = module.n // module.halves if gemm.split == "n" else gemm.k
+        if shard % weights.block["nk".index(gemm.split)]:
+            raise Indivisible(f"{gemm.name}'s shard, {shard} wide, would cut its scales ({weights.scales})")
+
+
+def _variant(gemm: Gemm, alone: Module | None, storage: Storage, consumer: Storage, in_call: bool) -> _Variant:
+    weights, notes = storage.weights, [gemm.note, alone.note if alone else ""]
+    is_sparse = storage.is_sparse and gemm.experts == 1 and _has_sparse_kernel(weights)
+    if storage.is_sparse and not is_sparse:
+        notes.append(_STAYS_DENSE)
+    if weights:
+        notes.append(weights.note)
+        if weights.is_act_order:
+            notes += [_SORT_K, _SORT_THEN_SHARD if gemm.split == "k" else ""]
+        if not alone and len(gemm.modules) > 1 and weights.options.get("scale_b") == "tensor":
+            weights, notes = weights.having(scale_b="col"), [*notes, _A_SCALE_EACH]
+        if alone in (None, gemm.modules[-1]) and not is_sparse:  # the sparse family writes no 8-bit output
+            weights = weights.feeding(consumer.weights)
+    return _Variant(alone, Storage(weights, is_sparse), " ".join(filter(None, notes)), in_call)
+
+
+def _variants(gemm: Gemm, owner: str, quantisation: Quantisation | None) -> Iterator[tuple[_Variant, int]]:
+    """Yields the variants that one block runs, each with a number of experts."""
+
+    def stored(path: str, expert: int = 0) -> Storage:
+        if not (quantisation and path):
+            return Storage()
+        return quantisation.storage_of(owner + path.replace("*", str(expert)), gemm.is_router)
+
+    experts = range(gemm.experts)
+    rows = {(Storage(),) * len(gemm.modules): gemm.experts}
+    is_uniform = True
+    if quantisation:
+        rows = Counter(tuple(stored(module.path, expert) for module in gemm.modules) for expert in experts)
+        is_uniform = len({stored(path, expert) for path in gemm.call for expert in experts}) == 1
+    for row, count in rows.items():
+        for module, storage in zip(gemm.modules, row, strict=True):
+            _check_shards(gemm, module, storage.weights)
+        # Stacking must not put two modules in one block of scales. Experts' call checks its own sizes.
+        rows_a_scale = row[0].weights.block[0] if row[0].weights and gemm.experts == 1 else 1
+        if len(set(row)) == 1 and all(module.n % rows_a_scale == 0 for module in gemm.modules[:-1]):
+            yield _variant(gemm, None, row[0], stored(gemm.feeds), bool(gemm.call) and is_uniform), count
+        else:
+            for module, storage in zip(gemm.modules, row, strict=True):
+                yield _variant(gemm, module, storage, stored(gemm.feeds), False), count
+
+
+def _ranges(blocks: Sequence[int]) -> str:
+    runs = ([block for _, block in run] for _, run in itertools.groupby(enumerate(blocks), lambda own: own[1] - own[0]))
+    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def layers_of(
+    gemm: Gemm, owners: Mapping[int, str], options: dict[str, object], quantisation: Quantisation | None
+) -> list[Layer]:
+    """Returns a layer for each variant of the GEMM. `owners` has each block's number, and its modules' prefix.
+
+    The commonest compressed variant keeps the name, and the others add their weights' type to it.
+    """
+    blocks: dict[tuple[_Variant, int], list[int]] = {}
+    for block, owner in owners.items():
+        counts: Counter[_Variant] = Counter()
+        for variant, experts in _variants(gemm, owner, quantisation):
+            counts[variant] += experts
+        for key in counts.items():
+            blocks.setdefault(key, []).append(block)
+
+    def rank(key: tuple[_Variant, int]) -> tuple[int, bool, bool, int]:
+        """Calls rank first, so that both GEMMs of one get the same suffix."""
+        alone, storage, _, in_call = key[0]
+        return gemm.modules.index(alone) if alone else -1, not in_call, storage == Storage(), -len(blocks[key])
+
+    layers, unique, stems = [], Names(), set()
+    for variant, experts in sorted(blocks, key=rank):
+        alone, (weights, is_sparse), note, in_call = variant
+        where, stem = blocks[variant, experts], alone.name if alone else gemm.name
+        name = unique.take(f"{stem}_{weights.b_dtype if weights else options['dtype']}" if stem in stems else stem)
+        stems.add(stem)
+        if len(where) < len(owners):
+            note = f"In {'blocks' if where[1:] else 'block'} {_ranges(where)}. {note}".strip()
+        n = alone.n if alone else sum(module.n for module in gemm.modules)
+        own = {**options, "bias": False, **alone.options} if alone and alone.options else options
+        if is_sparse:
+            own = {**own, "layout": "rcr"}  # it is compressed from N x K
+        layer = Layer(name, n, gemm.k, len(where), own, experts, weights, note=note, is_sparse=is_sparse)
+        if in_call:
+            layer = replace(layer, top_k=gemm.top_k, runs_in=f"{gemm.runs_in}{name.removeprefix(stem)}")
+        layers.append(layer)
+    return layers
