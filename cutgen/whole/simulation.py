@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from cutgen.dtypes import DTYPES
-from cutgen.export.shipped.probes import ACTIVATIONS
+from cutgen.export.shipped.products import ACTIVATIONS
 
 _LARGEST = {"e4m3": 448.0, "int8": 127.0, "int4": 15.0}
 _LEAST_RANGE = 1e-10

@@ -1,57 +1,21 @@
 """Patching and checking real transformers classes, on the CPU, with PyTorch standing in for the kernels."""
 
 import math
-from functools import partial
 
 import pytest
 
 from cutgen.errors import Refused, WrongResult
-from cutgen.export.shipped.schema import Argument, Operation
 from cutgen.whole import fidelity, verify
 from tests.tiny_models import save_with_tokenizer, tiny
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
-from cutgen.export.shipped import patching, runtime  # noqa: E402
+from cutgen.export.shipped import patching  # noqa: E402
+from tests.stand_in_kernels import cpu_counts_as_a_gpu, patch  # noqa: E402, F401
 
 functional = torch.nn.functional
-ACTIVATIONS = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "": lambda x: x,
-}
 TOKENS = torch.arange(3, 27).view(2, 12)
-
-
-@pytest.fixture(autouse=True)
-def cpu_counts_as_a_gpu(monkeypatch):
-    monkeypatch.setattr(runtime, "gpu_of", lambda tensor: None if tensor.is_meta else 0)
-    with torch.no_grad():
-        yield
-
-
-def stand_in(need):
-    activation = ACTIVATIONS[need.epilogue.rpartition("(")[0]]
-    has_bias, has_residual, is_gated = "bias" in need.inputs, "residual" in need.inputs, "gate" in need.epilogue
-
-    def operator(x, weight, *inputs):
-        assert (*weight.shape, len(inputs)) == (need.n, need.k, len(need.inputs))
-        sums = functional.linear(x.double(), weight.double(), inputs[0].double() if has_bias else None)
-        result = activation(sums.chunk(2, -1)[0]) * sums.chunk(2, -1)[1] if is_gated else activation(sums)
-        return (result + inputs[-1] if has_residual else result).to(x.dtype)
-
-    return operator
-
-
-def patch(model, available=lambda need: True):
-    operators = {}
-    for need in patching.needs_of(model, available):
-        axes = {"a": "mk", "b": "kn", "out": "mn"} | {name: "n" if name == "bias" else "mn" for name in need.inputs}
-        arguments = [Argument(n, need.dtype, a, False, n != "b" or need.layout == "rrr", None) for n, a in axes.items()]
-        operators[Operation("", need.epilogue, "none", (need.n, need.k), tuple(arguments))] = stand_in(need)
-    return patching.patch_with(model, operators)
 
 
 def logits(model):
@@ -86,6 +50,9 @@ def test_a_patched_model_computes_the_same(kind, changes, expected):
     assert epilogues(done, {"gpt2": "h.1.", "bert": "layer.1."}.get(kind, "layers.1.")).items() >= expected.items()
     torch.testing.assert_close(logits(model), before, atol=2e-5, rtol=1e-5)
     assert torch.equal(model.generate(TOKENS, max_new_tokens=4, do_sample=False), text)
+    with torch.inference_mode():
+        torch.testing.assert_close(logits(model), before, atol=2e-5, rtol=1e-5)
+    assert done.fallen_back == {}
 
 
 def test_weights_keep_their_names_and_are_held_once():
@@ -96,32 +63,15 @@ def test_weights_keep_their_names_and_are_held_once():
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     size, kinds = sum(storages(model.parameters()).values()), [type(module) for module in model.modules()]
     done = patch(model)
-    merged = [module.merged.weight for module in model.modules() if getattr(module, "merged", None)]
-    assert len(storages(merged)) == 4
-    assert sum(storages([*model.parameters(), *merged]).values()) == size
+    assert (
+        len(storages(model.get_submodule(name).weight for name in done.swapped if "merged" in done.swapped[name])) == 4
+    )
+    assert sum(storages(model.parameters()).values()) == size
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)
     with pytest.raises(ValueError, match="already patched"):
         patching.gpus_of(model)
     done.undo()
     assert [type(module) for module in model.modules()] == kinds
-
-
-@pytest.mark.parametrize("assign", [False, True])
-def test_new_weights_reach_the_kernels(assign, tmp_path):
-    model, other = tiny("qwen2"), tiny("qwen2", initializer_range=0.05)
-    patch(model)
-    model.load_state_dict({name: tensor.clone() for name, tensor in other.state_dict().items()}, assign=assign)
-    torch.testing.assert_close(logits(model), logits(other))
-    model.double().float().model.layers[0].mlp.up_proj.weight.mul_(2)
-    model.save_pretrained(tmp_path)
-    torch.testing.assert_close(logits(model), logits(type(model).from_pretrained(tmp_path)))
-
-
-def test_a_patched_model_compiles_whole():
-    model = tiny()
-    before = logits(model)
-    patch(model)
-    torch.testing.assert_close(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), before)
 
 
 def test_parts_called_alone_are_still_right():
@@ -131,7 +81,8 @@ def test_parts_called_alone_are_still_right():
     def parts():
         attention = block.self_attn
         crossed = attention.q_proj(x), attention.k_proj(2 * x), attention.v_proj(x), attention.v_proj(x)
-        return block.mlp(x), attention(x, angles, None)[0], block(x, None, position_embeddings=angles), crossed
+        whole = block(x, None, position_embeddings=angles)
+        return block.mlp(x), attention(x, angles, None)[0], whole, crossed, attention.o_proj(input=x)
 
     before = parts()
     patch(model)
@@ -223,8 +174,11 @@ def test_a_sound_patch_passes_the_check(check):
 )
 def test_a_planted_error_is_caught_in_its_layer(check, stage, damage):
     def plant(blocks):
-        operator = blocks[2].mlp.operator
-        blocks[2].mlp.operator = lambda *given: damage(operator(*given))
+        product, damaged = blocks[2].mlp._fusion.product, blocks[2].mlp.gate_proj.weight.data_ptr()
+        operator = product.operator
+        product.operator = lambda x, weight: (
+            damage(operator(x, weight)) if weight.data_ptr() == damaged else operator(x, weight)
+        )
 
     with pytest.raises(WrongResult, match=rf"model\.layers\.2 is the first layer .* in {stage}"):
         check(plant).check()

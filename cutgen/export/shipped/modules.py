@@ -1,128 +1,292 @@
-"""What patched modules do. Each is mixed into a module's own class, so its parameters keep their names and hooks."""
+"""A patched module runs its fusion while that computes the stock result, and its stock forward otherwise."""
 
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
 from typing import Any
 
 import torch
 
+from . import probes
+from .assumptions import Assumption, has_global_hooks, is_intercepted
+from .products import Product, merge, with_own_storage
 
-def weight_of(linear: Any) -> Any:
-    """As N x K. GPT-2's Conv1D stores the transpose."""
-    return linear.weight if isinstance(linear, torch.nn.Linear) else linear.weight.T
+Forward = Callable[..., Any]
 
-
-def project(operator: Any, linear: Any, x: Any, *residual: Any) -> Any:
-    bias = () if linear.bias is None else (linear.bias,)
-    return operator(x, weight_of(linear), *bias, *residual)
+_APART = "a merged weight or bias was replaced. Call undo() and patch again to merge the new one."
 
 
-class Merged:
-    """Several layers' weights in one tensor. Their own parameters become views of it, so nothing is held twice."""
+def patched_class(stock: type[torch.nn.Module]) -> type[torch.nn.Module]:
+    """Returns a subclass whose instances run their `_fusion`, and are stock modules if they have none.
 
-    def __init__(self, linears: Sequence[Any]) -> None:
-        self.linears, self.widths = linears, [linear.out_features for linear in linears]
-        self.weight: Any = None
-        self.bias: Any = None
-        self.latest: tuple[Any, Any] | None = (
-            None  # the input of a merged product and its parts, until the last is read
-        )
+    It keeps the stock class's name, by which other libraries find blocks.
+    """
 
-    def join(self) -> None:
-        """Called again whenever the layers may have been given other tensors, as by `to` or `load_state_dict`."""
-        for name in ("weight", "bias"):
-            parts, whole = [getattr(linear, name) for linear in self.linears], getattr(self, name)
-            if parts[0] is None or len({(part.device, part.dtype) for part in parts}) > 1:
-                continue
-            if whole is not None and [p.data_ptr() for p in parts] == [v.data_ptr() for v in whole.split(self.widths)]:
-                continue
-            with torch.inference_mode(False), torch.no_grad():
-                whole = torch.nn.Parameter(torch.cat(parts), requires_grad=False)
-                for part, view in zip(parts, whole.data.split(self.widths), strict=True):
-                    part.data = view
-            setattr(self, name, whole)
-            if whole.is_cuda:
-                torch.cuda.synchronize(whole.device)  # kernels may read a weight before their predecessor ends
+    # A wrapper such as accelerate's may keep this function after an undo, or bind it to a copy, so it uses no super().
+    @wraps(stock.forward)
+    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+        fusion = getattr(self, "_fusion", None)
+        if fusion is None:
+            return stock.forward(self, *args, **kwargs)
+        return fusion.forward(self, stock.forward, args, kwargs)
 
-    def project(self, operator: Any, x: Any) -> Any:
-        return operator(x, self.weight) if self.bias is None else operator(x, self.weight, self.bias)
-
-
-class Linear(torch.nn.Module):
-    def forward(self, x: Any) -> Any:
-        return project(self.operator, self, x)
-
-
-class Part(torch.nn.Module):
-    """A layer whose weight is merged with others'."""
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        super()._apply(*args, **kwargs)
-        self.merged.join()
+    def _apply(self: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.nn.Module:
+        fusion = self._fusion
+        before = fusion and fusion.addresses(self)
+        stock._apply(self, *args, **kwargs)
+        if fusion and set(before).isdisjoint(fusion.addresses(self)):  # nobody else holds what `to` has just made
+            fusion.merge(self)
         return self
 
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self.merged.join()
+    def _save_to_state_dict(
+        self: torch.nn.Module, destination: dict[str, torch.Tensor], prefix: str, *rest: bool
+    ) -> None:
+        stock._save_to_state_dict(self, destination, prefix, *rest)
+        for name in (prefix + "weight", prefix + "bias"):
+            if self._fusion and self._fusion.is_part and name in destination:
+                destination[name] = with_own_storage(destination[name])
+
+    def __reduce_ex__(self: torch.nn.Module, protocol: int) -> object:
+        """Copies and pickles are stock modules."""
+        if type(self) is not patched:
+            return stock.__reduce_ex__(self, protocol)
+        return object.__new__, (stock,), {name: own for name, own in self.__getstate__().items() if name != "_fusion"}
+
+    methods = {method.__name__: method for method in (_apply, _save_to_state_dict, __reduce_ex__)}
+    members = {"__module__": stock.__module__, "_stock_class": stock, "_fusion": None, "forward": forward}
+    patched = type(stock.__name__, (stock,), methods | members)
+    return patched
+
+
+class Fusion:
+    """Stands in for a module's forward. It holds no module and no tensor, and looks them up at each call.
+
+    `linears` names the children that `product` multiplies by; with none, that is the module itself.
+    """
+
+    is_part = False  # whether the module's parameters are views of merged ones
+
+    def __init__(
+        self,
+        product: Product | None = None,
+        linears: Sequence[str] = (),
+        skipped: Sequence[str] = (),
+        settings: Mapping[str, object] | None = None,
+    ) -> None:
+        self.product, self.linears, self.role = product, tuple(linears), type(self).__name__
+        self._assumes = [*linears, *skipped], settings or {}
+        self.latest_reason: str | None = None  # why the latest call did not run the kernel
+
+    def __deepcopy__(self, memo: object) -> None:
+        """A parametrized module is copied with its class and attributes, and the copy must be a stock module too."""
+
+    def attach(self, module: torch.nn.Module) -> None:
+        """Notes the module as it is, once its children are patched too."""
+        self.assumed = Assumption(module, *self._assumes)
+        self.merge(module)
+
+    def layers(self, module: torch.nn.Module) -> list[torch.nn.Module]:
+        return [module._modules[name] for name in self.linears] if self.linears else [module]
+
+    def _mergeable(self, module: torch.nn.Module) -> list[torch.Tensor]:
+        layers = [module._modules.get(name) for name in self.linears]
+        if not self.product or len(layers) < 2 or not all(getattr(layer, "_fusion", None) for layer in layers):
+            return []
+        return [] if isinstance(parameters := self.product.parameters(layers), str) else parameters
+
+    def addresses(self, module: torch.nn.Module) -> list[int]:
+        return [parameter.data_ptr() for parameter in self._mergeable(module)]
+
+    def merge(self, module: torch.nn.Module) -> None:
+        parameters = self._mergeable(module)
+        if parameters and not (parameters[0].is_cuda and torch.cuda.is_current_stream_capturing()):
+            merge(self.layers(module))
+
+    def why_not(self, module: torch.nn.Module) -> str | None:
+        """Returns what has changed in the modules that this fusion stands in for, if anything has."""
+        if self.assumed.children and has_global_hooks():
+            return "there are hooks on all modules."
+        return self.assumed.why_not(module)
+
+    def _parameters(self, layers: Sequence[torch.nn.Module]) -> list[torch.Tensor] | str:
+        if self.product is None:
+            return []
+        parameters = self.product.parameters(layers)
+        if isinstance(parameters, str) or torch.compiler.is_compiling() or self.product.are_merged(parameters):
+            return parameters
+        return _APART
+
+    def why_fallen_back(self, module: torch.nn.Module) -> str | None:
+        state = self.why_not(module) or self._parameters(self.layers(module))
+        return state if isinstance(state, str) else None
+
+    def multiply(
+        self, layers: Sequence[torch.nn.Module], x: torch.Tensor, residual: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
+        """Returns the kernel's result, or None if it does not suit these tensors."""
+        assert self.product is not None
+        parameters = self._parameters(layers)
+        if isinstance(parameters, str):
+            self.latest_reason = parameters
+            return None
+        self.latest_reason = reason = self.product.why_not_now(x, residual)
+        return self.product.run(x, residual, parameters) if reason is None else None
+
+    def forward(self, module: torch.nn.Module, stock: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = None
+        if len(args) + len(kwargs) == 1:
+            result = self.fused(module, args[0] if args else next(iter(kwargs.values())))
+        return stock(module, *args, **kwargs) if result is None else result
+
+    def fused(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+        """Returns the result for a module's one input, or None to have the stock forward compute it."""
+        return None
+
+
+class Linear(Fusion):
+    def fused(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+        return self.multiply([module], x) if self.why_not(module) is None else None
+
+
+class Part(Fusion):
+    """A gate or up layer, which its MLP multiplies by."""
+
+    is_part = True
+
+
+class Mlp(Fusion):
+    """Runs one kernel up to the activation."""
+
+    def __init__(self, product: Product, pattern: probes.Mlp) -> None:
+        super().__init__(product, pattern.inward, pattern.skipped, pattern.settings)
+        self.outward = pattern.outward
+
+    def fused(
+        self, module: torch.nn.Module, x: torch.Tensor, residual: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
+        """A block gives `residual` once it has seen that the last layer can add it."""
+        hidden = self.multiply(self.layers(module), x) if self.why_not(module) is None else None
+        if hidden is None or self.outward is None:
+            return hidden
+        last = module._modules[self.outward]
+        if residual is None:
+            return last(hidden)
+        total = last._fusion.multiply([last], hidden, residual)
+        return residual + last(hidden) if total is None else total
+
+
+class _Call(threading.local):
+    """What a module hands to its children for the length of one call, in one thread."""
+
+    def __init__(self) -> None:
+        self.layers: list[torch.nn.Module] | None = None
+        self.projected: tuple[torch.Tensor, int | None, list[torch.Tensor | None]] | None = None
+        self.residual: torch.Tensor | None = None
+
+
+class Attention(Fusion):
+    """Runs the stock forward, during which the first of the query, key and value layers computes all three."""
+
+    def __init__(self, product: Product, linears: Sequence[str], keeps_input: bool) -> None:
+        super().__init__(product, linears)
+        self.keeps_input, self.call = keeps_input, _Call()
+
+    def forward(self, module: torch.nn.Module, stock: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.why_not(module) is not None:
+            return stock(module, *args, **kwargs)
+        self.call.layers = self.layers(module)
+        try:
+            return stock(module, *args, **kwargs)
+        finally:
+            self.call.layers = self.call.projected = None
+
+    def project(self, index: int, x: torch.Tensor) -> torch.Tensor | None:
+        call = self.call
+        if call.layers is None:
+            return None
+        is_counted = type(x) is torch.Tensor and not torch.compiler.is_compiling() and not x.is_inference()
+        version = x._version if is_counted else None
+        if call.projected is None:
+            if not is_counted and not self.keeps_input:
+                self.latest_reason = (
+                    "the attention may write to its input, which only an eager call outside inference mode shows."
+                )
+                return None
+            if (merged := self.multiply(call.layers, x)) is None:
+                return None
+            assert self.product is not None
+            # Autograd forbids writing to a part that `split` made. This split needs only that `merged` is not written.
+            call.projected = x, version, list(merged.unsafe_split_with_sizes(self.product.widths, -1))
+        source, source_version, parts = call.projected
+        if source is not x or source_version != version:
+            return None
+        part, parts[index] = parts[index], None  # a second call must not share the first one's result
+        return part
 
 
 class Projection(Part):
-    """The query, key or value. The query's call computes all three, and the others collect theirs."""
+    """A query, key or value layer."""
 
-    def forward(self, x: Any) -> Any:
-        merged = self.merged
-        if self.index == 0:
-            parts = merged.project(self.operator, x).split(merged.widths, -1)
-            merged.latest = x, parts
-            return parts[0]
-        latest = merged.latest
-        if latest is None or latest[0] is not x:  # cross-attention, or another thread's call came between
-            return super().forward(x)
-        if self.index == len(merged.widths) - 1:
-            merged.latest = None
-        return latest[1][self.index]
+    def __init__(self, attention: Attention, index: int) -> None:
+        super().__init__()
+        self.attention, self.index, self.role = attention, index, attention.linears[index]
+
+    def fused(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+        return self.attention.project(self.index, x)
 
 
-class Mlp(torch.nn.Module):
-    """One kernel up to the activation. A patched block gives `closing`: the last layer's operator, and a residual."""
+class Closing(Fusion):
+    """The last layer of an attention or an MLP, whose kernel adds the residual that a block offers."""
 
-    def forward(self, *args: Any, closing: tuple[Any, Any] | None = None, **kwargs: Any) -> Any:
-        (x,), pattern = (*args, *kwargs.values()), self.pattern
-        if self.merged is None:
-            hidden = project(self.operator, getattr(self, pattern.inward[0]), x)
-        else:
-            hidden = self.merged.project(self.operator, x)
-        if pattern.outward is None:
-            return hidden
-        last = getattr(self, pattern.outward)
-        return last(hidden) if closing is None else project(closing[0], last, hidden, closing[1])
+    def __init__(self, product: Product) -> None:
+        super().__init__(product)
+        self.call = _Call()
 
-
-class Deferred(torch.nn.Module):
-    """An attention's last layer, which the attention applies itself once it has the residual."""
-
-    def forward(self, x: Any) -> Any:
-        return x
+    def fused(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+        if self.call.residual is None:
+            return None
+        total = self.multiply([module], x, self.call.residual)
+        if total is not None:
+            self.call.residual = None
+        return total
 
 
-class Attention(torch.nn.Module):
-    def forward(self, *args: Any, residual: Any = None, **kwargs: Any) -> Any:
-        attended, *rest = super().forward(*args, **kwargs)
-        if residual is None:
-            return torch.nn.functional.linear(attended, self.o_proj.weight, self.o_proj.bias), *rest
-        return project(self.closing_operator, self.o_proj, attended, residual), *rest
-
-
-class Block(torch.nn.Module):
+class Block(Fusion):
     """A pre-norm block whose residual adds happen in the kernels before them."""
 
-    def forward(self, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
-        given = {**self.pattern.defaults, **dict(zip(self.pattern.parameters, args, strict=False)), **kwargs}
-        normed = self.input_layernorm(hidden_states)
-        if isinstance(self.self_attn, Attention):
-            hidden_states = self.self_attn(hidden_states=normed, residual=hidden_states, **given)[0]
-        else:
-            hidden_states = hidden_states + self.self_attn(hidden_states=normed, **given)[0]
-        normed = self.post_attention_layernorm(hidden_states)
-        if self.mlp_operator is None:
-            return hidden_states + self.mlp(normed)
-        return self.mlp(normed, closing=(self.mlp_operator, hidden_states))
+    def __init__(self, pattern: probes.Block, closing: Sequence[str]) -> None:
+        """`closing` has the paths of the layers that add a residual."""
+        super().__init__(None, (), [*pattern.skipped, "self_attn", "mlp", *closing], pattern.settings)
+        self.parameters, self.defaults = pattern.parameters, pattern.defaults
+        self.closes_attention, self.closes_mlp = closing[0].startswith("self_attn."), closing[-1].startswith("mlp.")
+
+    def why_not(self, module: torch.nn.Module) -> str | None:
+        reason = super().why_not(module)
+        if reason is None and self.closes_attention:
+            # A hook inside the attention could call o_proj, and take the residual that is on offer.
+            for name, child in module._modules["self_attn"]._modules.items():
+                if child is not None and is_intercepted(child):
+                    return f"self_attn.{name} has hooks, or its own forward."
+        return reason
+
+    def forward(self, module: torch.nn.Module, stock: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self.why_not(module) is not None:
+            return stock(module, *args, **kwargs)
+        given = {**self.defaults, **{self.parameters[i]: value for i, value in enumerate(args)}, **kwargs}
+        children, stream = module._modules, given["hidden_states"]
+        given["hidden_states"] = children["input_layernorm"](stream)
+        stream = self._attend(children["self_attn"], stream, given)
+        normed, mlp = children["post_attention_layernorm"](stream), children["mlp"]
+        total = mlp._fusion.fused(mlp, normed, stream) if self.closes_mlp else None
+        return stream + mlp(normed) if total is None else total
+
+    def _attend(self, attention: torch.nn.Module, residual: torch.Tensor, given: dict[str, Any]) -> torch.Tensor:
+        if not self.closes_attention:
+            return residual + attention(**given)[0]
+        call = attention._modules["o_proj"]._fusion.call
+        call.residual = residual
+        try:
+            attended = attention(**given)[0]
+            return attended if call.residual is None else residual + attended
+        finally:
+            call.residual = None

@@ -1,13 +1,16 @@
 """Swaps a model's linear layers and MLPs for a library's kernels, wherever one computes exactly the same thing."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from . import modules, probes, runtime
+from .assumptions import is_intercepted
+from .products import Operator, Product, with_own_storage
 from .schema import Operation
 from .summary import ONLY_PLAIN, summarise
 
@@ -28,7 +31,7 @@ class Need(NamedTuple):
     inputs: tuple[str, ...]
 
     def __str__(self) -> str:
-        bias = " with bias" * ("bias" in self.inputs and "bias" not in self.epilogue)
+        bias = " with bias" if "bias" in self.inputs and "bias" not in self.epilogue else ""
         return f"{self.n}x{self.k} {self.dtype}, {self.epilogue}{bias}"
 
     def is_met_by(self, operation: Operation) -> bool:
@@ -45,190 +48,213 @@ class Need(NamedTuple):
         )
 
 
-@cache
-def _mixed(mixin: type, base: type) -> type:
-    return type(f"Fused{base.__name__}", (mixin, base), {"__module__": base.__module__, "is_patched": True})
+class _Change(NamedTuple):
+    """`layers` names those whose kernels run only while the fusion holds."""
+
+    module: torch.nn.Module
+    fusion: modules.Fusion
+    layers: list[str]
 
 
 class Patch:
-    """`swapped` and `left_alone` map layers' names to the kernel that now runs them, or to why none does.
+    """`swapped` and `left_alone` map layers' names to the kernel that they were given, or to why they have none.
 
     `unused` names the library's operations that no patch can use.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         self.swapped: dict[str, str] = {}
         self.left_alone: dict[str, str] = {}
         self.unused: list[str] = []
-        self._changes: list[tuple[Any, type, type, dict[str, Any]]] = []
+        self._model = model
+        self._changes: list[_Change] = []
 
-    def add(self, module: Any, mixin: type, **attributes: Any) -> None:
-        self._changes.append((module, type(module), mixin, attributes))
+    @property
+    def fallen_back(self) -> dict[str, str]:
+        """Maps each swapped layer that no longer runs its kernel, or did not at its latest call, to the reason."""
+        present, reasons = set(self._model.modules()), {}
+        for _, fusion, layers in self._changes:
+            if fusion.latest_reason:
+                reasons |= dict.fromkeys(layers, fusion.latest_reason)
+        for module, fusion, layers in self._changes:
+            if reason := fusion.why_fallen_back(module) if module in present else "it is no longer in the model.":
+                reasons |= dict.fromkeys(layers, reason)
+        return {name: reasons[name] for name in self.swapped if name in reasons}
 
-    def apply(self) -> None:
-        for module, original, mixin, attributes in self._changes:
-            if merged := attributes.get("merged"):
-                merged.join()
-            vars(module).update(attributes)
-            module.__class__ = _mixed(mixin, original)
+    def _apply(self) -> None:
+        patched_class = cache(modules.patched_class)
+        for module, fusion, _ in self._changes:
+            module.__class__, module._fusion = patched_class(type(module)), fusion
+        for module, fusion, _ in self._changes:
+            fusion.attach(module)
 
     def undo(self) -> None:
-        """Gives the modules their own forwards back. Merged weights stay side by side, which changes no result."""
+        """Gives the modules their own forwards back. No weight moves, so a captured graph stays valid."""
         while self._changes:
-            module, original, _, attributes = self._changes.pop()
-            module.__class__ = original
-            for name in attributes:
-                del vars(module)[name]
+            module, fusion, _ = self._changes.pop()
+            del module._fusion
+            # A class that was since derived from the patched one, as by parametrize, is stock without its fusion.
+            module.__class__ = vars(type(module)).get("_stock_class", type(module))
+            for parameter in module.parameters() if fusion.is_part else ():
+                parameter.data = with_own_storage(parameter.data)
 
     def __str__(self) -> str:
-        unused = f"\nNot used: {', '.join(self.unused)}. {ONLY_PLAIN}" * bool(self.unused)
-        return summarise(self.swapped, self.left_alone) + unused
+        summary = summarise(self.swapped, self.left_alone, self.fallen_back)
+        return f"{summary}\nNot used: {', '.join(self.unused)}. {ONLY_PLAIN}" if self.unused else summary
 
 
-def _is_intercepted(module: Any) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))
-
-
-def _is_linear(module: Any) -> bool:
+def _is_linear(module: torch.nn.Module) -> bool:
     kind = type(module)
     return kind is torch.nn.Linear or (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."))
 
 
-def _why_not(module: Any) -> str | None:
+def _why_not(module: torch.nn.Module) -> str | None:
     if not _is_linear(module) or type(module.weight) is not torch.nn.Parameter:
         return f"it is not a plain Linear, but {type(module).__name__}."
     if runtime.gpu_of(module.weight) is None:
         return f"it is on {module.weight.device}, not a GPU."
-    if _is_intercepted(module):
+    if is_intercepted(module):
         return "it has hooks, which a fused kernel would skip."
     if not module.weight.is_contiguous() or (module.bias is not None and module.bias.dtype != module.weight.dtype):
         return "its weight is not contiguous, or its bias has another type."
     return None
 
 
-def _holds_matrices(module: Any) -> bool:
+def _holds_matrices(module: torch.nn.Module) -> bool:
     matrices = any(parameter.dim() > 1 for parameter in module.parameters(recurse=False))
     return "Linear" in type(module).__name__ or (matrices and not isinstance(module, torch.nn.Embedding))
+
+
+def _size(linear: torch.nn.Module) -> tuple[int, int]:
+    """Returns a layer's N and K. GPT-2's Conv1D stores the transpose."""
+    rows, cols = linear.weight.shape
+    return (rows, cols) if isinstance(linear, torch.nn.Linear) else (cols, rows)
 
 
 class _Survey:
     """Decides every change, from the widest fusions down. `find` gives the operator that meets a need, or None."""
 
-    def __init__(self, model: Any, find: Callable[[Need], Any]) -> None:
-        self.patch, self._find = Patch(), find
+    def __init__(self, model: torch.nn.Module, find: Callable[[Need], Operator | None]) -> None:
+        self.patch, self._find = Patch(model), find
         self._names = {module: name for name, module in model.named_modules()}
+        self._owners = Counter(parameter for module in self._names for parameter in module.parameters(recurse=False))
         reasons = {module: _why_not(module) for module in self._names if _holds_matrices(module)}
         self._free = {module for module, reason in reasons.items() if not reason}
-        self._mlps: dict[Any, probes.Mlp] = {}
-        self._unmet: dict[Any, Need] = {}
+        self._changes: dict[torch.nn.Module, _Change] = {}
+        self._unmet: dict[torch.nn.Module, Need] = {}
         for module in reversed(self._names):  # children first
-            if not _is_linear(module) and "forward" not in vars(module):
-                self._mlp(module)
-                self._projections(module)
-                self._block(module)
+            for recognise in (self._mlp, self._projections, self._block):
+                if not _is_linear(module) and "forward" not in vars(module) and module not in self._changes:
+                    recognise(module)
         for module, reason in reasons.items():
-            if module in self._free and (operator := self._take([module])):
-                self.patch.add(module, modules.Linear, operator=operator)
+            if module in self._free and (product := self._take([module])):
+                self._add(module, modules.Linear(product), [module])
             if reason or module in self._free:
                 self.patch.left_alone[self._names[module]] = reason or f"there is no kernel for {self._unmet[module]}."
         swapped = self.patch.swapped
         self.patch.swapped = {name: swapped[name] for name in self._names.values() if name in swapped}
+        self.patch._changes = list(self._changes.values())
 
-    def _take(self, linears: Sequence[Any], form: str = "{}", adds_residual: bool = False) -> Any:
-        """The operator for these layers' merged product, if there is one. They are then spoken for."""
+    def _add(self, module: torch.nn.Module, fusion: modules.Fusion, layers: Sequence[torch.nn.Module] = ()) -> None:
+        self._changes[module] = _Change(module, fusion, [self._names[layer] for layer in layers])
+
+    def _take(
+        self, linears: Sequence[torch.nn.Module], activation: str = "", is_gated: bool = False, residual: bool = False
+    ) -> Product | None:
+        """Returns these layers' merged product, if there is a kernel for it. They are then spoken for."""
         if not self._free.issuperset(linears):
             return None
-        weights, has_bias = [modules.weight_of(linear) for linear in linears], linears[0].bias is not None
-        kinds = {(w.shape[1], w.dtype, w.device, one.bias is None) for w, one in zip(weights, linears, strict=True)}
+        kinds = {(_size(one)[1], one.weight.dtype, one.weight.device, one.bias is None) for one in linears}
         are_linear = all(isinstance(linear, torch.nn.Linear) for linear in linears)
-        if len(kinds) > 1 or (len(linears) > 1 and not are_linear):
+        are_tied = any(self._owners[parameter] > 1 for linear in linears for parameter in linear.parameters())
+        if len(kinds) > 1 or (len(linears) > 1 and (are_tied or not are_linear)):
             return None
-        inputs = ("bias",) * has_bias + ("residual",) * adds_residual
-        need = Need(
-            sum(weight.shape[0] for weight in weights),
-            weights[0].shape[1],
-            str(weights[0].dtype).removeprefix("torch."),
-            "rcr" if are_linear else "rrr",
-            form.format(" + ".join(["acc", *inputs])),
-            inputs,
-        )
-        operator = self._find(need)
+        inputs = tuple(name for name, has in (("bias", linears[0].bias is not None), ("residual", residual)) if has)
+        epilogue = " + ".join(["acc", *inputs])
+        if activation:
+            epilogue = f"{activation}(gate) * up" if is_gated else f"{activation}({epilogue})"
+        n, k = sum(_size(linear)[0] for linear in linears), _size(linears[0])[1]
+        dtype = str(linears[0].weight.dtype).removeprefix("torch.")
+        need = Need(n, k, dtype, "rcr" if are_linear else "rrr", epilogue, inputs)
+        self._unmet |= dict.fromkeys(linears, need)
+        if not (operator := self._find(need)):
+            return None
+        self._free.difference_update(linears)
         for linear in linears:
-            if operator:
-                self.patch.swapped[self._names[linear]] = f"{need}{', merged' * (len(linears) > 1)}"
-                self._free.remove(linear)
-            self._unmet[linear] = need
-        return operator
+            self.patch.swapped[self._names[linear]] = f"{need}, merged" if len(linears) > 1 else str(need)
+        return Product(operator, linears, activation, is_gated).shared()
 
-    def _mlp(self, module: Any) -> None:
+    def _mlp(self, module: torch.nn.Module) -> None:
         children = dict(module.named_children())
-        linears = [name for name, child in children.items() if _is_linear(child)]
-        if any(map(_is_intercepted, children.values())) or not (mlp := probes.read_mlp(module, linears)):
+        if not (mlp := probes.read_mlp(module, [name for name, child in children.items() if _is_linear(child)])):
             return
         inward = [children[name] for name in mlp.inward]
-        if len({modules.weight_of(linear).shape for linear in inward}) > 1:
-            return
-        if operator := self._take(
-            inward, f"{mlp.activation}(gate) * up" if mlp.is_gated else f"{mlp.activation}({{}})"
-        ):
-            merged = modules.Merged(inward) if len(inward) > 1 else None
-            self._mlps[module] = mlp
-            self.patch.add(module, modules.Mlp, operator=operator, pattern=mlp, merged=merged)
-            for linear in inward if merged else ():
-                self.patch.add(linear, modules.Part, merged=merged)
+        if len(set(map(_size, inward))) == 1 and (product := self._take(inward, mlp.activation, mlp.is_gated)):
+            self._add(module, modules.Mlp(product, mlp), inward)
+            for linear in inward:
+                self._add(linear, modules.Part())
 
-    def _projections(self, module: Any) -> None:
+    def _projections(self, module: torch.nn.Module) -> None:
         children = dict(module.named_children())
         for names in _PROJECTIONS:
             linears = [children.get(name) for name in names]
-            if operator := self._take(linears):
-                merged = modules.Merged(linears)
+            if product := self._take(linears):
+                attention = modules.Attention(product, names, probes.keeps_input(module, names))
+                self._add(module, attention, linears)
                 for index, linear in enumerate(linears):
-                    self.patch.add(linear, modules.Projection, operator=operator, merged=merged, index=index)
+                    self._add(linear, modules.Projection(attention, index))
+                return
 
-    def _block(self, block: Any) -> None:
+    def _close(self, block: torch.nn.Module, path: str) -> dict[str, torch.nn.Module]:
+        """Gives a block's layer a kernel that adds the residual, and returns the layer by its path if there is one."""
+        linear = block.get_submodule(path)
+        if not (product := self._take([linear], residual=True)):
+            return {}
+        self._add(linear, modules.Closing(product), [linear])
+        return {path: linear}
+
+    def _block(self, block: torch.nn.Module) -> None:
         if not (pattern := probes.read_block(block)):
             return
-        attention, kind, closing = block.self_attn, type(block.self_attn), None
-        if _ENDS_WITH_O_PROJ.fullmatch(f"{kind.__module__}.{kind.__name__}") and "forward" not in vars(attention):
-            closing = self._take([attention.o_proj], adds_residual=True)
+        kind, mlp, closing = type(block.self_attn), self._changes.get(block.mlp), {}
+        if _ENDS_WITH_O_PROJ.fullmatch(f"{kind.__module__}.{kind.__name__}"):
+            closing |= self._close(block, "self_attn.o_proj")
+        if mlp and isinstance(mlp.fusion, modules.Mlp) and mlp.fusion.outward:
+            last = self._close(block, f"mlp.{mlp.fusion.outward}")
+            mlp.layers.extend(self._names[linear] for linear in last.values())
+            closing |= last
         if closing:
-            self.patch.add(attention, modules.Attention, closing_operator=closing)
-            self.patch.add(attention.o_proj, modules.Deferred)
-        mlp = self._mlps.get(block.mlp)
-        last = mlp and mlp.outward and self._take([getattr(block.mlp, mlp.outward)], adds_residual=True)
-        if closing or last:
-            self.patch.add(block, modules.Block, pattern=pattern, mlp_operator=last or None)
+            self._add(block, modules.Block(pattern, list(closing)), list(closing.values()))
 
 
-def needs_of(model: Any, can_be_met: Callable[[Need], bool]) -> list[Need]:
-    """The kernels that would fuse the most. The model is not changed."""
+def needs_of(model: torch.nn.Module, can_be_met: Callable[[Need], bool]) -> list[Need]:
+    """Returns the kernels that would fuse the most. The model is not changed."""
     needs: dict[Need, bool] = {}
-    _Survey(model, lambda need: needs.setdefault(need, need in needs or can_be_met(need)) or None)
+    _Survey(model, lambda need: torch.empty if needs.setdefault(need, need in needs or can_be_met(need)) else None)
     return [need for need, is_met in needs.items() if is_met]
 
 
-def patch_by(model: Any, find: Callable[[Need], Any]) -> Patch:
-    found = _Survey(model, find).patch
-    found.apply()
-    return found
+def patch_by(model: torch.nn.Module, find: Callable[[Need], Operator | None]) -> Patch:
+    patch = _Survey(model, find).patch
+    patch._apply()
+    return patch
 
 
-def patch_with(model: Any, operators: Mapping[Operation, Any]) -> Patch:
-    def find(need: Need) -> Any:
+def patch_with(model: torch.nn.Module, operators: Mapping[Operation, Operator]) -> Patch:
+    def find(need: Need) -> Operator | None:
         fitting = [operation for operation in operators if need.is_met_by(operation)]
         return operators[min(fitting, key=lambda operation: not operation.size)] if fitting else None
 
-    found = patch_by(model, find)
-    found.unused = [operation.name for operation in operators if not operation.arguments]
-    return found
+    patch = patch_by(model, find)
+    patch.unused = [operation.name for operation in operators if not operation.arguments]
+    return patch
 
 
-def gpus_of(model: Any) -> list[int]:
-    """Raises if the model cannot be patched."""
+def gpus_of(model: torch.nn.Module) -> list[int]:
+    """Returns the GPUs that hold the model, or raises if it cannot be patched."""
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"a model is a torch.nn.Module, and this is a {type(model).__name__}.")
-    if any(getattr(module, "is_patched", False) for module in model.modules()):
+    if any(vars(module).get("_fusion") for module in model.modules()):
         raise ValueError("the model is already patched. Call undo() on that patch first.")
     devices = {device for parameter in model.parameters() if (device := runtime.gpu_of(parameter)) is not None}
     if not devices:
@@ -236,7 +262,7 @@ def gpus_of(model: Any) -> list[int]:
     return sorted(devices)
 
 
-def patch(model: Any, library: runtime.Library) -> Patch:
+def patch(model: torch.nn.Module, library: runtime.Library) -> Patch:
     """Raises, with the model unchanged, if the kernels cannot run on a GPU that holds it."""
     for device in gpus_of(model):
         library.load_on(device)

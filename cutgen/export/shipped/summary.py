@@ -7,11 +7,15 @@ from collections.abc import Mapping
 ONLY_PLAIN = "A patch swaps only unquantised GEMMs with one output; call other kernels yourself."
 
 
-def summarise(swapped: Mapping[str, str], left_alone: Mapping[str, str]) -> str:
-    """Layers that differ only in their block's number share a line."""
-    lines = []
-    for title, layers in (("Swapped", swapped), ("Left alone", left_alone)):
-        lines.append(f"{title}: {len(layers)} layer{'s' * (len(layers) != 1)}")
+def summarise(
+    swapped: Mapping[str, str], left_alone: Mapping[str, str], fallen_back: Mapping[str, str] | None = None
+) -> str:
+    """Lists the layers under each heading. Those that differ only in their block's number share a line."""
+    lines, sections = [], {"Swapped": swapped, "Left alone": left_alone}
+    if fallen_back:
+        sections["Fallen back to the stock forward"] = fallen_back
+    for title, layers in sections.items():
+        lines.append(f"{title}: {len(layers)} {'layer' if len(layers) == 1 else 'layers'}")
         alike: Counter[tuple[str, str]] = Counter()
         examples = {}
         for name, text in layers.items():

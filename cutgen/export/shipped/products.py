@@ -1,0 +1,220 @@
+"""Runs one kernel on the weights that some linear layers hold now, eagerly, under autograd and in a compiled graph."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import WeakValueDictionary
+
+import torch
+from torch.nn import functional
+
+Operator = Callable[..., torch.Tensor]
+Tensors = Sequence[torch.Tensor]
+
+ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+def activate(accumulators: torch.Tensor, activation: str, is_gated: bool) -> torch.Tensor:
+    if not is_gated:
+        return ACTIVATIONS[activation](accumulators)
+    gate, up = accumulators.chunk(2, -1)
+    return ACTIVATIONS[activation](gate) * up
+
+
+def are_adjacent(parts: Tensors) -> bool:
+    """Returns whether some contiguous tensors follow one another in one storage."""
+    address, offset = parts[0].data_ptr(), parts[0].storage_offset()
+    for part in parts:
+        if part.data_ptr() != address or part.storage_offset() != offset:
+            return False
+        address, offset = address + part.nbytes, offset + part.numel()
+    return True
+
+
+def merge(linears: Sequence[torch.nn.Module]) -> None:
+    """Moves the layers' weights into one tensor, and their biases into another. The parameters become views."""
+    for name in ("weight", "bias"):
+        parts = [getattr(linear, name) for linear in linears]
+        if parts[0] is None or are_adjacent(parts):
+            continue
+        with torch.inference_mode(False), torch.no_grad():
+            for part, view in zip(parts, torch.cat(parts).split([len(part) for part in parts]), strict=True):
+                part.data = view
+        if parts[0].is_cuda:
+            torch.cuda.synchronize(parts[0].device)  # with constant_b, a kernel reads B before its predecessor ends
+
+
+def with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor over the same memory whose storage holds nothing else, which safetensors requires."""
+    is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_meta
+    if not is_plain or tensor.untyped_storage().nbytes() <= tensor.nbytes:
+        return tensor
+    return torch.from_dlpack(torch.to_dlpack(tensor))
+
+
+class Product:
+    """A kernel, and the layers that it suits. `shapes` are their weights', as stored; a Conv1D's is transposed."""
+
+    def __init__(self, operator: Operator, linears: Sequence[torch.nn.Module], activation: str, is_gated: bool) -> None:
+        first = linears[0]
+        self.operator, self.activation, self.is_gated = operator, activation, is_gated
+        self.is_transposed, self.has_bias = not isinstance(first, torch.nn.Linear), first.bias is not None
+        self.shapes = tuple(tuple(linear.weight.shape) for linear in linears)
+        self.widths = tuple(shape[self.is_transposed] for shape in self.shapes)
+        self.dtype, self.device_type, self.devices = first.weight.dtype, first.weight.device.type, _alike(first.weight)
+        self.key = repr(vars(self))
+
+    def shared(self) -> "Product":
+        """Returns the one instance that equals this, so that blocks which are alike can share a compiled graph."""
+        return _products.setdefault(self.key, self)
+
+    def _suits(self, tensor: torch.Tensor | None, shape: tuple[int, ...]) -> bool:
+        if tensor is None or type(tensor) is not torch.nn.Parameter:
+            return False
+        is_alike = tensor.dtype == self.dtype and tensor.shape == shape and tensor.device in self.devices
+        return is_alike and bool(tensor.is_contiguous())
+
+    def parameters(self, linears: Sequence[torch.nn.Module]) -> list[torch.Tensor] | str:
+        """Returns the layers' weights and then their biases, or the reason that the kernel cannot read them."""
+        weights, biases = [], []
+        for index, linear in enumerate(linears):
+            # Pruning and parametrizing take a name out of _parameters, and reading the attribute would compute it.
+            own = linear._parameters
+            weight, bias = own.get("weight"), own.get("bias")
+            if not self._suits(weight, self.shapes[index]):
+                return "a weight is no longer a contiguous Parameter of the kernel's size and type, on its GPU."
+            weights.append(weight)
+            if self.has_bias and self._suits(bias, (self.widths[index],)):
+                biases.append(bias)
+            elif self.has_bias or bias is not None or "bias" not in own:
+                return "a bias was added or removed, or is no longer a Parameter of the kernel's type."
+        return weights + biases
+
+    def are_merged(self, parameters: Tensors) -> bool:
+        count = len(self.widths)
+        return count == 1 or (
+            are_adjacent(parameters[:count]) and (not self.has_bias or are_adjacent(parameters[count:]))
+        )
+
+    def why_not_now(self, x: torch.Tensor, residual: torch.Tensor | None) -> str | None:
+        """Returns the reason that the kernel cannot serve this call, if there is one."""
+        if torch.is_autocast_enabled(self.device_type) and torch.get_autocast_dtype(self.device_type) != self.dtype:
+            return "the latest call was under autocast to another type."
+        if type(x) is not torch.Tensor or x.is_nested or x.layout != torch.strided:
+            return "the latest call's input was not a plain tensor."
+        if x.dtype != self.dtype or (residual is not None and residual.dtype != self.dtype):
+            return "the latest call's input had another type."
+        if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
+            return "the latest call was under torch.func or forward-mode differentiation."
+        return None
+
+    def run(self, x: torch.Tensor, residual: torch.Tensor | None, parameters: Tensors) -> torch.Tensor:
+        if torch.is_grad_enabled():
+            for tensor in (x, residual, *parameters):
+                if tensor is not None and tensor.requires_grad:
+                    return _Recorded.apply(self, x, residual, *parameters)
+        return self.launch(x, residual, parameters)
+
+    def launch(self, x: torch.Tensor, residual: torch.Tensor | None, parameters: Tensors) -> torch.Tensor:
+        if len(self.widths) > 1:
+            return (
+                _merged(self.key, x, parameters) if torch.compiler.is_compiling() else self.launch_merged(x, parameters)
+            )
+        weight = parameters[0].T if self.is_transposed else parameters[0]
+        if residual is None:
+            return self.operator(x, weight, *parameters[1:])
+        return self.operator(x, weight, *parameters[1:], residual.contiguous())
+
+    def launch_merged(self, x: torch.Tensor, parameters: Tensors) -> torch.Tensor:
+        n, k = sum(self.widths), self.shapes[0][1]
+        weight = parameters[0].as_strided((n, k), (k, 1))
+        if self.has_bias:
+            return self.operator(x, weight, parameters[len(self.widths)].as_strided((n,), (1,)))
+        return self.operator(x, weight)
+
+    def weights(self, parameters: Tensors) -> list[torch.Tensor]:
+        """Returns each weight as N x K."""
+        return [weight.T if self.is_transposed else weight for weight in parameters[: len(self.widths)]]
+
+    def accumulators(self, x: torch.Tensor, parameters: Tensors) -> torch.Tensor:
+        """Computes in PyTorch what the kernel holds before its activation."""
+        biases = parameters[len(self.widths) :]
+        pairs = enumerate(self.weights(parameters))
+        return torch.cat([functional.linear(x, weight, biases[i] if biases else None) for i, weight in pairs], -1)
+
+    def activate(self, accumulators: torch.Tensor) -> torch.Tensor:
+        return activate(accumulators, self.activation, self.is_gated) if self.activation else accumulators
+
+
+def _alike(tensor: torch.Tensor) -> tuple[torch.device, ...]:
+    """Returns the devices that can run the same kernels as the one that holds the tensor."""
+    if not tensor.is_cuda:
+        return (tensor.device,)
+    chips = [torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count())]
+    return tuple(torch.device("cuda", i) for i, chip in enumerate(chips) if chip == chips[tensor.get_device()])
+
+
+class _Recorded(torch.autograd.Function):
+    """Gives a kernel the gradients of the layers that it replaces. An activation's input is computed again."""
+
+    @staticmethod
+    def forward(
+        ctx: torch.autograd.function.FunctionCtx,
+        product: Product,
+        x: torch.Tensor,
+        residual: torch.Tensor | None,
+        *parameters: torch.Tensor,
+    ) -> torch.Tensor:
+        ctx.product = product
+        # As in the stock layer, x is kept only for a gradient that reads it, and may otherwise be overwritten.
+        reads_x = product.activation or any(weight.requires_grad for weight in parameters[: len(product.widths)])
+        ctx.save_for_backward(x if reads_x else None, *parameters)
+        return product.launch(x, residual, parameters)
+
+    @staticmethod
+    def backward(ctx: torch.autograd.function.FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        product, (x, *parameters), needed = ctx.product, ctx.saved_tensors, ctx.needs_input_grad
+        inner = grad
+        if product.activation:
+            inner = torch.func.vjp(product.activate, product.accumulators(x, parameters))[1](grad)[0]
+        for_x, for_weights, for_biases = None, [], []
+        for index, (part, weight) in enumerate(
+            zip(inner.split(product.widths, -1), product.weights(parameters), strict=True)
+        ):
+            if needed[1]:
+                for_x = part @ weight if for_x is None else for_x + part @ weight
+            rows, for_weight = part.reshape(-1, part.shape[-1]), None
+            if needed[3 + index]:
+                for_weight = rows.T @ x.reshape(-1, x.shape[-1])
+                for_weight = for_weight.T if product.is_transposed else for_weight
+            for_weights.append(for_weight)
+            if product.has_bias:
+                for_biases.append(rows.sum(0))
+        return None, for_x, grad if needed[2] else None, *for_weights, *for_biases
+
+
+def _run_merged(key: str, x: torch.Tensor, parameters: Tensors) -> torch.Tensor:
+    product = _products[key]
+    if product.are_merged(parameters):
+        return product.launch_merged(x, parameters)
+    return product.activate(product.accumulators(x, parameters))
+
+
+def _fake_merged(key: str, x: torch.Tensor, parameters: Tensors) -> torch.Tensor:
+    product = _products[key]
+    return x.new_empty((*x.shape[:-1], sum(product.widths) // (2 if product.is_gated else 1)))
+
+
+# A compiled graph has no guard on where a parameter's memory is, so this operator looks each time that it runs.
+_products: WeakValueDictionary[str, Product] = WeakValueDictionary()
+_NAMESPACE = __name__.replace(".", "_")
+_registry = torch.library.Library(_NAMESPACE, "DEF")
+_registry.define("merged(str product, Tensor x, Tensor[] parameters) -> Tensor")
+_registry.impl("merged", _run_merged, "CompositeExplicitAutograd")
+_registry.impl("merged", torch.library.fallthrough_kernel, "Autograd")
+torch.library.register_fake(f"{_NAMESPACE}::merged", _fake_merged, lib=_registry)
+_merged = getattr(torch.ops, _NAMESPACE).merged.default
