@@ -91,7 +91,7 @@ def prepare(tuned: Path, batch: int) -> None:
     # Merging moves the weights, so it comes before any capture.
     patches = {
         "merged": lambda: patch_with(model, _on_cublas(torch, tuned)),
-        "patched": lambda: cutgen.patch(model, tuned),
+        "patched": lambda: cutgen.patch(model, tuned, constant_b=True),
     }
     for name in (*patches, "stock"):
         patch = patches[name]() if name in patches else None

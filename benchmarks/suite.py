@@ -44,6 +44,7 @@ SETS = {
     "large": Set([*CUBES, *_rows((1024, 4096), LLAMA_8B)], 0.99, 1.05),
     "middle": Set(_rows((64, 256), LLAMA_8B), 1.02, 1.15, 0.93, _WEIGHTS),
     "decode": Set(_rows((1, 16), LLAMA_8B + LLAMA_70B_TP8), 1.08, 1.25, 0.98, _WEIGHTS),
+    "decode-unpromised": Set(_rows((1, 16), LLAMA_8B + LLAMA_70B_TP8), 1.08 / 1.03, 1.25, 0.98 / 1.03),
     "swiglu": Set(_rows((16, 256, 4096), LLAMA_8B[2:3]), 1.04, 1.15, 1.00, {"activation": "swiglu", **_WEIGHTS}),
     "gelu-tanh": Set(GELU, 1.15, 1.25, 1.08, _TANH),
     "gelu-erf": Set(GELU, 1.05, 1.25, options={"bias": True, "activation": "gelu"}, baseline=_TANH),

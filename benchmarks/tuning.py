@@ -24,7 +24,7 @@ from cutgen.report.analysis import describe
 from cutgen.results import Results
 from cutgen.spec import Problem
 from cutgen.tune import setup, sweep
-from cutgen.tune.record import point_of, speed_options, results_of
+from cutgen.tune.record import point_of, results_of, speed_options
 from cutgen.tune.runner import kernel_of
 
 LLAMA_8B = {
@@ -58,7 +58,7 @@ def time_tune(folder: Path) -> bool:
     }
     started = time.perf_counter()
     subprocess.run(
-        [sys.executable, "-m", "cutgen", "tune", model, "-o", folder / "tuned"],
+        [sys.executable, "-m", "cutgen", "tune", model, "--constant-b", "-o", folder / "tuned"],
         env=os.environ | caches | {"CUTGEN_NO_COMPILE": "0"},
         stdout=sys.stderr,
         check=True,

@@ -146,7 +146,7 @@ class Folder:
         """Deletes the index and all that it lists, unless one of them was edited. Other files keep the folder there."""
         with suppress(Refused, OSError):
             if self.index and (listed := self._listed()):
-                self.check(listed)
+                self.check(listed.keys())
                 (self.path / self.index).unlink()
                 self._delete(listed)
 

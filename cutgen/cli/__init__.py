@@ -10,7 +10,7 @@ import click
 
 from cutgen import __version__
 from cutgen.cli.output import print_json
-from cutgen.errors import CutgenError, os_errors, writing_to
+from cutgen.errors import CutgenError, os_errors
 
 _MODULES = {
     **dict.fromkeys(("check", "gen", "build", "verify", "profile"), "kernels"),
@@ -46,20 +46,11 @@ def cli() -> None:
     """
 
 
-def _run(args: Sequence[str]) -> int:
-    with os_errors():
-        try:
-            return int(cli.main(args, "cutgen", standalone_mode=False) or 0)
-        except OSError:
-            with writing_to("standard output", "Send it somewhere else."):
-                sys.stdout.flush()  # fails again if that was the file, which the error does not name
-            raise
-
-
 def main(args: Sequence[str] | None = None) -> NoReturn:
     args = sys.argv[1:] if args is None else args
     try:
-        sys.exit(_run(args))
+        with os_errors():
+            sys.exit(cli.main(args, "cutgen", standalone_mode=False) or 0)
     except click.Abort:
         message, status = "interrupted", 130
     except click.ClickException as error:
@@ -72,6 +63,6 @@ def main(args: Sequence[str] | None = None) -> NoReturn:
         if "--json" in args:
             print_json({"ok": False, "error": message})
         sys.stdout.flush()
-    except OSError:  # Python would try once more on its way out, and change the exit status
+    except (OSError, CutgenError):  # Python would try once more on its way out, and change the exit status
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     sys.exit(status)

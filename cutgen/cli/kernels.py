@@ -54,7 +54,7 @@ def _finish(call: Invocation, outcomes: list[Outcome], single: bool) -> int:
     if call.as_json:
         output.print_json(documents[0] if single else {"ok": not status, "kernels": documents})
     else:
-        click.echo("\n\n".join("\n".join([outcome.title, *outcome.lines]) for outcome in outcomes))
+        output.echo("\n\n".join("\n".join([outcome.title, *outcome.lines]) for outcome in outcomes))
     return status
 
 

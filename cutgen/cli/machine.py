@@ -9,7 +9,7 @@ import click
 from cutgen.artifact import Artifact
 from cutgen.cache import Cache, default_root
 from cutgen.cli.flags import Invocation, compiler_flags, config_flag, json_flag
-from cutgen.cli.output import print_json
+from cutgen.cli.output import echo, print_json
 from cutgen.doctor import examine
 from cutgen.errors import MachineLacks
 
@@ -34,9 +34,9 @@ def doctor(folder: Path | None, **flags: Any) -> int:
         )
     else:
         for check in checks:
-            click.echo(f"{'ok' if check.ok else 'PROBLEM':<9}{check.name:<16} {check.detail}")
+            echo(f"{'ok' if check.ok else 'PROBLEM':<9}{check.name:<16} {check.detail}")
         builds, runs = ("can" if able else "cannot" for able in (can_build, can_run))
-        click.echo(f"\nThis machine {builds} build kernels, and {runs} run them.")
+        echo(f"\nThis machine {builds} build kernels, and {runs} run them.")
     return 0 if ok else MachineLacks.exit_status
 
 
@@ -63,8 +63,8 @@ def list_entries(as_json: bool) -> None:
         print_json({"ok": True, "dir": root, "entries": entries})
         return
     for entry in entries:
-        click.echo("{name:<48} {bytes:>11,} bytes  nvcc {toolchain[nvcc]}  {dir}".format(**entry))
-    click.echo(f"{len(entries)} in {root}")
+        echo("{name:<48} {bytes:>11,} bytes  nvcc {toolchain[nvcc]}  {dir}".format(**entry))
+    echo(f"{len(entries)} in {root}")
 
 
 @cache.command()
@@ -76,10 +76,10 @@ def clear(as_json: bool) -> None:
     if as_json:
         print_json({"ok": True, "dir": root, "removed": removed})
     else:
-        click.echo(f"removed {removed} from {root}")
+        echo(f"removed {removed} from {root}")
 
 
 @cache.command()
 def path() -> None:
     """Print the cache's folder."""
-    click.echo(default_root())
+    echo(str(default_root()))

@@ -15,6 +15,7 @@ from cutgen.arch import HOPPER
 from cutgen.artifact import Artifact
 from cutgen.cache import Cache, default_root
 from cutgen.checking import Verdict
+from cutgen.errors import writing_to
 from cutgen.families import family
 from cutgen.options import OPTIONS, show, to_args
 from cutgen.pipeline import Built
@@ -26,13 +27,18 @@ if TYPE_CHECKING:
     from cutgen.gpu.verify import Verification
 
 
+def write(text: str) -> None:
+    with writing_to("standard output", "Send it somewhere else."):
+        click.echo(text)
+
+
 def print_json(document: Mapping[str, Any]) -> None:
-    click.echo(json.dumps(document, indent=2, default=str))
+    write(json.dumps(document, indent=2, default=str))
 
 
 def echo(text: str) -> None:
     """Prints text that may hold names from a user's files, without the control characters that drive a terminal."""
-    click.echo(re.sub(r"[\0-\t\v-\x1f\x7f-\x9f\ud800-\udfff]", "?", text))
+    write(re.sub(r"[\0-\t\v-\x1f\x7f-\x9f\ud800-\udfff]", "?", text))
 
 
 def notice(text: str) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import click
 
 from cutgen.cli.flags import json_flag, together
+from cutgen.cli.output import echo, write
 from cutgen.cute.picture import Picture
 from cutgen.files import XML_COMMENT, File, seal
 
@@ -25,8 +26,8 @@ def save_svg(picture: Picture, path: Path | None) -> None:
 
 def show_picture(picture: Picture | None, svg: Path | None, draw: bool) -> None:
     if svg:
-        click.echo(f"\nwrote {click.format_filename(svg)}")
+        echo(f"\nwrote {click.format_filename(svg)}")
     elif draw and picture and picture.grids:
         on_terminal = sys.stdout.isatty()
         width = min(shutil.get_terminal_size().columns, 1000) if on_terminal else 200
-        click.echo("\n" + picture.text(width, colour=on_terminal and not os.environ.get("NO_COLOR")))
+        write("\n" + picture.text(width, colour=on_terminal and not os.environ.get("NO_COLOR")))

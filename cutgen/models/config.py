@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cutgen.errors import Refused, quoted
+from cutgen.errors import Refused, quoted, reading
 from cutgen.options import MAX_SIZE
 from cutgen.text import decode
 
@@ -23,13 +23,8 @@ _ACTIVATIONS = {
 
 
 def read_text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
-    except OSError as error:
-        raise Refused(
-            f"cannot read {path}: {error.strerror}. Give a config.json, or the folder that holds it."
-        ) from None
+    with reading(path, "Give a config.json, or the folder that holds it."), path.open("rb") as file:
+        content = file.read(MAX_FILE_BYTES + 1)
     if len(content) > MAX_FILE_BYTES:
         raise Refused(
             f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, the limit for a config.json or a list of shapes. "

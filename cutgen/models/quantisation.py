@@ -82,8 +82,8 @@ class Quantisation:
             name = self._root + module[len("model") :] if module.startswith("model.") else module
             name = self._head if module == "lm_head" else name
             is_plain_router = is_router and name not in self._spelled_out
-            is_excluded = is_plain_router or self._is_excluded(name)
-            is_excluded = is_excluded or (self._merged is not None and self._merged.match(_merged_name(name)))
+            is_excluded = is_plain_router or bool(self._is_excluded(name))
+            is_excluded = is_excluded or bool(self._merged and self._merged.match(_merged_name(name)))
             is_sparse = not is_router and bool(self._is_pruned(name)) and not self._is_kept_dense(name)
             self._stored[module] = Storage(None if is_excluded else self._weights_of(name), is_sparse)
         return self._stored[module]

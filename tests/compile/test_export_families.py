@@ -1,6 +1,7 @@
 """Exports of kernels that are not plain GEMMs, without a GPU."""
 
 import ctypes
+import math
 import re
 import struct
 
@@ -31,8 +32,19 @@ def test_the_example_runs_and_packed_strides_are_pythons(built, recording_driver
     for argument in signature.arguments:
         shape = tuple(extent.of(sizes) for extent in argument.axes)
         expected += [0, *shapes.tensor_strides(argument, (2,) * len(shape), shapes.packed_strides(argument, shape))]
-        expected.append(argument.is_scalar)
-    assert list(layout.unpack(packed(*(ctypes.c_int64(sizes[size]) for size in free)))) == expected
+        expected.append(math.nan if argument.is_scalar else 0)
+    got = layout.unpack(packed(*(ctypes.c_int64(sizes[size]) for size in free)))
+    assert list(map(float, got)) == pytest.approx(expected, rel=0, abs=0, nan_ok=True)
+
+
+@pytest.mark.parametrize(("name", "scalar"), [("norm", "eps"), ("paged", "scale")])
+def test_a_scalar_that_a_c_caller_leaves_unset_is_refused(built, recording_driver, tmp_path, name, scalar):
+    export.to_c(built(UNUSUAL[name]), name, tmp_path, verify=False)
+    source = tmp_path / "example/main.c"
+    source.write_text(re.sub(rf".*args\.{scalar}\.value.*", "", source.read_text()))
+    printed = sh(build_example(tmp_path), LD_LIBRARY_PATH=recording_driver, status=1)
+    assert f"{scalar} is not set" in printed
+    assert "cutgen_main" not in printed
 
 
 def test_one_package_holds_them_all(built, tmp_path):

@@ -128,8 +128,8 @@ def test_a_folder_moves_and_keeps_its_launch_choices(built, tmp_path):
     ("name", "content", "complaint"),
     [
         ("kernel.cubin", "", "kernel.cubin has changed"),
-        ("manifest.json", "{", "cannot be read"),
-        ("manifest.json", "[]", "cannot be read"),
+        ("manifest.json", "{", "is damaged"),
+        ("manifest.json", "[]", "is damaged"),
         ("manifest.json", '{"format": 3}', "newer cutgen"),
     ],
 )
@@ -137,3 +137,15 @@ def test_a_damaged_folder_is_refused(built, tmp_path, name, content, complaint):
     (built("cute_decode").save(tmp_path / "kernel") / name).write_text(content)
     with pytest.raises(cutgen.Refused, match=complaint):
         cutgen.load(tmp_path / "kernel")
+
+
+TIMES = """
+from cutgen.gpu.device import Stream, get_device
+with get_device(0).current(), Stream() as stream:
+    print(stream.time([lambda: None]))
+"""
+
+
+def test_a_driver_older_than_cuda_python_can_time(fake_driver):
+    environment = os.environ | {"LD_LIBRARY_PATH": str(fake_driver), "FAKE_DRIVER": "12040"}
+    assert "0.001" in subprocess.check_output([sys.executable, "-c", TIMES], env=environment, text=True)

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from cutgen.gpu import disturbers
 from cutgen.gpu.ceilings import INSTRUCTIONS, ptx
 from tests import survey
 
@@ -29,3 +30,15 @@ def test_the_other_chips_ceiling_kernels_assemble(toolchain, tmp_path, types):
     command = [toolchain.nvcc.path, "-cubin", f"-arch={INSTRUCTIONS[types].target}", "-Xptxas=-v", "ceilings.ptx"]
     log = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     assert log.count(" 0 bytes spill stores") == 2
+
+
+@pytest.mark.parametrize(("arch", "has_pdl"), [("sm_80", False), ("sm_90", True)])
+def test_the_disturbers_assemble(toolchain, tmp_path, arch, has_pdl):
+    (tmp_path / "disturbers.ptx").write_text(disturbers.ptx(has_pdl))
+    command = [toolchain.nvcc.path, "-cubin", f"-arch={arch}", "-Xptxas=-v", "disturbers.ptx"]
+    assert "busy_neighbour" in subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+
+
+@pytest.mark.parametrize("scale", ["1x128", "tensor"])
+def test_the_default_kernel_with_a_scaled_output_does_not_spill(built, scale):
+    assert built(f"--scale-out {scale}").artifact.report.spill_bytes == 0

@@ -102,6 +102,13 @@ def test_slices_of_a_fused_projection_match_pytorch(built, torch):
             assert_close(torch, got, sdpa(torch, *own))
 
 
+def test_rows_past_the_last_offset_are_zeros(built, torch):
+    q, starts = randn(torch, 64, 2, 128), offsets(torch, [5, 9])
+    torch.full_like(q, torch.nan)  # the allocator hands its memory to the output
+    out = built(KERNELS["prefill"])(q, q, q, starts, starts, scale=SCALE)
+    assert out[:14].isfinite().all() and not out[14:].any()
+
+
 def test_a_captured_graph_stays_right_as_sequences_grow(built, torch):
     kernel, max_pages = built(KERNELS["decode"]), 2048
     k, v = randn(torch, 3 * max_pages, 2, 2, 16, 128).transpose(2, 3).unbind(1)  # heads before tokens, K beside V

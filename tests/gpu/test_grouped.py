@@ -97,6 +97,14 @@ def test_a_captured_product_follows_the_offsets(built, torch, layer):
         assert relative_error(out, torch.cat([rows @ weight for rows, weight in pieces])) < 0.003
 
 
+def test_rows_past_the_last_offset_are_zeros(built, torch, layer):
+    x, up, _ = layer
+    offsets = torch.arange(1, 17, dtype=torch.int32, device="cuda")
+    x.new_full((300, 384), torch.nan)  # the allocator hands its memory to the output
+    out = built(KERNELS["wide"])(x, up, offsets)
+    assert out[:16].isfinite().all() and not out[16:].any()
+
+
 def test_the_experts_of_two_gpus_add_up_to_the_layer(built, torch, layer):
     (x, up, down), (ids, weights), kernel = layer, routed(torch), built(KERNELS["layer_narrow"])
     parts = [kernel(x, up[first : first + 8], down[first : first + 8], ids - first, weights) for first in (0, 8)]

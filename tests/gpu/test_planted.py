@@ -5,17 +5,28 @@ from dataclasses import replace
 import pytest
 
 from cutgen.errors import KernelFailed, KernelHung, WrongResult
+from cutgen.families import family
 from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.verify import verify, verify_cases
 from cutgen.gpu.worker import Worker
+from cutgen.pipeline import Builder
 from cutgen.planner import Clear
 from cutgen.spec import Problem
 from tests import catalog
+from tests.attention_kernels import KERNELS as ATTENTION
 from tests.gpu.broken import FAULT, HANG, with_main
 
 pytestmark = pytest.mark.unsanitized
 
 SUMS = {"fp32": "cute_bias_gelu", "fp16": "builder_fp16_sums"}
+
+# The macro renames every later use of the fence, and leaves only its barrier.
+WITHOUT_FENCE = """#ifdef __CUDACC__
+#include <cutgen/hopper/pipeline.cuh>
+namespace cutgen::hopper { CUTGEN_DEVICE void only_sync() { __syncwarp(); } }
+#define finish_reading_stage only_sync
+#endif
+"""
 
 
 class DropsAStep(LoadedKernel):
@@ -69,3 +80,20 @@ def test_worker_outlives_a_fault_and_a_hang(built):
         with pytest.raises(KernelHung, match="while verifying"):
             worker.call(verify, with_main(good, HANG))
         assert worker.call(verify, good).cosine > 0.9999
+
+
+def test_attention_without_its_proxy_fence_is_caught(worker):
+    recipe = catalog.recipe(ATTENTION["decode"])
+    kind = family("attention")
+    source = kind.source(recipe)
+    text = WITHOUT_FENCE + source.text
+    artifact = Builder().build_source(recipe, "unfenced", replace(source, text=text), kind.supports(recipe)).artifact
+    with pytest.raises(WrongResult, match="has a race"):
+        worker.call(verify, artifact)
+
+
+def test_a_weight_that_is_read_before_the_wait_is_caught(built, worker):
+    promised = built("cute_decode").artifact
+    unpromised = replace(promised.recipe, spec=replace(promised.recipe.spec, constant_b=False))
+    with pytest.raises(WrongResult, match="wrote its inputs late"):
+        worker.call(verify, replace(promised, recipe=unpromised))

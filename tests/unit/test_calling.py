@@ -8,6 +8,7 @@ import pytest
 import cutgen
 from cutgen.errors import Refused
 from cutgen.families import gemm
+from cutgen.gpu import arrays
 from cutgen.gpu.arrays import Form
 from cutgen.gpu.calling import Caller, match
 from cutgen.spec import Problem
@@ -33,7 +34,7 @@ def test_a_vector_goes_on_its_declared_axis_even_when_m_equals_n():
 
 def test_a_weight_is_shared_by_a_batch():
     found = matched(a=form(3, 8, 5), row=form(3, 8, 1))
-    assert (found.out_shape, found.strides[1], found.strides[3]) == ((3, 8, 8), (100, 10, 0), (100, 0, 1000))
+    assert (found.fresh[0].shape, found.strides[1], found.strides[3]) == ((3, 8, 8), (100, 10, 0), (100, 0, 1000))
 
 
 @pytest.mark.parametrize(
@@ -58,3 +59,21 @@ def test_a_packed_weight_refuses_a_k_that_only_its_padding_would_fit():
     caller = Caller(SimpleNamespace(recipe=cutgen.check(**weight.options).accepted()))
     with pytest.raises(Refused, match="packed with K = 120"):
         caller({"a": np.ones((2, 128), np.float16), "b": weight}, None)
+
+
+def test_another_librarys_array_is_told_the_stream_that_the_kernel_runs_on(monkeypatch):
+    torch = pytest.importorskip("torch")
+    monkeypatch.setattr(arrays.Torch, "stream", lambda self, device: 77)
+    told = []
+
+    class Foreign:
+        def __dlpack_device__(self):
+            return 2, 0
+
+        def __dlpack__(self, stream):
+            told.append(stream)
+            raise BufferError
+
+    with pytest.raises(BufferError):
+        arrays.library_of(torch.empty(0)).read("b", Foreign(), None)
+    assert told == [77]

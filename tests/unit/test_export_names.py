@@ -40,7 +40,7 @@ def test_any_titles_give_distinct_symbols(seed):
         (["nowhere"], "not a built kernel"),
         (["--tile", "100x100x100"], "tile"),
         (["-o", "file"], "is a file"),
-        (["-o", "theirs"], "not a cutgen evidence file"),
+        (["-o", "theirs"], "is not cutgen's"),
     ],
 )
 def test_refusals(cli, flags, complaint):

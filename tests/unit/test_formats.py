@@ -174,7 +174,8 @@ JOURNAL_1 = """
     PRAGMA application_id = 1668641895;
     PRAGMA user_version = 1;
     CREATE TABLE results (setting, stage, subject, result, PRIMARY KEY (setting, stage, subject));
-    INSERT INTO results VALUES ('{"name":"H200","sms":132}', 'ceilings', '{"entrants":[]}', '{"flops_16bit": 9e14}');
+    INSERT INTO results VALUES ('{"name":"H200","sms":132}', 'ceilings', '{"entrants":[]}',
+                                '{"bytes_per_second": 4e12, "flops_16bit": 9e14}');
 """
 
 
@@ -182,7 +183,7 @@ def test_journal_format_1(tmp_path):
     with closing(sqlite3.connect(tmp_path / "journal.sqlite")) as database:
         database.executescript(JOURNAL_1)
     with Journal(tmp_path / "journal.sqlite", {"sms": 132, "name": "H200"}) as journal:
-        assert journal.get("ceilings", {"entrants": []}) == {"flops_16bit": 9e14}
+        assert journal.get("ceilings", {"entrants": []}) == {"bytes_per_second": 4e12, "flops_16bit": 9e14}
 
 
 RUNS_1 = {
@@ -208,9 +209,18 @@ def test_runs_format_1(tmp_path):
     assert runs.results_of(artifact, "verification") == [RUNS_1["runs"][0]["result"]]
 
 
-EVIDENCE_1 = {"kind": "evidence", "format": 1, "name": "net", "to": "c", "files": {"lib/libnet.so": "0f", "../x": "0f"}}
+EVIDENCE_1 = {
+    "kind": "evidence",
+    "format": 1,
+    "name": "net",
+    "to": "c",
+    "files": {"old.so": hashlib.sha256(b"old").hexdigest()},
+}
 
 
 def test_evidence_format_1(tmp_path):
     (tmp_path / "evidence.json").write_text(json.dumps(EVIDENCE_1))
-    assert folder.check(tmp_path, "net", "c") == {"lib/libnet.so": "0f"}
+    (tmp_path / "old.so").write_bytes(b"old")
+    folder.check(tmp_path, "net", "c")
+    folder.write(tmp_path, "net", "c", {"new.so": b"new"}, {})
+    assert {path.name for path in tmp_path.iterdir()} == {"evidence.json", "new.so"}

@@ -3,6 +3,7 @@
 import pickle
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -13,6 +14,7 @@ from cutgen import int4
 from cutgen.errors import Refused, WrongResult
 from cutgen.families import gemm
 from cutgen.families.base import Case
+from cutgen.gpu.calling import Caller
 from cutgen.samples import Sample
 from cutgen.spec import Problem, Recipe
 
@@ -120,7 +122,11 @@ def test_act_order_is_sorted_only_when_asked():
     with pytest.raises(Refused, match=r"act-order.*sort_k=True"):
         from_v1(*tensors, g_idx, 64)
     weight = from_v1(*tensors, g_idx, 64, sort_k=True)
-    assert np.array_equal(weight.dequantise(), real[:, shuffle][:, weight.order])
+    assert np.array_equal(weight.presorted.dequantise(), real[:, shuffle][:, weight.order])
+    caller = Caller(SimpleNamespace(recipe=cutgen.check(**weight.options).accepted()))
+    for use in (weight.dequantise, lambda: weight.arguments, lambda: caller({"a": real, "b": weight}, None)):
+        with pytest.raises(Refused, match=r"x\[:, weight.order\] by weight.presorted"):
+            use()
     with pytest.raises(Refused, match="sharded"):
         from_v1(*tensors, g_idx // 2, 64, sort_k=True)
     with pytest.raises(Refused, match="different act-orders"):
@@ -171,7 +177,7 @@ def test_torch_gives_the_same_bits():
         lambda to: int4.from_awq(*map(to, awq(*plain)), 64),
         lambda to: int4.concatenate([int4.quantise(to(real[:, :201]), 32, True, dtype="bf16")] * 2),
     ):
-        ours, theirs = make(np.asarray), make(torch.tensor)
+        ours, theirs = make(np.asarray).presorted, make(torch.tensor).presorted
         assert all(torch.equal(array, theirs.arguments[name]) for name, array in ours.to("cpu").arguments.items())
         assert all(array.is_contiguous() for array in theirs.arguments.values())
         assert np.array_equal(ours.dequantise().astype(np.float32), theirs.dequantise().float().numpy())

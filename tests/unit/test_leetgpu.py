@@ -48,7 +48,7 @@ def test_any_other_file_is_left_alone(tmp_path, content):
 
 
 def test_a_path_that_cannot_be_a_file_says_what_to_give(tmp_path):
-    with pytest.raises(Refused, match=r"is a folder.*solve\.cu"):
+    with pytest.raises(Refused, match=r"not a plain file.*-o"):
         leetgpu.write(tmp_path)
     (tmp_path / "file").touch()
     with pytest.raises(MachineLacks, match=r"cannot write.*-o"):

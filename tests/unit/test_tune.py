@@ -13,6 +13,7 @@ import cutgen
 from cutgen import models
 from cutgen.dispatch import Dispatch
 from cutgen.errors import WrongResult
+from cutgen.export.library import collect
 from cutgen.families import gemm
 from cutgen.spec import Problem
 from cutgen.tune import grid, select
@@ -45,7 +46,7 @@ def test_every_m_gets_a_verified_kernel_near_the_best(tune, lab):
     assert len(result["points"]) == 25
     proved = {(r.spec, r.config, r.launch) for stage, _, (r, *_) in lab.log if stage == "prove"}
     for layer in tuned.values():
-        assert layer.spec.constant_b
+        assert not layer.spec.constant_b
         for m in (0, 1, 3, 27, 100, 420, 900, 10**6):
             kernel = layer.kernel_for(m)
             assert (kernel.spec, kernel.config, kernel.launch) in proved
@@ -91,6 +92,46 @@ def test_fewer_kernels_reuse_the_journal_and_replace_the_old_ones(tune, lab):
         assert len(cutgen.load("out")) == 5
 
 
+def test_tuning_one_layer_keeps_the_others(tune):
+    tune()
+    before = Dispatch.open(Path("out"))
+    result = tune("--layer", "o_proj", "--constant-b")
+    after = Dispatch.open(Path("out"))
+    assert [name for name in before.layers if after.layers[name] != before.layers[name]] == ["o_proj"]
+    assert [layer.spec.constant_b for layer in cutgen.load("out").values()] == [False, True, False, False, False]
+    assert {path.name for path in Path("out/kernels").iterdir()} == after.kernels
+    assert len(result["points"]) == 25
+
+
+def test_another_models_folder_is_left_alone(tune, cli):
+    tune("--layer", "o_proj")
+    before = {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()}
+    write_model(LLAMA | {"hidden_size": 1024})
+    status, result = cli(*RUN)
+    assert (status, "another model's tune" in result["error"]) == (2, True)
+    assert {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()} == before
+
+
+def test_a_format_1_folder_has_dependent_launch_only_with_the_promise(tune):
+    def launches(**promise):
+        kernel = cutgen.load("out", **promise)["o_proj"].kernel_for(16)
+        (operation,) = collect("net", "out", **promise).operations
+        return kernel.launch.pdl, operation.reads_weights_early
+
+    tune("--layer", "o_proj", "--constant-b")
+    assert launches() == (True, True)
+    table = json.loads(Path("out/dispatch.json").read_text())
+    del table["checksum"], table["layers"]["o_proj"]["constant_b"]
+    Path("out/dispatch.json").write_text(json.dumps(table | {"format": 1}))
+    assert (launches(), launches(constant_b=True)) == ((False, False), (True, True))
+
+
+def test_a_dry_run_gives_one_estimate(cli, lab):
+    write_model(LLAMA)
+    status, text = cli("tune", "model", "--m", "1", "--dry-run")
+    assert (status, text.count("about ")) == (0, 1)
+
+
 def test_a_second_run_repeats_nothing(tune, lab):
     tune()
     table, done = Path("out/dispatch.json").read_text(), len(lab.log)
@@ -129,7 +170,7 @@ def test_a_spent_budget_still_covers_every_layer(tune, lab):
 
 def test_the_budget_goes_where_the_model_spends_its_time(cli):
     Path("two.csv").write_text("name,n,k,count\nrare,4096,2048,1\ncommon,2048,4096,40\n")
-    order = grid.by_promise(grid.lay_out(models.plan("two.csv").layers, (), 16, False, {}))
+    order = grid.by_promise(grid.lay_out(models.plan("two.csv").layers, (), 16, {}, {}))
     assert {recipe.problem["n"] for recipe in order[: 2 * 4 * len(grid.ANCHORS)]} == {2048, 4096}
     assert {recipe.problem["n"] for recipe in order[2 * 4 * len(grid.ANCHORS) :][:100]} == {2048}
 
@@ -177,8 +218,8 @@ def test_layers_with_no_kernels_are_left_out_until_dtype_overrides_them(cli, lab
     assert list(cli(*RUN)[1]["not_tuned"]) == ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
     with pytest.raises(cutgen.Refused, match="qkv_proj was not tuned: there are no kernels for NVFP4"):
         cutgen.load("out")["qkv_proj"]
-    assert cli(*RUN, "--dtype", "fp16", "--layer", "o_proj")[1]["not_tuned"] == {}
-    assert [layer.spec.dtype for layer in cutgen.load("out").values()] == ["fp16"]
+    assert cli(*RUN, "--dtype", "fp16", "--layer", "o_proj", "-o", "fp16")[1]["not_tuned"] == {}
+    assert [layer.spec.dtype for layer in cutgen.load("fp16").values()] == ["fp16"]
 
 
 @pytest.mark.parametrize(
@@ -203,7 +244,7 @@ def test_refusals(cli, lab, flags, complaint):
 @pytest.mark.parametrize(
     ("damage", "complaint"),
     [
-        (lambda table: table.update(format=2), "newer cutgen"),
+        (lambda table: table.update(format=3), "newer cutgen"),
         (lambda table: table["layers"]["o_proj"]["rows"].pop(0), "must start at M = 1"),
         (lambda table: table["layers"]["o_proj"]["rows"][0].update(kernel="../x"), "cannot be named"),
         (lambda table: table["layers"]["o_proj"]["rows"][0].update(kernel="gone"), "not a built kernel"),

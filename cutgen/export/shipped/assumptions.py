@@ -3,9 +3,12 @@
 from collections.abc import Mapping
 from functools import partial
 from types import MethodType
+from typing import Any
 
 import torch
 from torch.nn.modules import module as _torch_module
+
+ModuleClass = Any  # a subclass of torch.nn.Module, whose methods are called unbound
 
 
 def is_intercepted(module: torch.nn.Module) -> bool:
@@ -36,7 +39,11 @@ class Assumption:
         self.role = module._fusion.role if self.stock is not kind and module._fusion else None
         self.replaced, self.hooked = f"{label} was replaced or wrapped.", f"{label} has hooks, or its own forward."
         self.settings = tuple(
-            (name, _comparable(value), f"{label} is in training mode." if name == "training" else f"{prefix}{name} has changed.")
+            (
+                name,
+                _comparable(value),
+                f"{label} is in training mode." if name == "training" else f"{prefix}{name} has changed.",
+            )
             for name, value in _directly_under(prefix, settings).items()
         )
         self.length = len(module) if isinstance(module, torch.nn.Sequential) else None

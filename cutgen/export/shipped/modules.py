@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from . import probes
-from .assumptions import Assumption, has_global_hooks, is_intercepted
+from .assumptions import Assumption, ModuleClass, has_global_hooks, is_intercepted
 from .products import Product, merge, with_own_storage
 
 Forward = Callable[..., Any]
@@ -16,7 +16,7 @@ Forward = Callable[..., Any]
 _APART = "a merged weight or bias was replaced. Call undo() and patch again to merge the new one."
 
 
-def patched_class(stock: type[torch.nn.Module]) -> type[torch.nn.Module]:
+def patched_class(stock: ModuleClass) -> type[torch.nn.Module]:
     """Returns a subclass whose instances run their `_fusion`, and are stock modules if they have none.
 
     It keeps the stock class's name, by which other libraries find blocks.
@@ -50,7 +50,8 @@ def patched_class(stock: type[torch.nn.Module]) -> type[torch.nn.Module]:
         """Copies and pickles are stock modules."""
         if type(self) is not patched:
             return stock.__reduce_ex__(self, protocol)
-        return object.__new__, (stock,), {name: own for name, own in self.__getstate__().items() if name != "_fusion"}
+        state = stock.__getstate__(self)
+        return object.__new__, (stock,), {name: own for name, own in state.items() if name != "_fusion"}
 
     methods = {method.__name__: method for method in (_apply, _save_to_state_dict, __reduce_ex__)}
     members = {"__module__": stock.__module__, "_stock_class": stock, "_fusion": None, "forward": forward}

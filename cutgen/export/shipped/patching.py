@@ -72,7 +72,8 @@ class Patch:
     @property
     def fallen_back(self) -> dict[str, str]:
         """Maps each swapped layer that no longer runs its kernel, or did not at its latest call, to the reason."""
-        present, reasons = set(self._model.modules()), {}
+        present = set(self._model.modules())
+        reasons: dict[str, str] = {}
         for _, fusion, layers in self._changes:
             if fusion.latest_reason:
                 reasons |= dict.fromkeys(layers, fusion.latest_reason)
@@ -84,7 +85,7 @@ class Patch:
     def _apply(self) -> None:
         patched_class = cache(modules.patched_class)
         for module, fusion, _ in self._changes:
-            module.__class__, module._fusion = patched_class(type(module)), fusion
+            module.__class__, module._fusion = patched_class(module.__class__), fusion
         for module, fusion, _ in self._changes:
             fusion.attach(module)
 
@@ -216,7 +217,8 @@ class _Survey:
     def _block(self, block: torch.nn.Module) -> None:
         if not (pattern := probes.read_block(block)):
             return
-        kind, mlp, closing = type(block.self_attn), self._changes.get(block.mlp), {}
+        kind, mlp = type(block.self_attn), self._changes.get(block.mlp)
+        closing: dict[str, torch.nn.Module] = {}
         if _ENDS_WITH_O_PROJ.fullmatch(f"{kind.__module__}.{kind.__name__}"):
             closing |= self._close(block, "self_attn.o_proj")
         if mlp and isinstance(mlp.fusion, modules.Mlp) and mlp.fusion.outward:

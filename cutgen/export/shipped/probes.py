@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .assumptions import is_intercepted
+from .assumptions import ModuleClass, is_intercepted
 from .products import ACTIVATIONS, activate
 
 _BLOCK = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
@@ -71,7 +71,7 @@ def _same(got: object, expected: torch.Tensor) -> bool:
 
 
 @cache
-def _observed(kind: type[torch.nn.Module]) -> type[torch.nn.Module]:
+def _observed(kind: ModuleClass) -> type[torch.nn.Module]:
     """Returns a subclass whose instances pass each setting that is read from them to their `_note`."""
 
     def __getattribute__(self: torch.nn.Module, name: str) -> object:
@@ -125,7 +125,7 @@ class _Run:
             elif child is not None:
                 self.skipped.append(prefix + name)
                 children[name] = self._copy(child, f"{prefix}{name}.", {})
-        twin = object.__new__(_observed(type(module)))
+        twin = object.__new__(_observed(module.__class__))
         vars(twin).update(vars(module), _modules=children, _parameters={}, _buffers={}, training=False, _note=note)
         vars(twin).pop("_compiled_call_impl", None)
         return twin

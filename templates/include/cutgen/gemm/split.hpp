@@ -43,6 +43,11 @@ template <class Spec_, class Config_, class Weights_ = PlainWeights<Spec_, Confi
   static constexpr int kPrefetchBytes = kMinBlocks == 2 ? 6 << 20 : 0;
   static constexpr int kHandoverBytes = kMinBlocks == 2 ? 10 << 20 : 4 << 20;
 
+  // Weights that are not constant can only be prefetched into L2. DRAM idles while the stages then fill from there, so
+  // less is better: a fixed part of the weights, within these limits, and a later handover.
+  static constexpr int kPrefetchedPart = 14, kLeastPrefetchBytes = 3 << 20, kMostPrefetchBytes = 8 << 20;
+  static constexpr int kLateHandoverBytes = lesser(kHandoverBytes, 6 << 20);
+
   struct Params {
     typename Weights::Maps weights;
     typename Tokens::Maps tokens;
@@ -109,9 +114,17 @@ template <class Spec_, class Config_, class Weights_ = PlainWeights<Spec_, Confi
     planner.resident_clusters(params.splits);
     uint32_t const blocks = uint32_t(tiles * params.splits);
     int const resident = lesser(int(blocks), planner.device.sm_count * kMinBlocks);
-    bool const long_run = params.steps > 2 * kStages * params.splits;
-    params.prefetch_end = launch.pdl ? kStages + (long_run ? kPrefetchBytes / (resident * Weights::kBytes) : 0) : 0;
-    params.handover_steps = kHandoverBytes / (resident * Weights::kBytes);
+    int const step_bytes = resident * Weights::kBytes;
+    if (operands.b_is_constant) {
+      bool const long_run = params.steps > 2 * kStages * params.splits;
+      params.prefetch_end = kStages + (long_run ? kPrefetchBytes / step_bytes : 0);
+      params.handover_steps = kHandoverBytes / step_bytes;
+    } else {
+      int64_t const part = int64_t(params.tiles_across) * params.steps * Weights::kBytes / kPrefetchedPart;
+      int const bytes = greater(int(lesser<int64_t>(part, kMostPrefetchBytes)), kLeastPrefetchBytes);
+      params.prefetch_end = launch.pdl ? (bytes + step_bytes / 2) / step_bytes : 0;
+      params.handover_steps = kLateHandoverBytes / step_bytes;
+    }
     planner.run("cutgen_main", {{blocks}, {kThreads}, {uint32_t(params.splits)}, kSmemBytes}, params, launch.pdl);
     planner.report_work(blocks, resident);
   }
