@@ -13,7 +13,6 @@ from cutgen.pipeline import Builder
 from cutgen.planner import Clear
 from cutgen.spec import Problem
 from tests import catalog
-from tests.attention_kernels import KERNELS as ATTENTION
 from tests.gpu.broken import FAULT, HANG, with_main
 
 pytestmark = pytest.mark.unsanitized
@@ -83,7 +82,7 @@ def test_worker_outlives_a_fault_and_a_hang(built):
 
 
 def test_attention_without_its_proxy_fence_is_caught(worker):
-    recipe = catalog.recipe(ATTENTION["decode"])
+    recipe = catalog.recipe("--family attention --paged --shape 1x8192 --batch 32 --kv-heads 8")
     kind = family("attention")
     source = kind.source(recipe)
     text = WITHOUT_FENCE + source.text

@@ -13,8 +13,9 @@ ModuleClass = Any  # a subclass of torch.nn.Module, whose methods are called unb
 
 def is_intercepted(module: torch.nn.Module) -> bool:
     """Returns whether calling the module runs more than its class's forward."""
-    hooks = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(hooks) or "forward" in module.__dict__
+    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+        return True
+    return "forward" in module.__dict__
 
 
 def has_global_hooks() -> bool:
@@ -51,6 +52,7 @@ class Assumption:
             (name, Assumption(module._modules[name], skipped, settings, prefix + name))
             for name in _directly_under(prefix, dict.fromkeys(skipped))
         )
+        self.is_leaf = not (self.settings or self.children or self.length is not None)
 
     def why_not(self, module: torch.nn.Module) -> str | None:
         """Returns what has changed, if anything has."""
@@ -67,7 +69,10 @@ class Assumption:
                 return assumed.replaced
             if is_intercepted(child):
                 return assumed.hooked
-            if (change := assumed.why_not(child)) is not None:
+            if assumed.is_leaf:  # most are, and this runs at every call
+                if assumed.stock.forward is not assumed.stock_forward:
+                    return assumed.replaced
+            elif (change := assumed.why_not(child)) is not None:
                 return change
         return None
 

@@ -268,4 +268,6 @@ def patch(model: torch.nn.Module, library: runtime.Library) -> Patch:
     """Raises, with the model unchanged, if the kernels cannot run on a GPU that holds it."""
     for device in gpus_of(model):
         library.load_on(device)
-    return patch_with(model, {operator.operation: operator.call for operator in library.operators.values()})
+    return patch_with(
+        model, {operator.operation: operator.call_on_plain_tensors for operator in library.operators.values()}
+    )

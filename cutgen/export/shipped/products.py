@@ -10,6 +10,12 @@ from torch.nn import functional
 Operator = Callable[..., torch.Tensor]
 Tensors = Sequence[torch.Tensor]
 
+_Parameter = torch.nn.Parameter
+_UNSUITED = {
+    "weight": "a weight is no longer a contiguous Parameter of the kernel's size and type, on its GPU.",
+    "bias": "a bias was added or removed, or is no longer a Parameter of the kernel's type.",
+}
+
 ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -67,32 +73,35 @@ class Product:
         self.widths = tuple(shape[self.is_transposed] for shape in self.shapes)
         self.dtype, self.device_type, self.devices = first.weight.dtype, first.weight.device.type, _alike(first.weight)
         self.key = repr(vars(self))
+        self._expected: list[tuple[int, str, tuple[int, ...] | None]] = [
+            *((index, "weight", shape) for index, shape in enumerate(self.shapes)),
+            *((index, "bias", (width,) if self.has_bias else None) for index, width in enumerate(self.widths)),
+        ]
 
     def shared(self) -> "Product":
         """Returns the one instance that equals this, so that blocks which are alike can share a compiled graph."""
         return _products.setdefault(self.key, self)
 
-    def _suits(self, tensor: torch.Tensor | None, shape: tuple[int, ...]) -> bool:
-        if tensor is None or type(tensor) is not torch.nn.Parameter:
-            return False
-        is_alike = tensor.dtype == self.dtype and tensor.shape == shape and tensor.device in self.devices
-        return is_alike and bool(tensor.is_contiguous())
-
     def parameters(self, linears: Sequence[torch.nn.Module]) -> list[torch.Tensor] | str:
         """Returns the layers' weights and then their biases, or the reason that the kernel cannot read them."""
-        weights, biases = [], []
-        for index, linear in enumerate(linears):
+        parameters = []
+        for index, name, shape in self._expected:
             # Pruning and parametrizing take a name out of _parameters, and reading the attribute would compute it.
-            own = linear._parameters
-            weight, bias = own.get("weight"), own.get("bias")
-            if not self._suits(weight, self.shapes[index]):
-                return "a weight is no longer a contiguous Parameter of the kernel's size and type, on its GPU."
-            weights.append(weight)
-            if self.has_bias and self._suits(bias, (self.widths[index],)):
-                biases.append(bias)
-            elif self.has_bias or bias is not None or "bias" not in own:
-                return "a bias was added or removed, or is no longer a Parameter of the kernel's type."
-        return weights + biases
+            tensor = linears[index]._parameters.get(name, False)
+            if shape is None:
+                if tensor is None:
+                    continue
+            elif (
+                type(tensor) is _Parameter
+                and tensor.dtype is self.dtype
+                and tensor.shape == shape
+                and tensor.is_contiguous()
+                and tensor.device in self.devices
+            ):
+                parameters.append(tensor)
+                continue
+            return _UNSUITED[name]
+        return parameters
 
     def are_merged(self, parameters: Tensors) -> bool:
         count = len(self.widths)
@@ -104,10 +113,16 @@ class Product:
         """Returns the reason that the kernel cannot serve this call, if there is one."""
         if torch.is_autocast_enabled(self.device_type) and torch.get_autocast_dtype(self.device_type) != self.dtype:
             return "the latest call was under autocast to another type."
-        if type(x) is not torch.Tensor or x.is_nested or x.layout != torch.strided:
-            return "the latest call's input was not a plain tensor."
-        if x.dtype != self.dtype or (residual is not None and residual.dtype != self.dtype):
-            return "the latest call's input had another type."
+        for tensor in (x,) if residual is None else (x, residual):
+            if (
+                type(tensor) is not torch.Tensor
+                or tensor.is_nested
+                or tensor.layout is not torch.strided
+                or tensor.is_neg()
+            ):
+                return "the latest call's input was not a plain tensor."
+            if tensor.dtype is not self.dtype:
+                return "the latest call's input had another type."
         if torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0:
             return "the latest call was under torch.func or forward-mode differentiation."
         return None

@@ -16,6 +16,9 @@ _REFUSED, _NEEDS_WORKSPACE = 1, 2
 _REMEMBERED_FORMS = 4096
 _TENSOR, _TENSOR_FIELDS, _VALUE = "Qqqqf4x", 5, 4  # cutgen_tensor
 
+_dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
+_tracing_state = torch._C._get_tracing_state
+
 
 def _current_device() -> int:
     return int(torch.cuda.current_device())
@@ -40,9 +43,7 @@ class _Form:
 
     device: int
     fields: list[float]  # of the C struct
-    fresh: list[
-        tuple[int, Any, Any, Any, bool]
-    ]  # each output's field, shape, order and type, and whether it has padding
+    fresh: list[tuple[int, Any, Any, Any, bool]]  # each output's field, shape, order, type and `has_padding`
     tensors: list[tuple[int, int]]  # the field of each given tensor, and its place in the call
     values: list[tuple[int, int]]  # the same for numbers
     workspace_bytes: int = 0  # the most that a call has needed
@@ -102,6 +103,12 @@ class Operator:
         torch.library.register_fake(f"{self._library.name}::{name}", self._fake, lib=registry)
         packet = getattr(getattr(torch.ops, self._library.name), self.operation.name)
         return getattr(packet, overload[1:] or "default")
+
+    def call_on_plain_tensors(self, *given: torch.Tensor) -> Any:
+        """Calls the kernel without the host time of PyTorch's dispatcher, unless a tracer or a mode is watching."""
+        if torch.compiler.is_compiling() or _dispatch_modes() or _function_modes() or _tracing_state():
+            return self.call(*given)
+        return self._launch(*given)
 
     def _either(self, *given: Any) -> Any:
         """Scalars are all numbers, fixed at the call, or all tensors, read when the kernel runs."""
