@@ -40,22 +40,29 @@ def write_source(text: str, folder: Path) -> Path:
     return folder / SOURCE
 
 
+def _check_manifest(artifact: Artifact) -> None:
+    """Raises unless every value is one that later commands can use, by using each as they do."""
+    recipe, kind = artifact.recipe, family(artifact.recipe.spec.family)
+    check_name(artifact.name)
+    parse_options({name: show(value) for name, value in asdict(recipe.launch).items() if value is not None})
+    types = {argument.dtype for argument in kind.signature(recipe.spec).arguments}
+    if recipe.config.arch not in ARCHS or min(recipe.config.tile) < 1 or not types <= DTYPES.keys():
+        raise ValueError("its chip, its tile or one of its types does not exist")
+    if "id" not in artifact.toolchain or not re.fullmatch(r"\d+(\.\d+)+", artifact.toolchain["nvcc"]):
+        raise ValueError("it does not name its compiler")
+    kind.formula(recipe.spec)
+    kind.cases(recipe)
+    kind.flops(recipe.problem or kind.default_problem(recipe))
+
+
 def open_artifact(folder: Path) -> Artifact:
     """Opens a kernel's folder, and refuses a manifest whose values describe no kernel."""
     artifact = Artifact.open(folder)
-    recipe = artifact.recipe
     with decoding(folder / MANIFEST, BUILD_AGAIN):
         try:
-            kind = family(recipe.spec.family)
-            options = {name: show(value) for name, value in asdict(recipe.launch).items() if value is not None}
-            parse_options(options | {"arch": recipe.config.arch, "tile": show(recipe.config.tile)})
-            check_name(artifact.name)
-            kind.formula(recipe.spec), kind.cases(recipe), kind.flops(recipe.problem or kind.default_problem(recipe))
+            _check_manifest(artifact)
         except Refused as error:
             raise ValueError(error) from None
-        for argument in kind.signature(recipe.spec).arguments:
-            DTYPES[argument.dtype]
-        ARCHS[recipe.config.arch], artifact.toolchain["id"], list(map(int, artifact.toolchain["nvcc"].split(".")))
     return artifact
 
 

@@ -44,7 +44,7 @@ def write_tuned(folder, layers):
         for kernel in kernels.values():
             kernel.save(folder / KERNELS / kernel.artifact.name)
         rows = (Row(m, kernel.artifact.name, kernel.launch, VERIFICATION) for m, kernel in kernels.items())
-        routes[name] = Route(n, k, tuple(rows))
+        routes[name] = Route(n, k, tuple(rows), constant_b=kernel.spec.constant_b)
     Dispatch("Pretend", kernel.artifact.toolchain, routes, {"experts": "no kernels yet."}).save(folder)
     return folder
 

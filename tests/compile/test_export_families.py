@@ -7,6 +7,7 @@ import struct
 
 import pytest
 
+import cutgen
 from cutgen import export, shapes
 from cutgen.errors import Refused
 from cutgen.families import family
@@ -18,6 +19,7 @@ from tests.exports import UNUSUAL, build_example, import_from, named, sh
 def test_the_example_runs_and_packed_strides_are_pythons(built, recording_driver, tmp_path, name):
     kernel = built(UNUSUAL[name])
     export.to_c(kernel, name, tmp_path, verify=False)
+    assert cutgen.load(kernel.save(tmp_path / "saved")).artifact.recipe == kernel.artifact.recipe
     printed = sh(build_example(tmp_path), LD_LIBRARY_PATH=recording_driver)
     assert "cutgen_main cubin" in printed
     assert f"{name}_run ran at" in printed
@@ -41,7 +43,7 @@ def test_the_example_runs_and_packed_strides_are_pythons(built, recording_driver
 def test_a_scalar_that_a_c_caller_leaves_unset_is_refused(built, recording_driver, tmp_path, name, scalar):
     export.to_c(built(UNUSUAL[name]), name, tmp_path, verify=False)
     source = tmp_path / "example/main.c"
-    source.write_text(re.sub(rf".*args\.{scalar}\.value.*", "", source.read_text()))
+    source.write_text(re.sub(rf".*args\.(in_)?{scalar}\.value.*", "", source.read_text()))
     printed = sh(build_example(tmp_path), LD_LIBRARY_PATH=recording_driver, status=1)
     assert f"{scalar} is not set" in printed
     assert "cutgen_main" not in printed

@@ -1,5 +1,6 @@
 """What `layout --kernel` shows, against the C++ types in the kernels' own sources."""
 
+import json
 import os
 import re
 
@@ -10,6 +11,7 @@ from cutgen import cute
 from cutgen.cute.kernels import layouts_of
 from cutgen.families import gemm
 from cutgen.families.gemm import hopper
+from cutgen.files import sealed_json
 from tests import catalog
 from tests.examples import examples
 from tests.host_cute import run_on_host
@@ -283,7 +285,8 @@ def test_a_built_folder(built, cli):
     assert "Sw<3,4,3> o smem_ptr[16b](unset) o (64,(64,2)," in cli("layout", "--kernel", folder)[1]
 
     manifest = folder / "manifest.json"
-    manifest.write_text(manifest.read_text().replace(f'"smem_bytes": {shown["smem_bytes"]}', '"smem_bytes": 1024'))
+    document = json.loads(manifest.read_text())
+    manifest.write_bytes(sealed_json(document | {"report": document["report"] | {"smem_bytes": 1024}}))
     status, text = cli("layout", "--kernel", folder)
     assert status == 2
     assert "compiled with smem_bytes 1,024" in text

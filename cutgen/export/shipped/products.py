@@ -114,12 +114,7 @@ class Product:
         if torch.is_autocast_enabled(self.device_type) and torch.get_autocast_dtype(self.device_type) != self.dtype:
             return "the latest call was under autocast to another type."
         for tensor in (x,) if residual is None else (x, residual):
-            if (
-                type(tensor) is not torch.Tensor
-                or tensor.is_nested
-                or tensor.layout is not torch.strided
-                or tensor.is_neg()
-            ):
+            if type(tensor) is not torch.Tensor or tensor.is_nested or tensor.layout is not torch.strided:
                 return "the latest call's input was not a plain tensor."
             if tensor.dtype is not self.dtype:
                 return "the latest call's input had another type."

@@ -108,6 +108,8 @@ class Operator:
         """Calls the kernel without the host time of PyTorch's dispatcher, unless a tracer or a mode is watching."""
         if torch.compiler.is_compiling() or _dispatch_modes() or _function_modes() or _tracing_state():
             return self.call(*given)
+        if given[0].is_neg() or given[-1].is_neg():  # the dispatcher applies an activation's lazy negation
+            return self.call(*given)
         return self._launch(*given)
 
     def _either(self, *given: Any) -> Any:
