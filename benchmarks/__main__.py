@@ -14,11 +14,11 @@ from benchmarks.entrants import build_entrants
 from benchmarks.race import Result, mean_ratios, race
 from benchmarks.suite import SETS, SWEPT, SWEPT_UP_TO_M, Set, Shape, candidates
 from benchmarks.tables import exit_on_error, header, row
+from cutgen.core.options import show
+from cutgen.core.spec import Problem, Recipe
 from cutgen.families import gemm
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
-from cutgen.options import show
-from cutgen.spec import Problem, Recipe
 
 
 def _recipes(chosen: Set, shape: Shape) -> list[Recipe]:

@@ -13,10 +13,10 @@ from benchmarks.command import json_flag, save
 from benchmarks.flex import tuned_flex
 from benchmarks.race import FINAL_ROUNDS, against_forms
 from benchmarks.tables import exit_on_error, header, reached, row
+from cutgen.core.options import show
 from cutgen.families import attention
 from cutgen.gpu.profile import Profile, profile
 from cutgen.gpu.worker import Worker
-from cutgen.options import show
 
 PREFILL = {"shape": "4096x4096", "batch": 4}
 PAGED = {"paged": True, "kv_heads": 8}

@@ -7,7 +7,7 @@ import cutgen
 from benchmarks.tuning import LLAMA_8B
 from cutgen.export.library import collect
 from cutgen.export.package import schema_of
-from cutgen.whole.fidelity import cache_keyword
+from cutgen.pytorch.fidelity import cache_keyword
 
 CONTEXT = 512
 LAYERS_PER_REGION = 4  # compiled once and reused; only a residual add at each region's end goes unfused

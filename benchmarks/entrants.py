@@ -6,12 +6,12 @@ from typing import TypeVar
 
 import click
 
-from cutgen.artifact import Artifact
-from cutgen.errors import CutgenError
-from cutgen.pipeline import Builder
-from cutgen.report.analysis import describe
-from cutgen.spec import Recipe
+from cutgen.core.errors import CutgenError
+from cutgen.core.spec import Recipe
+from cutgen.families.pipeline import Builder
+from cutgen.jit.artifact import Artifact
 from cutgen.tune.record import speed_options
+from cutgen.tune.report.analysis import describe
 from cutgen.tune.runner import kernel_of
 
 K = TypeVar("K", bound=Hashable)

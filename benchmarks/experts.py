@@ -12,10 +12,10 @@ from benchmarks.command import FORMAT, compile_only_flag
 from benchmarks.entrants import build_entrants
 from benchmarks.race import race
 from benchmarks.tables import exit_on_error, header, reached, row
+from cutgen.core.options import parse_options, show
 from cutgen.families import grouped
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
-from cutgen.options import parse_options, show
 
 CANDIDATES = 3  # the cost model's likeliest, at each size
 

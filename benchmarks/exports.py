@@ -21,17 +21,17 @@ import cutgen
 from benchmarks import decode_step
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen import export
-from cutgen.artifact import CUBIN
+from cutgen.core.signature import Tensor
+from cutgen.core.spec import Problem
 from cutgen.gpu.bench import Race
 from cutgen.gpu.device import Graph, Stream, synchronize
 from cutgen.gpu.kernel import LoadedKernel, Module, find_device_for
 from cutgen.gpu.worker import Worker
 from cutgen.gpu.workload import Workload
-from cutgen.planner import Run
-from cutgen.render import INCLUDE
-from cutgen.signature import Tensor
-from cutgen.spec import Problem
-from cutgen.toolchain import find_host_compiler
+from cutgen.jit.artifact import CUBIN
+from cutgen.jit.planner import Run
+from cutgen.jit.render import INCLUDE
+from cutgen.jit.toolchain import find_host_compiler
 
 NAME = "tuned_llama"
 HOST_LAYER, HOST_M = "qkv_proj", 16

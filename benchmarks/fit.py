@@ -11,9 +11,9 @@ import numpy as np
 from scipy.optimize import least_squares
 
 import cutgen
+from cutgen.core.spec import Recipe
 from cutgen.families.gemm.cost import FITTED, Rates, estimate
-from cutgen.results import Results
-from cutgen.spec import Recipe
+from cutgen.store.results import Results
 
 Race = list[tuple[float, Recipe]]  # one shape's trials, fastest first
 

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from cutgen.core.spec import Spec
 from cutgen.families.attention.baseline import flex
 from cutgen.families.peers import Baseline
-from cutgen.spec import Spec
 
 _AUTOTUNED = "max-autotune-no-cudagraphs"
 

@@ -14,11 +14,11 @@ from benchmarks.int4pack import against_int4pack
 from benchmarks.race import Result, mean_ratios, race
 from benchmarks.suite import LLAMA_8B, Shape
 from benchmarks.tables import exit_on_error, header, reached, row
+from cutgen.core.options import show
+from cutgen.core.spec import Problem, Spec
 from cutgen.families import gemm
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
-from cutgen.options import show
-from cutgen.spec import Problem, Spec
 
 SETS = {"decode": (1, 16), "middle": (256,), "prefill": (4096,)}
 FLOOR, GOAL = 1.8, 3.2  # of decode

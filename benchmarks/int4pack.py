@@ -3,10 +3,10 @@
 from typing import Any
 
 from benchmarks.race import against_forms
-from cutgen.artifact import Artifact
+from cutgen.core.spec import Problem, Spec
 from cutgen.families.peers import Baseline, Tensors, once_for_each
 from cutgen.int4.weight import MIDDLE, from_words
-from cutgen.spec import Problem, Spec
+from cutgen.jit.artifact import Artifact
 
 _INT4PACK_TILES = 8
 

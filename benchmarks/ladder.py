@@ -13,6 +13,10 @@ import click
 import cutgen
 from benchmarks.command import compile_only_flag
 from benchmarks.tables import exit_on_error, header, reached, row
+from cutgen.core.detection import default_arch
+from cutgen.core.options import show
+from cutgen.core.signature import Tensor
+from cutgen.core.spec import Problem
 from cutgen.export import leetgpu
 from cutgen.families import gemm
 from cutgen.gpu.bench import Race
@@ -20,12 +24,8 @@ from cutgen.gpu.device import Device, get_device
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.ladder import time_together
 from cutgen.gpu.worker import Worker
-from cutgen.options import show
-from cutgen.planner import Plan
-from cutgen.present import default_arch
-from cutgen.signature import Tensor
-from cutgen.spec import Problem
-from cutgen.toolchain import find_toolchain, toolkit_root
+from cutgen.jit.planner import Plan
+from cutgen.jit.toolchain import find_toolchain, toolkit_root
 
 CUBE = (4096, 4096, 4096)
 FLOORS_AND_GOALS = {"fp32": (0.80, 1.00), "solve": (0.35, 0.60)}  # at CUBE, on Hopper

@@ -11,10 +11,10 @@ import cutgen
 from benchmarks.command import json_flag, save
 from benchmarks.race import Result, mean_ratios, race
 from benchmarks.tables import exit_on_error, header, reached, row
+from cutgen.core.options import show
 from cutgen.families.norm.compute import rows_of
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
-from cutgen.options import show
 
 WORKS: dict[str, dict[str, Any]] = {
     "rms": {"norm": "rms"},

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cutgen.artifact import Artifact
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
+from cutgen.core.spec import Problem, Spec, Trial
 from cutgen.families.peers import Baseline
 from cutgen.gpu.bench import Race
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.verify import verify_cases
-from cutgen.spec import Problem, Spec, Trial
+from cutgen.jit.artifact import Artifact
 
 FINALISTS = 4
 FINAL_ROUNDS = 31

@@ -13,11 +13,11 @@ from benchmarks.entrants import build_entrants
 from benchmarks.race import Result, mean_ratios, race
 from benchmarks.suite import LLAMA_8B, Shape
 from benchmarks.tables import exit_on_error, header, reached, row
+from cutgen.core.options import show
+from cutgen.core.spec import Recipe
 from cutgen.families import sparse
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
-from cutgen.options import show
-from cutgen.spec import Recipe
 
 _PEERS = ("cuSPARSELt", "dense")  # how each one's baselines' names begin
 

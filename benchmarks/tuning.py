@@ -15,16 +15,16 @@ import click
 import cutgen
 from benchmarks.command import save
 from benchmarks.tables import exit_on_error, header, reached, row
+from cutgen.core.options import show
+from cutgen.core.spec import Problem
+from cutgen.families.pipeline import core_count
 from cutgen.gpu import trials
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
-from cutgen.options import show
-from cutgen.pipeline import core_count
-from cutgen.report.analysis import describe
-from cutgen.results import Results
-from cutgen.spec import Problem
+from cutgen.store.results import Results
 from cutgen.tune import setup, sweep
 from cutgen.tune.record import point_of, results_of, speed_options
+from cutgen.tune.report.analysis import describe
 from cutgen.tune.runner import kernel_of
 
 LLAMA_8B = {

@@ -4,13 +4,13 @@ from importlib import import_module
 from types import ModuleType
 
 from cutgen.api import build, check, generate, load, patch, verify_model
-from cutgen.checking import Verdict
-from cutgen.errors import CompileFailed, CutgenError, KernelFailed, KernelHung, MachineLacks, Refused, WrongResult
-from cutgen.kernel import Kernel
-from cutgen.options import KernelOptions
-from cutgen.spec import Config, Launch, Problem, Spec
-from cutgen.tuned import Tuned, TunedLayer
-from cutgen.version import __version__
+from cutgen.core.errors import CompileFailed, CutgenError, KernelFailed, KernelHung, MachineLacks, Refused, WrongResult
+from cutgen.core.options import KernelOptions
+from cutgen.core.spec import Config, Launch, Problem, Spec
+from cutgen.core.version import __version__
+from cutgen.families.checking import Verdict
+from cutgen.runtime.kernel import Kernel
+from cutgen.runtime.tuned import Tuned, TunedLayer
 
 __all__ = [
     "CompileFailed",

@@ -4,18 +4,18 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
-from cutgen import checking, dispatch
-from cutgen.artifact import check_destination
-from cutgen.errors import os_errors
-from cutgen.families import family
-from cutgen.kernel import Kernel
-from cutgen.options import KernelOptions
-from cutgen.pipeline import Builder
-from cutgen.tuned import Tuned
+from cutgen.core.errors import os_errors
+from cutgen.core.options import KernelOptions
+from cutgen.families import checking, family
+from cutgen.families.pipeline import Builder
+from cutgen.jit.artifact import check_destination
+from cutgen.runtime.kernel import Kernel
+from cutgen.runtime.tuned import Tuned
+from cutgen.store import dispatch
 
 if TYPE_CHECKING:
     from cutgen.export.shipped.patching import Patch
-    from cutgen.whole.fidelity import Fidelity
+    from cutgen.pytorch.fidelity import Fidelity
 
 
 def check(**options: Unpack[KernelOptions]) -> checking.Verdict:
@@ -73,7 +73,7 @@ def patch(model: Any, tuned: str | os.PathLike[str] | None = None, *, constant_b
     `tuned` is a folder from `cutgen tune`. Without one, kernels are chosen by the cost model, built and verified now.
     `constant_b` promises that no kernel still in flight writes a weight.
     """
-    from cutgen.whole.patch import patch_model
+    from cutgen.pytorch.patch import patch_model
 
     return patch_model(model, tuned, Builder(), constant_b=constant_b)
 
@@ -92,7 +92,7 @@ def verify_model(
 
     With `quantise` (fp8, fp8-block, int8 or int4) the kernels are quantised, and judged against a simulation.
     """
-    from cutgen.whole.verify import measure
+    from cutgen.pytorch.verify import measure
 
     found = measure(os.fspath(model), tuned, text, dtype, Builder(), quantise=quantise)
     found.check()

@@ -2,8 +2,8 @@
 
 import shlex
 
-from cutgen.checking import check
-from cutgen.options import OPTIONS
+from cutgen.core.options import OPTIONS
+from cutgen.families.checking import check
 from tests.quantised import KERNELS as QUANTISED
 
 EVERY_INPUT = "--epilogue 'gelu(alpha * acc * row + bias) + beta * c + residual' --input row:m"

@@ -4,8 +4,8 @@ import json
 import pytest
 
 import cutgen
-from cutgen import present
 from cutgen.cli import main
+from cutgen.core import detection
 from tests import catalog
 
 
@@ -13,7 +13,7 @@ from tests import catalog
 def gpus_present(monkeypatch):
     """What --arch defaults from. It starts empty, so tests in this process mean Hopper on any machine."""
     capabilities = []
-    monkeypatch.setattr(present, "capabilities", lambda: capabilities)
+    monkeypatch.setattr(detection, "capabilities", lambda: capabilities)
     return capabilities
 
 

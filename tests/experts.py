@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
 from cutgen.epilogue.bounds import rounded
 
 _WIDE, _LAYER = "--tile 256x144x64 --cluster 1x2", "--routing layer --activation swiglu"

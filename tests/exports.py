@@ -7,7 +7,7 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
-from cutgen.dispatch import KERNELS, Dispatch, Route, Row
+from cutgen.store.dispatch import KERNELS, Dispatch, Route, Row
 from tests.simulation import VERIFICATION
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

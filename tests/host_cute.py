@@ -4,8 +4,8 @@ import re
 import subprocess
 
 from cutgen import cute
-from cutgen.render import INCLUDE
-from cutgen.toolchain import toolkit_root
+from cutgen.jit.render import INCLUDE
+from cutgen.jit.toolchain import toolkit_root
 
 
 def run_on_host(toolchain, folder, text, *flags):

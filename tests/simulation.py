@@ -10,9 +10,9 @@ import random
 import time
 from pathlib import Path
 
-from cutgen.artifact import CUBIN, PLANNER, SOURCE, Artifact, Report
+from cutgen.core.files import seal
 from cutgen.families import family
-from cutgen.files import seal
+from cutgen.jit.artifact import CUBIN, PLANNER, SOURCE, Artifact, Report
 from cutgen.tune.lab import Card
 
 VERIFICATION = {"card": "Pretend", "cases": 18, "elements": 1, "largest_error": 0.0, "cosine": 1.0}
@@ -68,8 +68,8 @@ class Lab:
 
 def install():
     """SIMULATION_LOG gets a line for each timing, which takes SIMULATION_DELAY seconds."""
+    from cutgen.families.comparison import Accuracy
     from cutgen.gpu import bench, verify, workload
-    from cutgen.samples import Accuracy
 
     real_capture, real_time = bench.Race.capture, bench.Race.time
 

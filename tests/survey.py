@@ -2,10 +2,10 @@
 
 import sys
 
-from cutgen.errors import CompileFailed
+from cutgen.core.errors import CompileFailed
+from cutgen.core.options import parse_options
 from cutgen.families import gemm
-from cutgen.options import parse_options
-from cutgen.pipeline import Builder
+from cutgen.families.pipeline import Builder
 from tests import catalog
 
 FLAGS = {**catalog.VALID, **catalog.SPILLING, **{name: flags for name, (_, flags) in catalog.INVALID.items()}}

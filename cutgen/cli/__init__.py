@@ -10,7 +10,7 @@ import click
 
 from cutgen import __version__
 from cutgen.cli.output import print_json
-from cutgen.errors import CutgenError, os_errors
+from cutgen.core.errors import CutgenError, os_errors
 
 _MODULES = {
     **dict.fromkeys(("check", "gen", "build", "verify", "profile"), "kernels"),

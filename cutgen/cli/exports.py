@@ -9,11 +9,11 @@ import click
 from cutgen.cli import output
 from cutgen.cli.flags import Invocation, Request, compiler_flags, kernel_flags, no_compile_flag
 from cutgen.cli.kernels import accept
-from cutgen.errors import CutgenError, Refused
+from cutgen.core.errors import CutgenError, Refused
+from cutgen.core.options import OPTIONS
 from cutgen.export import folder, leetgpu, names, write
 from cutgen.export.library import is_tuned
-from cutgen.kernel import Kernel
-from cutgen.options import OPTIONS
+from cutgen.runtime.kernel import Kernel
 
 
 def _sources(call: Invocation, targets: Sequence[str]) -> list[Kernel | Path]:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 from cutgen.cli import output
 from cutgen.cli.flags import Invocation
-from cutgen.errors import Refused, WrongResult, reading
-from cutgen.options import OPTIONS
-from cutgen.text import decode
+from cutgen.core.errors import Refused, WrongResult, reading
+from cutgen.core.options import OPTIONS
+from cutgen.core.text import decode
 
 if TYPE_CHECKING:
-    from cutgen.whole.fidelity import Fidelity
+    from cutgen.pytorch.fidelity import Fidelity
 
 _MOST_TEXT_BYTES = 1 << 26
 _USED_CHARACTERS = 1 << 16  # more than make the tokens that are run
@@ -43,8 +43,8 @@ def _rows(found: "Fidelity") -> list[dict[str, object]]:
 
 def verify_model(call: Invocation, tuned: str | None) -> int:
     from cutgen.export.shipped.summary import summarise
-    from cutgen.whole.schemes import SCHEMES
-    from cutgen.whole.verify import measure
+    from cutgen.pytorch.schemes import SCHEMES
+    from cutgen.pytorch.verify import measure
 
     if others := [OPTIONS[name].flag for name in call.options if name != "dtype"]:
         raise Refused(f"{others[0]} describes one kernel, and --model checks a model's. Drop it.")

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import click
 
-from cutgen.errors import Refused, quoted
-from cutgen.options import OPTIONS
-from cutgen.pipeline import Builder
-from cutgen.project import Project, find_project
+from cutgen.cli.project import Project, find_project
+from cutgen.core.errors import Refused, quoted
+from cutgen.core.options import OPTIONS
+from cutgen.families.pipeline import Builder
 
 F = TypeVar("F", bound=Callable[..., Any])
 

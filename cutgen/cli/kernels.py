@@ -9,16 +9,16 @@ from typing import Any
 
 import click
 
-from cutgen import checking, dispatch, pipeline, runs
-from cutgen.artifact import CUBIN, SOURCE, check_destination
 from cutgen.cli import output
 from cutgen.cli.fidelity import verify_model
 from cutgen.cli.flags import Invocation, Request, compiler_flags, destination_flags, kernel_flags, no_compile_flag
-from cutgen.errors import CutgenError, KernelFailed, KernelHung, MachineLacks, Refused
-from cutgen.families import family
-from cutgen.files import Folder
-from cutgen.kernel import Kernel
-from cutgen.spec import Recipe
+from cutgen.core.errors import CutgenError, KernelFailed, KernelHung, MachineLacks, Refused
+from cutgen.core.files import Folder
+from cutgen.core.spec import Recipe
+from cutgen.families import checking, family, pipeline
+from cutgen.jit.artifact import CUBIN, SOURCE, check_destination
+from cutgen.runtime.kernel import Kernel
+from cutgen.store import dispatch, runs
 
 _names = click.argument("names", nargs=-1, metavar="[NAME]...")
 _target = click.argument("target", required=False, metavar="[FOLDER|NAME]")

@@ -6,17 +6,17 @@ from typing import Any
 
 import click
 
-from cutgen.arch import ARCHS, HOPPER
 from cutgen.cli import output
 from cutgen.cli.flags import Invocation, compiler_flags, config_flag, json_flag, no_compile_flag
+from cutgen.core.arch import ARCHS, HOPPER
+from cutgen.core.detection import default_arch
+from cutgen.core.options import OPTIONS, parse_options, show
+from cutgen.core.text import counted
 from cutgen.families import gemm
 from cutgen.families.gemm.choose import gemm_sizes
 from cutgen.ladder.climb import climb
 from cutgen.ladder.results import Ladder, Row
 from cutgen.ladder.rungs import plan_rungs
-from cutgen.options import OPTIONS, parse_options, show
-from cutgen.present import default_arch
-from cutgen.text import counted
 
 _SIZES = ("tile", "thread_tile", "warp_tile")
 _KEY = (

@@ -10,9 +10,9 @@ import numpy as np
 from cutgen import cute
 from cutgen.cli.output import echo, line, print_json, recipe_lines, table
 from cutgen.cli.pictures import picture_flags, save_svg, show_picture
+from cutgen.core.errors import Refused, suggest
 from cutgen.cute.tuples import show
-from cutgen.errors import Refused, suggest
-from cutgen.kernel import Kernel
+from cutgen.runtime.kernel import Kernel
 
 _LISTED = 1 << 16  # the most indices that are counted, or put in JSON
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import click
 
-from cutgen.artifact import Artifact
-from cutgen.cache import Cache, default_root
+from cutgen.cli.doctor import examine
 from cutgen.cli.flags import Invocation, compiler_flags, config_flag, json_flag
 from cutgen.cli.output import echo, print_json
-from cutgen.doctor import examine
-from cutgen.errors import MachineLacks
+from cutgen.core.errors import MachineLacks
+from cutgen.jit.artifact import Artifact
+from cutgen.jit.cache import Cache, default_root
 
 
 @click.command()

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cutgen.arch import HOPPER
-from cutgen.artifact import Artifact
-from cutgen.cache import Cache, default_root
-from cutgen.checking import Verdict
-from cutgen.errors import writing_to
+from cutgen.core.arch import HOPPER
+from cutgen.core.errors import writing_to
+from cutgen.core.options import OPTIONS, show, to_args
+from cutgen.core.spec import Problem, Recipe
+from cutgen.core.text import counted
 from cutgen.families import family
-from cutgen.options import OPTIONS, show, to_args
-from cutgen.pipeline import Built
-from cutgen.spec import Problem, Recipe
-from cutgen.text import counted
+from cutgen.families.checking import Verdict
+from cutgen.families.pipeline import Built
+from cutgen.jit.artifact import Artifact
+from cutgen.jit.cache import Cache, default_root
 
 if TYPE_CHECKING:
     from cutgen.gpu.profile import Profile

@@ -9,8 +9,8 @@ import click
 
 from cutgen.cli.flags import json_flag, together
 from cutgen.cli.output import echo, write
+from cutgen.core.files import XML_COMMENT, File, seal
 from cutgen.cute.picture import Picture
-from cutgen.files import XML_COMMENT, File, seal
 
 picture_flags = together(
     click.option("--svg", type=click.Path(path_type=Path), help="Write the picture to this file, not the terminal."),

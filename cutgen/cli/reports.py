@@ -7,10 +7,10 @@ import click
 
 from cutgen.cli import output
 from cutgen.cli.flags import json_flag, model_flags
-from cutgen.files import Folder, digest, sealed_json
+from cutgen.core.files import Folder, digest, sealed_json
 
 if TYPE_CHECKING:
-    from cutgen.report.analysis import Analysis
+    from cutgen.tune.report.analysis import Analysis
 
 _MOST_FAILURES = 5
 _INDEX = "report.json"
@@ -74,8 +74,8 @@ def plan(model: str, tp: int, dtype: str | None, as_json: bool) -> None:
 
 
 def print_report(analysis: "Analysis") -> None:
-    from cutgen.report import tables
-    from cutgen.report.analysis import describe
+    from cutgen.tune.report import tables
+    from cutgen.tune.report.analysis import describe
 
     output.echo(analysis.run.title)
     for name, points in analysis.layers.items():
@@ -103,9 +103,9 @@ def report(run: Path, other: Path | None, folder: Path | None, as_json: bool) ->
 
     RUN is its folder. With a second run, OTHER, the two are compared.
     """
-    from cutgen.report import page, tables
-    from cutgen.report.analysis import Analysis
-    from cutgen.results import Results
+    from cutgen.store.results import Results
+    from cutgen.tune.report import page, tables
+    from cutgen.tune.report.analysis import Analysis
 
     analysis = Analysis(Results.open(run), Results.open(other) if other else None, str(other or ""))
     folder, document = folder or (run if run.is_dir() else run.parent), analysis.to_json()

@@ -10,18 +10,18 @@ from typing import Any
 import click
 
 from cutgen import cute
-from cutgen.arch import HOPPER
 from cutgen.cli.flags import Invocation, compiler_flags, config_flag
 from cutgen.cli.output import echo, line, print_json, table, working
 from cutgen.cli.pictures import picture_flags, save_svg, show_picture
+from cutgen.core.arch import HOPPER
+from cutgen.core.errors import KernelFailed, Refused
+from cutgen.core.files import File
+from cutgen.core.text import counted
 from cutgen.cute.access import access_name
 from cutgen.cute.banks import count_conflicts, span
 from cutgen.cute.measuring import METHODS, Reading
 from cutgen.cute.search import write_access
 from cutgen.cute.tile import read_tile_layout
-from cutgen.errors import KernelFailed, Refused
-from cutgen.files import File
-from cutgen.text import counted
 
 _STORAGE = ("pad", "xor", "formula", "zigzag", "layout")
 _ACCESS = ("access", "width", "write", "write_width")

@@ -26,12 +26,13 @@ from cutgen.cli.flags import (
     together,
 )
 from cutgen.cli.reports import print_report
-from cutgen.errors import Refused, quoted, suggest
-from cutgen.options import MAX_SIZE, parse_lists, parse_options
-from cutgen.spec import Recipe
+from cutgen.core.errors import Refused, quoted, suggest
+from cutgen.core.options import parse_lists, parse_options
+from cutgen.core.spec import Recipe
+from cutgen.core.spellings import MAX_SIZE
 
 if TYPE_CHECKING:
-    from cutgen.results import Results
+    from cutgen.store.results import Results
     from cutgen.tune.setup import Settings
 
 _UNITS = {"h": 3600, "m": 60, "s": 1}
@@ -99,8 +100,8 @@ def _carry_out(
     run: Callable[["Settings"], "Results"],
 ) -> dict[str, Any]:
     """Does the run, or as much of it as the flags ask, and prints the outcome unless it is wanted as JSON."""
-    from cutgen.report.analysis import Analysis
     from cutgen.tune import setup
+    from cutgen.tune.report.analysis import Analysis
 
     flags, folder = call.flags, call.folder(name)
     settings = setup.Settings(

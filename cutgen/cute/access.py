@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from cutgen.core.errors import Refused, quoted, suggest
+from cutgen.core.text import counted
 from cutgen.cute.atoms import WARP
 from cutgen.cute.formula import Formula
 from cutgen.cute.layout import Ints
 from cutgen.cute.tile import Tile
-from cutgen.errors import Refused, quoted, suggest
-from cutgen.text import counted
 
 PATTERNS = ("row", "column", "ldmatrix", "stmatrix", "accumulator")
 WIDTHS = (1, 2, 4, 8, 16)

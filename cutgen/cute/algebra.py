@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from cutgen.core.errors import Refused
 from cutgen.cute import tuples
 from cutgen.cute.layout import MAX_LISTED, Layout, Swizzle, as_layout, as_plain, from_leaves, join
 from cutgen.cute.tuples import IntTuple, leaves, show
-from cutgen.errors import Refused
 
 # A layout, an extent, None to leave a mode alone, or a tuple with one of these for each mode.
 Tiler: TypeAlias = "Layout | int | tuple[Tiler, ...] | None"

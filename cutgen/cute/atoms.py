@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from cutgen.core.errors import Refused
+from cutgen.core.text import counted
 from cutgen.cute.elements import ELEMENTS, Element
 from cutgen.cute.layout import Ints, Layout, from_leaves, join
 from cutgen.cute.tiling import recast
-from cutgen.errors import Refused
-from cutgen.text import counted
 
 WARP, WARPGROUP = 32, 128
 MAX_THREADS = 1024

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from cutgen.core.errors import Refused
 from cutgen.cute.access import Access, make_access
 from cutgen.cute.atoms import WARP
 from cutgen.cute.layout import Ints
 from cutgen.cute.tile import Tile
-from cutgen.errors import Refused
 
 BANKS, BANK_BYTES = 32, 4
 LINE_BYTES = BANKS * BANK_BYTES

@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
-from cutgen.arch import ARCHS
+from cutgen.core.arch import ARCHS
+from cutgen.core.spec import Config, Spec
 from cutgen.cute.elements import element
 from cutgen.cute.kernel_parts import Buffer, KernelLayouts, Role, in_panels, operand_buffer, round_up
 from cutgen.cute.layout import Layout, Swizzle, join
 from cutgen.families.gemm.stages import most_stages
-from cutgen.spec import Config, Spec
 
 _ROLES = (
     Role(0, 31, "tcgen05.mma"),

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from cutgen.core.errors import Refused
 from cutgen.cute.atoms import MMA, WARP, Copy, ThreadMap
 from cutgen.cute.banks import BANK_BYTES, LINE_BYTES, Conflicts, banks_of, span
 from cutgen.cute.kernel_parts import Buffer, KernelLayouts
@@ -14,7 +15,6 @@ from cutgen.cute.picture import Cell, Grid, Picture
 from cutgen.cute.search import Choice
 from cutgen.cute.tile import Tile
 from cutgen.cute.tuples import show
-from cutgen.errors import Refused
 
 _WRAP = 16  # cells in a line of a layout with one mode
 _SLICES = 4

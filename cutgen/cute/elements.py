@@ -3,8 +3,8 @@
 import re
 from dataclasses import dataclass
 
-from cutgen.dtypes import DTYPES
-from cutgen.errors import Refused, quoted, suggest
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import Refused, quoted, suggest
 
 
 @dataclass(frozen=True)

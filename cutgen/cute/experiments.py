@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.arch import HOPPER
+from cutgen.core.arch import HOPPER
+from cutgen.core.errors import Refused
+from cutgen.core.files import seal
 from cutgen.cute.atoms import WARP
 from cutgen.cute.banks import Conflicts, conflicts, count_conflicts
 from cutgen.cute.tile import Tile
-from cutgen.errors import Refused
-from cutgen.files import seal
-from cutgen.render import render
+from cutgen.jit.render import render
 
 _WORDS = {8: "uint8_t", 16: "uint16_t", 32: "uint32_t", 64: "uint64_t", 128: "uint4"}
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from cutgen.core.errors import Refused, quoted
 from cutgen.cute.layout import Ints
-from cutgen.errors import Refused, quoted
 
 MAX_LENGTH = 300
 MAX_DEPTH = 30

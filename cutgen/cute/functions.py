@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cutgen.core.errors import Refused
 from cutgen.cute import algebra, tiled, tiling, tuples
 from cutgen.cute.atoms import MMA, Copy, find_atom, retyped, vector_copy
 from cutgen.cute.elements import Element, find_element
 from cutgen.cute.layout import Layout, Swizzle, as_layout, as_plain, join
 from cutgen.cute.tuples import IntTuple, int_tuple, leaves, show
-from cutgen.errors import Refused
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import math
 from dataclasses import replace
 
-from cutgen.arch import HOPPER
+from cutgen.core.arch import HOPPER
+from cutgen.core.spec import Config, Spec
 from cutgen.cute.atoms import MMA, WARP, WARPGROUP, ThreadMap, find_atom
 from cutgen.cute.elements import Element, element
 from cutgen.cute.kernel_parts import (
@@ -21,7 +22,6 @@ from cutgen.cute.tiling import tile_to_shape
 from cutgen.families.gemm import builder, cute, hopper
 from cutgen.families.gemm.compute import before_norm
 from cutgen.families.gemm.stages import most_stages, stage_bytes
-from cutgen.spec import Config, Spec
 
 _LINE = 128  # bytes of the widest swizzle
 

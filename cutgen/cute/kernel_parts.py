@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
+from cutgen.core.spec import Spec
 from cutgen.cute.atoms import ThreadMap
 from cutgen.cute.elements import Element, element
 from cutgen.cute.layout import Layout, join
 from cutgen.cute.tiled import smem_atom
-from cutgen.spec import Spec
 
 IN_PLACE_OF_STAGES = "in the stages' place after the last step"
 

@@ -3,14 +3,14 @@
 import os
 from pathlib import Path
 
-from cutgen.arch import ARCHS
-from cutgen.artifact import Artifact
+from cutgen.core.arch import ARCHS
+from cutgen.core.dtypes import DTYPES, LARGEST
+from cutgen.core.errors import Refused
+from cutgen.core.spec import Recipe
 from cutgen.cute import blackwell_kernels, hopper_kernels, mma_kernels, simt_kernels
 from cutgen.cute.kernel_parts import KernelLayouts
-from cutgen.dtypes import DTYPES, LARGEST
-from cutgen.errors import Refused
-from cutgen.kernel import Kernel
-from cutgen.spec import Recipe
+from cutgen.jit.artifact import Artifact
+from cutgen.runtime.kernel import Kernel
 
 _FLOATS = ("bf16", "fp16", "tf32")
 _MMA_SYNC = ("sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a")

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from cutgen.core.errors import Refused
 from cutgen.cute import tuples
 from cutgen.cute.tuples import IntTuple, int_tuple, leaves, show, wrap
-from cutgen.errors import Refused
 
 Ints: TypeAlias = NDArray[np.int64]
 Offsets = TypeVar("Offsets", int, Ints)

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from cutgen.compiler import first_error
+from cutgen.core.errors import CompileFailed, MachineLacks, Refused, quoted, writing_to
 from cutgen.cute import experiments
 from cutgen.cute.banks import Conflicts
-from cutgen.errors import CompileFailed, MachineLacks, Refused, quoted, writing_to
-from cutgen.render import INCLUDE
-from cutgen.toolchain import Program, find_host_compiler, find_nvcc
+from cutgen.jit.compiler import first_error
+from cutgen.jit.render import INCLUDE
+from cutgen.jit.toolchain import Program, find_host_compiler, find_nvcc
 
 METHODS = ("auto", "ncu", "timing")
 

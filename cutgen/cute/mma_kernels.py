@@ -2,7 +2,8 @@
 
 import math
 
-from cutgen.arch import ARCHS
+from cutgen.core.arch import ARCHS
+from cutgen.core.spec import Config, Spec
 from cutgen.cute.atoms import WARP, ThreadMap
 from cutgen.cute.elements import element
 from cutgen.cute.kernel_parts import (
@@ -16,7 +17,6 @@ from cutgen.cute.kernel_parts import (
 from cutgen.cute.layout import Layout, join
 from cutgen.families.gemm import mma_shape
 from cutgen.families.gemm.stages import most_stages
-from cutgen.spec import Config, Spec
 
 _PATCH_ROWS, _PATCH_PAD = 16, 8
 

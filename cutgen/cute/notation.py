@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from cutgen.core.errors import Refused, quoted, suggest
 from cutgen.cute import functions
 from cutgen.cute.atoms import MMA, Copy
 from cutgen.cute.layout import Layout, Swizzle, as_layout
 from cutgen.cute.tuples import MAX_DEPTH, int_tuple, show
-from cutgen.errors import Refused, quoted, suggest
 
 MAX_LENGTH = 4000
 

@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from cutgen.core.errors import Refused
 from cutgen.cute.access import Access, access_name, make_access
 from cutgen.cute.banks import BANK_BYTES, LINE_BYTES, Conflicts, count_conflicts
 from cutgen.cute.layout import Swizzle
 from cutgen.cute.tile import ZIGZAG_COLS, Tile
-from cutgen.errors import Refused
 
 
 @dataclass(frozen=True)

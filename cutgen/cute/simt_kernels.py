@@ -1,12 +1,12 @@
 """The layouts of the fp32 kernel on CUDA cores, as gemm/simt.hpp has them."""
 
-from cutgen.arch import ARCHS
+from cutgen.core.arch import ARCHS
+from cutgen.core.spec import Config, Spec
 from cutgen.cute.atoms import WARP, ThreadMap
 from cutgen.cute.elements import element
 from cutgen.cute.kernel_parts import IN_PLACE_OF_STAGES, Buffer, KernelLayouts, Role, operand_buffer
 from cutgen.cute.layout import Layout, join
 from cutgen.families.gemm.stages import most_stages
-from cutgen.spec import Config, Spec
 
 _PAD = 4
 _PATCH = 16, 32  # a warp's lanes stand 4 by 8 in it, with 4 x 4 sums each

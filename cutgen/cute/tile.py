@@ -6,11 +6,11 @@ from functools import cached_property
 
 import numpy as np
 
+from cutgen.core.errors import Refused, quoted
 from cutgen.cute.elements import element
 from cutgen.cute.formula import CPP_HELPERS, Formula
 from cutgen.cute.layout import Ints, Layout, Swizzle, as_layout
 from cutgen.cute.notation import evaluate
-from cutgen.errors import Refused, quoted
 
 MAX_ELEMENTS = 1 << 20
 ZIGZAG_COLS = 16

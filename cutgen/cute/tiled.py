@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
+from cutgen.core.errors import Refused
 from cutgen.cute.algebra import LayoutLike, Tiler, coalesce, composition, right_inverse
 from cutgen.cute.atoms import MAX_THREADS, MMA, OPERANDS, Copy, ThreadMap, mma_of
 from cutgen.cute.layout import MAX_LISTED, Layout, Swizzle, as_plain, join
 from cutgen.cute.tiling import logical_divide, raked_product, sizes, tiled_product, with_rank, zipped_divide
 from cutgen.cute.tuples import show
-from cutgen.errors import Refused
 
 
 def _numbering(value: object, role: str, rank: int) -> Layout:

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from cutgen.core.errors import Refused
 from cutgen.cute import tuples
 from cutgen.cute.algebra import LayoutLike, Tiler, by_mode, coalesce, complement, composition
 from cutgen.cute.layout import Layout, as_layout, as_plain, join
 from cutgen.cute.tuples import Coord, IntTuple, int_tuple, leaves, show, wrap
-from cutgen.errors import Refused
 
 
 def _each_mode(name: str, split: Callable[[Layout, Layout], Layout], given: LayoutLike, tiler: Tiler) -> Layout:

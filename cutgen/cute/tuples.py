@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import pycute  # type: ignore[import-untyped]
 
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
 
 IntTuple: TypeAlias = "int | tuple[IntTuple, ...]"
 Coord: TypeAlias = "int | tuple[Coord, ...] | None"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES, LARGEST
+from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.epilogue.expr import Expr, fold
 from cutgen.epilogue.ops import Op
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from cutgen.dtypes import DTYPES, LARGEST
+from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.epilogue.quantise import BLOCK, SMALLEST_AMAX
 
 

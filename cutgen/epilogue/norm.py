@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
 from cutgen.epilogue.bounds import Bounds, bound, rounded
 from cutgen.epilogue.expr import Call
 

@@ -8,9 +8,9 @@ from typing import NoReturn
 
 import numpy as np
 
+from cutgen.core.errors import Refused, suggest
 from cutgen.epilogue.expr import Call, Expr
 from cutgen.epilogue.ops import FUNCTIONS
-from cutgen.errors import Refused, suggest
 
 MAX_LENGTH = 1000
 MAX_DEPTH = 40

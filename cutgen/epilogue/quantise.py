@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.dtypes import LARGEST
+from cutgen.core.dtypes import LARGEST
 from cutgen.epilogue.bounds import Bounds, bound
 from cutgen.epilogue.expr import Call
 

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cutgen.errors import os_errors
+from cutgen.core.errors import os_errors
 from cutgen.export import c, evidence, folder, names, package
 from cutgen.export.library import Library, Source, collect
-from cutgen.toolchain import Program, find_host_compiler
+from cutgen.jit.toolchain import Program, find_host_compiler
 
 __all__ = ["Export", "to_c", "to_torch"]
 

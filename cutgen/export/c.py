@@ -11,20 +11,20 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from cutgen import runs
-from cutgen.arch import ARCHS
-from cutgen.artifact import CUBIN, PLANNER, PTX, Artifact
-from cutgen.compiler import MAIN_ENTRY, first_error
-from cutgen.dtypes import DTYPES
-from cutgen.errors import CompileFailed, MachineLacks, writing_to
+from cutgen.core.arch import ARCHS
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import CompileFailed, MachineLacks, writing_to
+from cutgen.core.signature import Argument, Extent
+from cutgen.core.version import __version__
 from cutgen.export.library import Library, Operation, Route
-from cutgen.kernel import Kernel
-from cutgen.planner import launch_fields
-from cutgen.render import INCLUDE, render
-from cutgen.results import SHAPE
-from cutgen.signature import Argument, Extent
-from cutgen.toolchain import Program
-from cutgen.version import __version__
+from cutgen.jit.artifact import CUBIN, PLANNER, PTX, Artifact
+from cutgen.jit.compiler import MAIN_ENTRY, first_error
+from cutgen.jit.planner import launch_fields
+from cutgen.jit.render import INCLUDE, render
+from cutgen.jit.toolchain import Program
+from cutgen.runtime.kernel import Kernel
+from cutgen.store import runs
+from cutgen.store.results import SHAPE
 
 _EMBEDDED = {"cubin": CUBIN, "ptx": PTX, "planner": PLANNER}
 _EXAMPLE = {"m": 16, "n": 1024, "k": 1024, "batch": 1}

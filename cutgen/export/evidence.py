@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
-from cutgen import runs
-from cutgen.errors import CutgenError
+from cutgen.core.errors import CutgenError
+from cutgen.core.text import counted
 from cutgen.export.library import Library, Route, Row
-from cutgen.kernel import Kernel
-from cutgen.text import counted
+from cutgen.runtime.kernel import Kernel
+from cutgen.store import runs
 
 
 def _was_checked_for_races(row: Row) -> bool:

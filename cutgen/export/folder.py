@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from cutgen.errors import Refused
-from cutgen.files import Folder, digest, sealed_json
-from cutgen.stored import read_stored
-from cutgen.version import __version__
+from cutgen.core.documents import read_stored
+from cutgen.core.errors import Refused
+from cutgen.core.files import Folder, digest, sealed_json
+from cutgen.core.version import __version__
 
 EVIDENCE = "evidence.json"
 FORMAT = 1

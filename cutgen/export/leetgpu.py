@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from cutgen.files import File, seal
-from cutgen.render import TEMPLATES
+from cutgen.core.files import File, seal
+from cutgen.jit.render import TEMPLATES
 
 
 def source() -> str:

@@ -6,18 +6,18 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cutgen import dispatch, results, runs
-from cutgen.artifact import MANIFEST, Artifact
-from cutgen.dispatch import Dispatch
-from cutgen.errors import Refused, WrongResult, quoted
+from cutgen.core.errors import Refused, WrongResult, quoted
+from cutgen.core.signature import Signature
+from cutgen.core.spec import Spec
 from cutgen.export.names import operation_names
 from cutgen.families import family
-from cutgen.kernel import Kernel
-from cutgen.pipeline import check_name
-from cutgen.results import Results
-from cutgen.signature import Signature
-from cutgen.spec import Spec
-from cutgen.tuned import Tuned
+from cutgen.families.pipeline import check_name
+from cutgen.jit.artifact import MANIFEST, Artifact
+from cutgen.runtime.kernel import Kernel
+from cutgen.runtime.tuned import Tuned
+from cutgen.store import dispatch, results, runs
+from cutgen.store.dispatch import Dispatch
+from cutgen.store.results import Results
 
 Source = Kernel | str | os.PathLike[str]
 

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Iterable
 
-from cutgen.errors import Refused, quoted
+from cutgen.core.errors import Refused, quoted
 
 _NAME = re.compile(r"[A-Za-z](_?[A-Za-z0-9]){0,47}")
 

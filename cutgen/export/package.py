@@ -5,16 +5,16 @@ from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from cutgen import shapes, signature
-from cutgen.dtypes import DTYPES
+from cutgen.core import shapes, signature
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.signature import Argument
+from cutgen.core.version import __version__
 from cutgen.export import c
 from cutgen.export.library import Library, Operation
 from cutgen.export.shipped import schema
 from cutgen.export.shipped.convention import Convention, Parameter
-from cutgen.render import render
-from cutgen.signature import Argument
-from cutgen.toolchain import Program
-from cutgen.version import __version__
+from cutgen.jit.render import render
+from cutgen.jit.toolchain import Program
 
 _OWN = {path.name: path for path in sorted(Path(schema.__file__).parent.glob("*.py"))}
 _SHIPPED = _OWN | {path.name: path for path in (Path(shapes.__file__), Path(signature.__file__))}

@@ -4,9 +4,9 @@ import pkgutil
 from importlib import import_module
 from typing import cast
 
-from cutgen.errors import Refused, quoted, suggest
+from cutgen.core.errors import Refused, quoted, suggest
+from cutgen.core.options import OPTIONS, Options, declare
 from cutgen.families.base import Family
-from cutgen.options import OPTIONS, Options, declare
 
 FAMILIES = {
     module.name: cast(Family, import_module(f"{__name__}.{module.name}"))

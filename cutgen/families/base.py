@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from cutgen.core.options import Option, Options
+from cutgen.core.signature import Argument, Signature
+from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.epilogue.bounds import Bounds
 from cutgen.families.peers import Baseline
-from cutgen.options import Option, Options
-from cutgen.render import Source
-from cutgen.signature import Argument, Signature
-from cutgen.spec import Problem, Recipe, Spec
+from cutgen.jit.render import Source
 
 # The values to try for some Config and Launch options. None stands for `auto`.
 Choices = Mapping[str, Sequence[Any]]

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from cutgen.core.options import Option, Options
+from cutgen.core.signature import Argument
+from cutgen.core.spec import Problem, Spec
 from cutgen.families.base import Case, Reader
-from cutgen.options import Option, Options
-from cutgen.signature import Argument
-from cutgen.spec import Problem, Spec
 
 OPTIONS: tuple[Option, ...] = ()
 TENSOR_RATE = 1.0

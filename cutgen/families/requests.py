@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from cutgen.errors import Refused
-from cutgen.options import OPTIONS, Options
+from cutgen.core.errors import Refused
+from cutgen.core.options import OPTIONS, Options
 
 Tile = tuple[int, int, int]
 

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, Protocol
 
-from cutgen.errors import Refused
+from cutgen.core.detection import default_arch
+from cutgen.core.errors import Refused
+from cutgen.core.options import OPTIONS, Options, show
+from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Choices, Finding, Space
-from cutgen.options import OPTIONS, Options, show
-from cutgen.present import default_arch
-from cutgen.spec import Config, Launch, Problem, Recipe, Spec
 
 
 class Rules(Protocol):

@@ -6,12 +6,12 @@ import textwrap
 from collections.abc import Mapping
 from typing import Any
 
-from cutgen.arch import ARCHS
-from cutgen.files import seal
-from cutgen.options import OPTIONS, Options, to_args
-from cutgen.render import Source, render
-from cutgen.signature import Argument, Signature
-from cutgen.spec import Recipe
+from cutgen.core.arch import ARCHS
+from cutgen.core.files import seal
+from cutgen.core.options import OPTIONS, Options, to_args
+from cutgen.core.signature import Argument, Signature
+from cutgen.core.spec import Recipe
+from cutgen.jit.render import Source, render
 
 _COMPILE_BYTES, _COMPILE_SECONDS = 1 << 29, 5  # of a kernel that leaves CUTLASS's collectives out
 

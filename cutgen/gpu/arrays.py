@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES
-from cutgen.errors import Refused
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import Refused
 from cutgen.gpu.device import Buffer, StreamMemory, get_device, synchronize
 
 

@@ -8,15 +8,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
 
-from cutgen.dtypes import DTYPES
-from cutgen.errors import MachineLacks
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import MachineLacks
+from cutgen.core.signature import Argument, Tensor
+from cutgen.core.spec import Launch, Problem, Spec
 from cutgen.families import family
 from cutgen.gpu.device import Device, Graph, Stream, synchronize
 from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.worker import progress
 from cutgen.gpu.workload import Workload
-from cutgen.signature import Argument, Tensor
-from cutgen.spec import Launch, Problem, Spec
 
 K = TypeVar("K", bound=Hashable)
 Replay = Callable[[], object]

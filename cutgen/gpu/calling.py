@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from cutgen import shapes
-from cutgen.artifact import Artifact
-from cutgen.dtypes import DTYPES
-from cutgen.errors import Refused, quoted, suggest
+from cutgen.core import shapes
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import Refused, quoted, suggest
+from cutgen.core.signature import Argument, Signature, Tensor
+from cutgen.core.spec import Problem
+from cutgen.core.spellings import MAX_SIZE
 from cutgen.families import family
 from cutgen.gpu.arrays import DLPack, Form, HostCopies, library_of
 from cutgen.gpu.device import clear, get_device
 from cutgen.gpu.kernel import LoadedKernel, Steps, find_device
-from cutgen.options import MAX_SIZE
-from cutgen.signature import Argument, Signature, Tensor
-from cutgen.spec import Problem
+from cutgen.jit.artifact import Artifact
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cutgen.arch import BLACKWELL, HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import BLACKWELL, HOPPER
+from cutgen.core.dtypes import DTYPES
 from cutgen.gpu.device import Buffer, Device, Stream, synchronize
 from cutgen.gpu.kernel import Module, Steps
-from cutgen.planner import Run
-from cutgen.render import render
+from cutgen.jit.planner import Run
+from cutgen.jit.render import render
 
 _THREADS, _LOADS, _REPEATS = 256, 8, 1500
 _SMEM_BYTES = (64 + 256) * 128

@@ -14,12 +14,12 @@ from tempfile import TemporaryDirectory
 import numpy as np
 from cuda.bindings import driver
 
-from cutgen.errors import KernelHung, MachineLacks, WrongResult
+from cutgen.core.errors import KernelHung, MachineLacks, WrongResult
 from cutgen.gpu.device import Buffer, Device, call, device_count, driver_version, get_device, synchronize
 from cutgen.gpu.kernel import Module, Steps
 from cutgen.gpu.worker import progress
-from cutgen.planner import Run
-from cutgen.toolchain import find_cuda_program
+from cutgen.jit.planner import Run
+from cutgen.jit.toolchain import find_cuda_program
 
 METRIC = "l1tex__data_pipe_lsu_wavefronts_mem_shared_op_ld.sum"
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 import numpy as np
 from cuda.bindings import driver
 
-from cutgen.errors import KernelFailed, MachineLacks
+from cutgen.core.errors import KernelFailed, MachineLacks
 
 _ADVICE = {
     "CUDA_ERROR_OUT_OF_MEMORY": "The GPU is out of memory. Free some, or use a smaller --shape.",

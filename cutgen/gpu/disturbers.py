@@ -4,11 +4,11 @@ import struct
 from contextlib import ExitStack
 from functools import cache
 
-from cutgen.arch import HOPPER, smem_limit
+from cutgen.core.arch import HOPPER, smem_limit
 from cutgen.gpu.device import Buffer, Device, Stream, synchronize
 from cutgen.gpu.kernel import Module, Steps
-from cutgen.planner import Run
-from cutgen.render import render
+from cutgen.jit.planner import Run
+from cutgen.jit.render import render
 
 _NEIGHBOUR_THREADS = 256
 _LINE_BYTES, _MOST_LINES = 128, 32  # a line for each lane makes a 32-way bank conflict

@@ -7,15 +7,15 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from cutgen.arch import AMPERE, ARCHS, HOPPER, arch_for, smem_limit
-from cutgen.artifact import CUBIN, PLANNER, PTX, Artifact
-from cutgen.compiler import MAIN_ENTRY
-from cutgen.errors import MachineLacks
+from cutgen.core.arch import AMPERE, ARCHS, HOPPER, arch_for, smem_limit
+from cutgen.core.errors import MachineLacks
+from cutgen.core.signature import Tensor
+from cutgen.core.spec import Launch, Problem
 from cutgen.families import family
 from cutgen.gpu.device import Device, call, device_count, driver_library, driver_version, get_device, outside_capture
-from cutgen.planner import MAX_CLUSTER, Clear, DeviceFacts, Plan, Planner, Run
-from cutgen.signature import Tensor
-from cutgen.spec import Launch, Problem
+from cutgen.jit.artifact import CUBIN, PLANNER, PTX, Artifact
+from cutgen.jit.compiler import MAIN_ENTRY
+from cutgen.jit.planner import MAX_CLUSTER, Clear, DeviceFacts, Plan, Planner, Run
 
 
 def check_runs_on(device: Device, arch: str, nvcc_version: str, smem_bytes: int = 0) -> str:

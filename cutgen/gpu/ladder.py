@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from cutgen.artifact import Artifact
+from cutgen.core.spec import Problem
 from cutgen.gpu.bench import ROUNDS, Race
 from cutgen.gpu.ceilings import measure_ceilings, peak_flops
 from cutgen.gpu.device import get_device
 from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.worker import progress
-from cutgen.spec import Problem
+from cutgen.jit.artifact import Artifact
 
 _TIMING_SECONDS = 3  # a naive kernel on a large problem gets fewer rounds
 

@@ -7,13 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-from cutgen.artifact import Artifact
-from cutgen.compiler import MAIN_ENTRY
-from cutgen.errors import KernelFailed, KernelHung, MachineLacks
+from cutgen.core.errors import KernelFailed, KernelHung, MachineLacks
+from cutgen.core.spec import Problem, Recipe
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.workload import Workload
-from cutgen.spec import Problem, Recipe
-from cutgen.toolchain import find_cuda_program
+from cutgen.jit.artifact import Artifact
+from cutgen.jit.compiler import MAIN_ENTRY
+from cutgen.jit.toolchain import find_cuda_program
 
 METRICS = {
     "compute_percent": "sm__throughput.avg.pct_of_peak_sustained_elapsed",

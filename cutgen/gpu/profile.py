@@ -2,14 +2,14 @@
 
 from dataclasses import dataclass
 
-from cutgen.artifact import Artifact
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
+from cutgen.core.spec import Problem
 from cutgen.families import family
 from cutgen.gpu.bench import Race
 from cutgen.gpu.ceilings import is_rated, measure_ceilings, peak_flops
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.worker import progress
-from cutgen.spec import Problem
+from cutgen.jit.artifact import Artifact
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from cutgen.artifact import Artifact
-from cutgen.errors import MachineLacks
+from cutgen.core.errors import MachineLacks
+from cutgen.core.spec import Problem, Spec
 from cutgen.families import family
 from cutgen.gpu.bench import Race
 from cutgen.gpu.ceilings import is_rated, measure_ceilings
@@ -16,7 +16,7 @@ from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.verify import verify
 from cutgen.gpu.worker import progress
 from cutgen.gpu.workload import Workload
-from cutgen.spec import Problem, Spec
+from cutgen.jit.artifact import Artifact
 
 _SAMPLE_ROWS = 32
 _LONG_REPLAY_SECONDS = 4e-3  # one replay this long already averages out the noise

@@ -5,18 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.arch import HOPPER
-from cutgen.artifact import Artifact
-from cutgen.cache import Cache, default_root
-from cutgen.errors import WrongResult
+from cutgen.core.arch import HOPPER
+from cutgen.core.errors import WrongResult
+from cutgen.core.spec import Launch, Problem
 from cutgen.families import family
+from cutgen.families.comparison import POISON, Accuracy
 from cutgen.gpu.device import Buffer, get_device, synchronize
 from cutgen.gpu.disturbers import Disturbers
 from cutgen.gpu.kernel import LoadedKernel, find_device
+from cutgen.gpu.samples import GUARD_BYTES, Sample
 from cutgen.gpu.worker import progress
 from cutgen.gpu.workload import Workload
-from cutgen.samples import GUARD_BYTES, POISON, Accuracy, Sample
-from cutgen.spec import Launch, Problem
+from cutgen.jit.artifact import Artifact
+from cutgen.jit.cache import Cache, default_root
 
 _BESIDE_NEIGHBOUR = "beside another stream's kernel that kept shared memory busy"
 _AFTER_WRITER = "after a kernel that let it start early and wrote its inputs late"

@@ -12,7 +12,7 @@ from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from typing import Any, ParamSpec, Self, TypeVar
 
-from cutgen.errors import CutgenError, KernelFailed, KernelHung, Refused
+from cutgen.core.errors import CutgenError, KernelFailed, KernelHung, Refused
 
 P = ParamSpec("P")
 T = TypeVar("T")

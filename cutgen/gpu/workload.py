@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from cutgen import shapes
-from cutgen.dtypes import DTYPES
-from cutgen.errors import WrongResult
+from cutgen.core import shapes
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import WrongResult
+from cutgen.core.signature import Argument, Tensor
+from cutgen.core.spec import Launch, Problem, Spec
 from cutgen.families import family
 from cutgen.families.base import Case, Expected
+from cutgen.families.comparison import Accuracy, judge, poison_of, positions_of, readable, unwritten
 from cutgen.gpu.device import Buffer, synchronize
 from cutgen.gpu.kernel import LoadedKernel, Steps
-from cutgen.judgement import Accuracy, judge, poison_of, positions_of, readable, unwritten
-from cutgen.samples import random_values
-from cutgen.signature import Argument, Tensor
-from cutgen.spec import Launch, Problem, Spec
+from cutgen.gpu.samples import random_values
 
 # Each argument repeats a pool of random values, so the host knows any element without holding the whole.
 # The length is prime, so that no two rows are alike. An index argument is its own pool.

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
 
 _NUMBERS = {
     "floats": ("float16", "bfloat16", "float32", "float64"),

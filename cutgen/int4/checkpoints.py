@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from cutgen.errors import Refused, quoted
+from cutgen.core.errors import Refused, quoted
 from cutgen.int4 import arrays
 from cutgen.int4.packing import group_length, pack
 from cutgen.int4.weight import GROUP_SIZES, MIDDLE, Weight

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from cutgen.dtypes import DTYPES
-from cutgen.errors import Refused, quoted
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import Refused, quoted
 from cutgen.int4 import arrays
 from cutgen.int4.weight import CHUNK, FORMAT, GROUP_SIZES, MIDDLE, TYPES, Weight, check_group_size, to_words
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from cutgen.dtypes import DTYPES
-from cutgen.errors import Refused, quoted
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import Refused, quoted
+from cutgen.core.spec import Spec
 from cutgen.int4 import arrays
-from cutgen.spec import Spec
 
 FORMAT = 1
 GROUP_SIZES = (32, 64, 128)

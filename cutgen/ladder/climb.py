@@ -5,17 +5,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-from cutgen.arch import Arch
-from cutgen.artifact import Artifact, check_destination
-from cutgen.errors import KernelFailed, MachineLacks, Refused
+from cutgen.core.arch import Arch
+from cutgen.core.errors import KernelFailed, MachineLacks, Refused
+from cutgen.core.files import XML_COMMENT, Folder, seal
+from cutgen.core.spec import Problem
 from cutgen.families import gemm
-from cutgen.files import XML_COMMENT, Folder, seal
-from cutgen.kernel import Kernel
+from cutgen.families.pipeline import Builder, core_count, write_source
+from cutgen.jit.artifact import Artifact, check_destination
 from cutgen.ladder.results import Ladder, Peer, Row
 from cutgen.ladder.rungs import Rung
-from cutgen.pipeline import Builder, core_count, write_source
-from cutgen.report.page import NO_CHARTS, can_draw
-from cutgen.spec import Problem
+from cutgen.runtime.kernel import Kernel
+from cutgen.tune.report.page import NO_CHARTS, can_draw
 
 PLOT = "roofline.svg"
 

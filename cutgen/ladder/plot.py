@@ -6,7 +6,7 @@ from matplotlib.ticker import NullFormatter
 
 from cutgen.families import gemm
 from cutgen.ladder.results import Ladder
-from cutgen.report.charts import PLAIN, svg
+from cutgen.tune.report.charts import PLAIN, svg
 
 _LOOKS = {"fp32": ("#0b6bcb", "o", "CUDA cores"), "fp16": ("#c2410c", "s", "tensor cores")}
 

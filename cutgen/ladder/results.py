@@ -4,12 +4,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import show
+from cutgen.core.spec import Problem
+from cutgen.core.text import counted
 from cutgen.families import gemm
 from cutgen.ladder.rungs import STEPS, Rung
-from cutgen.options import show
-from cutgen.spec import Problem
-from cutgen.text import counted
 
 FORMAT = 1
 _BUSY_ENOUGH = 0.75

@@ -5,15 +5,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from cutgen.arch import AMPERE, HOPPER, Arch
-from cutgen.checking import check
-from cutgen.errors import Refused, quoted
+from cutgen.core.arch import AMPERE, HOPPER, Arch
+from cutgen.core.errors import Refused, quoted
+from cutgen.core.options import show
+from cutgen.core.spec import Config, Launch, Problem, Recipe
 from cutgen.families import gemm
+from cutgen.families.checking import check
 from cutgen.families.gemm import cost, mma_cost, simt
+from cutgen.jit.render import Source
 from cutgen.ladder.teaching import Sizes, Teaching
-from cutgen.options import show
-from cutgen.render import Source
-from cutgen.spec import Config, Launch, Problem, Recipe
 
 
 class Step(NamedTuple):

@@ -4,12 +4,12 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
-from cutgen.arch import ARCHS, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM
-from cutgen.errors import Refused
-from cutgen.files import seal
-from cutgen.options import show
-from cutgen.render import Source, render
-from cutgen.spec import Problem
+from cutgen.core.arch import ARCHS, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM
+from cutgen.core.errors import Refused
+from cutgen.core.files import seal
+from cutgen.core.options import show
+from cutgen.core.spec import Problem
+from cutgen.jit.render import Source, render
 
 Sizes = tuple[int, ...]
 

@@ -5,11 +5,11 @@ import re
 from functools import partial
 from pathlib import Path
 
-from cutgen.errors import Refused, quoted
+from cutgen.core.errors import Refused, quoted
+from cutgen.core.options import parse_options
 from cutgen.models import architectures, hub, shapes
 from cutgen.models.config import read_json, read_text
 from cutgen.models.layer import Plan
-from cutgen.options import parse_options
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _CONFIG_KEYS = {"model_type", "architectures", "hidden_size", "text_config"}

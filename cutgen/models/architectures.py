@@ -7,13 +7,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from cutgen.errors import Refused, quoted
+from cutgen.core.errors import Refused, quoted
+from cutgen.core.options import parse_options
+from cutgen.core.spellings import MAX_SIZE
 from cutgen.models.config import MAX_EXPERTS, MAX_LAYERS, ModelConfig
 from cutgen.models.layer import Layer, Plan
 from cutgen.models.parts import Gate, Parts, with_bias
 from cutgen.models.quantisation import Beside, read_quantisation
 from cutgen.models.variants import Gemm, Indivisible, Module
-from cutgen.options import MAX_SIZE, parse_options
 
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from cutgen.errors import Refused, quoted, reading
-from cutgen.options import MAX_SIZE
-from cutgen.text import decode
+from cutgen.core.errors import Refused, quoted, reading
+from cutgen.core.spellings import MAX_SIZE
+from cutgen.core.text import decode
 
 MAX_FILE_BYTES = 16 << 20
 MAX_LAYERS = MAX_EXPERTS = 4096

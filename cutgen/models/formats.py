@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
-from cutgen.errors import Refused, quoted
+from cutgen.core.errors import Refused, quoted
 from cutgen.models import schemes
 from cutgen.models.config import ModelConfig
 from cutgen.models.patterns import Patterns, Rule, as_autoround, as_awq, as_transformers, as_wildcards

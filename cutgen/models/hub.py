@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cutgen.errors import MachineLacks, Refused
+from cutgen.core.errors import MachineLacks, Refused
 
 _NOT_FOUND = 404
 _NO_SUCH_MODEL = (401, 403, _NOT_FOUND)  # the Hub does not tell a private model from a missing one

@@ -5,13 +5,12 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from cutgen import checking
-from cutgen.dtypes import default_out_dtype
-from cutgen.errors import Refused
-from cutgen.families import family
+from cutgen.core.dtypes import default_out_dtype
+from cutgen.core.errors import Refused
+from cutgen.core.options import parse_options
+from cutgen.core.spec import Spec
+from cutgen.families import checking, family
 from cutgen.models.schemes import Weights
-from cutgen.options import parse_options
-from cutgen.spec import Spec
 
 SCHEME_OPTIONS = ("scale_a", "scale_b", "scale_out", "group_size", "zero_a", "zero_b")
 EPILOGUE_OPTIONS = ("layout", "epilogue", "bias", "activation", "input", "interleaved")

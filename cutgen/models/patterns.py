@@ -4,7 +4,7 @@ import fnmatch
 import re
 from collections.abc import Callable, Iterable
 
-from cutgen.errors import Refused, quoted
+from cutgen.core.errors import Refused, quoted
 
 # Turns a pattern into a regular expression that matches from the start of a module's name.
 Rule = Callable[[str], str]

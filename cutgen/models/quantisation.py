@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from cutgen.errors import Refused, quoted
+from cutgen.core.errors import Refused, quoted
 from cutgen.models.config import ModelConfig, read_json
 from cutgen.models.formats import COMMON_KEYS, EXCLUDING_KEYS, FORMATS, linear_targets
 from cutgen.models.patterns import Patterns

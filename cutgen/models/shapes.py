@@ -10,11 +10,11 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from cutgen.errors import Refused, quoted
+from cutgen.core.errors import Refused, quoted
+from cutgen.core.options import parse_options
+from cutgen.core.spellings import MAX_SIZE, switch
 from cutgen.models.layer import EPILOGUE_OPTIONS, SCHEME_OPTIONS, Layer, Names, Plan
 from cutgen.models.schemes import Weights
-from cutgen.options import MAX_SIZE, parse_options
-from cutgen.spellings import switch
 
 MAX_ROWS = 10_000
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
 from cutgen.models.layer import Layer, Names
 from cutgen.models.quantisation import Quantisation, Storage
 from cutgen.models.schemes import Weights

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from cutgen.dtypes import DTYPES
-from cutgen.errors import Refused, quoted
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import Refused, quoted
 from cutgen.sparse import form
 from cutgen.sparse.weight import GATINGS, TYPES, SparseWeight, array_name, first_true, is_array, type_of
 

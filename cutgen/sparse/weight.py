@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES
-from cutgen.errors import MachineLacks, Refused, quoted
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import MachineLacks, Refused, quoted
+from cutgen.core.spec import Spec
 from cutgen.sparse import form
-from cutgen.spec import Spec
 
 # A saved header holds the index of each.
 TYPES = ("bf16", "fp16", "e4m3", "e5m2")

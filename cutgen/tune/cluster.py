@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from cutgen.artifact import Artifact
-from cutgen.cache import Cache
-from cutgen.errors import CutgenError, MachineLacks, Refused, quoted
-from cutgen.pipeline import Builder
-from cutgen.spec import Recipe
+from cutgen.core.errors import CutgenError, MachineLacks, Refused, quoted
+from cutgen.core.spec import Recipe
+from cutgen.families.pipeline import Builder
+from cutgen.jit.artifact import Artifact
+from cutgen.jit.cache import Cache
 from cutgen.tune.lab import Gpu, commonest_toolchain, find_gpus, key_of, of_one_model
 
 if TYPE_CHECKING:

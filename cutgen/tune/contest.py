@@ -8,10 +8,10 @@ from functools import cache, partial
 from importlib import metadata
 from typing import Any
 
-from cutgen.errors import KernelFailed, MachineLacks, Refused
+from cutgen.core.errors import KernelFailed, MachineLacks, Refused
+from cutgen.core.spec import Problem, Recipe, Spec, Trial
 from cutgen.families import family
 from cutgen.gpu import trials
-from cutgen.spec import Problem, Recipe, Spec, Trial
 from cutgen.tune.runner import Job, Result, Runner, kernel_of
 
 Cell = tuple[Spec, Problem]

@@ -4,15 +4,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from cutgen import checking, dispatch, results
-from cutgen.artifact import MANIFEST, Artifact, check_destination
-from cutgen.dispatch import Dispatch, Route
-from cutgen.errors import Refused, quoted
-from cutgen.files import Folder
+from cutgen.core.errors import Refused, quoted
+from cutgen.core.files import Folder
+from cutgen.core.spec import Recipe
+from cutgen.families import checking
+from cutgen.families.pipeline import open_artifact
+from cutgen.jit.artifact import MANIFEST, Artifact, check_destination
 from cutgen.models.layer import Layer, Plan
-from cutgen.pipeline import open_artifact
-from cutgen.results import Results
-from cutgen.spec import Recipe
+from cutgen.store import dispatch, results
+from cutgen.store.dispatch import Dispatch, Route
+from cutgen.store.results import Results
 
 _OTHER_FOLDER = "It is left alone; choose another folder with -o."
 

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from cutgen import checking
-from cutgen.families import family
+from cutgen.core.spec import Problem, Recipe, Spec
+from cutgen.families import checking, family
 from cutgen.families.base import Choices
 from cutgen.models.layer import Layer
-from cutgen.spec import Problem, Recipe, Spec
 from cutgen.tune.contest import Cell, cell_of
 from cutgen.tune.runner import kernel_of
 

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Self, TypedDict
 
 import msgspec
 
-from cutgen.errors import MachineLacks, Refused
-from cutgen.stored import decoding
+from cutgen.core.documents import decoding
+from cutgen.core.errors import MachineLacks, Refused
 
 FILE_NAME = "journal.sqlite"
 FORMAT = 1

@@ -5,11 +5,11 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from cutgen.artifact import Artifact
-from cutgen.errors import MachineLacks, Refused
+from cutgen.core.errors import MachineLacks, Refused
+from cutgen.core.spec import Recipe
 from cutgen.families import family
-from cutgen.pipeline import Builder, core_count
-from cutgen.spec import Recipe
+from cutgen.families.pipeline import Builder, core_count
+from cutgen.jit.artifact import Artifact
 
 _MOST_SHARERS = 6
 

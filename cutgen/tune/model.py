@@ -6,13 +6,13 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from cutgen.dispatch import Dispatch, Route, Row
-from cutgen.errors import KernelFailed, Refused
+from cutgen.core.errors import KernelFailed, Refused
+from cutgen.core.spec import Launch, Recipe
 from cutgen.families import family
 from cutgen.families.base import Choices
 from cutgen.models.layer import Plan
-from cutgen.results import Point, Results
-from cutgen.spec import Launch, Recipe
+from cutgen.store.dispatch import Dispatch, Route, Row
+from cutgen.store.results import Point, Results
 from cutgen.tune import grid, select
 from cutgen.tune.contest import Cell, Contest, cell_of
 from cutgen.tune.folder import TunedFolder

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
+from cutgen.core.options import OPTIONS, show
+from cutgen.core.spec import Problem, Recipe
 from cutgen.families import family
-from cutgen.options import OPTIONS, show
-from cutgen.results import SHAPE, Heat, Point, Results
-from cutgen.spec import Problem, Recipe
+from cutgen.store.results import SHAPE, Heat, Point, Results
 from cutgen.tune.contest import Cell, Contest, cell_of
 from cutgen.tune.runner import Result
 from cutgen.tune.setup import Settings

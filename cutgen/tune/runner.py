@@ -14,10 +14,10 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-from cutgen.artifact import Artifact
-from cutgen.errors import KernelFailed, Refused
+from cutgen.core.errors import KernelFailed, Refused
+from cutgen.core.spec import Config, Recipe, Spec
 from cutgen.families import family
-from cutgen.spec import Config, Recipe, Spec
+from cutgen.jit.artifact import Artifact
 from cutgen.tune.journal import Journal
 from cutgen.tune.lab import Compilers, Gpus, NotCompiled, key_of
 

@@ -9,10 +9,10 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from cutgen.errors import KernelFailed, MachineLacks, Refused, writing_to
+from cutgen.core.errors import KernelFailed, MachineLacks, Refused, writing_to
+from cutgen.core.spec import Recipe
 from cutgen.families import family
-from cutgen.pipeline import Builder, core_count, free_memory
-from cutgen.spec import Recipe
+from cutgen.families.pipeline import Builder, core_count, free_memory
 from cutgen.tune import journal
 from cutgen.tune.cluster import Cluster, ClusterCompilers, ClusterGpus
 from cutgen.tune.contest import Contest

@@ -8,15 +8,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from cutgen import checking, dispatch, results
-from cutgen.artifact import check_destination
-from cutgen.errors import Refused
-from cutgen.families import family, family_for
+from cutgen.core.errors import Refused
+from cutgen.core.files import Folder
+from cutgen.core.options import OPTIONS, parse_lists, show, to_args
+from cutgen.core.spec import Recipe
+from cutgen.families import checking, family, family_for
 from cutgen.families.base import Choices, faults_of
-from cutgen.files import Folder
-from cutgen.options import OPTIONS, parse_lists, show, to_args
-from cutgen.results import Results
-from cutgen.spec import Recipe
+from cutgen.jit.artifact import check_destination
+from cutgen.store import dispatch, results
+from cutgen.store.results import Results
 from cutgen.tune.contest import Cell, cell_of
 from cutgen.tune.record import point_of, results_of
 from cutgen.tune.runner import kernel_of

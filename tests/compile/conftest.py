@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from cutgen.errors import MachineLacks
-from cutgen.toolchain import find_toolchain
+from cutgen.core.errors import MachineLacks
+from cutgen.jit.toolchain import find_toolchain
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -7,12 +7,12 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
+from cutgen.core.signature import Tensor
+from cutgen.core.spec import Launch, Problem
 from cutgen.families import attention
 from cutgen.families.attention.problems import problem_for
-from cutgen.render import INCLUDE
-from cutgen.signature import Tensor
-from cutgen.spec import Launch, Problem
+from cutgen.jit.render import INCLUDE
 from tests import catalog
 from tests.attention_kernels import KERNELS
 from tests.compile.test_planner import plan_packed, steps

@@ -12,13 +12,13 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen import render
-from cutgen.artifact import CUBIN, Artifact
-from cutgen.cache import Cache
-from cutgen.compiler import compile_source
 from cutgen.families import gemm
-from cutgen.pipeline import Builder, MemoryBudget
-from cutgen.toolchain import Program
+from cutgen.families.pipeline import Builder, MemoryBudget
+from cutgen.jit import render
+from cutgen.jit.artifact import CUBIN, Artifact
+from cutgen.jit.cache import Cache
+from cutgen.jit.compiler import compile_source
+from cutgen.jit.toolchain import Program
 from tests import catalog
 
 FLAGS = "--mainloop cute --swap on --tile 64x8x64"
@@ -41,7 +41,7 @@ def test_hit_rebuild_move_list_and_clear(root, cli, monkeypatch):
 
     elsewhere = Cache(shutil.copytree(root, root.with_name("copied")))
     with monkeypatch.context() as patch:
-        patch.setattr("cutgen.toolchain._places", lambda _: [])  # a machine with no nvcc
+        patch.setattr("cutgen.jit.toolchain._places", lambda _: [])  # a machine with no nvcc
         patch.delenv("CUTGEN_NVCC", raising=False)
         assert Builder(cache=elsewhere).build(RECIPE).artifact.toolchain == first.artifact.toolchain
         with pytest.raises(cutgen.MachineLacks, match=r"nvcc was not found.*pip install"):

@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen import export, runs
-from cutgen.render import INCLUDE
-from cutgen.toolchain import toolkit_root
+from cutgen import export
+from cutgen.jit.render import INCLUDE
+from cutgen.jit.toolchain import toolkit_root
+from cutgen.store import runs
 from tests.exports import build_engine, named, sh, write_tuned
 from tests.simulation import VERIFICATION
 

@@ -8,10 +8,11 @@ import struct
 import pytest
 
 import cutgen
-from cutgen import export, shapes
-from cutgen.errors import Refused
+from cutgen import export
+from cutgen.core import shapes
+from cutgen.core.errors import Refused
 from cutgen.families import family
-from cutgen.whole.patch import patchable
+from cutgen.pytorch.patch import patchable
 from tests.exports import UNUSUAL, build_example, import_from, named, sh
 
 

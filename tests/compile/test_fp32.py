@@ -2,11 +2,11 @@
 
 import pytest
 
-from cutgen.checking import check
+from cutgen.core.spec import Launch, Problem
 from cutgen.families import gemm
 from cutgen.families.base import Case
-from cutgen.samples import Sample
-from cutgen.spec import Launch, Problem
+from cutgen.families.checking import check
+from cutgen.gpu.samples import Sample
 from tests import catalog, fp32
 from tests.host import HostKernel
 

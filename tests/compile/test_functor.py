@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from scipy.special import ndtr
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
 from cutgen.epilogue.bounds import Bounds, bound
 from cutgen.epilogue.expr import Call, to_cpp, to_text
-from cutgen.render import INCLUDE
+from cutgen.jit.render import INCLUDE
 from tests.expressions import NAMES, random_expression
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 import cutgen
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
 from cutgen.families import grouped
 from cutgen.families.grouped.compute import sized
 from tests import catalog

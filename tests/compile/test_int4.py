@@ -3,9 +3,9 @@
 import pytest
 
 import cutgen
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
+from cutgen.core.spec import Problem
 from cutgen.families import gemm
-from cutgen.spec import Problem
 from tests.compile.test_planner import GIB, plan_packed, steps
 from tests.int4_kernels import KERNELS, build
 

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from cutgen import cute
+from cutgen.core.files import sealed_json
 from cutgen.cute.kernels import layouts_of
 from cutgen.families import gemm
 from cutgen.families.gemm import hopper
-from cutgen.files import sealed_json
 from tests import catalog
 from tests.examples import examples
 from tests.host_cute import run_on_host

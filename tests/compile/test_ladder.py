@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from cutgen.export import leetgpu
-from cutgen.toolchain import find_cuda_program
+from cutgen.jit.toolchain import find_cuda_program
 
 
 def test_a_rung_that_is_wrong_is_not_timed(fake_driver, tmp_path):

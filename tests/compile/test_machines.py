@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen.artifact import PTX
-from cutgen.cache import Cache
+from cutgen.jit.artifact import PTX
+from cutgen.jit.cache import Cache
 from tests import catalog
 
 TESTS = Path(__file__).parents[1]

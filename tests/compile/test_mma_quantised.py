@@ -5,10 +5,10 @@ from dataclasses import replace
 import pytest
 
 import cutgen
-from cutgen.errors import WrongResult
+from cutgen.core.errors import WrongResult
+from cutgen.core.spec import Problem
 from cutgen.families.base import Case
-from cutgen.samples import Sample
-from cutgen.spec import Problem
+from cutgen.gpu.samples import Sample
 from tests import catalog
 from tests.host import HostKernel
 

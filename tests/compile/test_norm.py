@@ -5,15 +5,15 @@ import subprocess
 
 import pytest
 
-from cutgen.arch import ARCH_NAMES
-from cutgen.artifact import CUBIN, PLANNER
-from cutgen.errors import Refused
+from cutgen.core.arch import ARCH_NAMES
+from cutgen.core.errors import Refused
+from cutgen.core.signature import Tensor
 from cutgen.families import norm
 from cutgen.families.norm.compute import rows_of
-from cutgen.planner import DeviceFacts, Planner
-from cutgen.samples import Sample
-from cutgen.signature import Tensor
-from cutgen.toolchain import find_cuda_program
+from cutgen.gpu.samples import Sample
+from cutgen.jit.artifact import CUBIN, PLANNER
+from cutgen.jit.planner import DeviceFacts, Planner
+from cutgen.jit.toolchain import find_cuda_program
 from tests import catalog
 from tests.host import HostKernel
 from tests.norms import KERNELS

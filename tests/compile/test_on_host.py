@@ -2,10 +2,10 @@
 
 import pytest
 
+from cutgen.core.spec import Launch, Problem
 from cutgen.families import gemm
 from cutgen.families.base import Case
-from cutgen.samples import Sample
-from cutgen.spec import Launch, Problem
+from cutgen.gpu.samples import Sample
 from tests import catalog, mma_quantised
 from tests.host import HostKernel
 

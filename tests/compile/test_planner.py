@@ -6,15 +6,15 @@ from pathlib import Path
 
 import pytest
 
-from cutgen import shapes
-from cutgen.arch import ARCHS
-from cutgen.artifact import PLANNER
-from cutgen.errors import Refused
+from cutgen.core import shapes
+from cutgen.core.arch import ARCHS
+from cutgen.core.errors import Refused
+from cutgen.core.signature import Tensor
+from cutgen.core.spec import Launch, Problem
 from cutgen.families import gemm
 from cutgen.families.gemm import mma
-from cutgen.planner import Clear, DeviceFacts, Planner
-from cutgen.signature import Tensor
-from cutgen.spec import Launch, Problem
+from cutgen.jit.artifact import PLANNER
+from cutgen.jit.planner import Clear, DeviceFacts, Planner
 
 GIB = 1 << 30
 ACCEPTS, REJECTS = (ctypes.CFUNCTYPE(ctypes.c_int)(lambda status=status: status) for status in (0, 1))

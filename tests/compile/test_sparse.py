@@ -3,8 +3,8 @@
 import pytest
 
 import cutgen
+from cutgen.core.spec import Problem
 from cutgen.families import sparse
-from cutgen.spec import Problem
 from tests import catalog
 from tests.compile.test_planner import GIB, plan_packed, steps
 from tests.sparse import KERNELS

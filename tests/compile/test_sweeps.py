@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen.cache import default_root
+from cutgen.jit.cache import default_root
 
 ROOT = Path(__file__).parents[2]
 KERNELS = ("--mainloop", "cute", "--swap", "on", "--tile", "64x16x128", "--stages", "4,5")

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from cutgen.artifact import CUBIN
+from cutgen.jit.artifact import CUBIN
 
 FAULT = ".reg .b64 a; mov.u64 a, 8; st.global.u64 [a], a; ret;"
 HANG = ".reg .b64 t; .reg .pred go; spin: mov.u64 t, %globaltimer; setp.ne.u64 go, t, 0; @go bra spin; ret;"

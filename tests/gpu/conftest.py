@@ -1,6 +1,6 @@
 import pytest
 
-from cutgen.errors import MachineLacks
+from cutgen.core.errors import MachineLacks
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 

@@ -5,14 +5,14 @@ import itertools
 import numpy as np
 import pytest
 
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
+from cutgen.core.spec import Launch
 from cutgen.families.attention.problems import problem_for
 from cutgen.families.attention.testing import LONG_CONTEXT, ragged
 from cutgen.gpu.device import Buffer, synchronize
 from cutgen.gpu.kernel import LoadedKernel, find_device
+from cutgen.gpu.samples import Sample
 from cutgen.gpu.verify import run_sample, verify
-from cutgen.samples import Sample
-from cutgen.spec import Launch
 from tests.attention_kernels import KERNELS
 
 SCALE = 0.11

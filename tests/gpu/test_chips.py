@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import cutgen
-from cutgen.errors import MachineLacks
+from cutgen.core.errors import MachineLacks
+from cutgen.core.spec import Problem
 from cutgen.families import gemm
-from cutgen.families.gemm.source import nvcc_flags
+from cutgen.families.pipeline import Builder
+from cutgen.families.sources import nvcc_flags
 from cutgen.gpu.kernel import find_device_for, find_devices_for
 from cutgen.gpu.verify import verify
-from cutgen.pipeline import Builder
-from cutgen.spec import Problem
 from tests import catalog
 from tests.gpu.test_kernels import run_random_cases
 

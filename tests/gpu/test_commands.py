@@ -3,7 +3,7 @@
 import pytest
 
 import cutgen
-from cutgen.toolchain import find_cuda_program
+from cutgen.jit.toolchain import find_cuda_program
 
 
 def test_build_verifies_and_times(cli, device, torch):

@@ -5,7 +5,7 @@ import pytest
 
 import cutgen
 from cutgen import int4
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
 from cutgen.gpu.verify import verify
 from tests.int4_kernels import KERNELS, build
 

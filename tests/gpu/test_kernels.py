@@ -4,13 +4,13 @@ import random
 
 import pytest
 
+from cutgen.core.spec import Launch, Problem
 from cutgen.families.base import Case
 from cutgen.families.gemm.testing import in_whole_blocks
 from cutgen.gpu.kernel import LoadedKernel, find_device
+from cutgen.gpu.samples import Sample
 from cutgen.gpu.verify import run_sample, verify
 from cutgen.gpu.worker import progress
-from cutgen.samples import Sample
-from cutgen.spec import Launch, Problem
 from tests import catalog
 
 

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from cutgen.arch import HOPPER
+from cutgen.core.arch import HOPPER
+from cutgen.core.spec import Problem
+from cutgen.families.pipeline import Builder
 from cutgen.gpu.verify import verify
 from cutgen.ladder.rungs import plan_rungs
-from cutgen.pipeline import Builder
-from cutgen.spec import Problem
 from tests import fp32
 from tests.gpu.test_kernels import run_random_cases
 

@@ -2,8 +2,8 @@
 
 import pytest
 
+from cutgen.core.spec import Problem
 from cutgen.gpu.verify import verify
-from cutgen.spec import Problem
 from tests.gpu.test_chips import device as device
 from tests.gpu.test_chips import runnable as runnable
 from tests.mma_quantised import KERNELS

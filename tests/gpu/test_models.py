@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import cutgen
-from cutgen.whole import verify
-from cutgen.whole.schemes import SCHEMES
+from cutgen.pytorch import verify
+from cutgen.pytorch.schemes import SCHEMES
 from tests.exports import EXAMPLES, sh
 from tests.tiny_models import tiny
 

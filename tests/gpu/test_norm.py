@@ -7,9 +7,9 @@ import pytest
 from cutgen.families.base import Case
 from cutgen.families.norm.compute import rows_of
 from cutgen.gpu.kernel import LoadedKernel, find_device
+from cutgen.gpu.samples import Sample
 from cutgen.gpu.verify import run_sample, verify
 from cutgen.gpu.worker import progress
-from cutgen.samples import Sample
 from tests.norms import KERNELS
 
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from cutgen.errors import KernelFailed, KernelHung, WrongResult
+from cutgen.core.errors import KernelFailed, KernelHung, WrongResult
+from cutgen.core.spec import Problem
 from cutgen.families import family
+from cutgen.families.pipeline import Builder
 from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.verify import verify, verify_cases
 from cutgen.gpu.worker import Worker
-from cutgen.pipeline import Builder
-from cutgen.planner import Clear
-from cutgen.spec import Problem
+from cutgen.jit.planner import Clear
 from tests import catalog
 from tests.gpu.broken import FAULT, HANG, with_main
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from cutgen.errors import MachineLacks
+from cutgen.core.errors import MachineLacks
 from cutgen.export import leetgpu
-from cutgen.toolchain import find_toolchain, toolkit_root
+from cutgen.jit.toolchain import find_toolchain, toolkit_root
 
 
 def cases():

@@ -6,9 +6,9 @@ import pytest
 
 import cutgen
 from cutgen import sparse
+from cutgen.core.spec import Problem
 from cutgen.families.sparse.compute import with_format
 from cutgen.gpu.verify import verify
-from cutgen.spec import Problem
 from tests.sparse import KERNELS
 
 PLAIN = ["default", "decode"]

@@ -81,7 +81,7 @@ def relative_error(got, wanted):
 
 
 def test_a_tuned_fp8_mlp_passes_fp8_between_its_layers(cli, torch):
-    from cutgen.whole.simulation import quantise
+    from cutgen.pytorch.simulation import quantise
 
     config = LLAMA | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     ops = tuned_package(cli, config, "tuned_fp8", "gate_up_proj", "down_proj")

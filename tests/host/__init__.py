@@ -7,10 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from cutgen.families import family
-from cutgen.planner import Clear, DeviceFacts, Planner, _Step
-from cutgen.render import INCLUDE
-from cutgen.samples import GUARD_BYTES, POISON
-from cutgen.toolchain import toolkit_root
+from cutgen.families.comparison import POISON
+from cutgen.gpu.samples import GUARD_BYTES
+from cutgen.jit.planner import Clear, DeviceFacts, Planner, _Step
+from cutgen.jit.render import INCLUDE
+from cutgen.jit.toolchain import toolkit_root
 
 HERE = Path(__file__).parent
 

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import cutgen
-from cutgen.errors import WrongResult
+from cutgen.core.errors import WrongResult
+from cutgen.core.spec import Recipe
 from cutgen.families import attention
 from cutgen.families.attention.compute import Form
 from cutgen.families.attention.testing import LONG_CONTEXT, ragged
-from cutgen.samples import Sample
-from cutgen.spec import Recipe
+from cutgen.gpu.samples import Sample
 
 CAP = "50 * tanh(score / 50)"
 ALIBI = "score - slope * (q_pos - k_pos)"

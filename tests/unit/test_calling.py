@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import cutgen
-from cutgen.errors import Refused
+from cutgen.core.errors import Refused
+from cutgen.core.spec import Problem
 from cutgen.families import gemm
 from cutgen.gpu import arrays
 from cutgen.gpu.arrays import Form
 from cutgen.gpu.calling import Caller, match
-from cutgen.spec import Problem
 from tests import catalog
 
 SIGNATURE = gemm.signature(catalog.recipe("--epilogue 'acc * row + bias' --input row:m:bf16").spec)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import cutgen
+from cutgen.core.options import OPTIONS, to_args
 from cutgen.families import gemm
-from cutgen.options import OPTIONS, to_args
 from tests import catalog
 
 
@@ -165,5 +165,5 @@ def test_python_keywords_are_the_declared_options():
 def test_check_loads_nothing_slow_and_no_driver():
     script = "import sys, cutgen.cli; cutgen.check(activation='gelu'); print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "cutgen.checking" in loaded
+    assert "cutgen.families.checking" in loaded
     assert not {"torch", "cuda.bindings", "jinja2", "rich", "scipy"} & set(loaded)

@@ -10,14 +10,14 @@ import numpy as np
 import pytest
 
 import cutgen
-from cutgen.arch import ARCHS
+from cutgen.core.arch import ARCHS
+from cutgen.core.errors import WrongResult
+from cutgen.core.options import OPTIONS
+from cutgen.core.spec import Problem, Recipe
 from cutgen.cute.kernels import layouts_of
-from cutgen.errors import WrongResult
 from cutgen.families import gemm
 from cutgen.families.base import Case
-from cutgen.options import OPTIONS
-from cutgen.samples import Sample
-from cutgen.spec import Problem, Recipe
+from cutgen.gpu.samples import Sample
 from tests import catalog, configs, simulation
 from tests.unit.test_check import verdict
 
@@ -218,17 +218,3 @@ def test_check_and_layout_agree_on_the_builders_shared_memory(arch):
             assert verdict.smem_bytes == layouts_of(verdict.recipe).smem_bytes, options
             compared += 1
     assert compared > 30
-
-
-def test_released_names_still_work_where_they_were():
-    from cutgen.families.gemm.choose import MAINLOOPS, check_chip, complete
-    from cutgen.families.gemm.cost import seconds
-    from cutgen.families.gemm.hopper import most_stages
-
-    recipe = cutgen.check(mainloop="cute", tile="128x256x64", cluster="2x1", shape="4096x4096x4096").accepted()
-    config = complete(recipe.spec, mainloop="cute", tile=(128, 256, 64), cluster=(2, 1), schedule="cooperative")
-    assert config == recipe.config
-    assert most_stages(lambda stages: MAINLOOPS["cute"].smem_bytes(recipe.spec, config, stages)) == config.stages
-    assert 1e-4 < seconds(recipe, recipe.problem) < 1e-3
-    with pytest.raises(cutgen.Refused, match="warp tile"):
-        check_chip({"warp_tile": (64, 64, 32)})

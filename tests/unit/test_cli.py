@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 
 import cutgen
+from cutgen.core.options import OPTIONS, SHARED
 from cutgen.epilogue.ops import FUNCTIONS
 from cutgen.gpu import ncu
-from cutgen.options import OPTIONS, SHARED
 from tests import catalog
 
 DOCS = Path(__file__).parents[2] / "docs"

@@ -3,11 +3,11 @@ import random
 import numpy as np
 import pytest
 
+from cutgen.core.errors import Refused
 from cutgen.epilogue.bounds import Bounds, bound
 from cutgen.epilogue.expr import to_cpp, to_text
 from cutgen.epilogue.ops import OPS
 from cutgen.epilogue.parse import MAX_DEPTH, MAX_LENGTH, parse
-from cutgen.errors import Refused
 from tests.expressions import NAMES, random_expression
 
 

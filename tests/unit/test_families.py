@@ -3,12 +3,12 @@
 import pytest
 
 import cutgen
-from cutgen import shapes
+from cutgen.core import shapes
+from cutgen.core.options import OPTIONS, SHARED
+from cutgen.core.signature import Argument, Extent, Signature
+from cutgen.core.spec import Recipe
 from cutgen.families import FAMILIES
 from cutgen.families.base import Family
-from cutgen.options import OPTIONS, SHARED
-from cutgen.signature import Argument, Extent, Signature
-from cutgen.spec import Recipe
 
 PAGES = Argument("k", "weight", "bf16", Extent("page"), Extent("heads"), stack=Extent("pages"), inner=Extent.fixed(64))
 OFFSETS = Argument("offsets", "index", "int32", Extent("batch", plus=1), None)

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen.errors import Refused
-from cutgen.files import Folder, digest, sealed_json
+from cutgen.core.errors import Refused
+from cutgen.core.files import Folder, digest, sealed_json
 from tests.simulation import Lab
 
 SWEEP = ("sweep", "--shape", "16x256x2048", "--top", "2", "-o", "out")

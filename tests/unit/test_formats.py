@@ -7,10 +7,10 @@ from contextlib import closing
 from pathlib import Path
 
 import cutgen
-from cutgen import runs
-from cutgen.artifact import Artifact
+from cutgen.core.spec import Input, Recipe
 from cutgen.export import folder
-from cutgen.spec import Input, Recipe
+from cutgen.jit.artifact import Artifact
+from cutgen.store import runs
 from cutgen.tune.journal import Journal
 
 MANIFEST_1 = {

@@ -3,13 +3,13 @@
 import pytest
 
 import cutgen
-from cutgen.arch import ARCHS
-from cutgen.checking import check
-from cutgen.errors import WrongResult
+from cutgen.core.arch import ARCHS
+from cutgen.core.errors import WrongResult
+from cutgen.core.spec import Problem
 from cutgen.families import gemm
+from cutgen.families.checking import check
 from cutgen.families.gemm import cost, simt
-from cutgen.samples import Sample
-from cutgen.spec import Problem
+from cutgen.gpu.samples import Sample
 from tests import catalog
 
 

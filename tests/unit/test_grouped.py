@@ -6,13 +6,13 @@ import numpy as np
 import pytest
 
 import cutgen
-from cutgen.dtypes import DTYPES
-from cutgen.errors import WrongResult
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import WrongResult
 from cutgen.families import grouped
 from cutgen.families.base import Case
 from cutgen.families.grouped.compute import sized
 from cutgen.families.grouped.routes import ends_of, local_experts
-from cutgen.samples import Sample
+from cutgen.gpu.samples import Sample
 from tests import catalog
 from tests.experts import KERNELS, swiglu_layer
 

@@ -11,12 +11,12 @@ import pytest
 
 import cutgen
 from cutgen import int4
-from cutgen.errors import Refused, WrongResult
+from cutgen.core.errors import Refused, WrongResult
+from cutgen.core.spec import Problem, Recipe
 from cutgen.families import gemm
 from cutgen.families.base import Case
 from cutgen.gpu.calling import Caller
-from cutgen.samples import Sample
-from cutgen.spec import Problem, Recipe
+from cutgen.gpu.samples import Sample
 
 INT4 = {"arch": "sm_90a", "b_dtype": "int4"}
 from_v1 = partial(int4.from_gptq, checkpoint_format="gptq")

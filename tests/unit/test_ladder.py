@@ -5,10 +5,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from cutgen.arch import HOPPER
+from cutgen.core.arch import HOPPER
+from cutgen.core.spec import Problem
 from cutgen.ladder.results import Ladder, Peer, Row
 from cutgen.ladder.rungs import parse_rungs, plan_rungs
-from cutgen.spec import Problem
 
 
 @pytest.fixture

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from cutgen import Refused, check, cute
+from cutgen.core.spec import Recipe
 from cutgen.cute import functions
 from cutgen.cute.kernels import layouts_of
 from cutgen.cute.tuples import show
-from cutgen.spec import Recipe
 from tests import catalog
 from tests.host_cute import random_layout
 

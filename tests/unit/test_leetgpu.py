@@ -5,9 +5,9 @@ import re
 import pytest
 
 import cutgen
-from cutgen.errors import MachineLacks, Refused
+from cutgen.core.errors import MachineLacks, Refused
+from cutgen.core.files import seal
 from cutgen.export import leetgpu
-from cutgen.files import seal
 
 SIGNATURE = 'extern "C" void solve(const half* A, const half* B, half* C, int M, int N, int K, float alpha, float beta)'
 

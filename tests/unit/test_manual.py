@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 
-from cutgen.options import OPTIONS
+from cutgen.core.options import OPTIONS
 from tests.manual import PAGES, blocks
 
 WITHOUT_RUNNING = {"build": ["check"], "profile": ["check"], "sweep": ["sweep", "--dry-run", "--no-baseline"]}

@@ -4,15 +4,15 @@ import numpy as np
 import pytest
 
 import cutgen
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import WrongResult
 from cutgen.epilogue.bounds import Bounds
 from cutgen.epilogue.norm import norm_bounds
-from cutgen.errors import WrongResult
 from cutgen.families import norm
 from cutgen.families.base import Case
 from cutgen.families.norm.baseline import in_torch
 from cutgen.families.norm.compute import rows_of
-from cutgen.samples import Sample
+from cutgen.gpu.samples import Sample
 from cutgen.tune.sweep import enter
 from tests import catalog
 from tests.norms import KERNELS

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.export.shipped.schema import Operation
-from cutgen.signature import Argument, Extent, Signature
 
 torch = pytest.importorskip("torch")
 

@@ -4,8 +4,8 @@ import math
 
 import pytest
 
-from cutgen.errors import Refused, WrongResult
-from cutgen.whole import fidelity, verify
+from cutgen.core.errors import Refused, WrongResult
+from cutgen.pytorch import fidelity, verify
 from tests.tiny_models import save_with_tokenizer, tiny
 
 torch = pytest.importorskip("torch")

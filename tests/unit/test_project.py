@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen.project import read_project
+from cutgen.cli.project import read_project
 
 ROOT = Path(__file__).parents[2]
 TEXT = """\

@@ -4,16 +4,16 @@ import numpy as np
 import pytest
 
 import cutgen
+from cutgen.core.errors import WrongResult
+from cutgen.core.options import parse_options
+from cutgen.core.spec import Problem, Recipe
 from cutgen.epilogue.bounds import rounded
-from cutgen.errors import WrongResult
 from cutgen.families import gemm
 from cutgen.families.base import Case
 from cutgen.families.gemm.baseline import elementwise
 from cutgen.gpu.arrays import Form
 from cutgen.gpu.calling import match
-from cutgen.options import parse_options
-from cutgen.samples import Sample
-from cutgen.spec import Problem, Recipe
+from cutgen.gpu.samples import Sample
 from tests import catalog, quantised
 from tests.quantised import BLOCKS, ROWS
 

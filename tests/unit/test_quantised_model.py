@@ -3,16 +3,16 @@
 import pytest
 
 import cutgen
-from cutgen.errors import WrongResult
-from cutgen.whole import fidelity, verify
-from cutgen.whole.schemes import SCHEMES
+from cutgen.core.errors import WrongResult
+from cutgen.pytorch import fidelity, verify
+from cutgen.pytorch.schemes import SCHEMES
 from tests.tiny_models import save_with_tokenizer, tiny
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
 
 from cutgen.export.shipped import runtime  # noqa: E402
-from cutgen.whole import products, quantised, simulation  # noqa: E402
+from cutgen.pytorch import products, quantised, simulation  # noqa: E402
 
 
 def test_blocks_may_be_partial_and_each_fills_its_range():

@@ -9,10 +9,10 @@ from xml.etree import ElementTree
 
 import pytest
 
-from cutgen.report import page
-from cutgen.report.analysis import Analysis
-from cutgen.results import Heat, Results
+from cutgen.store.results import Heat, Results
 from cutgen.tune.lab import Card
+from cutgen.tune.report import page
+from cutgen.tune.report.analysis import Analysis
 from tests.simulation import true_seconds
 
 HOSTILE = "=1+<script>$x^$\x1b[2J"

@@ -10,13 +10,13 @@ import pytest
 
 import cutgen
 from cutgen import sparse
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Problem
 from cutgen.families import sparse as family
 from cutgen.families.base import Case
 from cutgen.families.sparse.compute import with_format
-from cutgen.samples import Sample
+from cutgen.gpu.samples import Sample
 from cutgen.sparse.weight import GATINGS, TYPES
-from cutgen.spec import Problem
 from tests import catalog
 from tests.sparse import KERNELS
 

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen.errors import CompileFailed, KernelFailed, KernelHung, Refused, WrongResult
+from cutgen.core.errors import CompileFailed, KernelFailed, KernelHung, Refused, WrongResult
+from cutgen.core.options import parse_lists
+from cutgen.core.spec import Problem
 from cutgen.families import gemm
-from cutgen.options import parse_lists
-from cutgen.spec import Problem
 from cutgen.tune import sweep
 from cutgen.tune.journal import Journal
 from cutgen.tune.lab import Card, Gpu, of_one_model

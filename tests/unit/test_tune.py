@@ -11,11 +11,11 @@ import pytest
 
 import cutgen
 from cutgen import models
-from cutgen.dispatch import Dispatch
-from cutgen.errors import WrongResult
+from cutgen.core.errors import WrongResult
+from cutgen.core.spec import Problem
 from cutgen.export.library import collect
 from cutgen.families import gemm
-from cutgen.spec import Problem
+from cutgen.store.dispatch import Dispatch
 from cutgen.tune import grid, select
 from tests.configs import LLAMA, SPARSITY, write_model
 from tests.simulation import true_seconds

@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from cutgen.errors import WrongResult
+from cutgen.core.errors import WrongResult
+from cutgen.core.spec import Problem
 from cutgen.families import gemm
 from cutgen.families.base import Case
 from cutgen.families.gemm.baseline import elementwise
-from cutgen.samples import Sample
-from cutgen.spec import Problem
+from cutgen.gpu.samples import Sample
 from tests import catalog
 
 SUMS = {"fp32": "--dtype bf16", "fp16": "--dtype fp16 --accumulate fp16", "tf32": "--dtype tf32"}

@@ -3,7 +3,7 @@ import time
 
 import pytest
 
-from cutgen.errors import KernelFailed, KernelHung, Refused
+from cutgen.core.errors import KernelFailed, KernelHung, Refused
 from cutgen.gpu.worker import Worker, progress
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Spec
 from cutgen.epilogue.expr import fold
 from cutgen.families.attention.compute import Form, lowered_score
 from cutgen.families.peers import Baseline, Tensors, once_for_each
-from cutgen.spec import Spec
 
 
 @dataclass(frozen=True)

@@ -6,15 +6,15 @@ from functools import lru_cache
 
 import numpy as np
 
+from cutgen.core.errors import Refused
+from cutgen.core.options import Option, Options
+from cutgen.core.signature import Argument, Extent, Signature
+from cutgen.core.spec import Input, Spec, traits_of
+from cutgen.core.spellings import dtype_named, number, one_of, switch, text
 from cutgen.epilogue.expr import Call, Expr, fold, names, to_text
 from cutgen.epilogue.ops import FUNCTIONS, Op
 from cutgen.epilogue.parse import MAX_LENGTH, parse
-from cutgen.errors import Refused
 from cutgen.families.requests import declared_inputs
-from cutgen.options import Option, Options
-from cutgen.signature import Argument, Extent, Signature
-from cutgen.spec import Input, Spec, traits_of
-from cutgen.spellings import dtype_named, number, one_of, switch, text
 
 HEAD_DIMS = (64, 96, 128, 256)
 MAX_TOKENS = 1 << 30

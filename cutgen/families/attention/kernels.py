@@ -7,15 +7,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cutgen.arch import HOPPER, REGISTERS_PER_SM
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER, REGISTERS_PER_SM
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.families.attention.compute import Form
 from cutgen.families.attention.problems import least_bytes
 from cutgen.families.base import Assessment
 from cutgen.families.gemm.stages import check_stages, most_stages
 from cutgen.families.requests import nearest_tiles
-from cutgen.options import Options
-from cutgen.spec import Config, Launch, Problem, Spec
 
 LAUNCH_LIMITS = {"split_k": "only a --paged kernel that is not --batch-invariant splits the keys"}
 

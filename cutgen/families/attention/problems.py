@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES
-from cutgen.errors import Refused
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import Refused
+from cutgen.core.options import Options
+from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.families.attention.compute import MAX_TOKENS, Form
 from cutgen.families.base import Reader
 from cutgen.families.requests import has_shape
-from cutgen.options import Options
-from cutgen.spec import Problem, Recipe, Spec
 
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries and keys
 

@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.bounds import Bounds, bound
 from cutgen.epilogue.expr import Call
 from cutgen.families.attention.compute import Form, lowered_score
 from cutgen.families.attention.problems import sequences
 from cutgen.families.base import Expected, Reader
 from cutgen.families.sampling import spaced
-from cutgen.spec import Problem, Spec
 
 # Rounding a weight for the second product: the relative error, and the absolute one among the smallest weights.
 _WEIGHT_ERRORS = {"bf16": (2.0**-8, 2.0**-126), "fp16": (2.0**-11, 2.0**-25)}

@@ -2,15 +2,15 @@
 
 from typing import Any
 
+from cutgen.core.options import show
+from cutgen.core.spec import Recipe, Spec
 from cutgen.epilogue.expr import to_cpp
 from cutgen.families import search
 from cutgen.families.attention import kernels
 from cutgen.families.attention.compute import TAKES, VARIABLES, Form, lowered_score, signature
 from cutgen.families.attention.problems import problem_options
 from cutgen.families.sources import digest, render_source
-from cutgen.options import show
-from cutgen.render import Source
-from cutgen.spec import Recipe, Spec
+from cutgen.jit.render import Source
 
 _TYPES = {"bf16": "F32BF16BF16", "fp16": "F32F16F16"}
 _PLAIN_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # CUTLASS declares wgmma's others only when asked

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.signature import Argument
+from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.families.attention.compute import Form
 from cutgen.families.attention.problems import Lengths, problem_for
 from cutgen.families.base import Case
-from cutgen.signature import Argument
-from cutgen.spec import Problem, Recipe, Spec
 
 LONG_CONTEXT = 1 << 17
 _INT32 = np.iinfo(np.int32)

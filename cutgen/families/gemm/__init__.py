@@ -1,7 +1,7 @@
 """Dense GEMMs with a fused epilogue."""
 
+from cutgen.core.options import SHARED
 from cutgen.families.defaults import OPTIONS, TENSOR_RATE, arrange, bytes_moved
-from cutgen.families.gemm import moved as moved
 from cutgen.families.gemm.baseline import baselines
 from cutgen.families.gemm.choose import alternatives, make_spec, options_of, problem_of, recipes, seconds, supports
 from cutgen.families.gemm.compute import signature
@@ -9,7 +9,6 @@ from cutgen.families.gemm.expecting import expected, reference, sample
 from cutgen.families.gemm.source import default_name, formula, source
 from cutgen.families.gemm.space import space
 from cutgen.families.gemm.testing import cases, default_problem, describe, draw, flops, spread
-from cutgen.options import SHARED
 
 TAKES = SHARED
 

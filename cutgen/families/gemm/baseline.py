@@ -4,15 +4,15 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import MachineLacks
+from cutgen.core.spec import Input, Spec
 from cutgen.epilogue.expr import fold
 from cutgen.epilogue.in_torch import normed, quantised
 from cutgen.epilogue.ops import Op
-from cutgen.errors import MachineLacks
 from cutgen.families.gemm import int4_spec, int4_testing, outputs, scales
 from cutgen.families.gemm.compute import columns_of, float_dtype, functor, signature
 from cutgen.families.peers import Baseline, Tensors, static_compiler
-from cutgen.spec import Input, Spec
 
 # The epilogues that cuBLASLt fuses: whether each is its GELU, or None for no activation.
 _FUSED = {"acc + bias": None, "relu(acc + bias)": False, "gelu_tanh(acc + bias)": True}

@@ -9,15 +9,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from cutgen.arch import BLACKWELL, Arch
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import BLACKWELL, Arch
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Case
 from cutgen.families.gemm import hopper, hopper_choices
 from cutgen.families.gemm.builder import ELEMENTS, row_major_output, source_dtype
 from cutgen.families.gemm.cost import epilogue_work, sizes_of, together
 from cutgen.families.gemm.stages import check_stages, most_stages
-from cutgen.options import Options
-from cutgen.spec import Config, Launch, Problem, Recipe, Spec
 
 NAME = "builder"
 TEMPLATE = "gemm/blackwell.cu.j2"

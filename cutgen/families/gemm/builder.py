@@ -4,13 +4,13 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Case
 from cutgen.families.gemm import cost, hopper, hopper_choices
 from cutgen.families.gemm.stages import check_stages, most_stages, stage_bytes
-from cutgen.options import Options
-from cutgen.spec import Config, Problem, Recipe, Spec
 
 NAME = "builder"
 TEMPLATE = "gemm/builder.cu.j2"

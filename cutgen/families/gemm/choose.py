@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
-from cutgen.arch import BLACKWELL, HOPPER
+from cutgen.core.arch import BLACKWELL, HOPPER
+from cutgen.core.errors import Refused
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.quantise import BLOCK
-from cutgen.errors import Refused
 from cutgen.families import search
 from cutgen.families.base import Assessment
 from cutgen.families.gemm import blackwell, compute, features, hopper, outputs, scales
 from cutgen.families.gemm.mainloops import chosen, mainloop_of, serving
 from cutgen.families.requests import has_shape, nearest_tiles
 from cutgen.families.search import with_arch
-from cutgen.options import Options
-from cutgen.spec import Config, Problem, Recipe, Spec
 
 LARGE = Problem.gemm(4096, 4096, 4096)
 NARROW = Problem.gemm(16384, 1024, 1024)  # its rows fit in a cluster

@@ -4,16 +4,16 @@ import keyword
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from cutgen.dtypes import DTYPES, FLOATS, LARGEST, default_out_dtype
+from cutgen.core.dtypes import DTYPES, FLOATS, LARGEST, default_out_dtype
+from cutgen.core.errors import Refused
+from cutgen.core.options import Options
+from cutgen.core.signature import Argument, Extent, Signature
+from cutgen.core.spec import Input, Spec, traits_of
 from cutgen.epilogue.expr import Call, Expr, names, substitute, to_text
 from cutgen.epilogue.ops import FUNCTIONS
 from cutgen.epilogue.parse import MAX_LENGTH, parse
-from cutgen.errors import Refused
 from cutgen.families.gemm import int4_spec, outputs, scales
 from cutgen.families.requests import declared_inputs
-from cutgen.options import Options
-from cutgen.signature import Argument, Extent, Signature
-from cutgen.spec import Input, Spec, traits_of
 
 MAX_INPUTS = 12
 MAX_MATRIX_INPUTS = 4

@@ -4,12 +4,12 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.epilogue.expr import fold
 from cutgen.families.gemm import hopper, outputs, scales
 from cutgen.families.gemm.compute import functor
-from cutgen.spec import Config, Launch, Problem, Spec
 
 _CYCLES_PER_SECOND = 1.7e9
 _NORM_INSTRUCTIONS = 12  # for each output

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from cutgen.arch import HOPPER, Arch
-from cutgen.dtypes import DTYPES, LARGEST
+from cutgen.core.arch import HOPPER, Arch
+from cutgen.core.dtypes import DTYPES, LARGEST
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Case
 from cutgen.families.gemm import cost, features, hopper, hopper_choices, outputs, scales
 from cutgen.families.gemm.compute import LAYOUT_NAMES, functor
 from cutgen.families.gemm.stages import check_stages, most_stages, stage_bytes
-from cutgen.options import Options
-from cutgen.spec import Config, Problem, Recipe, Spec
 
 NAME = "cute"
 TEMPLATE = "gemm/cute.cu.j2"

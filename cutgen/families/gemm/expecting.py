@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from cutgen.core.signature import Extent
+from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.bounds import Bounds, bound
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.norm import norm_bounds
@@ -14,8 +16,6 @@ from cutgen.families.gemm import int4_testing, outputs, scales
 from cutgen.families.gemm.compute import columns_of, functor, signature
 from cutgen.families.gemm.sums import product
 from cutgen.families.sampling import spaced, whole_groups
-from cutgen.signature import Extent
-from cutgen.spec import Problem, Spec
 
 _ROWS_OF_A_NORM = 8  # its sample has every column
 

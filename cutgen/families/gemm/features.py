@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
+from cutgen.core.spec import Spec
 from cutgen.families.base import Assessment
 from cutgen.families.gemm import scales
-from cutgen.spec import Spec
 
 
 class Feature(NamedTuple):

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from cutgen.arch import HOPPER, Arch
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER, Arch
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Config, Spec
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Assessment
 from cutgen.families.gemm import outputs, scales
 from cutgen.families.gemm.stages import stage_bytes
-from cutgen.spec import Config, Spec
 
 MMA_ROWS = 64
 MAX_EXTENT = 256  # of a wgmma's N, and of a TMA box

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Problem, Spec
 from cutgen.families.gemm import outputs
 from cutgen.families.gemm.cost import blocks_of
-from cutgen.options import Options
-from cutgen.spec import Config, Problem, Spec
 
 AutoStages = Callable[[Spec, Config], int]
 

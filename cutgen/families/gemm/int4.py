@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from cutgen.arch import HOPPER, Arch
+from cutgen.core.arch import HOPPER, Arch
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Case
 from cutgen.families.gemm import cute, hopper, hopper_choices, int4_cost, int4_shape
 from cutgen.families.gemm.compute import LAYOUT_NAMES
 from cutgen.families.gemm.stages import check_stages, most_stages
-from cutgen.options import Options
-from cutgen.spec import Config, Problem, Recipe, Spec
 
 NAME = "cute"
 TEMPLATE = "gemm/int4.cu.j2"

@@ -3,9 +3,9 @@
 Its rates are a least-squares fit to an H200's times on the Llama-8B weights, with M from 1 to 4096.
 """
 
-from cutgen.arch import HOPPER
+from cutgen.core.arch import HOPPER
+from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.families.gemm import cost, int4_shape
-from cutgen.spec import Config, Launch, Problem, Spec
 
 _CYCLES_PER_SECOND = 1.75e9
 _DRAM_BYTES, _L2_BYTES = 2500, 8300  # a cycle, for the whole card

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from cutgen.arch import HOPPER
+from cutgen.core.arch import HOPPER
+from cutgen.core.spec import Config, Spec
 from cutgen.families.gemm import hopper
-from cutgen.spec import Config, Spec
 
 _LINE = 128  # TMA writes whole lines of shared memory
 _LENT_REGISTERS = 232

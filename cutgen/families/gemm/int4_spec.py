@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from cutgen.errors import Refused
-from cutgen.options import OPTIONS, Options
-from cutgen.signature import Argument, Extent
-from cutgen.spec import Spec
+from cutgen.core.errors import Refused
+from cutgen.core.options import OPTIONS, Options
+from cutgen.core.signature import Argument, Extent
+from cutgen.core.spec import Spec
 
 _TRAITS = ("group_size", "zero_b")
 _DEFAULT_GROUP = 128

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.signature import Argument
+from cutgen.core.spec import Problem, Spec
 from cutgen.families.base import Case, Reader
 from cutgen.families.gemm import int4_spec
 from cutgen.families.peers import Baseline, Tensors, with_weight
 from cutgen.int4.weight import from_words, real_values
-from cutgen.signature import Argument
-from cutgen.spec import Problem, Spec
 
 _DEVIATION = 5  # of a random value less its zero point
 

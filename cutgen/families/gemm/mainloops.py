@@ -4,13 +4,13 @@ from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import Any, Protocol
 
-from cutgen.arch import ARCHS, Arch
-from cutgen.dtypes import DTYPES
-from cutgen.errors import Refused
+from cutgen.core.arch import ARCHS, Arch
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import Refused
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Case
 from cutgen.families.gemm import blackwell, builder, cute, features, int4, mma, simt
-from cutgen.options import Options
-from cutgen.spec import Config, Launch, Problem, Recipe, Spec
 
 
 class Mainloop(Protocol):

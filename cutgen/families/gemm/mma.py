@@ -5,8 +5,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from cutgen.arch import ARCHS, BLACKWELL, HOPPER, MAX_THREADS_PER_BLOCK, Arch
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import ARCHS, BLACKWELL, HOPPER, MAX_THREADS_PER_BLOCK, Arch
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import Options, show
+from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Assessment, Case
 from cutgen.families.gemm import mma_cost, mma_shape, scales
@@ -14,8 +16,6 @@ from cutgen.families.gemm.compute import LAYOUT_NAMES
 from cutgen.families.gemm.cost import blocks_of
 from cutgen.families.gemm.mma_shape import FRAGMENT_ROWS
 from cutgen.families.gemm.stages import check_stages, most_stages
-from cutgen.options import Options, show
-from cutgen.spec import Config, Problem, Recipe, Spec
 
 NAME = "cute"
 TEMPLATE = "gemm/mma.cu.j2"

@@ -2,11 +2,11 @@
 
 import math
 
-from cutgen.arch import ARCHS
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import ARCHS
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.families.gemm import mma_shape
 from cutgen.families.gemm.cost import blocks_of, epilogue_work, sizes_of, together
-from cutgen.spec import Config, Launch, Problem, Spec
 
 # Bytes a cycle, for one SM.
 _SMEM_BYTES, _L2_BYTES = 128, 40

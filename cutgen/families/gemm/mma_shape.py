@@ -2,11 +2,11 @@
 
 import math
 
-from cutgen.arch import ARCHS, MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import ARCHS, MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Config, Spec
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.gemm import scales
-from cutgen.spec import Config, Spec
 
 FRAGMENT_ROWS = 16  # of what one ldmatrix reads
 STEP_BYTES = 64  # of K, for two instructions, which alternate between two sets of fragments

@@ -3,13 +3,13 @@
 import re
 from typing import Any, NamedTuple
 
-from cutgen.dtypes import FLOATS, LARGEST
+from cutgen.core.dtypes import FLOATS, LARGEST
+from cutgen.core.errors import Refused, quoted
+from cutgen.core.options import OPTIONS, Options
+from cutgen.core.signature import Argument, Extent
+from cutgen.core.spec import Input, Spec
+from cutgen.core.spellings import INPUT_NAME, dtype_named
 from cutgen.epilogue.quantise import BLOCK
-from cutgen.errors import Refused, quoted
-from cutgen.options import OPTIONS, Options
-from cutgen.signature import Argument, Extent
-from cutgen.spec import Input, Spec
-from cutgen.spellings import INPUT_NAME, dtype_named
 
 SQUARES_BLOCK = 64  # the columns in one partial sum of squares
 RESIDUAL_OUT = "residual_out"

@@ -5,13 +5,13 @@ One for a tensor, a row or a column is an input of the epilogue. Those of blocks
 
 from typing import Any
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.errors import Refused
+from cutgen.core.options import OPTIONS, Options
+from cutgen.core.signature import Argument, Extent
+from cutgen.core.spec import Input, Spec
 from cutgen.epilogue.expr import Call, Expr
 from cutgen.epilogue.quantise import BLOCK
-from cutgen.errors import Refused
-from cutgen.options import OPTIONS, Options
-from cutgen.signature import Argument, Extent
-from cutgen.spec import Input, Spec
 
 FP8 = ("e4m3", "e5m2")
 _AXES = {"tensor": "scalar", "row": "m", "col": "n"}

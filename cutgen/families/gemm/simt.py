@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from cutgen.arch import ARCHS, HOPPER, MAX_THREADS_PER_BLOCK, Arch
+from cutgen.core.arch import ARCHS, HOPPER, MAX_THREADS_PER_BLOCK, Arch
+from cutgen.core.options import Options, show
+from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Case
 from cutgen.families.gemm import cost, stages
 from cutgen.families.gemm.compute import LAYOUT_NAMES, functor
 from cutgen.families.gemm.mma_shape import register_limit, warps
-from cutgen.options import Options, show
-from cutgen.spec import Config, Launch, Problem, Recipe, Spec
 
 Tiles = tuple[tuple[int, ...], tuple[int, ...]]  # a block's, and the two sides of a warp's
 

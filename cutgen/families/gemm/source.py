@@ -3,17 +3,16 @@
 from dataclasses import replace
 from typing import Any
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import show
+from cutgen.core.spec import Recipe, Spec
 from cutgen.epilogue.expr import to_cpp
 from cutgen.families.gemm import int4_spec, outputs, scales
 from cutgen.families.gemm.choose import options_of
 from cutgen.families.gemm.compute import LAYOUT_NAMES, Functor, Read, before_norm, float_dtype, functor, signature
 from cutgen.families.gemm.mainloops import mainloop_of
 from cutgen.families.sources import digest, render_source
-from cutgen.families.sources import nvcc_flags as nvcc_flags
-from cutgen.options import show
-from cutgen.render import Source
-from cutgen.spec import Recipe, Spec
+from cutgen.jit.render import Source
 
 
 def default_name(recipe: Recipe) -> str:

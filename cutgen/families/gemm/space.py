@@ -8,14 +8,14 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-from cutgen.arch import ARCHS, HOPPER
-from cutgen.errors import Refused
+from cutgen.core.arch import ARCHS, HOPPER
+from cutgen.core.errors import Refused
+from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
 from cutgen.families.base import Choices, Finding, Space
 from cutgen.families.gemm.choose import assess, seconds
 from cutgen.families.gemm.cost import blocks_of
 from cutgen.families.gemm.mainloops import chosen, mainloop_of
 from cutgen.families.search import one_arch
-from cutgen.spec import Config, Launch, Problem, Recipe, Spec
 
 _COMPILED = ("mainloop", "swap", "tile", "warp_tile", "schedule", "cluster", "smem_swizzle", "stages")
 _CUTE_PER_BUILDER = 16

@@ -3,10 +3,10 @@
 import bisect
 from collections.abc import Callable
 
-from cutgen.arch import ARCHS, HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import ARCHS, HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Config, Spec
 from cutgen.families.base import Assessment
-from cutgen.spec import Config, Spec
 
 MAX_STAGES = 32
 

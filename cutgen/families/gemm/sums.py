@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from cutgen.core.spec import Spec
 from cutgen.epilogue.bounds import Bounds
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.gemm.scales import FP8
-from cutgen.spec import Spec
 
 # An FP8 instruction aligns its 32 products and the sum so far to the largest of them, and drops all below this bit.
 _FP8_DEPTH, _FP8_LAST_BIT = 32, 2.0**-13

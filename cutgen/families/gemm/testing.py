@@ -6,17 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.arch import ARCHS
-from cutgen.dtypes import LARGEST
+from cutgen.core.arch import ARCHS
+from cutgen.core.dtypes import LARGEST
+from cutgen.core.signature import Argument
+from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Case
 from cutgen.families.gemm import int4_spec, int4_testing, outputs, scales
 from cutgen.families.gemm.compute import functor, signature, written_inputs
-from cutgen.families.gemm.expecting import reference as reference
-from cutgen.families.gemm.expecting import sample as sample
 from cutgen.families.gemm.mainloops import served_type, serving
-from cutgen.signature import Argument
-from cutgen.spec import Problem, Recipe, Spec
 
 _INT8_DEVIATION = 74  # of uniformly random values
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Spec, traits_of
 from cutgen.families.gemm.baseline import elementwise
 from cutgen.families.grouped.compute import has_bias, routing_of
 from cutgen.families.peers import Baseline, Tensors, once_for_each, static_compiler
-from cutgen.spec import Spec, traits_of
 
 
 def _epilogue(spec: Spec, torch: Any) -> Callable[[Any, Any, Tensors], Any]:

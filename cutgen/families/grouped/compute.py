@@ -4,19 +4,19 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES, FLOATS
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES, FLOATS
+from cutgen.core.errors import Refused
+from cutgen.core.options import OPTIONS as ALL_OPTIONS
+from cutgen.core.options import Option, Options
+from cutgen.core.signature import Argument, Extent, Signature
+from cutgen.core.spec import Problem, Recipe, Spec, traits_of
+from cutgen.core.spellings import MAX_SIZE, dtype_named, number, one_of, switch
 from cutgen.epilogue.quantise import BLOCK
-from cutgen.errors import Refused
 from cutgen.families.gemm import choose as gemm_choose
 from cutgen.families.gemm import compute as gemm
 from cutgen.families.requests import has_shape
 from cutgen.families.search import with_arch
-from cutgen.options import MAX_SIZE, Option, Options
-from cutgen.options import OPTIONS as ALL_OPTIONS
-from cutgen.signature import Argument, Extent, Signature
-from cutgen.spec import Problem, Recipe, Spec, traits_of
-from cutgen.spellings import dtype_named, number, one_of, switch
 
 MOST_SORTED_EXPERTS = 4096  # as routing.hpp has it
 

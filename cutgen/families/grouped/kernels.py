@@ -4,8 +4,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Assessment
 from cutgen.families.gemm import hopper
@@ -13,8 +15,6 @@ from cutgen.families.gemm.stages import check_stages, most_stages
 from cutgen.families.grouped.compute import dense, hidden_dtype, is_scaled, routing_of
 from cutgen.families.grouped.routes import typical_counts
 from cutgen.families.requests import nearest_tiles
-from cutgen.options import Options
-from cutgen.spec import Config, Launch, Problem, Spec
 
 LAUNCH_LIMITS = {
     "raster": "it walks each expert's tiles along N",

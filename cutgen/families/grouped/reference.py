@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.bounds import Bounds, bound, rounded
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.quantise import BLOCK, scale_bounds
@@ -16,7 +17,6 @@ from cutgen.families.gemm.sums import product
 from cutgen.families.grouped.compute import dense, has_bias, hidden_dtype, is_scaled, routing_of
 from cutgen.families.grouped.routes import ends_of, local_experts
 from cutgen.families.sampling import spaced, whole_groups
-from cutgen.spec import Problem, Spec
 
 _SAMPLED_EXPERTS = 6
 SAMPLED_WEIGHTS = 40_000_000  # elements, which a sample of a layer's tokens may read

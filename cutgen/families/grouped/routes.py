@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from cutgen.core.spec import Problem, Spec
 from cutgen.families.base import Case
 from cutgen.families.grouped.compute import routing_of, rows_of
-from cutgen.spec import Problem, Spec
 
 _INT32 = np.iinfo(np.int32)
 _MOST_DRAWS = 1 << 22  # at once

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
+from cutgen.core.options import show
+from cutgen.core.spec import Recipe, Spec
 from cutgen.families.gemm.compute import LAYOUT_NAMES
 from cutgen.families.gemm.source import formula as dense_formula
 from cutgen.families.gemm.source import spec_context
 from cutgen.families.grouped import kernels
 from cutgen.families.grouped.compute import dense, has_bias, hidden_dtype, is_scaled, options_of, routing_of, signature
 from cutgen.families.sources import digest, render_source
-from cutgen.options import show
-from cutgen.render import Source
-from cutgen.spec import Recipe, Spec
+from cutgen.jit.render import Source
 
 _INSTRUCTIONS = {"bf16": "x16_F32BF16BF16_SS", "fp16": "x16_F32F16F16_SS", "e4m3": "x32_F32E4M3E4M3_SS_TN"}
 _PLANS = {"combine": "cutgen::grouped::plan_combined<Kernel>", "layer": "Layer::plan"}

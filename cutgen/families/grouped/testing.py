@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.signature import Argument
+from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.families.base import Case, Reader
 from cutgen.families.grouped.compute import is_scaled, routing_of, rows_of, signature, sized
 from cutgen.families.grouped.reference import SAMPLED_WEIGHTS, layer_experts
 from cutgen.families.grouped.routes import ends_of
-from cutgen.signature import Argument
-from cutgen.spec import Problem, Recipe, Spec
 
 
 def describe(problem: Problem) -> str:

@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Spec
 from cutgen.epilogue.in_torch import normed, quantised
 from cutgen.families.norm.compute import signature, type_of
 from cutgen.families.peers import Baseline, Tensors, static_compiler
-from cutgen.spec import Spec
 
 
 def in_torch(spec: Spec, torch: Any) -> Callable[[Tensors], tuple[Any, ...]]:

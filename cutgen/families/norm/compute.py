@@ -2,14 +2,14 @@
 
 from functools import lru_cache
 
-from cutgen.dtypes import FLOATS, LARGEST
+from cutgen.core.dtypes import FLOATS, LARGEST
+from cutgen.core.errors import Refused
+from cutgen.core.options import Option, Options
+from cutgen.core.signature import Argument, Extent, Signature
+from cutgen.core.spec import Input, Problem, Spec, traits_of
+from cutgen.core.spellings import switch
 from cutgen.epilogue.quantise import BLOCK
-from cutgen.errors import Refused
 from cutgen.families.requests import declared_inputs, has_shape
-from cutgen.options import Option, Options
-from cutgen.signature import Argument, Extent, Signature
-from cutgen.spec import Input, Problem, Spec, traits_of
-from cutgen.spellings import switch
 
 OPTIONS = (Option("residual", "spec", switch, None, "A norm kernel first adds a residual, and stores the sum."),)
 TAKES = frozenset(

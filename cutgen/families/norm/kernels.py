@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cutgen.arch import ARCHS, HOPPER, MAX_THREADS_PER_BLOCK
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import ARCHS, HOPPER, MAX_THREADS_PER_BLOCK
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.families.base import Assessment
 from cutgen.families.norm.compute import rows_of, type_of
-from cutgen.options import Options
-from cutgen.spec import Config, Launch, Problem, Spec
 
 LAUNCH_LIMITS = {"pdl": "dependent launch needs Hopper or a later chip"}
 TYPICAL = rows_of(16384, 4096)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
+from cutgen.core.spec import Recipe
 from cutgen.families.norm.compute import TAKES, formula, signature, type_of
 from cutgen.families.norm.kernels import has_pdl
 from cutgen.families.search import speed_options
 from cutgen.families.sources import digest, render_source
-from cutgen.render import Source
-from cutgen.spec import Recipe
+from cutgen.jit.render import Source
 
 _NORMS = {"rms": "RMSNorm", "layer": "LayerNorm", None: "A quantiser"}
 _SCALINGS = {None: "none", "tensor": "tensor", "row": "row", "1x128": "group"}

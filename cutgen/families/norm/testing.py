@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES, LARGEST
+from cutgen.core.dtypes import DTYPES, LARGEST
+from cutgen.core.signature import Argument
+from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.epilogue.bounds import Bounds, bound
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.norm import as_stored, norm_bounds
@@ -14,8 +16,6 @@ from cutgen.families.base import Case, Expected, Reader
 from cutgen.families.norm.compute import rows_of, type_of
 from cutgen.families.norm.kernels import CHUNK, TYPICAL, widest_held
 from cutgen.families.sampling import spaced
-from cutgen.signature import Argument
-from cutgen.spec import Problem, Recipe, Spec
 
 _SAMPLED_ELEMENTS = 1 << 20
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Spec
 from cutgen.families.gemm import baseline as dense
 from cutgen.families.peers import Baseline, Tensors, once_for_each, static_compiler, with_weight
 from cutgen.sparse import SparseWeight, form
-from cutgen.spec import Spec
 
 _ALIGNMENT = 32  # cuSPARSELt takes any multiple of this as N and K, in any type
 

@@ -4,13 +4,13 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
+from cutgen.core.options import Options
+from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.families import gemm
 from cutgen.families.requests import nearest_tiles
 from cutgen.families.search import Search
 from cutgen.families.sparse import kernels
 from cutgen.families.sparse.compute import TAKES, make_spec, with_format
-from cutgen.options import Options
-from cutgen.spec import Problem, Recipe, Spec
 
 
 def problem_of(options: Options, spec: Spec) -> Problem | None:

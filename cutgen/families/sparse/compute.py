@@ -3,14 +3,14 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from cutgen.arch import HOPPER
-from cutgen.errors import Refused
+from cutgen.core.arch import HOPPER
+from cutgen.core.errors import Refused
+from cutgen.core.options import Options
+from cutgen.core.signature import Argument, Extent, Signature
+from cutgen.core.spec import Problem, Spec
 from cutgen.families.gemm import compute as dense
-from cutgen.options import Options
-from cutgen.signature import Argument, Extent, Signature
 from cutgen.sparse import form
 from cutgen.sparse.weight import TYPES
-from cutgen.spec import Problem, Spec
 
 TAKES = frozenset(
     (

@@ -3,13 +3,13 @@
 import math
 from typing import NamedTuple
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.families.gemm import cost as dense
 from cutgen.families.gemm import hopper, scales
 from cutgen.families.sparse import tiles
 from cutgen.families.sparse.compute import folded
-from cutgen.spec import Config, Launch, Problem, Spec
 
 
 class Rates(NamedTuple):

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Problem, Spec
 from cutgen.families.base import Assessment
 from cutgen.families.gemm import cute, hopper, hopper_choices
 from cutgen.families.gemm.stages import check_stages
 from cutgen.families.sparse import cost, tiles
 from cutgen.families.sparse.compute import check_limits, folded
-from cutgen.options import Options
-from cutgen.spec import Config, Problem, Spec
 
 LAUNCH_LIMITS = {
     "split_k": "K is split up to 8 ways with --cluster 1x1, and never when batch-invariant",

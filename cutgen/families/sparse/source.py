@@ -1,6 +1,8 @@
 """A sparse recipe's source text."""
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import show
+from cutgen.core.spec import Config, Recipe, Spec
 from cutgen.families import gemm
 from cutgen.families.gemm import hopper
 from cutgen.families.gemm.source import spec_context
@@ -8,9 +10,7 @@ from cutgen.families.sources import digest, render_source
 from cutgen.families.sparse import tiles
 from cutgen.families.sparse.choose import options_of
 from cutgen.families.sparse.compute import signature
-from cutgen.options import show
-from cutgen.render import Source
-from cutgen.spec import Config, Recipe, Spec
+from cutgen.jit.render import Source
 
 
 def default_name(recipe: Recipe) -> str:

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.signature import Argument
+from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.families import gemm
 from cutgen.families.base import Case, Expected, Reader
 from cutgen.families.gemm.sums import SPAN
 from cutgen.families.sparse.compute import with_format
-from cutgen.signature import Argument
 from cutgen.sparse import form
-from cutgen.spec import Problem, Recipe, Spec
 
 _NIBBLES = [first | second << 2 for first, second in itertools.combinations(range(4), 2)]
 _BYTES = np.array([low | high << 4 for low, high in itertools.product(_NIBBLES, repeat=2)], np.uint8)

@@ -1,11 +1,11 @@
 """What a sparse tile takes of shared memory and registers. Tile M counts rows of the weight, and tile N tokens."""
 
-from cutgen.arch import HOPPER
-from cutgen.dtypes import DTYPES
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.spec import Config, Spec
 from cutgen.families.gemm import hopper, scales
 from cutgen.families.gemm.compute import functor
 from cutgen.families.gemm.stages import most_stages
-from cutgen.spec import Config, Spec
 
 _STORE_BUFFER_BYTES = 8 * 16 * 128  # 16 rows for each of 8 warps
 

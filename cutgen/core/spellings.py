@@ -1,0 +1,112 @@
+"""Reads an option's value in any accepted spelling. A parser raises ValueError, with the advice to give."""
+
+import operator
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from cutgen.core.arch import ARCH_NAMES
+from cutgen.core.dtypes import DTYPES, FLOATS
+from cutgen.core.errors import suggest
+
+MAX_SIZE = 2**31 - 2**16
+INPUT_NAME = r"[A-Za-z](?:_?[A-Za-z0-9]){0,31}"
+
+
+def word_of(value: object) -> str:
+    return str(getattr(value, "__name__", value)).strip().lower()
+
+
+def one_of(*names: str, **aliases: str) -> Callable[[object], str]:
+    def parse(value: object) -> str:
+        word = word_of(value)
+        squeezed = re.sub(r"(?<=\d)[,*\u00d7](?=\d)", "x", re.sub(r"[-_ ]", "", word))
+        for spelling, name in [*zip(names, names, strict=True), *aliases.items()]:
+            if squeezed == re.sub(r"[-_]", "", spelling):
+                return name
+        raise ValueError(suggest(word, names))
+
+    return parse
+
+
+def dtype_named(value: object) -> str:
+    aliases = {alias: dtype.name for dtype in DTYPES.values() for alias in dtype.aliases}
+    if unserved := re.search(r"(mx|nv)?fp4|e2m1", word_of(value)):
+        name = unserved[0].upper() if unserved[1] else "MXFP4 or NVFP4"
+        raise ValueError(f"There are no {name} kernels yet; 4-bit weights are --b-dtype int4.")
+    return one_of(*DTYPES, **aliases)(re.sub(r"^(torch|numpy|np|cupy)\.", "", word_of(value)))
+
+
+def arch_named(value: object) -> str:
+    digits = re.fullmatch(r"(?:sm|compute)?_?(\d+)\.?(\d)a?", word_of(value))
+    for name in ARCH_NAMES:
+        if digits and name.rstrip("a") == f"sm_{digits[1]}{digits[2]}":
+            return name
+    raise ValueError(f"Choose from {', '.join(ARCH_NAMES)}.")
+
+
+def number(low: int, high: int) -> Callable[[object], int]:
+    def parse(value: Any) -> int:
+        try:
+            found = int(value) if isinstance(value, str) else operator.index(value)
+        except (TypeError, ValueError):
+            found = None
+        if found is None or isinstance(value, bool) or not low <= found <= high:
+            raise ValueError(f"Give a whole number from {low} to {high}.")
+        return found
+
+    return parse
+
+
+def sizes(example: str, low: int, high: int, cluster: bool = True) -> Callable[[object], tuple[int, ...]]:
+    count = example.count("x") + 1
+
+    def parse(value: Any) -> tuple[int, ...]:
+        if isinstance(value, str):
+            value = re.split(r"\s*[x,*\u00d7]\s*|\s+", value.lower().strip("()[] \t"))
+        try:
+            found = tuple(map(number(low, high), value))
+        except (TypeError, ValueError):
+            found = ()
+        if cluster and count == 2 and found[2:] == (1,):  # CUTLASS writes clusters as 2x1x1
+            found = found[:2]
+        if len(found) != count:
+            raise ValueError(f"Give {count} whole numbers from {low} to {high}, such as {example}.")
+        return found
+
+    return parse
+
+
+def shape(value: object) -> tuple[int, ...]:
+    """Two sizes are taken only when they are plainly one shape, and not a list."""
+    is_pair = (
+        len(value) == 2 if isinstance(value, list | tuple) else len(re.findall(r"\d\s*x\s*\d", word_of(value))) == 1
+    )
+    with suppress(ValueError):
+        if is_pair and not (isinstance(value, str) and re.search(r"[,;]", value)):
+            return sizes("4096x4096", 0, MAX_SIZE, cluster=False)(value)
+    return sizes("4096x4096x4096", 0, MAX_SIZE)(value)
+
+
+def switch(value: object) -> bool:
+    return one_of("on", "off", true="on", yes="on", false="off", no="off", **{"1": "on", "0": "off"})(value) == "on"
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError('Give text, such as "gelu(acc + bias)".')
+    return value
+
+
+def epilogue_input(value: object) -> tuple[str, str, str | None]:
+    name, *rest = (part.strip() for part in str(value).split(":"))
+    if len(rest) not in (1, 2) or not re.fullmatch(INPUT_NAME, name):
+        raise ValueError(
+            "Write name:shape or name:shape:dtype, such as row_scale:m:fp32. "
+            "A name is up to 32 letters and digits, which single underscores may join."
+        )
+    dtype = dtype_named(rest[1]) if rest[1:] else None
+    if dtype not in (None, *FLOATS):
+        raise ValueError(f"An input's type is one of {', '.join(FLOATS)}.")
+    return name, one_of("scalar", "m", "n", "mn")(rest[0]), dtype

@@ -1,0 +1,1 @@
+"""Turns source text into an Artifact. Nothing here knows any kernel."""

@@ -1,0 +1,55 @@
+"""The ways in which `verify --model --quantise` stores a model's weights and activations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from cutgen.core.errors import Refused, quoted, suggest
+
+GROUP = 128
+
+
+@dataclass(frozen=True)
+class Scheme:
+    """A block is the rows and the values along K that share a scale; None stands for all of K."""
+
+    summary: str
+    b_dtype: str
+    weight_block: tuple[int, int | None]
+    activation_block: tuple[int, int | None] | None  # None where activations keep their 16 bits
+    options: dict[str, Any]
+
+    @property
+    def chains(self) -> bool:
+        """Whether a gate's epilogue can quantise for the layer after it, which needs no whole row."""
+        return self.activation_block == (1, GROUP)
+
+
+_BY_ROW = {"scale_a": "row", "scale_b": "col"}
+
+SCHEMES = {
+    "fp8": Scheme("e4m3, with a scale for each token and each output channel", "e4m3", (1, None), (1, None), _BY_ROW),
+    "fp8-block": Scheme(
+        "e4m3, with a scale for each 1x128 of activations and 128x128 of weights",
+        "e4m3",
+        (GROUP, GROUP),
+        (1, GROUP),
+        {"scale_a": "1x128", "scale_b": "128x128"},
+    ),
+    "int8": Scheme("int8, with a scale for each token and each output channel", "int8", (1, None), (1, None), _BY_ROW),
+    "int4": Scheme(
+        "int4 weights, with a scale and a zero point for each 128",
+        "int4",
+        (1, GROUP),
+        None,
+        {"group_size": GROUP, "zero_b": True},
+    ),
+}
+
+
+def scheme_name(written: object) -> str:
+    name = str(written).strip().lower().replace("_", "-")
+    if name in ("mxfp4", "nvfp4"):
+        raise Refused(f"there are no {name.upper()} kernels yet. --quantise takes {', '.join(SCHEMES)}.")
+    if name not in SCHEMES:
+        raise Refused(f"--quantise cannot be {quoted(written)}. {suggest(name, SCHEMES)}")
+    return name

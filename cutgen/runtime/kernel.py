@@ -1,0 +1,120 @@
+"""A built kernel, as Python sees it."""
+
+import os
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Unpack
+
+from cutgen.core.errors import MachineLacks, Refused
+from cutgen.core.options import OPTIONS, KernelOptions, parse_options, show
+from cutgen.core.spec import Config, Launch, Problem, Spec
+from cutgen.families import family, family_for
+from cutgen.families.pipeline import open_artifact
+from cutgen.jit.artifact import Artifact
+
+if TYPE_CHECKING:
+    from cutgen.gpu.calling import Caller
+    from cutgen.gpu.profile import Profile
+    from cutgen.gpu.verify import Verification
+
+
+class Kernel:
+    """A built kernel. `build` and `load` return one, and it first touches the GPU when it is used."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self.artifact = artifact
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> "Kernel":
+        return cls(open_artifact(Path(folder)))
+
+    @property
+    def spec(self) -> Spec:
+        return self.artifact.recipe.spec
+
+    @property
+    def config(self) -> Config:
+        return self.artifact.recipe.config
+
+    @property
+    def launch(self) -> Launch:
+        return self.artifact.recipe.launch
+
+    def __repr__(self) -> str:
+        return f"<cutgen.Kernel {self.artifact.name}: {self.spec.epilogue or self.spec.family}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.artifact,)
+
+    @cached_property
+    def _caller(self) -> "Caller":
+        from cutgen.gpu.calling import Caller
+
+        return Caller(self.artifact)
+
+    def __call__(self, *operands: Any, out: Any = None, stream: Any = None, **inputs: Any) -> Any:
+        """For a GEMM, `kernel(a, b)` with the epilogue's inputs by name. `b` is K x N: pass a Linear's `weight.T`.
+
+        A kernel with several outputs returns a tuple, which starts with `out`.
+        """
+        names = self._caller.positional
+        if len(operands) > len(names) or not inputs.keys().isdisjoint(names[: len(operands)]):
+            raise Refused(f"this kernel takes {', '.join(names)} in order, each once, and the rest by name.")
+        return self._caller({**dict(zip(names, operands, strict=False)), "out": out, **inputs}, stream)
+
+    def with_options(self, **options: Unpack[KernelOptions]) -> "Kernel":
+        """The same compiled kernel with other launch choices, or another default shape to verify and time."""
+        parsed, recipe = parse_options(options), self.artifact.recipe
+        launch: dict[str, Any] = {}
+        for name in (name for name, value in options.items() if value is not None):
+            if OPTIONS[name].part in ("spec", "config"):
+                raise Refused(
+                    f"{OPTIONS[name].flag} is compiled in, so it cannot change on a built kernel. Build another."
+                )
+            if (allowed := self.artifact.supports.get(name)) is None:
+                continue
+            if name in parsed and parsed[name] not in allowed:
+                listed = ", ".join(map(show, allowed)) if len(allowed) <= 8 else f"{allowed[0]} to {allowed[-1]}"
+                raise Refused(
+                    f"this kernel cannot run with {OPTIONS[name].flag} {show(parsed[name])}. It takes: {listed}."
+                )
+            launch[name] = parsed.get(name, True in allowed if name == "pdl" else None)
+        problem = family_for(parsed, self.spec.family).problem_of(parsed, self.spec) or recipe.problem
+        recipe = replace(recipe, launch=replace(recipe.launch, **launch), problem=problem)
+        return Kernel(replace(self.artifact, recipe=recipe))
+
+    @property
+    def problem(self) -> Problem:
+        """The size that `verify` and `profile` use."""
+        return self.artifact.recipe.problem or family(self.spec.family).default_problem(self.artifact.recipe)
+
+    def why_not_runnable(self) -> str | None:
+        """Why no GPU here can run this kernel, or None if one can."""
+        from cutgen.gpu.kernel import find_device
+
+        try:
+            find_device(self.artifact)
+        except MachineLacks as error:
+            return str(error)
+        return None
+
+    def verify(self) -> "Verification":
+        """Checks the kernel against float64, in a separate process. Raises KernelFailed if it is wrong."""
+        from cutgen.gpu.verify import verify
+        from cutgen.gpu.worker import Worker
+
+        with Worker() as worker:
+            return worker.call(verify, self.artifact, self.problem)
+
+    def profile(self, baseline: bool = True) -> "Profile":
+        """Times the kernel in a separate process, beside cuBLAS where PyTorch is installed."""
+        from cutgen.gpu.profile import profile
+        from cutgen.gpu.worker import Worker
+
+        with Worker() as worker:
+            return worker.call(profile, self.artifact, self.problem, baseline)
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Writes a folder that `load` and the command line can open."""
+        return self.artifact.save(Path(folder)).folder

@@ -1,0 +1,82 @@
+"""A tuned model, as Python sees it: each layer is one callable that dispatches on M."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from cutgen.core.errors import Refused, quoted, suggest
+from cutgen.core.spec import Spec
+from cutgen.families.pipeline import open_artifact
+from cutgen.jit.artifact import Artifact
+from cutgen.runtime.kernel import Kernel
+from cutgen.store.dispatch import KERNELS, Dispatch, Route
+
+
+class NoSuchLayer(Refused, KeyError):
+    def __str__(self) -> str:
+        return str(self.args[0])  # KeyError would put it in quotes
+
+
+class TunedLayer:
+    """Called like a Kernel. `n`, `k` and `sizes` are what it was tuned for; others are right, and may be slower."""
+
+    def __init__(self, name: str, route: Route, artifacts: Mapping[str, Artifact], constant_b: bool) -> None:
+        self.name, self.n, self.k, self.sizes, self._route = name, route.n, route.k, route.sizes, route
+        self._kernels = []
+        for row in route.rows:
+            unsized = replace(artifacts[row.kernel].recipe, problem=None)
+            kernel = Kernel(replace(artifacts[row.kernel], recipe=unsized))
+            launch: dict[str, Any] = {
+                key: "auto" if value is None else value for key, value in vars(row.launch).items()
+            }
+            if kernel.spec.constant_b and not (route.constant_b or constant_b):
+                launch["pdl"] = False  # it would read B early, on a promise that the user never made
+            self._kernels.append(kernel.with_options(**launch))
+
+    @property
+    def spec(self) -> Spec:
+        return self._kernels[0].spec
+
+    def __repr__(self) -> str:
+        return f"<cutgen.TunedLayer {self.name}: {self.n}x{self.k}, {self.spec.epilogue}>"
+
+    def kernel_for(self, m: int) -> Kernel:
+        return self._kernels[self._route.index(m)]
+
+    def __call__(self, a: Any, b: Any, *others: Any, out: Any = None, stream: Any = None, **inputs: Any) -> Any:
+        """M counts every row of `a`, over its batch too."""
+        m = math.prod(getattr(a, "shape", ())[:-1])
+        return self.kernel_for(m)(a, b, *others, out=out, stream=stream, **inputs)
+
+
+class Tuned(Mapping[str, TunedLayer]):
+    """The layers by name. `not_tuned` names the model's others, with the reasons."""
+
+    def __init__(self, table: Dispatch, artifacts: Mapping[str, Artifact], constant_b: bool = False) -> None:
+        self.card, self.not_tuned = table.card, table.not_tuned
+        self._layers = {name: TunedLayer(name, route, artifacts, constant_b) for name, route in table.layers.items()}
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str], *, constant_b: bool = False) -> "Tuned":
+        """Opens a tuned folder. `constant_b` promises that no kernel still in flight writes a weight."""
+        table = Dispatch.open(Path(folder))
+        return cls(table, {name: open_artifact(Path(folder, KERNELS, name)) for name in table.kernels}, constant_b)
+
+    def __getitem__(self, name: str) -> TunedLayer:
+        if name in self._layers:
+            return self._layers[name]
+        if name in self.not_tuned:
+            raise NoSuchLayer(f"{name} was not tuned: {self.not_tuned[name]}")
+        raise NoSuchLayer(f"there is no layer {quoted(name)}. {suggest(str(name), self._layers)}")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._layers)
+
+    def __len__(self) -> int:
+        return len(self._layers)
+
+    def __repr__(self) -> str:
+        return f"<cutgen.Tuned for {self.card}: {', '.join(self)}>"
