@@ -16,7 +16,7 @@ from benchmarks.suite import SETS, SWEPT, SWEPT_UP_TO_M, Set, Shape, candidates
 from benchmarks.tables import exit_on_error, header, row
 from cutgen.core.options import show
 from cutgen.core.spec import Problem, Recipe
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 
@@ -26,7 +26,7 @@ def _recipes(chosen: Set, shape: Shape) -> list[Recipe]:
     verdicts = (cutgen.check(**common | options) for options in candidates(chosen, shape))
     found = [verdict.recipe for verdict in verdicts if verdict.recipe and not verdict.spills]
     if chosen.mainloop == "cute" and shape[0] <= SWEPT_UP_TO_M and "dtype" not in chosen.options:
-        space = gemm.space(found[0].spec, Problem.gemm(*shape), {"arch": ["sm_90a"], "mainloop": ["cute"]})
+        space = GEMM.space(found[0].spec, Problem.gemm(*shape), {"arch": ["sm_90a"], "mainloop": ["cute"]})
         found += space.recipes[:SWEPT]
     return found
 

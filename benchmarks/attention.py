@@ -14,7 +14,7 @@ from benchmarks.flex import tuned_flex
 from benchmarks.race import FINAL_ROUNDS, against_forms
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.core.options import show
-from cutgen.families import attention
+from cutgen.families.attention import ATTENTION
 from cutgen.gpu.profile import Profile, profile
 from cutgen.gpu.worker import Worker
 
@@ -70,7 +70,7 @@ def measure(worker: Worker, kind: str, entry: Entry) -> tuple[Profile, str]:
     verdict = reached(figure, *entry.targets) if entry.targets else ""
     speed = f"{found.tb_per_second:.2f} TB/s" if kind == "decode" else f"{found.tflops:.0f} TFLOP/s"
     peer = (found.baseline, f"{found.ratio:.2f}") if found.ratio else (found.why_no_baseline, "")
-    work = f"{entry.name}, {attention.describe(kernel.problem)}"
+    work = f"{entry.name}, {ATTENTION.describe(kernel.problem)}"
     share = f"{found.share_of_ceiling:.2f}"
     row(work, show(kernel.config.tile), f"{found.seconds * 1e6:.1f}", speed, share, *peer, verdict)
     return found, verdict

@@ -13,7 +13,7 @@ from benchmarks.entrants import build_entrants
 from benchmarks.race import race
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.core.options import parse_options, show
-from cutgen.families import grouped
+from cutgen.families.grouped import GROUPED
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 
@@ -50,10 +50,10 @@ WORK = {
 def _run(name: str, worker: Worker | None) -> dict[str, Any]:
     """With no worker, it only compiles."""
     options = parse_options({"arch": "sm_90a", **WORK[name].options})
-    spec = grouped.make_spec(options)
-    problem = grouped.problem_of(options, spec)
+    spec = GROUPED.make_spec(options)
+    problem = GROUPED.problem_of(options, spec)
     assert problem
-    recipes = grouped.space(spec, problem, {"arch": [options["arch"]]}).recipes[:CANDIDATES]
+    recipes = GROUPED.space(spec, problem, {"arch": [options["arch"]]}).recipes[:CANDIDATES]
     artifacts = build_entrants({name: recipes})[name]
     if not worker:
         return {}

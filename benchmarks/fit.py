@@ -12,7 +12,7 @@ from scipy.optimize import least_squares
 
 import cutgen
 from cutgen.core.spec import Recipe
-from cutgen.families.gemm.cost import FITTED, Rates, estimate
+from cutgen.families.gemm.kernels.sm90.cost import FITTED, Rates, estimate
 from cutgen.store.results import Results
 
 Race = list[tuple[float, Recipe]]  # one shape's trials, fastest first

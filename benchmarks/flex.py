@@ -4,7 +4,7 @@ from typing import Any
 
 from cutgen.core.spec import Spec
 from cutgen.families.attention.baseline import flex
-from cutgen.families.peers import Baseline
+from cutgen.families.baselines import Baseline
 
 _AUTOTUNED = "max-autotune-no-cudagraphs"
 

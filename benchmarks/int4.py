@@ -16,7 +16,7 @@ from benchmarks.suite import LLAMA_8B, Shape
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.core.options import show
 from cutgen.core.spec import Problem, Spec
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 
@@ -40,7 +40,7 @@ def _run(sets: list[str], spec: Spec, compile_only: bool, json_path: Path | None
     card = "" if compile_only else find_device_for("sm_90a").name
     shapes = [(m, n, k) for name in sets for m in SETS[name] for n, k in LLAMA_8B]
     entrants = build_entrants(
-        {shape: gemm.space(spec, Problem.gemm(*shape), {"arch": ["sm_90a"]}).recipes[:ENTRANTS] for shape in shapes}
+        {shape: GEMM.space(spec, Problem.gemm(*shape), {"arch": ["sm_90a"]}).recipes[:ENTRANTS] for shape in shapes}
     )
     if compile_only:
         return True

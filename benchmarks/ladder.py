@@ -18,7 +18,7 @@ from cutgen.core.options import show
 from cutgen.core.signature import Tensor
 from cutgen.core.spec import Problem
 from cutgen.export import leetgpu
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.gpu.bench import Race
 from cutgen.gpu.device import Device, get_device
 from cutgen.gpu.kernel import find_device_for
@@ -70,7 +70,7 @@ def compile_solve(device: Device, folder: Path) -> Path:
 
 def race_solve(library: Path, problem: Problem, ordinal: int) -> tuple[float, float]:
     """Our seconds and cuBLAS's. It runs in the GPU worker, and checks the result first."""
-    device, spec = get_device(ordinal), gemm.make_spec({"dtype": "fp16", "layout": "rrr"})
+    device, spec = get_device(ordinal), GEMM.make_spec({"dtype": "fp16", "layout": "rrr"})
     kernel: Any = Solve(library)
     with device.current(), Race(device, spec, problem) as race:
         times = race.time({"solve": race.kernel(kernel), **race.baselines()})
@@ -78,7 +78,7 @@ def race_solve(library: Path, problem: Problem, ordinal: int) -> tuple[float, fl
 
 
 def _report(name: str, layout: str, shape: tuple[int, ...], ours: float, theirs: float) -> float:
-    tera = gemm.flops(Problem.gemm(*shape)) / 1e12
+    tera = GEMM.flops(Problem.gemm(*shape)) / 1e12
     figures = f"{ours * 1e6:.1f}", f"{tera / ours:.1f}", f"{theirs * 1e6:.1f}", f"{theirs / ours:.3f}"
     row(name, layout, show(shape), *figures)
     return theirs / ours

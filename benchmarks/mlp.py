@@ -13,7 +13,7 @@ import cutgen
 from benchmarks.command import compile_only_flag, json_flag, save
 from benchmarks.race import FINAL_ROUNDS
 from benchmarks.tables import exit_on_error, header, reached, row
-from cutgen.families.peers import static_compiler
+from cutgen.families.baselines import static_compiler
 from cutgen.gpu.bench import alternate, replay_on
 from cutgen.gpu.device import Stream
 from cutgen.gpu.kernel import find_device_for

@@ -7,7 +7,7 @@ from typing import Any
 
 from cutgen.core.errors import Refused
 from cutgen.core.spec import Problem, Spec, Trial
-from cutgen.families.peers import Baseline
+from cutgen.families.baselines import Baseline
 from cutgen.gpu.bench import Race
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.verify import verify_cases

@@ -15,7 +15,7 @@ from benchmarks.suite import LLAMA_8B, Shape
 from benchmarks.tables import exit_on_error, header, reached, row
 from cutgen.core.options import show
 from cutgen.core.spec import Recipe
-from cutgen.families import sparse
+from cutgen.families.sparse import SPARSE
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 
@@ -44,7 +44,7 @@ SETS = {
 def _recipes(chosen: Set, shape: Shape) -> list[Recipe]:
     first = cutgen.check(family="sparse", arch="sm_90a", shape=shape, **chosen.options).accepted()
     assert first.problem
-    return [first, *sparse.space(first.spec, first.problem, {"arch": ["sm_90a"]}).recipes[: chosen.candidates]]
+    return [first, *SPARSE.space(first.spec, first.problem, {"arch": ["sm_90a"]}).recipes[: chosen.candidates]]
 
 
 def _summarise(results: dict[tuple[str, Shape], Result]) -> bool:

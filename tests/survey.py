@@ -4,7 +4,7 @@ import sys
 
 from cutgen.core.errors import CompileFailed
 from cutgen.core.options import parse_options
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.families.pipeline import Builder
 from tests import catalog
 
@@ -36,7 +36,7 @@ def instructions(recipe):
 
 def disagreements(names):
     """Yields each kernel's name, and how the compiler contradicts the rules, if it does."""
-    judged = [next(gemm.recipes(parse_options(catalog.options(FLAGS[name])))) for name in names]
+    judged = [next(GEMM.recipes(parse_options(catalog.options(FLAGS[name])))) for name in names]
     for index, outcome in Builder().build_all([(recipe, None) for recipe, _ in judged]):
         recipe, predicted = judged[index]
         if isinstance(outcome, CompileFailed):

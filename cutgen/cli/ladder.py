@@ -12,8 +12,8 @@ from cutgen.core.arch import ARCHS, HOPPER
 from cutgen.core.detection import default_arch
 from cutgen.core.options import OPTIONS, parse_options, show
 from cutgen.core.text import counted
-from cutgen.families import gemm
-from cutgen.families.gemm.choose import gemm_sizes
+from cutgen.families.gemm import GEMM
+from cutgen.families.gemm.compute import gemm_sizes
 from cutgen.ladder.climb import climb
 from cutgen.ladder.results import Ladder, Row
 from cutgen.ladder.rungs import plan_rungs
@@ -48,7 +48,7 @@ def _lines(ladder: Ladder, folder: Path) -> list[str]:
 
     card = f"on {ladder.card}, which has" if ladder.card else f"for {ladder.arch}, where a typical card has"
     rows = [_cells(ladder, row) for row in ladder.rows]
-    lines = [f"{gemm.describe(ladder.problem)} {card} {ladder.sms} SMs", output.table(rows, ("rung", "idea")), ""]
+    lines = [f"{GEMM.describe(ladder.problem)} {card} {ladder.sms} SMs", output.table(rows, ("rung", "idea")), ""]
     lines.append(filled("key", _KEY))
     if verified := [row.rung for row in ladder.rows if row.verified]:
         lines.append(output.line("verified", f"against float64: rung {', '.join(verified)}"))

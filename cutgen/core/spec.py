@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,14 @@ class Spec:
     def gated(self) -> bool:
         return self.gating != "none"
 
-    def trait(self, name: str, default: Any = None) -> Any:
-        return dict(self.traits).get(name, default)
+    @property
+    def halves(self) -> int:
+        """The columns of the product that make one column of the output."""
+        return 2 if self.gated else 1
+
+    def view(self, form: type[T], **others: object) -> T:
+        """Returns the traits as a family's frozen dataclass, whose defaults stand for those that are off."""
+        return msgspec.convert({**dict(self.traits), **others}, form)
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)

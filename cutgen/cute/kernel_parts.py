@@ -1,12 +1,16 @@
 """What is shown of a built kernel: its shared memory, its stages and its threads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cutgen.core.spec import Spec
+from cutgen.core.arch import ARCHS
+from cutgen.core.spec import Config, Spec
 from cutgen.cute.atoms import ThreadMap
 from cutgen.cute.elements import Element, element
 from cutgen.cute.layout import Layout, join
 from cutgen.cute.tiled import smem_atom
+from cutgen.families.gemm.kernels import kernel_of
+from cutgen.families.shared_memory import STAGES, SharedMemory
 
 IN_PLACE_OF_STAGES = "in the stages' place after the last step"
 
@@ -62,8 +66,25 @@ class KernelLayouts:
         return {buffer.name: buffer for buffer in self.buffers}[name]
 
 
-def round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+def memory_of(spec: Spec, config: Config) -> SharedMemory:
+    return kernel_of(spec, config).shared_memory(spec, config, config.stages)
+
+
+def layouts_with(
+    spec: Spec,
+    config: Config,
+    buffers: Sequence[Buffer],
+    instruction: str,
+    roles: Sequence[Role],
+    held: ThreadMap | None,
+) -> KernelLayouts:
+    """Returns a kernel's layouts, with the sizes that `check` predicts for it. Empty buffers are left out."""
+    memory, limit = memory_of(spec, config), ARCHS[config.arch].smem_per_block
+    stage_bytes, most_stages = memory[STAGES].size // config.stages, kernel_of(spec, config).most_stages(spec, config)
+    shown = tuple(buffer for buffer in buffers if buffer.bytes)
+    return KernelLayouts(
+        shown, memory.total, limit, config.stages, stage_bytes, most_stages, instruction, tuple(roles), held
+    )
 
 
 def in_panels(rows: int, depth: int, k_major: bool, kind: Element, panel_bytes: int) -> Layout:

@@ -4,33 +4,38 @@ import os
 from pathlib import Path
 
 from cutgen.core.arch import ARCHS
-from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.core.errors import Refused
 from cutgen.core.spec import Recipe
 from cutgen.cute import blackwell_kernels, hopper_kernels, mma_kernels, simt_kernels
 from cutgen.cute.kernel_parts import KernelLayouts
+from cutgen.families.gemm.form import FP8
+from cutgen.families.gemm.kernels import serving
+from cutgen.families.gemm.kernels.simt_fma import SimtFma
+from cutgen.families.gemm.kernels.sm80_mma import Sm80Mma
+from cutgen.families.gemm.kernels.sm90_builder import Sm90Builder
+from cutgen.families.gemm.kernels.sm90_wgmma import Sm90Wgmma
+from cutgen.families.gemm.kernels.sm100_tcgen05 import Sm100Tcgen05
 from cutgen.jit.artifact import Artifact
 from cutgen.runtime.kernel import Kernel
 
-_FLOATS = ("bf16", "fp16", "tf32")
-_MMA_SYNC = ("sm_80", "sm_86", "sm_89", "sm_100a", "sm_120a")
-
-# The chips, mainloop and operand types of each kind of GEMM kernel.
-_KNOWN = (
-    (("sm_90a",), "builder", _FLOATS, hopper_kernels.builder_kernel),
-    (("sm_90a",), "cute", (*_FLOATS, *LARGEST), hopper_kernels.cute_kernel),
-    (("sm_100a",), "builder", (*_FLOATS, "e4m3", "e5m2"), blackwell_kernels.blackwell_kernel),
-    (_MMA_SYNC, "cute", (*_FLOATS, "int8"), mma_kernels.mma_kernel),
-    ((*_MMA_SYNC, "sm_90a"), "cute", ("fp32",), simt_kernels.simt_kernel),
-)
+_KNOWN = {
+    Sm90Builder: hopper_kernels.builder_kernel,
+    Sm90Wgmma: hopper_kernels.cute_kernel,
+    Sm100Tcgen05: blackwell_kernels.blackwell_kernel,
+    Sm80Mma: mma_kernels.mma_kernel,
+    SimtFma: simt_kernels.simt_kernel,
+}
 
 
 def layouts_of(recipe: Recipe) -> KernelLayouts:
     spec, config = recipe.spec, recipe.config
-    is_plain = spec.family == "gemm" and DTYPES[spec.b_dtype].bits == DTYPES[spec.dtype].bits
-    for archs, mainloop, dtypes, describe in _KNOWN if is_plain else ():
-        if config.arch in archs and config.arch in ARCHS and config.mainloop == mainloop and spec.dtype in dtypes:
-            return describe(spec, config)
+    kernel = (
+        type(serving(spec, config.arch).get(config.mainloop))
+        if spec.family == "gemm" and config.arch in ARCHS
+        else None
+    )
+    if kernel in _KNOWN and not (kernel is Sm80Mma and spec.dtype in FP8):
+        return _KNOWN[kernel](spec, config)
     types = spec.dtype if spec.b_dtype == spec.dtype else f"{spec.dtype} by {spec.b_dtype}"
     raise Refused(
         f"cutgen cannot show the layouts of the {config.mainloop} mainloop's {types} {spec.family} kernel for "

@@ -1,8 +1,7 @@
-"""The layouts of the mma.sync kernel, as gemm/mma.hpp and ampere/tile.hpp have them."""
+"""The layouts of the mma.sync kernel, as gemm/sm80/mma.hpp and sm80/tile.hpp have them."""
 
 import math
 
-from cutgen.core.arch import ARCHS
 from cutgen.core.spec import Config, Spec
 from cutgen.cute.atoms import WARP, ThreadMap
 from cutgen.cute.elements import element
@@ -12,19 +11,18 @@ from cutgen.cute.kernel_parts import (
     KernelLayouts,
     Role,
     in_panels,
+    layouts_with,
+    memory_of,
     operand_buffer,
 )
 from cutgen.cute.layout import Layout, join
-from cutgen.families.gemm import mma_shape
-from cutgen.families.gemm.stages import most_stages
-
-_PATCH_ROWS, _PATCH_PAD = 16, 8
+from cutgen.families.gemm.kernels.sm80_mma import shape
 
 
 def _operands(spec: Spec, config: Config) -> list[Buffer]:
     """A stage is A, then B; a gated B is two tiles. Only 16-bit operands can be read other than K-major."""
     (m, n, k), kind, halves = config.tile, element(spec.dtype), 2 if spec.gated else 1
-    reads = mma_shape.read_layouts(spec)
+    reads = shape.read_layouts(spec)
     a_k_major, b_k_major = reads[0] == "r", reads[1] == "c"
     buffers = []
     for name, rows, parts, k_major, start in (("A", m, 1, a_k_major, 0), ("B", n // halves, halves, b_k_major, m * k)):
@@ -39,31 +37,21 @@ def _operands(spec: Spec, config: Config) -> list[Buffer]:
 
 def mma_kernel(spec: Spec, config: Config) -> KernelLayouts:
     (m, n, k), halves, bits = config.tile, 2 if spec.gated else 1, element(spec.dtype).bits
-    warp_m, warp_n, warp_k = mma_shape.warp_tile(config)
+    warp_m, warp_n, warp_k = shape.warp_tile(config)
     down, across, slices = m // warp_m, n // warp_n, k // warp_k
-    warps, pitch = down * across * slices, warp_n + _PATCH_PAD
+    warps, pitch = down * across * slices, warp_n + shape.PATCH_PADDING
     patches = Buffer(
         "patches",
-        0,
-        4 * warps * _PATCH_ROWS * pitch,
+        *memory_of(spec, config)["patches"],
         element("int32" if spec.accumulate == "int32" else "fp32"),
-        Layout((_PATCH_ROWS, warp_n, warps), (pitch, 1, _PATCH_ROWS * pitch)),
+        Layout((shape.FRAGMENT_ROWS, warp_n, warps), (pitch, 1, shape.FRAGMENT_ROWS * pitch)),
         ("M", "N", "warp"),
         IN_PLACE_OF_STAGES,
     )
     # A warp's products alternate between gate and up. Slices of K hold the same elements, and add them at the end.
     threads = Layout(((4, 8), down, across, slices), ((2 * m, 1), warp_m, warp_n // halves * m, 0))
     values = Layout(((2, 2), halves, warp_n // halves // 8, warp_m // 16), ((m, 8), n // halves * m, 8 * m, 16))
-    stage_bytes, limit = (m + n) * k * bits // 8, ARCHS[config.arch].smem_per_block
     job = f"cp.async, mma.sync and the epilogue: {down}x{across}x{slices} warps of {warp_m}x{warp_n}x{warp_k}"
-    return KernelLayouts(
-        (*_operands(spec, config), patches),
-        max(config.stages * stage_bytes, patches.bytes),
-        limit,
-        config.stages,
-        stage_bytes,
-        most_stages(lambda stages: stages * stage_bytes, limit),
-        f"mma.m16n8k{256 // bits}",
-        (Role(0, WARP * warps - 1, job),),
-        ThreadMap("accumulators", ("M", "N"), (m, n), join(threads, values)),
-    )
+    held = ThreadMap("accumulators", ("M", "N"), (m, n), join(threads, values))
+    roles = [Role(0, WARP * warps - 1, job)]
+    return layouts_with(spec, config, [*_operands(spec, config), patches], f"mma.m16n8k{256 // bits}", roles, held)

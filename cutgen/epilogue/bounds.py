@@ -36,6 +36,9 @@ class Bounds:
     def around(cls, value: Any, radius: Any) -> "Bounds":
         return cls(value, _to_fp32(value - radius), _to_fp32(value + radius))
 
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Bounds":
+        return Bounds(*(np.broadcast_to(part, shape) for part in (self.value, self.low, self.high, self.may_be_nan)))
+
     def allows(self, got: Any, dtype: Any) -> Any:
         """Which elements of `got` are an allowed value rounded to `dtype`. Rounding is monotonic: the ends decide."""
         if np.dtype(dtype).kind == "i" and np.dtype(dtype).itemsize > 1:  # fp32 may be too narrow for it

@@ -2,13 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from cutgen.epilogue.ops import OPS, Op
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 T = TypeVar("T")
+TorchForm = Callable[[Mapping[str, "Tensor"]], "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,22 @@ def substitute(expr: Expr, values: Mapping[str, Expr], narrow: bool = False) -> 
         lambda leaf: values.get(leaf, leaf) if isinstance(leaf, str) else leaf,
         lambda op, args: Call((narrow and op.for_16_bits) or op.name, tuple(args)),
     )
+
+
+def to_torch(expr: Expr, torch: ModuleType) -> TorchForm:
+    """Returns the expression as a function of named tensors, which torch.compile can trace into one kernel."""
+    anchor = names(expr)[:1]
+
+    def leaf(value: str | float) -> TorchForm:
+        if isinstance(value, str):
+            return lambda known: known[value]
+        return lambda known: torch.full((), value, device=known[(anchor or list(known))[0]].device)
+
+    def apply(op: Op, args: list[TorchForm]) -> TorchForm:
+        form = op.torch
+        return lambda known: form(torch, *[arg(known) for arg in args])
+
+    return fold(expr, leaf, apply)
 
 
 def _number(value: float) -> str:

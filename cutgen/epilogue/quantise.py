@@ -19,6 +19,13 @@ def over_groups(reduce: Any, values: Any, group: int | None) -> Any:
     return reduce.reduceat(values, np.arange(0, values.shape[-1], group), axis=-1)
 
 
+def sum_bounds(terms: Bounds, group: int | None) -> Bounds:
+    """Returns the bounds of each group's sum of terms that are not negative, added in fp32 in any order."""
+    value, low, high = (over_groups(np.add, end, group) for end in (terms.value, terms.low, terms.high))
+    slack = ((group or terms.value.shape[-1]) + 8) * 2.0**-24
+    return Bounds(value, low * (1 - slack), high * (1 + slack))
+
+
 def amax_bounds(values: Bounds, group: int | None) -> Bounds:
     """The largest magnitude in each group. A NaN does not count."""
     sizes = bound(Call("abs", ("x",)), {"x": values})

@@ -65,8 +65,7 @@ class Operation:
     @property
     def is_plain(self) -> bool:
         """Whether it is only an epilogue of a @ b."""
-        names = [argument.name for argument in self.signature.arguments if argument.role != "input"]
-        return self.signature.sizes == results.SHAPE and names == ["a", "b", "out"] and not self.spec.traits
+        return family(self.spec.family).is_linear_layer(self.spec)
 
     @property
     def reads_weights_early(self) -> bool:

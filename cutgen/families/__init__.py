@@ -1,15 +1,14 @@
-"""The kinds of kernel. Each package in this folder is one, with the members of `base.Family`."""
+"""The families of kernel. Each package in this folder is one, and holds its `Family` under its name in capitals."""
 
 import pkgutil
 from importlib import import_module
-from typing import cast
 
 from cutgen.core.errors import Refused, quoted, suggest
 from cutgen.core.options import OPTIONS, Options, declare
-from cutgen.families.base import Family
+from cutgen.families.interface import Family
 
-FAMILIES = {
-    module.name: cast(Family, import_module(f"{__name__}.{module.name}"))
+FAMILIES: dict[str, Family] = {
+    module.name: getattr(import_module(f"{__name__}.{module.name}"), module.name.upper())
     for module in pkgutil.iter_modules(__path__)
     if module.ispkg
 }

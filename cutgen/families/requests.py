@@ -1,11 +1,25 @@
 """Reads the options that every family treats alike."""
 
 from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
 
+from cutgen.core.detection import default_arch
 from cutgen.core.errors import Refused
 from cutgen.core.options import OPTIONS, Options
+from cutgen.core.spec import Recipe
 
 Tile = tuple[int, int, int]
+
+
+def with_arch(options: Options) -> Options:
+    return options if "arch" in options else {**options, "arch": default_arch().name}
+
+
+def speed_options(recipe: Recipe, takes: frozenset[str]) -> dict[str, Any]:
+    """Returns the Config and the Launch, as the options of a family that takes these."""
+    chosen = asdict(recipe.config) | asdict(recipe.launch)
+    return {name: value for name, value in chosen.items() if name in {"arch", *takes} and value not in (None, "auto")}
 
 
 def has_shape(options: Options, *dependents: str) -> bool:

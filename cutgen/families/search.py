@@ -1,116 +1,189 @@
-"""Fills in the choices that a request leaves out, and lists what a sweep races, for a family with simple needs."""
+"""Fills in the choices that a request leaves out, and lists what a sweep races."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, dataclass
-from typing import Any, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
+from typing import Any, ClassVar
 
 from cutgen.core.detection import default_arch
 from cutgen.core.errors import Refused
 from cutgen.core.options import OPTIONS, Options, show
 from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
-from cutgen.families.base import Assessment, Choices, Finding, Space
+from cutgen.families.base import Assessment, Choices, Finding, Space, Supports
+from cutgen.families.requests import with_arch
+
+Candidate = tuple[Recipe, Assessment]
 
 
-class Rules(Protocol):
-    LAUNCH_LIMITS: dict[str, str]  # for each Launch choice that `supports` may narrow, the reason
+class KernelType(ABC):
+    """One C++ kernel as the search sees it: its configurations, its rules and its cost."""
 
+    LAUNCH_LIMITS: ClassVar[Mapping[str, str]]  # for each Launch choice that `supports` may narrow, the reason
+
+    @abstractmethod
+    def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterable[Config]:
+        """Returns at least one Config, valid or not, with every given choice in it. `given` always has the arch."""
+
+    def sweep_candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterable[Config]:
+        """Returns the same for a sweep, which can afford more of them."""
+        return self.candidates(spec, given, problem)
+
+    def suits(self, config: Config, problem: Problem) -> bool:
+        """Returns whether a sweep should try the Config on this size without being asked."""
+        return True
+
+    def launches(self, spec: Spec, config: Config, problem: Problem) -> Sequence[Sequence[Options]]:
+        """Returns lists of Launch choices, such as [[{"split_k": 1}, {"split_k": 2}]]. A sweep takes one of each."""
+        return []
+
+    @abstractmethod
     def assess(self, spec: Spec, config: Config, found: Assessment) -> None:
         """Applies the rules, and predicts shared memory and registers."""
 
-    def supports(self, spec: Spec, config: Config) -> dict[str, list[Any]]:
-        """The values that raster, swizzle, split_k and pdl may take."""
+    @abstractmethod
+    def supports(self, spec: Spec, config: Config) -> Supports: ...
 
-
-class Kernels(Rules, Protocol):
-    def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-        """At least one Config, valid or not, with every given choice in it. `given` always has the arch."""
-
-    def launches(self, spec: Spec, config: Config, problem: Problem) -> Iterable[Options]:
-        """The Launch choices that a sweep tries, such as [{}] or [{"split_k": 1}, {"split_k": 2}]."""
-
+    @abstractmethod
     def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
-        """Seconds for one launch, good for ordering candidates."""
+        """Returns the seconds of one launch, well enough to order candidates."""
+
+    def check_needs(self, spec: Spec, found: Assessment) -> None:  # noqa: B027
+        """Refuses whatever the Spec needs that this kernel lacks in every configuration."""
+
+    def launch_with(self, spec: Spec, config: Config, options: Options, found: Assessment) -> Launch:
+        """Returns the Launch choices among the options, and refuses any that the Config does not support."""
+        allowed = self.supports(spec, config)
+        for name, values in allowed.items():
+            if name in options and options[name] not in values:
+                refusal = f"this kernel cannot run with {OPTIONS[name].flag} {show(options[name])}"
+                found.require(
+                    False, name.replace("_", "-"), f"{refusal}: {self.LAUNCH_LIMITS[name]}.", name, "schedule"
+                )
+        pdl = options.get("pdl", True in allowed["pdl"])
+        return Launch(options.get("raster"), options.get("swizzle"), options.get("split_k"), pdl)
+
+    def complete(self, options: Options, spec: Spec, config: Config, problem: Problem | None) -> Candidate:
+        self.assess(spec, config, assessment := Assessment())
+        launch = self.launch_with(spec, config, options, assessment)
+        self.check_needs(spec, assessment)
+        return Recipe(spec, config, launch, problem), assessment
 
 
-def with_arch(options: Options) -> Options:
-    return options if "arch" in options else {**options, "arch": default_arch().name}
+def _listed(choices: Choices, part: str) -> tuple[tuple[str, tuple[Any, ...]], ...]:
+    return tuple((name, tuple(choices[name])) for name in OPTIONS if name in choices and OPTIONS[name].part == part)
 
 
-def one_arch(choices: Choices) -> str:
-    arch, *others = dict.fromkeys(name or default_arch().name for name in choices.get("arch", [None]))
-    if others:
-        raise Refused("a sweep races the kernels of one chip. Give one --arch.", "arch")
-    return str(arch)
+def _combinations(listed: Sequence[tuple[str, Sequence[Any]]]) -> Iterator[dict[str, Any]]:
+    """Yields each way to take one listed value of every option, without those left to `auto`."""
+    for values in itertools.product(*(values for _, values in listed)):
+        yield {name: value for (name, _), value in zip(listed, values, strict=True) if value is not None}
 
 
-def combinations(choices: Choices, part: str) -> Iterator[dict[str, Any]]:
-    """Each way to take one listed value of every option in this part, without those left to `auto`."""
-    names = [name for name in choices if OPTIONS[name].part == part]
-    for values in itertools.product(*(choices[name] for name in names)):
-        yield {name: value for name, value in zip(names, values, strict=True) if value is not None}
+class Search(ABC):
+    """The part of a family that chooses among its kernels."""
 
+    SWEEPS_BY_SIZE = True  # whether `sweep_candidates` depends on the Problem. If not, every size shares one list.
 
-def assess(
-    rules: Rules, options: Options, spec: Spec, config: Config, problem: Problem | None
-) -> tuple[Recipe, Assessment]:
-    """A Config with the Launch choices among the options."""
-    allowed, found = rules.supports(spec, config), Assessment()
-    rules.assess(spec, config, found)
-    for name, values in allowed.items():
-        if name in options and options[name] not in values:
-            refusal = f"this kernel cannot run with {OPTIONS[name].flag} {show(options[name])}"
-            found.require(False, name.replace("_", "-"), f"{refusal}: {rules.LAUNCH_LIMITS[name]}.", name, "schedule")
-    pdl = options.get("pdl", True in allowed["pdl"])
-    launch = Launch(options.get("raster"), options.get("swizzle"), options.get("split_k"), pdl)
-    return Recipe(spec, config, launch, problem), found
+    @abstractmethod
+    def make_spec(self, options: Options) -> Spec: ...
 
+    @abstractmethod
+    def problem_of(self, options: Options, spec: Spec) -> Problem | None: ...
 
-def speed_options(recipe: Recipe, takes: frozenset[str]) -> dict[str, Any]:
-    """The Config and the Launch, as the options of a family that takes these."""
-    chosen = asdict(recipe.config) | asdict(recipe.launch)
-    return {name: value for name, value in chosen.items() if name in {"arch", *takes} and value not in (None, "auto")}
+    @abstractmethod
+    def typical(self, spec: Spec, config: Config) -> Problem:
+        """Returns the size to choose for when none is given."""
 
+    @abstractmethod
+    def kernel_of(self, spec: Spec, config: Config) -> KernelType: ...
 
-@dataclass(frozen=True)
-class Search:
-    """Its methods are those of `base.Family`. `typical` is the size to choose for when none is given."""
+    @abstractmethod
+    def kernels_for(self, spec: Spec, given: Options) -> Sequence[KernelType]:
+        """Returns the kernels that the options leave open to a sweep."""
 
-    kernels: Kernels
-    make_spec: Callable[[Options], Spec]
-    problem_of: Callable[[Options, Spec], Problem | None]
-    typical: Callable[[Spec], Problem]
+    def preferred_kernels(self, spec: Spec, options: Options) -> Sequence[KernelType]:
+        """Returns those that `check` chooses from. A flawless Config of one beats any Config of the next."""
+        return self.kernels_for(spec, options)
 
-    def supports(self, recipe: Recipe) -> dict[str, list[Any]]:
-        return self.kernels.supports(recipe.spec, recipe.config)
+    def demerits(self, config: Config, assessment: Assessment, preference: int) -> tuple[int, ...]:
+        """Returns what counts against a candidate before its time does. `preference` is its kernel's place."""
+        return (preference,)
+
+    def order(self, recipes: Sequence[Recipe], problem: Problem) -> list[Recipe]:
+        """Returns a sweep's candidates, likeliest winners first."""
+        return sorted(recipes, key=lambda recipe: self.seconds(recipe, problem))
+
+    def supports(self, recipe: Recipe) -> Supports:
+        return self.kernel_of(recipe.spec, recipe.config).supports(recipe.spec, recipe.config)
 
     def seconds(self, recipe: Recipe, problem: Problem) -> float:
-        return self.kernels.estimate(recipe.spec, recipe.config, problem, recipe.launch)
+        """Returns the cost model's guess at one launch."""
+        return self.kernel_of(recipe.spec, recipe.config).estimate(recipe.spec, recipe.config, problem, recipe.launch)
 
-    def recipes(self, options: Options) -> Iterator[tuple[Recipe, Assessment]]:
+    def recipes(self, options: Options) -> Iterator[Candidate]:
+        """Yields every way to fill in the choices left out, best first. The invalid ones come last."""
         options = with_arch(options)
         spec = self.make_spec(options)
         problem = self.problem_of(options, spec)
+        kernels = self.preferred_kernels(spec, options)
 
-        def rank(candidate: tuple[Recipe, Assessment]) -> tuple[float, ...]:
-            recipe, found = candidate
-            if found.problems:
-                return 1, len(found.problems)
-            return 0, found.spills, len(found.warnings), self.seconds(recipe, problem or self.typical(spec))
+        def rank(candidate: Candidate) -> tuple[float, ...]:
+            recipe, assessment = candidate
+            demerits = self.demerits(recipe.config, assessment, kernels.index(self.kernel_of(spec, recipe.config)))
+            if assessment.problems:
+                return 1, *demerits, len(assessment.problems)
+            seconds = self.seconds(recipe, problem or self.typical(spec, recipe.config))
+            return 0, assessment.spills, len(assessment.warnings), *demerits, seconds
 
-        configs = dict.fromkeys(self.kernels.candidates(spec, options, problem))
-        return iter(sorted((assess(self.kernels, options, spec, config, problem) for config in configs), key=rank))
+        flawed = []
+        for kernel in kernels:
+            configs = dict.fromkeys(kernel.candidates(spec, options, problem))
+            for candidate in sorted((kernel.complete(options, spec, config, problem) for config in configs), key=rank):
+                if candidate[1].problems or candidate[1].warnings:
+                    flawed.append(candidate)
+                else:
+                    yield candidate
+        yield from sorted(flawed, key=rank)
+
+    @lru_cache(maxsize=64)  # noqa: B019 (a family lives as long as the process)
+    def _configs(
+        self, spec: Spec, arch: str, listed: Sequence[tuple[str, Sequence[Any]]], problem: Problem | None
+    ) -> dict[Config, Finding | None]:
+        """Returns each configuration of a sweep, with the first rule that it breaks."""
+        faults: dict[Config, Finding | None] = {}
+        for combination in _combinations(listed):
+            given, kernels = combination | {"arch": arch}, list[KernelType]()
+            with suppress(*[Refused] if "mainloop" in given else []):  # a listed mainloop that this chip lacks
+                kernels += self.kernels_for(spec, given)
+            for kernel in kernels:
+                for config in kernel.sweep_candidates(spec, given, problem):
+                    faults[config] = next(iter(kernel.complete({}, spec, config, None)[1].faults), None)
+        return faults
 
     def space(self, spec: Spec, problem: Problem, choices: Choices) -> Space:
-        arch = one_arch(choices)
-        outcomes: dict[Recipe, list[Finding]] = {}
-        for given in combinations(choices, "config"):
-            for config in self.kernels.candidates(spec, given | {"arch": arch}, problem):
-                is_sound = not assess(self.kernels, {}, spec, config, problem)[1].faults
-                own = self.kernels.launches(spec, config, problem) if is_sound else [{}]
-                for tried, listed in itertools.product(own, combinations(choices, "launch")):
-                    recipe, found = assess(self.kernels, {**tried, **listed}, spec, config, problem)
-                    outcomes[recipe] = found.faults
-        valid = (recipe for recipe, faults in outcomes.items() if not faults)
-        pruned = [faults[0] for faults in outcomes.values() if faults]
-        return Space(sorted(valid, key=lambda recipe: self.seconds(recipe, problem)), pruned)
+        """Returns what is worth racing on one Problem. A listed choice replaces the kernel's own values for it."""
+        arch, *others = dict.fromkeys(name or default_arch().name for name in choices.get("arch", [None]))
+        if others:
+            raise Refused("a sweep races the kernels of one chip. Give one --arch.", "arch")
+        faults = self._configs(spec, arch, _listed(choices, "config"), problem if self.SWEEPS_BY_SIZE else None)
+        is_asked_for = None not in choices.get("tile", [None]) and (
+            None not in choices.get("swap", [None]) or not any(config.swap for config in faults)
+        )
+        suited = [config for config in faults if is_asked_for or self.kernel_of(spec, config).suits(config, problem)]
+        recipes, pruned, listed = [], [], list(_combinations(_listed(choices, "launch")))
+        for config in suited or faults:
+            if fault := faults[config]:
+                pruned.append(fault)
+                continue
+            kernel = self.kernel_of(spec, config)
+            own = [tried for tried in kernel.launches(spec, config, problem) if choices.keys().isdisjoint(tried[-1])]
+            for parts in itertools.product(*own, listed):
+                options = {name: value for part in parts for name, value in part.items() if value is not None}
+                launch = kernel.launch_with(spec, config, options, assessment := Assessment())
+                if assessment.problems:
+                    pruned.append(assessment.problems[0])
+                else:
+                    recipes.append(Recipe(spec, config, launch, problem))
+        return Space(self.order(recipes, problem), pruned)

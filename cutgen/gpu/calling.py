@@ -77,6 +77,7 @@ class Caller:
     def __init__(self, artifact: Artifact) -> None:
         self._artifact = artifact
         self._signature = signature = family(artifact.recipe.spec.family).signature(artifact.recipe.spec)
+        self._options = family(artifact.recipe.spec.family).options_of(artifact.recipe)
         self._names = {argument.name for argument in signature.arguments} | dict(signature.keywords).keys()
         self._outputs = [(signature.arguments.index(output), output.name) for output in signature.outputs]
         self.positional = [argument.name for argument in signature.positional]
@@ -117,7 +118,7 @@ class Caller:
         """A packed weight checks that it suits the Spec, and stands for several arguments."""
         for name in self.positional:
             if unpack := getattr(type(given.get(name)), "__cutgen_arguments__", None):
-                parts = unpack(given[name], self._artifact.recipe.spec)
+                parts = unpack(given[name], self._artifact.recipe.spec, self._options)
                 if twice := [part for part in parts if part != name and given.get(part) is not None]:
                     raise Refused(f"{name} already holds {twice[0]}. Leave {twice[0]}= out.")
                 # Its arrays are padded, so they would fit a K that is slightly off.

@@ -12,8 +12,9 @@ from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import WrongResult
 from cutgen.core.signature import Argument, Tensor
 from cutgen.core.spec import Launch, Problem, Spec
+from cutgen.epilogue.expected import Expected
 from cutgen.families import family
-from cutgen.families.base import Case, Expected
+from cutgen.families.base import Case
 from cutgen.families.comparison import Accuracy, judge, poison_of, positions_of, readable, unwritten
 from cutgen.gpu.device import Buffer, synchronize
 from cutgen.gpu.kernel import LoadedKernel, Steps

@@ -1,5 +1,6 @@
 """The packed form of a 4-bit weight. docs/int4.md describes it bit by bit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,10 +107,10 @@ class Weight:
         self._check_unsorted()
         return {"b": self.words, "b_scale": self.scales} | ({} if self.zeros is None else {"b_zero": self.zeros})
 
-    def __cutgen_arguments__(self, spec: Spec) -> dict[str, Any]:
+    def __cutgen_arguments__(self, spec: Spec, built_with: Mapping[str, object]) -> dict[str, Any]:
         self._check_format()  # unpickling skips __post_init__
-        wanted = {"b_dtype": spec.b_dtype, "dtype": spec.dtype, "group_size": spec.trait("group_size")}
-        for name, value in (wanted | {"zero_b": spec.trait("zero_b", False)}).items():
+        wanted = {"b_dtype": spec.b_dtype, "dtype": spec.dtype}
+        for name, value in (wanted | {own: built_with.get(own, False) for own in ("group_size", "zero_b")}).items():
             if value != self.options[name]:
                 raise Refused(
                     f"this kernel was built with {name}={value}, and the weight has {self.options[name]}. "

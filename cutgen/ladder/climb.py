@@ -9,7 +9,7 @@ from cutgen.core.arch import Arch
 from cutgen.core.errors import KernelFailed, MachineLacks, Refused
 from cutgen.core.files import XML_COMMENT, Folder, seal
 from cutgen.core.spec import Problem
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.families.pipeline import Builder, core_count, write_source
 from cutgen.jit.artifact import Artifact, check_destination
 from cutgen.ladder.results import Ladder, Peer, Row
@@ -64,7 +64,7 @@ def _measure(ladder: Ladder, built: Mapping[str, Artifact], baseline: bool, upda
     from cutgen.gpu.verify import verify
     from cutgen.gpu.worker import Worker
 
-    device, tera = find_device(next(iter(built.values()))), gemm.flops(ladder.problem) / 1e12
+    device, tera = find_device(next(iter(built.values()))), GEMM.flops(ladder.problem) / 1e12
     ladder.card, ladder.sms = device.name, device.sm_count
     with Worker(update) as worker:
         for row in (row for row in ladder.rows if row.rung in built):

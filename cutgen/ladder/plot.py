@@ -4,7 +4,7 @@ from typing import Any
 
 from matplotlib.ticker import NullFormatter
 
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.ladder.results import Ladder
 from cutgen.tune.report.charts import PLAIN, svg
 
@@ -36,7 +36,7 @@ def roofline(ladder: Ladder) -> bytes:
             xlim=(left, right),
             xlabel="FLOP for each byte read from global memory. Caches lift a rung above the sloping roof.",
             ylabel="TFLOP/s",
-            title=f"{gemm.describe(ladder.problem)} on {ladder.card}",
+            title=f"{GEMM.describe(ladder.problem)} on {ladder.card}",
         )
         for axis in (axes.xaxis, axes.yaxis):
             axis.set_major_formatter(PLAIN)

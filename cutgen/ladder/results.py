@@ -8,7 +8,7 @@ from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import show
 from cutgen.core.spec import Problem
 from cutgen.core.text import counted
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.ladder.rungs import STEPS, Rung
 
 FORMAT = 1
@@ -122,7 +122,7 @@ class Ladder:
             "ok": not self.status,
             "format": FORMAT,
             "problem": self.problem.to_json(),
-            "flops": gemm.flops(self.problem),
+            "flops": GEMM.flops(self.problem),
             "arch": self.arch,
             "card": self.card,
             "sms": self.sms,

@@ -9,9 +9,11 @@ from cutgen.core.arch import AMPERE, HOPPER, Arch
 from cutgen.core.errors import Refused, quoted
 from cutgen.core.options import show
 from cutgen.core.spec import Config, Launch, Problem, Recipe
-from cutgen.families import gemm
 from cutgen.families.checking import check
-from cutgen.families.gemm import cost, mma_cost, simt
+from cutgen.families.gemm import GEMM
+from cutgen.families.gemm.kernels import cost, simt_fma
+from cutgen.families.gemm.kernels.sm80_mma import cost as mma_cost
+from cutgen.families.gemm.kernels.sm90 import cost as wgmma_cost
 from cutgen.jit.render import Source
 from cutgen.ladder.teaching import Sizes, Teaching
 
@@ -134,7 +136,7 @@ def _teaching(rung: str, arch: Arch, problem: Problem, given: Mapping[str, Sizes
     m, n, k, *_ = *given.get("tile", step.tile), 1
     kernel = Teaching(rung, step.name, step.dtype, (m, n, k), given.get("thread_tile", step.thread))
     kernel.check(problem)
-    spec = gemm.make_spec({"arch": arch.name, "dtype": step.dtype, "layout": "rrr"})
+    spec = GEMM.make_spec({"arch": arch.name, "dtype": step.dtype, "layout": "rrr"})
     recipe = Recipe(spec, Config(arch.name, "ladder", (m, n, k), 1, (1, 1), "cooperative"), Launch(), problem)
     supports: dict[str, list[Any]] = {"raster": [], "swizzle": [], "split_k": [1], "pdl": [False]}
     reads: tuple[float, float] = (_reads(m, n), _reads(*kernel.thread)) if kernel.smem_bytes else (_reads(1, 1), 0)
@@ -154,23 +156,23 @@ def _production(rung: str, arch: Arch, problem: Problem, given: Mapping[str, Siz
     (m, n, _), (down, across) = config.tile, config.cluster
     inner: Sizes
     if rung == "5":
-        inner, splits = simt.thread_tile(config), simt.planned_splits(spec, config, problem)
+        inner, splits = simt_fma.thread_tile(config), simt_fma.planned_splits(spec, config, problem)
     elif config.warp_tile:
         inner, splits = config.warp_tile[:2], mma_cost.planned_splits(spec, config, problem)
     else:
         tiles = cost.blocks_of(config, problem)
-        inner, splits = (_WGMMA_ROWS, n), cost.planned_splits(spec, tiles, problem["k"]) if config.swap else 1
+        inner, splits = (_WGMMA_ROWS, n), wgmma_cost.planned_splits(spec, tiles, problem["k"]) if config.swap else 1
     reads = _reads(m * down, n * across), _reads(*inner)  # a cluster fetches its operands once
     inner = inner[::-1] if config.swap else inner
-    return Rung(rung, recipe, gemm.source(recipe), gemm.supports(recipe), inner, *reads, 1, splits)
+    return Rung(rung, recipe, GEMM.source(recipe), GEMM.supports(recipe), inner, *reads, 1, splits)
 
 
 def plan_rungs(
     arch: Arch, problem: Problem, rungs: str | None = None, sizes: Mapping[str, Sequence[str]] | None = None
 ) -> list[Rung]:
     """`sizes` has what was typed for tile, thread_tile and warp_tile. Only Hopper has rung 6c."""
-    if not gemm.flops(problem):
-        raise Refused(f"{gemm.describe(problem)} has no work to time. Give a --shape without a zero.", "shape")
+    if not GEMM.flops(problem):
+        raise Refused(f"{GEMM.describe(problem)} has no work to time. Give a --shape without a zero.", "shape")
     chosen = [rung for rung in parse_rungs("1-6" if rungs is None else rungs) if rung != "6c" or arch == HOPPER]
     if not chosen:
         raise Refused(f"rung 6c is wgmma, which {arch.name} lacks. Give --arch {HOPPER.name}.", "rungs")

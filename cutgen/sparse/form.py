@@ -1,4 +1,4 @@
-"""Packed format 1, as sparse/weight.hpp reads it. Everything here works alike on numpy arrays and torch tensors."""
+"""Packed format 1, as formats/sparse/weight.hpp reads it, for numpy arrays and torch tensors alike."""
 
 import math
 import sys

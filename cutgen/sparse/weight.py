@@ -63,7 +63,7 @@ class SparseWeight:
         """Its arrays and sizes, under the names that a kernel or an exported operation gives them."""
         return {"b": self.values, "b_metadata": self.metadata, "n": self.n, "k": self.k, "b_format": self.format}
 
-    def __cutgen_arguments__(self, spec: Spec) -> dict[str, Any]:
+    def __cutgen_arguments__(self, spec: Spec, built_with: Mapping[str, object]) -> dict[str, Any]:
         if spec.family != "sparse":
             raise Refused(f"this is a {spec.family} kernel, and the weight is 2:4. Build with --family sparse.")
         _check_format(self.format)

@@ -10,7 +10,7 @@ import cutgen
 from cutgen.core.errors import Refused
 from cutgen.core.signature import Tensor
 from cutgen.core.spec import Launch, Problem
-from cutgen.families import attention
+from cutgen.families.attention import ATTENTION
 from cutgen.families.attention.problems import problem_for
 from cutgen.jit.render import INCLUDE
 from tests import catalog
@@ -34,7 +34,7 @@ def plan(built):
 
     def run(name, lengths=((4, 4096),) * 2, launch=None, **changes):
         kernel = built(KERNELS[name])
-        signature, sizes = attention.signature(kernel.spec), problem_for(kernel.spec, lengths, 8, 2).to_json()
+        signature, sizes = ATTENTION.signature(kernel.spec), problem_for(kernel.spec, lengths, 8, 2).to_json()
         problem = Problem.of(**{size: changes.get(size, value) for size, value in sizes.items()})
         by_value = {argument.name: Tensor(value=1)._asdict() for argument in signature.arguments if argument.is_scalar}
         return plan_packed(kernel, signature, problem, by_value | changes, TIB, launch)

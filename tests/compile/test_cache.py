@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import cutgen
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.families.pipeline import Builder, MemoryBudget
 from cutgen.jit import render
 from cutgen.jit.artifact import CUBIN, Artifact
@@ -57,13 +57,13 @@ def test_hit_rebuild_move_list_and_clear(root, cli, monkeypatch):
 
 
 def test_what_changes_the_key(toolchain, tmp_path, monkeypatch):
-    source = gemm.source(RECIPE)
+    source = GEMM.source(RECIPE)
     key = source.key()
     assert replace(source, flags=(*source.flags, "-G")).key() != key
     monkeypatch.setattr(render, "INCLUDE", shutil.copytree(render.INCLUDE, tmp_path / "moved"))
-    (render.INCLUDE / "cutgen/gemm/builder.cuh").write_text("")  # which this kernel does not include
+    (render.INCLUDE / "cutgen/gemm/sm90/builder.cuh").write_text("")  # which this kernel does not include
     assert source.key() == key
-    (render.INCLUDE / "cutgen/view.hpp").write_text("")
+    (render.INCLUDE / "cutgen/core/view.hpp").write_text("")
     assert source.key() != key
 
     assert replace(toolchain, nvcc=Program(Path("/elsewhere"), toolchain.nvcc.version)).id == toolchain.id
@@ -101,7 +101,7 @@ def test_a_full_or_read_only_disk(monkeypatch, code):
 
 
 def test_a_failure_shows_the_first_error_and_the_log(toolchain, tmp_path):
-    source = replace(gemm.source(RECIPE), text='static_assert(false, "first");\nstatic_assert(false, "second");\n')
+    source = replace(GEMM.source(RECIPE), text='static_assert(false, "first");\nstatic_assert(false, "second");\n')
     with pytest.raises(cutgen.CompileFailed, match=r'kernel.cu\(1\): error: .*"first"\nThe whole log is .*the.log$'):
         compile_source(source, toolchain, tmp_path, tmp_path / "the.log")
     assert "second" in (tmp_path / "the.log").read_text()

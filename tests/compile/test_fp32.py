@@ -3,9 +3,9 @@
 import pytest
 
 from cutgen.core.spec import Launch, Problem
-from cutgen.families import gemm
 from cutgen.families.base import Case
 from cutgen.families.checking import check
+from cutgen.families.gemm import GEMM
 from cutgen.gpu.samples import Sample
 from tests import catalog, fp32
 from tests.host import HostKernel
@@ -15,7 +15,7 @@ from tests.host import HostKernel
 def test_every_case_is_right_on_the_host(toolchain, tmp_path, name):
     recipe = catalog.recipe(f"{fp32.KERNELS[name]} --arch sm_80")
     kernel = HostKernel(recipe, toolchain, tmp_path)
-    runs = [(case, None) for case in gemm.cases(recipe) if case.problem["batch"] < 100]
+    runs = [(case, None) for case in GEMM.cases(recipe) if case.problem["batch"] < 100]
     ragged = Case(Problem.gemm(100, 210, 75, 2), placement="padded")
     runs += [(ragged, launch) for launch in (Launch("m", 2, 1), Launch("n", 4, 3), Launch("m", 1, 32))]
     samples = [(Sample(recipe.spec, case, seed), launch) for seed, (case, launch) in enumerate(runs)]

@@ -16,7 +16,7 @@ from tests.expressions import NAMES, random_expression
 
 
 def compile_functors(exprs, toolchain, folder):
-    source = "#include <cutgen/ops.hpp>\nnamespace op = cutgen::op;\n"
+    source = "#include <cutgen/epilogue/ops.hpp>\nnamespace op = cutgen::op;\n"
     for i, expr in enumerate(exprs):
         body = "\n".join(to_cpp(expr, dict(zip(NAMES, "xyz", strict=True))))
         source += f"static float f{i}(float x, float y, float z) {{ {body} }}\n"

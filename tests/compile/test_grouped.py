@@ -4,7 +4,7 @@ import pytest
 
 import cutgen
 from cutgen.core.errors import Refused
-from cutgen.families import grouped
+from cutgen.families.grouped import GROUPED
 from cutgen.families.grouped.compute import sized
 from tests import catalog
 from tests.compile.test_planner import GIB, plan_packed, steps
@@ -19,7 +19,7 @@ def plan(built):
 
     def run(name, m=256, n=512, k=128, experts=8, **changes):
         kernel = built(KERNELS[name])
-        return plan_packed(kernel, grouped.signature(kernel.spec), sized(kernel.spec, m, n, k, experts), changes)
+        return plan_packed(kernel, GROUPED.signature(kernel.spec), sized(kernel.spec, m, n, k, experts), changes)
 
     return run
 

@@ -5,7 +5,7 @@ import pytest
 import cutgen
 from cutgen.core.errors import Refused
 from cutgen.core.spec import Problem
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from tests.compile.test_planner import GIB, plan_packed, steps
 from tests.int4_kernels import KERNELS, build
 
@@ -19,7 +19,7 @@ def test_the_rules_foresee_the_compiler(name):
 
 def plan(name, m=16, n=512, k=256, batch=1, **changes):
     kernel = build(name)
-    return plan_packed(kernel, gemm.signature(kernel.spec), Problem.gemm(m, n, k, batch), changes, apart=GIB)
+    return plan_packed(kernel, GEMM.signature(kernel.spec), Problem.gemm(m, n, k, batch), changes, apart=GIB)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ import pytest
 from cutgen import cute
 from cutgen.core.files import sealed_json
 from cutgen.cute.kernels import layouts_of
-from cutgen.families import gemm
-from cutgen.families.gemm import hopper
+from cutgen.families.gemm import GEMM
+from cutgen.families.gemm.kernels.sm90 import wgmma
 from tests import catalog
 from tests.examples import examples
 from tests.host_cute import run_on_host
@@ -42,7 +42,7 @@ PROLOGUE = r"""
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
 #include <cstdio>
 #include <cuda_runtime.h>
-#include <cutgen/types.hpp>
+#include <cutgen/core/types.hpp>
 #define CUTGEN_DEVICE inline
 #define CUTLASS_SM90_COLLECTIVE_BUILDER_SUPPORTED
 namespace cute { void prefetch_tma_descriptor(void const*); }
@@ -97,7 +97,7 @@ template <class Tile> void boxes(char const* name) {
   typename Tile::Maps maps;
   printf("%s [", name);
   for (int share = 0; share < Tile::kSharers; ++share) {
-    cutgen::hopper::Source<Tile> const source{maps, 0, 0, {}, share};
+    cutgen::sm90::Source<Tile> const source{maps, 0, 0, {}, share};
     source.for_each_box(0, false, [&](auto map, int offset, int inner, int outer) {
       int const row = (map - maps.half) * Tile::kHalfRows + (Tile::kKMajor ? outer : inner);
       printf("(%d,%d,%d,%d,%d),", offset, row, Tile::kKMajor ? inner : outer, Tile::kBoxRows, Tile::kBoxDepth);
@@ -158,7 +158,7 @@ def call_for(name, text):
 @pytest.fixture(scope="module")
 def printed(toolchain, tmp_path_factory):
     """Each kernel's source, up to its entry point, goes in a namespace of its own in one program."""
-    texts = {name: gemm.source(catalog.recipe(KERNELS[name])).text for name in BUILDER + BLACKWELL + CUTE + MMA + SIMT}
+    texts = {name: GEMM.source(catalog.recipe(KERNELS[name])).text for name in BUILDER + BLACKWELL + CUTE + MMA + SIMT}
     includes = [line for text in texts.values() for line in re.findall(r"#include <cutgen/(?:gemm/|ops).*", text)]
     body = re.compile(r"^namespace {(.*?)^}  // namespace", re.DOTALL | re.MULTILINE)
     types = [f"namespace {name} {{{body.search(text)[1]}}}" for name, text in texts.items()]
@@ -226,7 +226,7 @@ def test_cute_kernels(printed, name):
         assert np.array_equal(buffer.offset + size * layout.indices(), expected)
         assert buffer.address(5, 9, 1) == expected[5, 9, 1]
 
-    if hopper.is_split(recipe.config):
+    if wgmma.is_split(recipe.config):
         assert found.buffer("partial sums").layout.stride == (*numbers(real["results"]), 1)
     else:
         out = found.buffer("out")

@@ -8,7 +8,7 @@ import pytest
 from cutgen.core.arch import ARCH_NAMES
 from cutgen.core.errors import Refused
 from cutgen.core.signature import Tensor
-from cutgen.families import norm
+from cutgen.families.norm import NORM
 from cutgen.families.norm.compute import rows_of
 from cutgen.gpu.samples import Sample
 from cutgen.jit.artifact import CUBIN, PLANNER
@@ -23,7 +23,7 @@ from tests.norms import KERNELS
 def test_every_case_is_right_on_the_host(toolchain, tmp_path, name):
     recipe = catalog.recipe(KERNELS[name])
     kernel = HostKernel(recipe, toolchain, tmp_path)
-    samples = [Sample(recipe.spec, case, seed) for seed, case in enumerate(norm.cases(recipe))]
+    samples = [Sample(recipe.spec, case, seed) for seed, case in enumerate(NORM.cases(recipe))]
     assert sum(sample.judge(kernel.run(sample)).elements for sample in samples) > 200_000
 
 
@@ -47,7 +47,7 @@ def test_rows_move_16_bytes_at_a_time_and_the_next_kernel_starts_first(built, tm
 @pytest.fixture
 def plan(built):
     kernel = built(KERNELS["rms_row"])
-    signature, planner = norm.signature(kernel.spec), Planner(kernel.artifact.files[PLANNER])
+    signature, planner = NORM.signature(kernel.spec), Planner(kernel.artifact.files[PLANNER])
 
     def run(m=16, n=4096, batch=1, **changes):
         tensors = {a.name: Tensor((i + 1) << 44, n if a.cols else 1, 1) for i, a in enumerate(signature.arguments)}

@@ -3,8 +3,9 @@
 import pytest
 
 from cutgen.core.spec import Launch, Problem
-from cutgen.families import gemm
 from cutgen.families.base import Case
+from cutgen.families.gemm import GEMM
+from cutgen.families.gemm.form import Form
 from cutgen.gpu.samples import Sample
 from tests import catalog, mma_quantised
 from tests.host import HostKernel
@@ -24,8 +25,8 @@ KERNELS = {
 def test_every_case_is_right(toolchain, tmp_path, name):
     recipe = catalog.recipe(f"--arch sm_80 {KERNELS[name]}")
     kernel, elements = HostKernel(recipe, toolchain, tmp_path), 0
-    runs = [(case, None) for case in gemm.cases(recipe) if case.problem["batch"] < 100]
-    n = 256 if recipe.spec.trait("scale_b") == "128x128" else 208
+    runs = [(case, None) for case in GEMM.cases(recipe) if case.problem["batch"] < 100]
+    n = 256 if Form.of(recipe.spec).scale_b == "128x128" else 208
     for raster, swizzle, split_k in (("m", 2, 1), ("n", 4, 3), ("m", 1, 128)):
         runs.append((Case(Problem.gemm(104, n, 264, 2), placement="padded"), Launch(raster, swizzle, split_k)))
     for seed, (case, launch) in enumerate(runs):

@@ -11,8 +11,8 @@ from cutgen.core.arch import ARCHS
 from cutgen.core.errors import Refused
 from cutgen.core.signature import Tensor
 from cutgen.core.spec import Launch, Problem
-from cutgen.families import gemm
-from cutgen.families.gemm import mma
+from cutgen.families.gemm import GEMM
+from cutgen.families.gemm.kernels import sm80_mma
 from cutgen.jit.artifact import PLANNER
 from cutgen.jit.planner import Clear, DeviceFacts, Planner
 
@@ -27,7 +27,7 @@ def plan(built):
 
     def run(name, m=256, n=512, k=128, batch=1, launch=None, encode=ACCEPTS, workspace=(256, 100 * GIB), **changes):
         kernel, problem = built(name), Problem.gemm(m, n, k, batch)
-        signature, tensors = gemm.signature(kernel.spec), []
+        signature, tensors = GEMM.signature(kernel.spec), []
         for i, argument in enumerate(signature.arguments):
             rows, cols = argument.shape(problem)
             strides = (cols, 1) if argument.row_major else (1, rows)
@@ -147,7 +147,7 @@ def test_the_cost_model_splits_as_the_planner_does(plan, built, monkeypatch, sha
     for name in ("mma_decode", "mma_default"):
         kernel = built(name)
         main = next(step for step in plan(name, *shape).steps if step.entry == "cutgen_main")
-        assert main.grid[1] == mma.planned_splits(kernel.spec, kernel.config, Problem.gemm(*shape))
+        assert main.grid[1] == sm80_mma.planned_splits(kernel.spec, kernel.config, Problem.gemm(*shape))
 
 
 @pytest.mark.parametrize(

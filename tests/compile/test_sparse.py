@@ -4,7 +4,7 @@ import pytest
 
 import cutgen
 from cutgen.core.spec import Problem
-from cutgen.families import sparse
+from cutgen.families.sparse import SPARSE
 from tests import catalog
 from tests.compile.test_planner import GIB, plan_packed, steps
 from tests.sparse import KERNELS
@@ -28,7 +28,7 @@ def plan(built):
         kernel = built(KERNELS[name])
         sizes = {"m": 256, "n": 512, "k": 512, "batch": 1, "b_format": 1}
         problem = Problem.of(**{size: changes.get(size, usual) for size, usual in sizes.items()})
-        return plan_packed(kernel, sparse.signature(kernel.spec), problem, changes)
+        return plan_packed(kernel, SPARSE.signature(kernel.spec), problem, changes)
 
     return run
 

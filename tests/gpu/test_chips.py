@@ -8,7 +8,7 @@ import pytest
 import cutgen
 from cutgen.core.errors import MachineLacks
 from cutgen.core.spec import Problem
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.families.pipeline import Builder
 from cutgen.families.sources import nvcc_flags
 from cutgen.gpu.kernel import find_device_for, find_devices_for
@@ -56,9 +56,9 @@ def test_random_shapes_and_launches(runnable, worker, name):
 
 def sm_120_source_for_sm_80():
     recipe = catalog.recipe(catalog.VALID["mma_sm_120"])
-    source = replace(gemm.source(recipe), flags=nvcc_flags("sm_80"), keeps_ptx=True)
+    source = replace(GEMM.source(recipe), flags=nvcc_flags("sm_80"), keeps_ptx=True)
     twin = replace(recipe, config=replace(recipe.config, arch="sm_80"))
-    return Builder().build_source(twin, "twin", source, gemm.supports(recipe)).artifact
+    return Builder().build_source(twin, "twin", source, GEMM.supports(recipe)).artifact
 
 
 def test_the_source_for_sm_120_verifies_when_built_for_sm_80(worker):

@@ -6,6 +6,7 @@ import pytest
 import cutgen
 from cutgen import int4
 from cutgen.core.errors import Refused
+from cutgen.families.gemm.form import Form
 from cutgen.gpu.verify import verify
 from tests.int4_kernels import KERNELS, build
 
@@ -25,10 +26,10 @@ def test_k_splits_any_way(worker, name, split_k):
 def test_every_weight_is_converted_exactly(name):
     """An identity for A shows the weight itself, over the whole range of scales."""
     kernel, rng = build(name), np.random.default_rng(0)
-    spec, size = kernel.spec, kernel.spec.trait("group_size")
+    spec, size = kernel.spec, Form.of(kernel.spec).group_size
     low, high = (-24, 11) if spec.dtype == "fp16" else (-90, 18)
     scales = rng.uniform(-1, 1, (400, 256 // size)) * 2.0 ** rng.integers(low, high + 1, (400, 256 // size))
-    zeros = rng.integers(0, 16, scales.shape) if spec.trait("zero_b") else None
+    zeros = rng.integers(0, 16, scales.shape) if Form.of(spec).zero_b else None
     weight = int4.pack(rng.integers(0, 16, (400, 256)), scales, zeros, size, dtype=spec.dtype)
     real = weight.dequantise()
     assert np.array_equal(kernel(np.eye(256, dtype=real.dtype), weight), real.T)

@@ -6,6 +6,7 @@ import pytest
 
 from cutgen.core.spec import Launch, Problem
 from cutgen.families.base import Case
+from cutgen.families.gemm.form import Form
 from cutgen.families.gemm.testing import in_whole_blocks
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.samples import Sample
@@ -20,7 +21,7 @@ def test_verifies(built, worker, name):
     problem = in_whole_blocks(kernel.spec, Case(Problem.gemm(1800, 2200, 200))).problem
     result = worker.call(verify, kernel.artifact, problem)
     assert result.cases > 15
-    assert result.cosine > (0.995 if kernel.spec.trait("scale_out") else 0.9999)  # e5m2 has 3 significant bits
+    assert result.cosine > (0.995 if Form.of(kernel.spec).scale_out else 0.9999)  # e5m2 has 3 significant bits
 
 
 def run_random_cases(artifact, count):

@@ -21,8 +21,8 @@ SUMS = {"fp32": "cute_bias_gelu", "fp16": "builder_fp16_sums"}
 
 # The macro renames every later use of the fence, and leaves only its barrier.
 WITHOUT_FENCE = """#ifdef __CUDACC__
-#include <cutgen/hopper/pipeline.cuh>
-namespace cutgen::hopper { CUTGEN_DEVICE void only_sync() { __syncwarp(); } }
+#include <cutgen/sm90/pipeline.cuh>
+namespace cutgen::sm90 { CUTGEN_DEVICE void only_sync() { __syncwarp(); } }
 #define finish_reading_stage only_sync
 #endif
 """

@@ -13,5 +13,5 @@ CUTGEN_EXPORT bool host_launch(cutgen_step const* step) {
   return host::launch(strcmp(step->entry, "cutgen_main") ? cutgen_reduce : cutgen_main, *step);
 }
 
-CUTGEN_EXPORT long host_bank_conflicts() { return cutgen::ampere::bank_conflicts; }
+CUTGEN_EXPORT long host_bank_conflicts() { return cutgen::sm80::bank_conflicts; }
 #endif

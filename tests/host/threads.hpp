@@ -7,7 +7,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
-#include <cutgen/abi.h>
+#include <cutgen/core/abi.h>
 #include <setjmp.h>
 #include <ucontext.h>
 

@@ -6,8 +6,8 @@ import pytest
 import cutgen
 from cutgen.core.errors import WrongResult
 from cutgen.core.spec import Recipe
-from cutgen.families import attention
-from cutgen.families.attention.compute import Form
+from cutgen.families.attention import ATTENTION
+from cutgen.families.attention.form import Form
 from cutgen.families.attention.testing import LONG_CONTEXT, ragged
 from cutgen.gpu.samples import Sample
 
@@ -70,7 +70,7 @@ def model(sample, fault=None):
 
 
 def small_samples(recipe):
-    cases = attention.cases(recipe)
+    cases = ATTENTION.cases(recipe)
     return (
         Sample(recipe.spec, case, seed)
         for seed, case in enumerate(cases)
@@ -117,7 +117,7 @@ def test_a_planted_fault_fails(fault, options):
 
 def test_one_page_in_128k_tokens_is_missed():
     recipe = recipe_of(paged=True)
-    sample = Sample(recipe.spec, attention.cases(recipe)[-1])
+    sample = Sample(recipe.spec, ATTENTION.cases(recipe)[-1])
     assert sample.judge(model(sample)).elements == 2 * 64
     with pytest.raises(WrongResult):
         sample.judge(model(sample, "drops a page"))
@@ -132,9 +132,9 @@ def test_the_reference_agrees_with_pytorch():
     wanted = torch.nn.functional.scaled_dot_product_attention(
         q, k, v, mask, scale=sample.read("scale").item(), enable_gqa=True
     )
-    found = [part.bounds.value for part in attention.expected(spec, sample.case.problem, sample.read, None)]
+    found = [part.bounds.value for part in ATTENTION.expected(spec, sample.case.problem, sample.read, None)]
     np.testing.assert_allclose(np.concatenate(found, 2), wanted.transpose(1, 2), atol=1e-12)
-    assert attention.flops(sample.case.problem) == 4 * int(mask.sum()) * 6 * 64
+    assert ATTENTION.flops(sample.case.problem) == 4 * int(mask.sum()) * 6 * 64
 
 
 @pytest.mark.parametrize(
@@ -182,7 +182,7 @@ def test_a_refusal_explains_itself_and_offers_a_valid_kernel(cli, flags, message
 )
 def test_a_recipe_survives_its_options_and_json(head_dim, options):
     recipe = cutgen.check(family="attention", head_dim=head_dim, **options).accepted()
-    again = attention.options_of(recipe)
+    again = ATTENTION.options_of(recipe)
     again["input"] = [":".join(item) for item in again.get("input", ())]
     assert cutgen.check(**again).accepted() == recipe == Recipe.from_json(recipe.to_json())
 

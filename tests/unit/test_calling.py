@@ -8,13 +8,13 @@ import pytest
 import cutgen
 from cutgen.core.errors import Refused
 from cutgen.core.spec import Problem
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.gpu import arrays
 from cutgen.gpu.arrays import Form
 from cutgen.gpu.calling import Caller, match
 from tests import catalog
 
-SIGNATURE = gemm.signature(catalog.recipe("--epilogue 'acc * row + bias' --input row:m:bf16").spec)
+SIGNATURE = GEMM.signature(catalog.recipe("--epilogue 'acc * row + bias' --input row:m:bf16").spec)
 
 
 def form(*shape, dtype="bfloat16", device=0):

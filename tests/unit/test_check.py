@@ -8,7 +8,7 @@ import pytest
 
 import cutgen
 from cutgen.core.options import OPTIONS, to_args
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from tests import catalog
 
 
@@ -19,7 +19,7 @@ def verdict(flags):
 @pytest.mark.parametrize("name", catalog.VALID)
 def test_valid_kernels_pass_and_spell_themselves(name):
     recipe = catalog.recipe(catalog.VALID[name])
-    assert catalog.recipe(shlex.join(to_args(gemm.options_of(recipe)))) == recipe
+    assert catalog.recipe(shlex.join(to_args(GEMM.options_of(recipe)))) == recipe
 
 
 @pytest.mark.parametrize("name", catalog.INVALID)
@@ -152,7 +152,7 @@ def test_a_choice_is_honoured_or_refused_and_the_nearest_always_passes():
         nearest = verdict(shlex.join(found.nearest_args))
         assert (nearest.ok, nearest.spills) == (True, False), given
         if found.ok:
-            chosen = gemm.options_of(found.recipe)
+            chosen = GEMM.options_of(found.recipe)
             for name in given.keys() - {"activation"}:
                 assert chosen[name] == OPTIONS[name].parse(given[name]), given
 

@@ -15,8 +15,8 @@ from cutgen.core.errors import WrongResult
 from cutgen.core.options import OPTIONS
 from cutgen.core.spec import Problem, Recipe
 from cutgen.cute.kernels import layouts_of
-from cutgen.families import gemm
 from cutgen.families.base import Case
+from cutgen.families.gemm import GEMM
 from cutgen.gpu.samples import Sample
 from tests import catalog, configs, simulation
 from tests.unit.test_check import verdict
@@ -133,7 +133,7 @@ def test_a_choice_is_honoured_or_refused_and_the_nearest_always_passes(arch):
         nearest = verdict(shlex.join(found.nearest_args))
         assert (nearest.ok, nearest.spills, nearest.recipe.config.arch) == (True, False, arch), given
         if found.ok:
-            chosen = gemm.options_of(found.recipe)
+            chosen = GEMM.options_of(found.recipe)
             assert found.smem_bytes <= ARCHS[arch].smem_per_block
             assert Recipe.from_json(found.recipe.to_json()) == found.recipe
             for name in given.keys() - {"activation"}:
@@ -167,10 +167,10 @@ def test_an_int32_sum_is_judged_exactly(fault, complaint):
 @pytest.mark.parametrize("m", [1, 100, 4096])
 def test_the_space_is_valid_and_holds_the_default(arch, m):
     default = cutgen.check(arch=arch, shape=(m, 4096, 4096)).recipe
-    recipes = gemm.space(default.spec, default.problem, {"arch": [arch]}).recipes
+    recipes = GEMM.space(default.spec, default.problem, {"arch": [arch]}).recipes
     assert default.config in [recipe.config for recipe in recipes[:16]]
     for recipe in recipes[:: len(recipes) // 5]:
-        assert replace(cutgen.check(**gemm.options_of(recipe)).accepted(), problem=default.problem) == recipe
+        assert replace(cutgen.check(**GEMM.options_of(recipe)).accepted(), problem=default.problem) == recipe
 
 
 def test_a_sweep_races_warp_tiles_and_says_what_ran(cli, lab, monkeypatch):

@@ -8,7 +8,6 @@ from cutgen.core.options import OPTIONS, SHARED
 from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Recipe
 from cutgen.families import FAMILIES
-from cutgen.families.base import Family
 
 PAGES = Argument("k", "weight", "bf16", Extent("page"), Extent("heads"), stack=Extent("pages"), inner=Extent.fixed(64))
 OFFSETS = Argument("offsets", "index", "int32", Extent("batch", plus=1), None)
@@ -17,9 +16,7 @@ SIGNATURE = Signature(("pages", "page", "heads", "batch"), (PAGES, OFFSETS, SCAL
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_a_family_has_every_member(name):
-    members = [member for member in (*vars(Family), *Family.__annotations__) if not member.startswith("_")]
-    assert [member for member in members if not hasattr(FAMILIES[name], member)] == []
+def test_a_family_takes_shared_options_and_is_in_the_help(name):
     assert FAMILIES[name].TAKES <= SHARED
     assert name in OPTIONS["family"].help
 

@@ -6,9 +6,9 @@ import cutgen
 from cutgen.core.arch import ARCHS
 from cutgen.core.errors import WrongResult
 from cutgen.core.spec import Problem
-from cutgen.families import gemm
 from cutgen.families.checking import check
-from cutgen.families.gemm import cost, simt
+from cutgen.families.gemm import GEMM
+from cutgen.families.gemm.kernels import cost, simt_fma
 from cutgen.gpu.samples import Sample
 from tests import catalog
 
@@ -23,7 +23,7 @@ def test_every_chip_has_a_flawless_kernel_on_its_cuda_cores(arch, flags):
     found = verdict(f"--arch {arch} {flags}")
     assert (found.ok, found.warnings, found.recipe.spec.out_dtype) == (True, (), "fp32")
     assert found.recipe.launch.pdl == (ARCHS[arch].capability >= (9, 0))
-    assert "Simt<Spec, Config>" in gemm.source(found.recipe).text
+    assert "Simt<Spec, Config>" in GEMM.source(found.recipe).text
 
 
 @pytest.mark.parametrize(
@@ -70,19 +70,19 @@ def test_a_warp_tile_alone_gets_a_tile_to_suit():
 @pytest.mark.parametrize("shape", [(512, 512, 512), (1, 4096, 4096), (128, 128, 65536), (4096, 4096, 4096)])
 def test_the_choice_for_a_shape_keeps_most_sms_busy(shape):
     recipe = cutgen.check(dtype="fp32", shape=shape).accepted()
-    splits = simt.planned_splits(recipe.spec, recipe.config, recipe.problem)
+    splits = simt_fma.planned_splits(recipe.spec, recipe.config, recipe.problem)
     assert cost.blocks_of(recipe.config, recipe.problem) * splits > 100
 
 
 def test_a_sweep_varies_tiles_and_splits():
-    recipes = gemm.space(verdict("").recipe.spec, Problem.gemm(256, 1024, 4096), {}).recipes
+    recipes = GEMM.space(verdict("").recipe.spec, Problem.gemm(256, 1024, 4096), {}).recipes
     assert len({recipe.config.tile[:2] for recipe in recipes}) > 8
     assert len({recipe.launch.split_k for recipe in recipes}) > 2
 
 
 def test_the_verifier_fails_a_kernel_that_rounds_to_tf32():
     recipe = verdict("--tile 32x32x16").recipe
-    sample = Sample(recipe.spec, gemm.cases(recipe)[-1])
+    sample = Sample(recipe.spec, GEMM.cases(recipe)[-1])
     after = sample.memory.copy()
     a, b = sample.view("a"), sample.view("b")
     sample.view("out", after)[...] = a @ b

@@ -8,8 +8,8 @@ import pytest
 import cutgen
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import WrongResult
-from cutgen.families import grouped
 from cutgen.families.base import Case
+from cutgen.families.grouped import GROUPED
 from cutgen.families.grouped.compute import sized
 from cutgen.families.grouped.routes import ends_of, local_experts
 from cutgen.gpu.samples import Sample
@@ -20,7 +20,7 @@ from tests.experts import KERNELS, swiglu_layer
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_recipes_options_give_it_back(name):
     recipe = catalog.recipe(f"{KERNELS[name]} --shape 64x512x256 --experts 5 --skew 100")
-    options = grouped.options_of(recipe)
+    options = GROUPED.options_of(recipe)
     options["input"] = [":".join(item) for item in options.get("input", ())]
     assert cutgen.check(**options).recipe == recipe
 
@@ -85,7 +85,7 @@ def test_skew_crowds_a_few_experts_and_idle_ones_cost_no_bytes():
     counts = [np.diff(sample.read("offsets").ravel(), prepend=0) for sample in (even, skewed)]
     assert counts[0].sum() == counts[1].sum() == 256
     assert counts[0].max() < 16 < 100 < counts[1].max()
-    moved = [grouped.bytes_moved(spec, sample.case.problem, sample.read) for sample in (even, skewed)]
+    moved = [GROUPED.bytes_moved(spec, sample.case.problem, sample.read) for sample in (even, skewed)]
     assert moved[0] - moved[1] == (np.count_nonzero(counts[0]) - np.count_nonzero(counts[1])) * 8 * 64 * 2
 
 
@@ -140,6 +140,6 @@ def test_the_baseline_computes_the_same(monkeypatch, flags):
     for argument in sample.signature.arguments:
         values = torch.tensor(sample.read(argument.name)).to(DTYPES[argument.dtype].in_torch(torch))
         tensors[argument.name] = values.reshape([extent.of(sample.case.problem) for extent in argument.axes])
-    (baseline,) = grouped.baselines(spec, torch).values()
-    wanted = np.vstack([part.bounds.value for part in grouped.expected(spec, sample.case.problem, sample.read, None)])
+    (baseline,) = GROUPED.baselines(spec, torch).values()
+    wanted = np.vstack([part.bounds.value for part in GROUPED.expected(spec, sample.case.problem, sample.read, None)])
     assert np.linalg.norm(baseline(tensors).float().numpy() - wanted) < 0.01 * np.linalg.norm(wanted)

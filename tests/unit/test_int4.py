@@ -13,8 +13,8 @@ import cutgen
 from cutgen import int4
 from cutgen.core.errors import Refused, WrongResult
 from cutgen.core.spec import Problem, Recipe
-from cutgen.families import gemm
 from cutgen.families.base import Case
+from cutgen.families.gemm import GEMM
 from cutgen.gpu.calling import Caller
 from cutgen.gpu.samples import Sample
 
@@ -214,16 +214,18 @@ def test_bad_arrays_are_refused(call, message):
 
 def test_a_weight_is_checked_against_the_kernel():
     weight = int4.pack(*layer()[:3], 64)
-    spec = gemm.make_spec(weight.options)
-    assert list(weight.__cutgen_arguments__(spec)) == [a.name for a in gemm.signature(spec).arguments[1:4]]
+    spec = GEMM.make_spec(weight.options)
+    assert list(weight.__cutgen_arguments__(spec, weight.options)) == [
+        a.name for a in GEMM.signature(spec).arguments[1:4]
+    ]
     for name, value in (("group_size", 32), ("zero_b", False), ("dtype", "bf16")):
         with pytest.raises(Refused, match=f"{name}={value}"):
-            weight.__cutgen_arguments__(gemm.make_spec(weight.options | {name: value}))
+            weight.__cutgen_arguments__(GEMM.make_spec(other := weight.options | {name: value}), other)
     with pytest.raises(Refused, match="b_dtype=fp16"):
-        weight.__cutgen_arguments__(gemm.make_spec({"dtype": "fp16"}))
+        weight.__cutgen_arguments__(GEMM.make_spec({"dtype": "fp16"}), {})
     vars(weight)["format"] = 2
     with pytest.raises(Refused, match="format 2"):
-        pickle.loads(pickle.dumps(weight)).__cutgen_arguments__(spec)
+        pickle.loads(pickle.dumps(weight)).__cutgen_arguments__(spec, weight.options)
 
 
 def findings(**options):
@@ -269,12 +271,12 @@ def test_a_group_need_not_match_tile_k():
 def test_choices_fit_the_tokens_and_survive_storage(m):
     recipe = cutgen.check(**INT4, zero_b=True, shape=(m, 4096, 4096), activation="swiglu").accepted()
     assert min(m, 64) <= recipe.config.tile[1] < 2 * m + 8
-    assert Recipe.from_json(recipe.to_json()) == recipe == cutgen.check(**gemm.options_of(recipe)).accepted()
-    assert gemm.space(recipe.spec, recipe.problem, {"arch": ["sm_90a"]}).recipes
+    assert Recipe.from_json(recipe.to_json()) == recipe == cutgen.check(**GEMM.options_of(recipe)).accepted()
+    assert GEMM.space(recipe.spec, recipe.problem, {"arch": ["sm_90a"]}).recipes
 
 
 def test_the_verifier_knows_what_the_packers_mean():
-    sample = Sample(gemm.make_spec(INT4 | {"group_size": 32, "zero_b": True}), Case(Problem.gemm(5, 24, 100)))
+    sample = Sample(GEMM.make_spec(INT4 | {"group_size": 32, "zero_b": True}), Case(Problem.gemm(5, 24, 100)))
     weight = int4.Weight(*(sample.view(name)[0] for name in ("b", "b_scale", "b_zero")), 100, 32, 1)
 
     def judge(weight):

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 import cutgen
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from tests import catalog
 
 BLOCKS = "--arch sm_89 --dtype e4m3 --scale-a 1x128 --scale-b 128x128"
@@ -54,5 +54,5 @@ def test_every_size_has_a_sound_kernel_and_a_space_that_holds_it(kind):
         found = verdict(f"{kind} {more} --shape {m}x4096x4096")
         recipe = found.accepted()
         assert not found.warnings
-        space = gemm.space(recipe.spec, recipe.problem, {"arch": [recipe.config.arch]})
+        space = GEMM.space(recipe.spec, recipe.problem, {"arch": [recipe.config.arch]})
         assert recipe.config in [other.config for other in space.recipes[:16]]

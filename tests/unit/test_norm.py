@@ -8,8 +8,8 @@ from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import WrongResult
 from cutgen.epilogue.bounds import Bounds
 from cutgen.epilogue.norm import norm_bounds
-from cutgen.families import norm
 from cutgen.families.base import Case
+from cutgen.families.norm import NORM
 from cutgen.families.norm.baseline import in_torch
 from cutgen.families.norm.compute import rows_of
 from cutgen.gpu.samples import Sample
@@ -23,7 +23,7 @@ F32 = np.float32
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_recipes_options_give_it_back(name):
     recipe = catalog.recipe(f"{KERNELS[name]} --shape 16x4096")
-    options = norm.options_of(recipe)
+    options = NORM.options_of(recipe)
     options["input"] = [":".join(item) for item in options.get("input", ())]
     assert cutgen.check(**options).recipe == recipe
 

@@ -8,9 +8,10 @@ from cutgen.core.errors import WrongResult
 from cutgen.core.options import parse_options
 from cutgen.core.spec import Problem, Recipe
 from cutgen.epilogue.bounds import rounded
-from cutgen.families import gemm
 from cutgen.families.base import Case
+from cutgen.families.gemm import GEMM
 from cutgen.families.gemm.baseline import elementwise
+from cutgen.families.gemm.reference import reference
 from cutgen.gpu.arrays import Form
 from cutgen.gpu.calling import match
 from cutgen.gpu.samples import Sample
@@ -59,7 +60,7 @@ def test_refusals_name_the_cause(flags, complaint):
 @pytest.mark.parametrize("name", quantised.KERNELS)
 def test_a_recipe_survives_its_options_and_its_json(name):
     recipe = catalog.recipe(quantised.KERNELS[name])
-    assert next(gemm.recipes(gemm.options_of(recipe)))[0] == recipe == Recipe.from_json(recipe.to_json())
+    assert next(GEMM.recipes(GEMM.options_of(recipe)))[0] == recipe == Recipe.from_json(recipe.to_json())
 
 
 @pytest.mark.parametrize("spelling", ["1X128", "1 x 128", "1,128", "1\u00d7128"])
@@ -68,8 +69,8 @@ def test_a_block_is_spelt_like_a_tile(spelling):
 
 
 def test_an_input_may_still_have_the_name_of_a_scale():
-    spec = gemm.make_spec(parse_options({"epilogue": "gate * up * b_scale", "input": "b_scale:n"}))
-    assert gemm.signature(spec).arguments[-1].extents == "N/2"
+    spec = GEMM.make_spec(parse_options({"epilogue": "gate * up * b_scale", "input": "b_scale:n"}))
+    assert GEMM.signature(spec).arguments[-1].extents == "N/2"
 
 
 def test_int8_with_a_row_major_b_says_that_it_is_transposed():
@@ -77,7 +78,7 @@ def test_int8_with_a_row_major_b_says_that_it_is_transposed():
 
 
 def test_a_scale_of_the_wrong_shape_is_refused():
-    signature = gemm.signature(catalog.recipe(f"--dtype e4m3 {ROWS}").spec)
+    signature = GEMM.signature(catalog.recipe(f"--dtype e4m3 {ROWS}").spec)
     square = Form((8, 8), (8, 1), "float8_e4m3fn", 0)
     column, row = (Form(shape, (1, 1), "float32", 0) for shape in ((8, 1), (1, 8)))
     assert match(signature, (square, square, None, column, row)).strides[3:] == ((1, 0, 0), (0, 1, 0))
@@ -147,7 +148,7 @@ def test_zero_points_are_taken_off_before_the_scales():
     spec = catalog.recipe(f"--dtype int8 {ROWS} --zero-a row").spec
     a, b = np.array([[[3.0, 5]]]), np.array([[[2.0], [7]]])
     values = {"a": a, "b": b, "a_zero": np.full((1, 1, 1), 4.0), "b_sums": b.sum(1, keepdims=True)}
-    assert gemm.reference(spec, values | {"a_scale": np.array(0.5), "b_scale": np.array(3.0)}).value == 7.5
+    assert reference(spec, values | {"a_scale": np.array(0.5), "b_scale": np.array(3.0)}).value == 7.5
 
 
 @pytest.mark.parametrize(

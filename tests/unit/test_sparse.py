@@ -12,8 +12,8 @@ import cutgen
 from cutgen import sparse
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Problem
-from cutgen.families import sparse as family
 from cutgen.families.base import Case
+from cutgen.families.sparse import SPARSE
 from cutgen.families.sparse.compute import with_format
 from cutgen.gpu.samples import Sample
 from cutgen.sparse.weight import GATINGS, TYPES
@@ -150,7 +150,7 @@ def test_a_damaged_or_newer_weight_is_not_loaded(change, complaint):
 
 def test_the_call_checks_the_weight():
     packed = pickle.loads(pickle.dumps(sparse.compress(pruned(8, 8))))
-    assert packed.__cutgen_arguments__(spec_of()).keys() == {"b", "b_metadata", "n", "k", "b_format"}
+    assert packed.__cutgen_arguments__(spec_of(), {}).keys() == {"b", "b_metadata", "n", "k", "b_format"}
     for weight, spec, complaint in [
         (replace(packed, format=2), spec_of(), "format 2"),
         (packed, spec_of(dtype="fp16"), "is bf16, but this kernel takes fp16"),
@@ -158,7 +158,7 @@ def test_the_call_checks_the_weight():
         (packed, cutgen.check().accepted().spec, "--family sparse"),
     ]:
         with pytest.raises(cutgen.Refused, match=complaint):
-            weight.__cutgen_arguments__(spec)
+            weight.__cutgen_arguments__(spec, {})
 
 
 @pytest.mark.parametrize("gating", GATINGS)
@@ -220,7 +220,7 @@ def test_promotion_counts_towards_spills():
 @pytest.mark.parametrize("name", KERNELS)
 def test_a_recipes_options_give_it_back(name):
     recipe = cutgen.check(**catalog.options(KERNELS[name]), shape="100x512x512").accepted()
-    assert next(family.recipes(family.options_of(recipe)))[0] == recipe
+    assert next(SPARSE.recipes(SPARSE.options_of(recipe)))[0] == recipe
 
 
 @pytest.mark.parametrize("m", [0, 1, 16, 100, 700, 8192])
@@ -243,7 +243,7 @@ def test_a_batch_is_chosen_for_as_its_rows():
 
 
 def test_a_sweep_writes_a_sparse_kernel(cli, lab, tmp_path):
-    lab.seconds = family.seconds
+    lab.seconds = SPARSE.seconds
     status, _ = cli("sweep", "--family", "sparse", "--shape", "16x4096x4096", "-o", "run")
     assert status == 0
     assert len({recipe.config.tile for recipe in lab.built}) > 2

@@ -13,7 +13,7 @@ import cutgen
 from cutgen.core.errors import CompileFailed, KernelFailed, KernelHung, Refused, WrongResult
 from cutgen.core.options import parse_lists
 from cutgen.core.spec import Problem
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
 from cutgen.tune import sweep
 from cutgen.tune.journal import Journal
 from cutgen.tune.lab import Card, Gpu, of_one_model
@@ -65,17 +65,17 @@ def test_bad_lists(written):
 )
 @pytest.mark.parametrize("m", [1, 200, 3000])
 def test_the_space_holds_only_what_check_accepts(options, m):
-    space = gemm.space(gemm.make_spec(options), Problem.gemm(m, 4096, 4096), {})
+    space = GEMM.space(GEMM.make_spec(options), Problem.gemm(m, 4096, 4096), {})
     assert len(set(space.recipes)) == len(space.recipes) > 3
     for recipe in space.recipes[::17]:
-        chosen = gemm.options_of(recipe)
+        chosen = GEMM.options_of(recipe)
         verdict = cutgen.check(**chosen | {"input": None})
         assert (verdict.recipe, verdict.spills) == (recipe, False)
 
 
 def test_batch_invariant_candidates_never_split_k():
-    spec = gemm.make_spec({"batch_invariant": True})
-    recipes = gemm.space(spec, Problem.gemm(16, 1024, 8192), {}).recipes
+    spec = GEMM.make_spec({"batch_invariant": True})
+    recipes = GEMM.space(spec, Problem.gemm(16, 1024, 8192), {}).recipes
     assert {recipe.launch.split_k for recipe in recipes} == {None}
     assert "stream-k" not in {recipe.config.schedule for recipe in recipes}
 

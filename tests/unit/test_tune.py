@@ -14,7 +14,8 @@ from cutgen import models
 from cutgen.core.errors import WrongResult
 from cutgen.core.spec import Problem
 from cutgen.export.library import collect
-from cutgen.families import gemm
+from cutgen.families.gemm import GEMM
+from cutgen.families.gemm.form import Form
 from cutgen.store.dispatch import Dispatch
 from cutgen.tune import grid, select
 from tests.configs import LLAMA, SPARSITY, write_model
@@ -52,7 +53,7 @@ def test_every_m_gets_a_verified_kernel_near_the_best(tune, lab):
             assert (kernel.spec, kernel.config, kernel.launch) in proved
         for m in (3, 27, 100, 420, 900):
             problem = Problem.gemm(m, layer.n, layer.k)
-            best = min(true_seconds(recipe, problem) for recipe in gemm.space(layer.spec, problem, {}).recipes)
+            best = min(true_seconds(recipe, problem) for recipe in GEMM.space(layer.spec, problem, {}).recipes)
             assert seconds_at(layer, m) < 1.25 * best
     assert {path.name for path in Path("out/kernels").iterdir()} == Dispatch.open(Path("out")).kernels
     assert "qkv_proj: keep cuBLAS at M = 64." in result["summary"]
@@ -179,7 +180,7 @@ def test_a_quantised_mlp_gets_kernels_that_feed_each_other(cli, lab):
     write_model(LLAMA | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})
     assert cli(*RUN, "--layer", "gate_up_proj", "--layer", "down_proj", "--top", "2")[1]["not_tuned"] == {}
     first, second = (layer.spec for layer in cutgen.load("out").values())
-    assert (first.out_dtype, first.trait("scale_out")) == (second.dtype, second.trait("scale_a")) == ("e4m3", "1x128")
+    assert (first.out_dtype, Form.of(first).scale_out) == (second.dtype, Form.of(second).scale_a) == ("e4m3", "1x128")
 
 
 def test_experts_get_the_kernel_that_is_best_over_both_routings(cli, lab):

@@ -5,9 +5,10 @@ import pytest
 
 from cutgen.core.errors import WrongResult
 from cutgen.core.spec import Problem
-from cutgen.families import gemm
 from cutgen.families.base import Case
+from cutgen.families.gemm import GEMM
 from cutgen.families.gemm.baseline import elementwise
+from cutgen.families.gemm.reference import reference
 from cutgen.gpu.samples import Sample
 from tests import catalog
 
@@ -40,7 +41,7 @@ def imitate(sample, fault):
 
 def verify(sums, fault=None):
     recipe = catalog.recipe(f"{SUMS[sums]} --tile 64x32x32 --stages 2 --bias --activation relu")
-    samples = [Sample(recipe.spec, case, seed) for seed, case in enumerate(gemm.cases(recipe))]
+    samples = [Sample(recipe.spec, case, seed) for seed, case in enumerate(GEMM.cases(recipe))]
     return [sample.judge(imitate(sample, fault)) for sample in samples]
 
 
@@ -70,7 +71,7 @@ def test_a_planted_fault_fails(sums, fault, complaint):
 def test_a_gated_reference_adds_the_bias_before_gating(flags, gate, up):
     spec = catalog.recipe(f"--epilogue 'gate * 10 + up' --bias {flags}").spec
     columns = np.array([[[1.0, 2, 3, 4]]])
-    got = gemm.reference(spec, {"a": np.ones((1, 1, 1)), "b": columns, "bias": 100 * columns})
+    got = reference(spec, {"a": np.ones((1, 1, 1)), "b": columns, "bias": 100 * columns})
     np.testing.assert_array_equal(got.value, 1010 * columns[..., gate] + 101 * columns[..., up])
 
 
@@ -81,4 +82,4 @@ def test_the_baseline_computes_the_same_epilogue(name):
     values = Sample(spec, Case(Problem.gemm(5, 12, 7))).values()
     tensors = {name: torch.tensor(value) for name, value in values.items()}
     got = elementwise(spec, torch)(tensors["a"] @ tensors["b"], tensors)
-    np.testing.assert_allclose(got.double(), gemm.reference(spec, values).value, rtol=2**-8, atol=1e-5)
+    np.testing.assert_allclose(got.double(), reference(spec, values).value, rtol=2**-8, atol=1e-5)

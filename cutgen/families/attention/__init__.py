@@ -1,15 +1,32 @@
 """Forward attention on Hopper: prefill over packed sequences, and decode over a paged cache."""
 
-from cutgen.families.attention import kernels
-from cutgen.families.attention.baseline import baselines
-from cutgen.families.attention.compute import OPTIONS, TAKES, make_spec, signature
-from cutgen.families.attention.kernels import alternatives
-from cutgen.families.attention.problems import bytes_moved, default_problem, describe, flops, problem_of, typical
-from cutgen.families.attention.reference import expected
-from cutgen.families.attention.source import default_name, formula, options_of, source
-from cutgen.families.attention.testing import arrange, cases, draw, spread
-from cutgen.families.defaults import TENSOR_RATE
-from cutgen.families.search import Search
+from cutgen.core.spec import Config, Problem, Spec
+from cutgen.families.attention import baseline, compute, kernels, problems, reference, source, testing
+from cutgen.families.interface import Family
 
-_search = Search(kernels, make_spec, problem_of, typical)
-recipes, seconds, space, supports = _search.recipes, _search.seconds, _search.space, _search.supports
+
+class Attention(Family):
+    OPTIONS, TAKES, KERNEL = compute.OPTIONS, compute.TAKES, kernels.AttentionKernel()
+
+    make_spec = staticmethod(compute.make_spec)
+    signature = staticmethod(compute.signature)
+    alternatives = staticmethod(kernels.alternatives)
+    problem_of = staticmethod(problems.problem_of)
+    typical = staticmethod(problems.typical)
+    default_problem = staticmethod(problems.default_problem)
+    describe = staticmethod(problems.describe)
+    bytes_moved = staticmethod(problems.bytes_moved)
+    flops = staticmethod(problems.flops)
+    options_of = staticmethod(source.options_of)
+    formula = staticmethod(source.formula)
+    default_name = staticmethod(source.default_name)
+    source = staticmethod(source.source)
+    cases = staticmethod(testing.cases)
+    spread = staticmethod(testing.spread)
+    draw = staticmethod(testing.draw)
+    arrange = staticmethod(testing.arrange)
+    expected = staticmethod(reference.expected)
+    baselines = staticmethod(baseline.baselines)
+
+
+ATTENTION = Attention()

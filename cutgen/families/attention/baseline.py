@@ -8,8 +8,9 @@ from typing import Any
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Spec
 from cutgen.epilogue.expr import fold
-from cutgen.families.attention.compute import Form, lowered_score
-from cutgen.families.peers import Baseline, Tensors, once_for_each
+from cutgen.families.attention.compute import lowered_score
+from cutgen.families.attention.form import Form
+from cutgen.families.baselines import Baseline, Tensors, once_for_each
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,6 @@
 """What an attention kernel computes: its options, its Spec and Signature, and its score as the kernel evaluates it."""
 
 import keyword
-from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
@@ -14,6 +13,7 @@ from cutgen.core.spellings import dtype_named, number, one_of, switch, text
 from cutgen.epilogue.expr import Call, Expr, fold, names, to_text
 from cutgen.epilogue.ops import FUNCTIONS, Op
 from cutgen.epilogue.parse import MAX_LENGTH, parse
+from cutgen.families.attention.form import Form
 from cutgen.families.requests import declared_inputs
 
 HEAD_DIMS = (64, 96, 128, 256)
@@ -42,28 +42,6 @@ OPTIONS = (
     Option("page_size", "problem", number(1, MAX_TOKENS), "N", "Tokens in a page, with --shape. Default: 16."),
 )  # fmt: skip
 TAKES = frozenset({"dtype", "input", "batch_invariant", "tile", "stages", "split_k", "pdl", "shape", "batch"})
-
-
-@dataclass(frozen=True)
-class Form:
-    """An attention Spec's traits, by name. Its `b_dtype` is the type of K and V, and its `epilogue` the score."""
-
-    head_dim: int
-    causal: bool
-    window: int  # 0 for none
-    paged: bool
-    sinks: bool
-    lse: bool
-    fp8: bool
-
-    @classmethod
-    def of(cls, spec: Spec) -> "Form":
-        paged, sinks, lse = (spec.trait(name, False) for name in ("paged", "sinks", "lse"))
-        causal, fp8 = spec.trait("mask") == "causal", spec.b_dtype != spec.dtype
-        return cls(spec.trait("head_dim"), causal, spec.trait("window", 0), paged, sinks, lse, fp8)
-
-    def first_seen(self, position: int) -> int:
-        return max(position - self.window + 1, 0) if self.window else 0
 
 
 def _types(options: Options) -> tuple[str, str]:

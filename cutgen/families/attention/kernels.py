@@ -11,13 +11,14 @@ from cutgen.core.arch import HOPPER, REGISTERS_PER_SM
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Launch, Problem, Spec
-from cutgen.families.attention.compute import Form
+from cutgen.families.attention.form import Form
 from cutgen.families.attention.problems import least_bytes
-from cutgen.families.base import Assessment
-from cutgen.families.gemm.stages import check_stages, most_stages
+from cutgen.families.base import Assessment, Supports
 from cutgen.families.requests import nearest_tiles
+from cutgen.families.search import KernelType
+from cutgen.families.shared_memory import check_stages, most_stages
 
-LAUNCH_LIMITS = {"split_k": "only a --paged kernel that is not --batch-invariant splits the keys"}
+_LAUNCH_LIMITS = {"split_k": "only a --paged kernel that is not --batch-invariant splits the keys"}
 
 ROWS = (16, 64, 128, 192)
 _KEYS = (32, 64, 80, 96, 128, 160, 176)
@@ -83,63 +84,11 @@ def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
     return rows * line + 2 * keys * cache + _CONTROL_BYTES
 
 
-def candidates(spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-    for rows, keys in itertools.product(ROWS, _KEYS):
-        tile = rows, keys, Form.of(spec).head_dim
-        config = Config.of(given, mainloop="cute", tile=tile, stages=2, cluster=(1, 1), schedule="cooperative")
-        enough = -(-_BYTES_IN_FLIGHT // (2 * math.prod(config.tile[1:]) * DTYPES[spec.b_dtype].size))
-        stages = max(min(most_stages(partial(smem_bytes, spec, config)), enough, _MAX_STAGES), 2)
-        schedule = "pingpong" if config.tile[0] > 64 else config.schedule
-        yield replace(config, stages=given.get("stages", stages), schedule=schedule)
-
-
 def alternatives(options: Options, name: str) -> Iterator[Any]:
     if name == "tile":
         yield from nearest_tiles(options, itertools.product(ROWS, _KEYS, [options.get("head_dim", 128)]))
     elif name == "head_dim":
         yield from (dim for dim in (64, 96, 128, 256) if dim >= options["head_dim"])
-
-
-def assess(spec: Spec, config: Config, found: Assessment) -> None:
-    form, (rows, keys, dim) = Form.of(spec), config.tile
-    found.require(config.arch == HOPPER.name, "arch", f"attention needs --arch {HOPPER.name}.", "arch")
-    allowed = ROWS[:-1] if form.fp8 else ROWS
-    step, most = (16, 128) if is_short(config) else (32 if form.fp8 else 16, _MAX_KEYS)
-    for holds, rule, message in (
-        (rows in allowed, "tile-m", f"M, its rows of queries, is one of {', '.join(map(str, allowed))}"),
-        (keys % step == 0 and keys <= most, "tile-n", f"N, its keys, is a multiple of {step} up to {most}"),
-        (dim == form.head_dim, "tile-k", f"K is the head size, {form.head_dim}"),
-    ):
-        found.require(holds, rule, f"this tile's {message}.", "tile")
-    if found.problems:
-        return
-    check_stages(found, config, partial(smem_bytes, spec, config))
-    found.require(config.stages <= _MAX_STAGES, "stages", f"attention has at most {_MAX_STAGES} stages.", "stages")
-    found.accumulator_registers = held = _accumulators(config)
-    found.require(
-        held <= _room(spec, config),
-        "registers",
-        f"this tile keeps {held} registers of sums and weights in a thread, which has room for "
-        f"{_room(spec, config)}. Use fewer rows or keys.",
-        "tile",
-    )
-    if not is_short(config):  # ptxas fits each instruction to what a thread has at launch, before they are shared out
-        widest = 2 * (REGISTERS_PER_SM // 128 // sum(_warpgroups(spec, config)) - _SPARE_REGISTERS) // 16 * 16
-        found.require(
-            max(keys, dim) <= widest,
-            "registers",
-            f"with this many warps, a tile's keys and head size are at most {widest}. Use fewer rows or keys.",
-            "tile",
-        )
-
-
-def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:
-    splits = _MAX_SPLITS if Form.of(spec).paged and not spec.batch_invariant else 1
-    return {"raster": [], "swizzle": [], "split_k": list(range(1, splits + 1)), "pdl": [False, True]}
-
-
-def launches(spec: Spec, config: Config, problem: Problem) -> list[Options]:
-    return [{}]  # the kernel chooses its own splits, from lengths that the host never sees
 
 
 def _tiles(form: Form, rows: int, problem: Problem) -> tuple[int, int]:
@@ -161,17 +110,69 @@ def _step_cycles(spec: Spec, config: Config) -> float:
     return (bound + 0.06 * keys * dim * form.fp8) * (1 if holds_q(spec, config) else 1.03) * (1.1 if keys > 128 else 1)
 
 
-def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
-    form, (rows, keys, dim) = Form.of(spec), config.tile
-    tiles, tokens = _tiles(form, rows, problem)
-    seen = problem["pairs"] / max(problem["batch"] * problem["m"], 1)
-    # Under a mask a tile's rows end at different keys, and its last step is half empty unless the two line up.
-    small, large = sorted((tokens * form.causal, keys))
-    lined_up = small and large % small == 0 and (problem["n"] - problem["m"]) % keys == 0
-    steps = (seen + (large + small * (not lined_up)) / 2 * (1 + bool(form.window))) / keys
-    cycles = _step_cycles(spec, config) * (1.05 if keys & (keys - 1) else 1)  # as measured
-    busy = HOPPER.typical_sms if form.paged else min(max(tiles, 1), HOPPER.typical_sms)
-    compute = tiles * (steps * cycles + 500) / busy / HOPPER.clock
-    memory = least_bytes(spec, problem, [(problem["m"], problem["n"])]) * problem["batch"] / HOPPER.bytes_per_second
-    memory = max(memory, tiles * seen * 2 * dim * DTYPES[spec.b_dtype].size / _L2_BYTES_PER_SECOND)
-    return max(compute, memory) + 0.05 * min(compute, memory) + 5e-6
+class AttentionKernel(KernelType):
+    """A sweep tries no splits of its own: the kernel chooses them, from lengths that the host never sees."""
+
+    LAUNCH_LIMITS = _LAUNCH_LIMITS
+
+    def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
+        for rows, keys in itertools.product(ROWS, _KEYS):
+            tile = rows, keys, Form.of(spec).head_dim
+            config = Config.of(given, mainloop="cute", tile=tile, stages=2, cluster=(1, 1), schedule="cooperative")
+            enough = -(-_BYTES_IN_FLIGHT // (2 * math.prod(config.tile[1:]) * DTYPES[spec.b_dtype].size))
+            stages = max(min(most_stages(partial(smem_bytes, spec, config)), enough, _MAX_STAGES), 2)
+            schedule = "pingpong" if config.tile[0] > 64 else config.schedule
+            yield replace(config, stages=given.get("stages", stages), schedule=schedule)
+
+    def assess(self, spec: Spec, config: Config, found: Assessment) -> None:
+        form, (rows, keys, dim) = Form.of(spec), config.tile
+        found.require(config.arch == HOPPER.name, "arch", f"attention needs --arch {HOPPER.name}.", "arch")
+        allowed = ROWS[:-1] if form.fp8 else ROWS
+        step, most = (16, 128) if is_short(config) else (32 if form.fp8 else 16, _MAX_KEYS)
+        for holds, rule, message in (
+            (rows in allowed, "tile-m", f"M, its rows of queries, is one of {', '.join(map(str, allowed))}"),
+            (keys % step == 0 and keys <= most, "tile-n", f"N, its keys, is a multiple of {step} up to {most}"),
+            (dim == form.head_dim, "tile-k", f"K is the head size, {form.head_dim}"),
+        ):
+            found.require(holds, rule, f"this tile's {message}.", "tile")
+        if found.problems:
+            return
+        check_stages(found, config, partial(smem_bytes, spec, config))
+        found.require(config.stages <= _MAX_STAGES, "stages", f"attention has at most {_MAX_STAGES} stages.", "stages")
+        found.accumulator_registers = held = _accumulators(config)
+        found.require(
+            held <= _room(spec, config),
+            "registers",
+            f"this tile keeps {held} registers of sums and weights in a thread, which has room for "
+            f"{_room(spec, config)}. Use fewer rows or keys.",
+            "tile",
+        )
+        if not is_short(
+            config
+        ):  # ptxas fits each instruction to what a thread has at launch, before they are shared out
+            widest = 2 * (REGISTERS_PER_SM // 128 // sum(_warpgroups(spec, config)) - _SPARE_REGISTERS) // 16 * 16
+            found.require(
+                max(keys, dim) <= widest,
+                "registers",
+                f"with this many warps, a tile's keys and head size are at most {widest}. Use fewer rows or keys.",
+                "tile",
+            )
+
+    def supports(self, spec: Spec, config: Config) -> Supports:
+        splits = _MAX_SPLITS if Form.of(spec).paged and not spec.batch_invariant else 1
+        return {"raster": [], "swizzle": [], "split_k": list(range(1, splits + 1)), "pdl": [False, True]}
+
+    def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
+        form, (rows, keys, dim) = Form.of(spec), config.tile
+        tiles, tokens = _tiles(form, rows, problem)
+        seen = problem["pairs"] / max(problem["batch"] * problem["m"], 1)
+        # Under a mask a tile's rows end at different keys, and its last step is half empty unless the two line up.
+        small, large = sorted((tokens * form.causal, keys))
+        lined_up = small and large % small == 0 and (problem["n"] - problem["m"]) % keys == 0
+        steps = (seen + (large + small * (not lined_up)) / 2 * (1 + bool(form.window))) / keys
+        cycles = _step_cycles(spec, config) * (1.05 if keys & (keys - 1) else 1)  # as measured
+        busy = HOPPER.typical_sms if form.paged else min(max(tiles, 1), HOPPER.typical_sms)
+        compute = tiles * (steps * cycles + 500) / busy / HOPPER.clock
+        memory = least_bytes(spec, problem, [(problem["m"], problem["n"])]) * problem["batch"] / HOPPER.bytes_per_second
+        memory = max(memory, tiles * seen * 2 * dim * DTYPES[spec.b_dtype].size / _L2_BYTES_PER_SECOND)
+        return max(compute, memory) + 0.05 * min(compute, memory) + 5e-6

@@ -8,9 +8,10 @@ import numpy as np
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused
 from cutgen.core.options import Options
-from cutgen.core.spec import Problem, Recipe, Spec
-from cutgen.families.attention.compute import MAX_TOKENS, Form
-from cutgen.families.base import Reader
+from cutgen.core.spec import Config, Problem, Recipe, Spec
+from cutgen.epilogue.expected import Reader
+from cutgen.families.attention.compute import MAX_TOKENS
+from cutgen.families.attention.form import Form
 from cutgen.families.requests import has_shape
 
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries and keys
@@ -88,7 +89,7 @@ def _serving(spec: Spec, queries: int, batch: int) -> Problem:
     return problem_for(spec, [(queries, 8192)] * batch, 32, 8)
 
 
-def typical(spec: Spec) -> Problem:
+def typical(spec: Spec, config: Config) -> Problem:
     """A 16-bit cache decodes as fast in the tile that suits several tokens. An FP8 one does not."""
     return _serving(spec, 1 if Form.of(spec).fp8 else 8, 32)
 

@@ -7,10 +7,11 @@ import numpy as np
 
 from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.bounds import Bounds, bound
+from cutgen.epilogue.expected import Expected, Reader
 from cutgen.epilogue.expr import Call
-from cutgen.families.attention.compute import Form, lowered_score
+from cutgen.families.attention.compute import lowered_score
+from cutgen.families.attention.form import Form
 from cutgen.families.attention.problems import sequences
-from cutgen.families.base import Expected, Reader
 from cutgen.families.sampling import spaced
 
 # Rounding a weight for the second product: the relative error, and the absolute one among the smallest weights.

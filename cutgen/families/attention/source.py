@@ -5,10 +5,11 @@ from typing import Any
 from cutgen.core.options import show
 from cutgen.core.spec import Recipe, Spec
 from cutgen.epilogue.expr import to_cpp
-from cutgen.families import search
 from cutgen.families.attention import kernels
-from cutgen.families.attention.compute import TAKES, VARIABLES, Form, lowered_score, signature
+from cutgen.families.attention.compute import TAKES, VARIABLES, lowered_score, signature
+from cutgen.families.attention.form import Form
 from cutgen.families.attention.problems import problem_options
+from cutgen.families.requests import speed_options
 from cutgen.families.sources import digest, render_source
 from cutgen.jit.render import Source
 
@@ -29,7 +30,7 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
         **dict(spec.traits),
     }
     sizes = problem_options(recipe.problem) if recipe.problem else {}
-    return {name: value for name, value in options.items() if value} | search.speed_options(recipe, TAKES) | sizes
+    return {name: value for name, value in options.items() if value} | speed_options(recipe, TAKES) | sizes
 
 
 def default_name(recipe: Recipe) -> str:

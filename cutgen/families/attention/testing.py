@@ -11,7 +11,7 @@ from cutgen.core.arch import HOPPER
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Recipe, Spec
-from cutgen.families.attention.compute import Form
+from cutgen.families.attention.form import Form
 from cutgen.families.attention.problems import Lengths, problem_for
 from cutgen.families.base import Case
 

@@ -1,43 +1,107 @@
 """Dense GEMMs with a fused epilogue."""
 
-from cutgen.core.options import SHARED
-from cutgen.families.defaults import OPTIONS, TENSOR_RATE, arrange, bytes_moved
-from cutgen.families.gemm.baseline import baselines
-from cutgen.families.gemm.choose import alternatives, make_spec, options_of, problem_of, recipes, seconds, supports
-from cutgen.families.gemm.compute import signature
-from cutgen.families.gemm.expecting import expected, reference, sample
-from cutgen.families.gemm.source import default_name, formula, source
-from cutgen.families.gemm.space import space
-from cutgen.families.gemm.testing import cases, default_problem, describe, draw, flops, spread
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from operator import itemgetter
+from typing import Any
 
-TAKES = SHARED
+from cutgen.core.arch import BLACKWELL, HOPPER
+from cutgen.core.options import SHARED, Options
+from cutgen.core.spec import Config, Problem, Recipe, Spec
+from cutgen.families.base import Assessment
+from cutgen.families.gemm import baseline, compute, kernels, reference, source, testing
+from cutgen.families.gemm.kernels import sm100_tcgen05
+from cutgen.families.gemm.kernels.base import GemmKernel
+from cutgen.families.gemm.kernels.sm90.wgmma import MAX_EXTENT
+from cutgen.families.interface import Family
+from cutgen.families.requests import nearest_tiles, with_arch
 
-__all__ = [
-    "OPTIONS",
-    "TAKES",
-    "TENSOR_RATE",
-    "alternatives",
-    "arrange",
-    "baselines",
-    "bytes_moved",
-    "cases",
-    "default_name",
-    "default_problem",
-    "describe",
-    "draw",
-    "expected",
-    "flops",
-    "formula",
-    "make_spec",
-    "options_of",
-    "problem_of",
-    "recipes",
-    "reference",
-    "sample",
-    "seconds",
-    "signature",
-    "source",
-    "space",
-    "spread",
-    "supports",
-]
+_LARGE, _SMALL = Problem.gemm(4096, 4096, 4096), Problem.gemm(16, 4096, 4096)
+_NARROW = Problem.gemm(16384, 1024, 1024)  # its rows fit in a cluster
+_CUTE_PER_BUILDER = 16  # in a sweep, since a builder kernel takes about as long to compile as that many others
+# Near twins win or lose together, so each one already listed makes the next wait as if it were this much slower.
+_TWIN_PENALTY = 0.012
+
+
+class Gemm(Family):
+    TAKES = SHARED
+    SWEEPS_BY_SIZE = False
+
+    problem_of = staticmethod(compute.problem_of)
+    options_of = staticmethod(compute.options_of)
+    signature = staticmethod(compute.signature)
+    is_linear_layer = staticmethod(compute.is_plain)
+    kernel_of = staticmethod(kernels.kernel_of)
+    kernels_for = staticmethod(kernels.kernels_for)
+    formula = staticmethod(source.formula)
+    default_name = staticmethod(source.default_name)
+    source = staticmethod(source.source)
+    cases = staticmethod(testing.cases)
+    default_problem = staticmethod(testing.default_problem)
+    describe = staticmethod(testing.describe)
+    draw = staticmethod(testing.draw)
+    flops = staticmethod(testing.flops)
+    expected = staticmethod(reference.expected)
+    baselines = staticmethod(baseline.baselines)
+
+    def make_spec(self, options: Options) -> Spec:
+        kernels.check_type(with_arch(options))
+        return compute.make_spec(options)
+
+    def typical(self, spec: Spec, config: Config) -> Problem:
+        return _SMALL if config.swap else _NARROW if compute.functor(spec).norm else _LARGE
+
+    def preferred_kernels(self, spec: Spec, options: Options) -> Sequence[GemmKernel]:
+        open_to_it = {kernel.MAINLOOP: kernel for kernel in kernels.kernels_for(spec, options)}
+        if spec.gated and "cute" in open_to_it:
+            return [open_to_it["cute"]]
+        if len(open_to_it) > 1 and options["arch"] == BLACKWELL.name and not sm100_tcgen05.gives_way(spec, options):
+            return [open_to_it["builder"]]
+        first = "cute" if "shape" in options and options["arch"] == HOPPER.name else "builder"
+        return sorted(open_to_it.values(), key=lambda kernel: first != kernel.MAINLOOP)
+
+    def demerits(self, config: Config, assessment: Assessment, preference: int) -> tuple[int, ...]:
+        if assessment.problems:  # the first is the one to explain, so keep the plainest reading of the request
+            return config.swap, preference, any(finding.rule == "tile-m" for finding in assessment.problems)
+        return preference, config.stages < 3
+
+    def order(self, recipes: Sequence[Recipe], problem: Problem) -> list[Recipe]:
+        listed: Counter[object] = Counter()
+        queues: dict[str, list[tuple[float, Recipe]]] = {"cute": [], "builder": []}
+        for seconds, recipe in sorted(((self.seconds(r, problem), r) for r in recipes), key=itemgetter(0)):
+            twins = recipe.config.mainloop, recipe.config.swap, recipe.config.tile[:2]
+            queues[recipe.config.mainloop].append((seconds * (1 + _TWIN_PENALTY * listed[twins]), recipe))
+            listed[twins] += 1
+        ordered, builder = ([recipe for _, recipe in sorted(queue, key=itemgetter(0))] for queue in queues.values())
+        if builder and builder[0].config.arch != HOPPER.name:  # there, only the builder reaches the fast tensor cores
+            return builder + ordered
+        for index, recipe in enumerate(builder, 1):
+            ordered.insert(index * (_CUTE_PER_BUILDER + 1) - 1, recipe)
+        return ordered
+
+    def alternatives(self, options: Options, name: str) -> Iterator[Any]:
+        if name == "tile":
+            m, n, k = options["tile"]
+            is_mma_sync = with_arch(options)["arch"] not in (HOPPER.name, BLACKWELL.name)  # it has 16 rows, not 64
+            rows, cols, depths = (
+                sorted(range(step, MAX_EXTENT + 1, step), key=lambda value: abs(value - size))[:count]
+                for size, step, count in (
+                    (m, 16 if is_mma_sync else 64, 3),
+                    (n, 16 if is_mma_sync else 8, 2),
+                    (k, 16, 1),
+                )
+            )
+            tiles = itertools.product(rows, {*cols, 64, 128, 192, 256}, {*depths, 32, 64, 128})
+            yield from nearest_tiles(options, tiles)
+        elif name == "cluster":
+            down, across = options["cluster"]
+            clusters = [(a, b) for a in (1, 2, 4, 8) for b in (1, 2, 4, 8) if a * b <= HOPPER.max_cluster]
+            yield from sorted(clusters, key=lambda cluster: abs(cluster[0] - down) + abs(cluster[1] - across))
+        elif name == "stages" and options["stages"] < 2:
+            yield 2
+        elif name == "split_k":
+            yield min(options["split_k"], HOPPER.max_cluster)
+
+
+GEMM = Gemm()

@@ -7,12 +7,11 @@ from typing import Any
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import MachineLacks
 from cutgen.core.spec import Input, Spec
-from cutgen.epilogue.expr import fold
-from cutgen.epilogue.in_torch import normed, quantised
-from cutgen.epilogue.ops import Op
-from cutgen.families.gemm import int4_spec, int4_testing, outputs, scales
-from cutgen.families.gemm.compute import columns_of, float_dtype, functor, signature
-from cutgen.families.peers import Baseline, Tensors, static_compiler
+from cutgen.epilogue.expr import to_torch
+from cutgen.epilogue.steps import steps_in_torch
+from cutgen.families.baselines import Baseline, Tensors, static_compiler, with_weight
+from cutgen.families.gemm.compute import columns_of, float_dtype, functor, is_plain, signature
+from cutgen.families.gemm.form import FP8, Form, weight_format
 
 # The epilogues that cuBLASLt fuses: whether each is its GELU, or None for no activation.
 _FUSED = {"acc + bias": None, "relu(acc + bias)": False, "gelu_tanh(acc + bias)": True}
@@ -24,40 +23,17 @@ def elementwise(spec: Spec, torch: Any) -> Callable[[Any, Tensors], Any]:
     It returns the output, or a tuple of several in the Signature's order.
     """
     lowered = functor(spec)
-
-    def leaf(value: str | float) -> Baseline:
-        if isinstance(value, str):
-            return lambda known: known[value]
-        return lambda known: torch.full((), value, device=known[lowered.sums[0]].device)
-
-    def apply(op: Op, args: list[Baseline]) -> Baseline:
-        form = op.torch
-        return lambda known: form(torch, *[arg(known) for arg in args])
-
-    compute = fold(lowered.expr, leaf, apply)
-    extras = [(fold(x.expr, leaf, apply), DTYPES[x.dtype].in_torch(torch)) for x in lowered.extras]
+    compute, finish = to_torch(lowered.expr, torch), steps_in_torch(lowered.steps, spec.out_dtype, torch)
     reads = [(read.name, read.input.name, read.half, read.is_mean_square) for read in lowered.reads]
-    out_dtype = DTYPES[spec.out_dtype].in_torch(torch)
-    scaling, has_amax = spec.trait("scale_out"), bool(spec.trait("amax"))
-    norm, has_squares = outputs.whole_norm(spec), outputs.begins_norm(spec)
-    has_offset, has_bias = bool(spec.trait("norm_offset")), bool(spec.trait("norm_bias"))
 
     def run(product: Any, tensors: Tensors) -> Any:
         n = product.shape[-1]
-        known = {half: product[..., columns_of(spec, half, n)].float() for half in lowered.sums}
+        known = {half: product[..., columns_of(spec, half, n)].float() for half in lowered.accumulators}
         for name, source, half, is_mean_square in reads:
             known[name] = (tensors[source][..., columns_of(spec, half, n)] if half else tensors[source]).float()
             if is_mean_square:
                 known[name] = known[name].sum(-1, keepdim=True) / tensors["a"].shape[-1]
-        value, others = compute(known), [extra(known) for extra, _ in extras]
-        value = normed(torch, value, norm, has_offset, tensors, has_bias) if norm else value
-        results = quantised(torch, value, spec.out_dtype, scaling, tensors) if scaling else [value.to(out_dtype)]
-        if has_squares:
-            padded = torch.nn.functional.pad(others[0], (0, -value.shape[-1] % outputs.SQUARES_BLOCK))
-            results.append(padded.square().unflatten(-1, (-1, outputs.SQUARES_BLOCK)).sum(-1))
-        if has_amax:
-            results.append(torch.maximum(tensors["amax"], value.abs().max()))
-        results += [other.to(dtype) for other, (_, dtype) in zip(others, extras, strict=True)]
+        results = finish(compute(known), {**tensors, **known})
         return results[0] if len(results) == 1 else tuple(results)
 
     return run
@@ -65,20 +41,18 @@ def elementwise(spec: Spec, torch: Any) -> Callable[[Any, Tensors], Any]:
 
 def _fp8_product(spec: Spec, torch: Any) -> tuple[Baseline, Spec]:
     """torch._scaled_mm, and the Spec of what it leaves to do. It takes no batch, and refuses some sizes and layouts."""
-    kinds = spec.trait("scale_a"), spec.trait("scale_b")
+    form = Form.of(spec)
+    kinds = form.scale_a, form.scale_b
     is_native = kinds in (("tensor", "tensor"), ("row", "col"), ("1x128", "128x128"))
-    if any(scales.in_blocks(spec)) and not is_native:
+    if any(form.block_scales) and not is_native:
         raise MachineLacks("PyTorch has no product with these two kinds of scale.")
     one, dtype = torch.ones((), device="cuda"), float_dtype(spec.dtype, spec.out_dtype)
     settings = {"out_dtype": DTYPES[dtype].in_torch(torch), "use_fast_accum": spec.accumulate == "fast"}
     if not is_native:
         return lambda t: torch._scaled_mm(t["a"], t["b"], one, one, **settings), spec
-    rest = replace(
-        spec,
-        inputs=tuple(item for item in spec.inputs if item.name not in ("a_scale", "b_scale")),
-        traits=tuple(trait for trait in spec.traits if trait[0] not in ("scale_a", "scale_b")),
-    )
-    is_bias = (rest.epilogue, rest.inputs, rest.traits) == ("acc + bias", (Input("bias", "n", dtype),), ())
+    inputs = tuple(item for item in spec.inputs if item.name not in ("a_scale", "b_scale"))
+    rest = replace(form, scale_a=None, scale_b=None).applied_to(replace(spec, inputs=inputs))
+    is_bias = is_plain(rest) and (rest.epilogue, rest.inputs) == ("acc + bias", (Input("bias", "n", dtype),))
     if fuses_bias := is_bias and dtype != "fp32" and kinds[0] != "1x128":
         rest = replace(rest, epilogue="acc", inputs=())
 
@@ -90,8 +64,15 @@ def _fp8_product(spec: Spec, torch: Any) -> tuple[Baseline, Spec]:
 
 
 def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
-    if spec.b_dtype == "int4":
-        return int4_testing.on_dequantised(spec, baselines(int4_spec.plain(spec), torch))
+    """Returns the baselines. A packed weight is unpacked once, on its first use, so its time is a dense GEMM's."""
+    weight = weight_format(spec)
+    if (dense := weight.dense_spec()) == spec:
+        return _dense_baselines(spec, torch)
+    label = "dense" if dense.b_dtype == spec.b_dtype else dense.b_dtype
+    return with_weight(label, _dense_baselines(dense, torch), weight.dense_tensor)
+
+
+def _dense_baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     same_type = DTYPES[spec.dtype].array_name == DTYPES[spec.out_dtype].array_name
 
     def choose(library: str) -> None:
@@ -112,11 +93,11 @@ def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     stores_out = same_type or (spec.out_dtype, spec.accumulate) == ("fp32", "fp32")
     if spec.dtype == "int8":
         plain, stores_out = {"torch._int_mm": lambda t: torch._int_mm(t["a"], t["b"])}, spec.out_dtype == "int32"
-    elif spec.dtype in scales.FP8:
+    elif spec.dtype in FP8:
         scaled_mm, spec = _fp8_product(spec, torch)
         plain, stores_out = {"torch._scaled_mm": scaled_mm}, True
-    same_type &= not spec.traits
-    if spec.epilogue == "acc" and stores_out and not spec.traits:
+    same_type &= is_plain(spec)
+    if spec.epilogue == "acc" and stores_out and is_plain(spec):
         return plain
 
     def in_place(library: str) -> Baseline:
@@ -136,7 +117,7 @@ def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
 
     finish = static_compiler(torch)(elementwise(spec, torch))
     read = [a.name for a in signature(spec).arguments if a.role == "input" or a.updated]
-    if outputs.finishes_norm(spec):
+    if Form.of(spec).finishes_norm:
         read.append("a")  # for its width
 
     def unfused(first: Baseline) -> Baseline:

@@ -1,19 +1,26 @@
 """What a GEMM computes: its Spec from options, its Signature, and its epilogue as a kernel evaluates it."""
 
 import keyword
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from cutgen.core.dtypes import DTYPES, FLOATS, LARGEST, default_out_dtype
 from cutgen.core.errors import Refused
 from cutgen.core.options import Options
 from cutgen.core.signature import Argument, Extent, Signature
-from cutgen.core.spec import Input, Spec, traits_of
+from cutgen.core.spec import Input, Problem, Recipe, Spec, traits_of
+from cutgen.epilogue import steps
 from cutgen.epilogue.expr import Call, Expr, names, substitute, to_text
 from cutgen.epilogue.ops import FUNCTIONS
 from cutgen.epilogue.parse import MAX_LENGTH, parse
-from cutgen.families.gemm import int4_spec, outputs, scales
-from cutgen.families.requests import declared_inputs
+from cutgen.epilogue.quantise import BLOCK
+from cutgen.epilogue.steps import Norm, Step, Store
+from cutgen.families.gemm import outputs, scales
+from cutgen.families.gemm.form import FP8, Form, weight_format
+from cutgen.families.gemm.formats.int4 import int4_traits
+from cutgen.families.requests import declared_inputs, has_shape
 
 MAX_INPUTS = 12
 MAX_MATRIX_INPUTS = 4
@@ -22,7 +29,7 @@ LAYOUT_NAMES = {"r": "row_major", "c": "col_major"}  # in C++
 _ACCUMULATORS = {
     "fp16": ("fp32", "fp16"),
     "int8": ("int32",),
-    **dict.fromkeys(scales.FP8, ("fp32", "fast")),
+    **dict.fromkeys(FP8, ("fp32", "fast")),
 }  # the default first
 _SUMS = ("acc", "gate", "up")
 _BUILT_IN = {"bias": "n", "residual": "mn", "c": "mn", "alpha": "scalar", "beta": "scalar"}
@@ -37,7 +44,7 @@ def _types(options: Options, stores_sum: bool) -> tuple[str, str, str, str]:
     """Of A, B, the output and the sums. `stores_sum` says that the epilogue is plain `acc`."""
     dtype = options.get("dtype", "bf16")
     b_dtype = options.get("b_dtype", dtype)
-    if b_dtype not in (dtype, "int4") and not (dtype in scales.FP8 and b_dtype in scales.FP8):
+    if b_dtype not in (dtype, "int4") and not (dtype in FP8 and b_dtype in FP8):
         raise Refused(
             f"there are no mixed-type kernels for {dtype} by {b_dtype}. Drop --b-dtype: only the two FP8 types mix, "
             "and int4 with bf16 or fp16.",
@@ -111,13 +118,14 @@ def _check_gating(options: Options, main: list[str], used: list[str]) -> bool:
 def _check_arguments(spec: Spec) -> None:
     taken = [argument.name for argument in signature(spec).arguments]
     if twice := next((name for name in taken if taken.count(name) > 1), None):
-        option = "store" if any(store.name == twice for store in outputs.stores(spec)) else "input"
+        option = "store" if any(store.name == twice for store in stores(spec)) else "input"
         raise Refused(f"this kernel has another argument called {twice}. Rename the --{option}.", option)
-    if outputs.whole_norm(spec) and spec.layout[2] != "r":
+    if Form.of(spec).whole_norm and spec.layout[2] != "r":
         raise Refused(f"a norm runs along rows, so it needs --layout {spec.layout[:2]}r.", "layout")
-    lowered, vectors = functor(spec), outputs.norm_arguments(spec, Extent("n"), "")
-    room = MAX_INPUTS - _EXTRA_COST * len(lowered.extras) - len(lowered.reads) - len(vectors)
-    if spec.traits and (room < 0 or len(lowered.extras) > _MAX_EXTRAS):
+    lowered, out = functor(spec), signature(spec).output
+    late_inputs = sum(len(step.last_arguments(out)) for step in lowered.steps)
+    room = MAX_INPUTS - _EXTRA_COST * len(lowered.extras) - len(lowered.reads) - late_inputs
+    if not is_plain(spec) and (room < 0 or len(lowered.extras) > _MAX_EXTRAS):
         raise Refused(
             f"this epilogue is too large for one launch: it has room for {MAX_INPUTS} inputs, counting scales, and "
             f"each of up to {_MAX_EXTRAS} further outputs takes that of {_EXTRA_COST}. Drop some.",
@@ -134,7 +142,7 @@ def make_spec(options: Options) -> Spec:
     expr = parse(_epilogue_text(options), known)
     dtype, b_dtype, out_dtype, accumulate = _types(options, expr == "acc")
     default_dtype, used, stores = float_dtype(dtype, out_dtype), names(expr), []
-    for store in (outputs.Store.read(written, default_dtype) for written in options.get("store", ())):
+    for store in (outputs.StoreOption.read(written, default_dtype) for written in options.get("store", ())):
         if store.name in _RESERVED:
             raise Refused(f"an output cannot be called {store.name}, which already means something.", "store")
         stored = parse(store.text, known, option="store")
@@ -145,7 +153,7 @@ def make_spec(options: Options) -> Spec:
     inputs = _inputs(options, read, default_dtype)
     if gated and any(item.name == "bias" and item.shape != "n" for item in inputs):
         raise Refused("a gated kernel's bias has shape n.", "input")
-    given = int4_spec.traits(options) | scales.traits(options, dtype) | outputs.traits(options, out_dtype)
+    given = int4_traits(options) | scales.traits(options, dtype) | outputs.traits(options, out_dtype)
     spec = Spec(
         family="gemm",
         dtype=dtype,
@@ -154,20 +162,22 @@ def make_spec(options: Options) -> Spec:
         accumulate=accumulate,
         layout=options.get("layout", "rcr"),
         epilogue=to_text(expr),
-        inputs=(*inputs, *scales.inputs(given), *outputs.inputs(given, default_dtype)),
+        inputs=inputs,
         gating="interleaved" if options.get("interleaved") else "halves" if gated else "none",
         constant_b=options.get("constant_b", False),
         batch_invariant=options.get("batch_invariant", False),
         traits=traits_of(**given, store=stores),
     )
+    form = Form.of(spec)
+    spec = replace(spec, inputs=(*inputs, *scales.inputs(form), *outputs.inputs(form, default_dtype)))
     _check_arguments(spec)
     return spec
 
 
 def written_inputs(spec: Spec) -> tuple[Input, ...]:
     """Those that the user's expressions name, which come before those that scales and norms bring."""
-    given = {"norm_stage": None, **dict(spec.traits)}
-    return spec.inputs[: len(spec.inputs) - len(scales.inputs(given)) - len(outputs.inputs(given, ""))]
+    form = Form.of(spec)
+    return spec.inputs[: len(spec.inputs) - len(scales.inputs(form)) - len(outputs.inputs(form, ""))]
 
 
 def _switched_off_by(spec: Spec, item: Input) -> str | None:
@@ -177,41 +187,36 @@ def _switched_off_by(spec: Spec, item: Input) -> str | None:
 
 
 def _is_mean_square(spec: Spec, item: Input) -> bool:
-    return item.name == "a_squares" and outputs.finishes_norm(spec)
+    return item.name == "a_squares" and Form.of(spec).finishes_norm
 
 
 def _spans_product(spec: Spec, item: Input) -> bool:
     """Whether it has length N even in a gated kernel, and so applies before gate and up."""
-    return item.name == "bias" or item.name in scales.along_n(spec)
+    return item.name == "bias" or (item.shape == "n" and item in scales.inputs(Form.of(spec)))
 
 
 @lru_cache(maxsize=256)
 def signature(spec: Spec) -> Signature:
     m, n, k = Extent("m"), Extent("n"), Extent("k")
-    width = Extent("n", 2) if spec.gated else n
-    a_rows, b_rows, out_rows = (letter == "r" for letter in spec.layout)
+    out = Argument("out", "output", spec.out_dtype, m, Extent("n", spec.halves), spec.layout[2] == "r")
+    weight, own_steps = weight_format(spec), functor(spec).steps
 
     def argument(item: Input) -> Argument:
         if _is_mean_square(spec, item):
-            return Argument(item.name, "input", item.dtype, m, Extent("k", group=outputs.SQUARES_BLOCK))
+            return Argument(item.name, "input", item.dtype, m, Extent("k", group=steps.SQUARES_BLOCK))
         rows = m if item.shape in ("m", "mn") else None
-        cols = (n if _spans_product(spec, item) else width) if item.shape in ("n", "mn") else None
-        return Argument(item.name, "input", item.dtype, rows, cols, out_rows, _switched_off_by(spec, item))
+        cols = (n if _spans_product(spec, item) else out.cols) if item.shape in ("n", "mn") else None
+        return Argument(item.name, "input", item.dtype, rows, cols, out.row_major, _switched_off_by(spec, item))
 
     return Signature(
         ("m", "n", "k", "batch"),
         (
-            Argument("a", "operand", spec.dtype, m, k, a_rows),
-            *(int4_spec.arguments(spec) or [Argument("b", "weight", spec.b_dtype, k, n, b_rows)]),
-            Argument("out", "output", spec.out_dtype, m, width, out_rows),
-            *outputs.small_arguments(spec, width),
-            *(
-                Argument(extra.name, "output", extra.dtype, m, width, out_rows, prefix="also_")
-                for extra in functor(spec).extras
-            ),
-            *scales.block_arguments(spec),
+            Argument("a", "operand", spec.dtype, m, k, spec.layout[0] == "r"),
+            *weight.arguments(),
+            *steps.arguments_of(own_steps, out),
+            *weight.later_arguments(),
             *map(argument, spec.inputs),
-            *outputs.norm_arguments(spec, width, float_dtype(spec.dtype, spec.out_dtype)),
+            *(own for step in own_steps for own in step.last_arguments(out)),
         ),
     )
 
@@ -232,63 +237,93 @@ class Read:
 
 
 @dataclass(frozen=True)
-class Extra:
-    """A further output."""
-
-    name: str
-    dtype: str
-    expr: Expr
-
-
-@dataclass(frozen=True)
 class Functor:
-    """`expr` is the output before a whole norm, and before quantising."""
+    """An epilogue as a kernel evaluates it: `expr` over the accumulators and the reads, and then the steps in order."""
 
     expr: Expr
-    sums: tuple[str, ...]
+    accumulators: tuple[str, ...]
     reads: tuple[Read, ...]
-    extras: tuple[Extra, ...] = ()
+    steps: tuple[Step, ...]
+
+    @property
+    def extras(self) -> list[Store]:
+        return [step for step in self.steps if isinstance(step, steps.Store)]
+
+    @property
+    def norm(self) -> Norm | None:
+        return next((step for step in self.steps if isinstance(step, steps.Norm)), None)
+
+    @property
+    def columns(self) -> int:
+        """The neighbouring columns of the output that one block must hold. A whole norm sees to its own."""
+        return 1 if self.norm else max((step.columns for step in self.steps), default=1)
 
 
-@lru_cache(maxsize=256)
-def functor(spec: Spec) -> Functor:
-    sums = _SUMS[1:] if spec.gated else _SUMS[:1]
+def stores(spec: Spec) -> list[outputs.StoreOption]:
+    return [outputs.StoreOption.read(written, "") for written in Form.of(spec).store]
+
+
+def _reads(spec: Spec, accumulators: Sequence[str]) -> tuple[list[Read], dict[str, Expr]]:
+    """Returns what the functor is handed, and what each name in the user's expressions means in those terms."""
+    form = Form.of(spec)
     reads: list[Read] = []
     meanings: dict[str, Expr] = {}
     for item in spec.inputs:
         if spec.gated and _spans_product(spec, item):
-            reads += [Read(item, half) for half in sums]
+            reads += [Read(item, half) for half in accumulators]
             continue
         reads.append(Read(item, None, factor := _switched_off_by(spec, item), _is_mean_square(spec, item)))
         if factor:
             meanings[item.name] = Call("where", (factor, item.name, 0.0))
-    inverse_rms = Call("rsqrt", (Call("add", ("a_squares", "eps")),)) if outputs.finishes_norm(spec) else None
-    for half in sums:
+    inverse_rms = Call("rsqrt", (Call("add", ("a_squares", "eps")),)) if form.finishes_norm else None
+    for half in accumulators:
         own = {read.input.name: read.name for read in reads if read.half == half}
-        meanings[half] = scales.real_product(spec, half, own, inverse_rms)
+        meanings[half] = scales.real_product(form, half, own, inverse_rms)
         if "bias" in own:
             meanings[half] = Call("add", (meanings[half], own["bias"]))
+    return reads, meanings
+
+
+@lru_cache(maxsize=256)
+def functor(spec: Spec) -> Functor:
+    form, accumulators = Form.of(spec), _SUMS[1:] if spec.gated else _SUMS[:1]
+    reads, meanings = _reads(spec, accumulators)
 
     def lower(text: str, dtype: str) -> Expr:
         # The canonical text can be longer than what was typed.
-        written = parse(text, [*sums, *(item.name for item in spec.inputs)], 8 * MAX_LENGTH)
+        written = parse(text, [*accumulators, *(item.name for item in spec.inputs)], 8 * MAX_LENGTH)
         return substitute(written, meanings, narrow=DTYPES[dtype].bits <= 16)
 
-    expr = lower(spec.epilogue, "fp32" if outputs.whole_norm(spec) else spec.out_dtype)
-    extras = [Extra(store.name, store.dtype, lower(store.text, store.dtype)) for store in outputs.stores(spec)]
-    if outputs.begins_norm(spec):
-        residual = next((item.dtype for item in spec.inputs if item.name == "residual"), None)
-        extras.insert(0, Extra(outputs.RESIDUAL_OUT, residual or float_dtype(spec.dtype, spec.out_dtype), expr))
-        expr = Call("mul", (expr, Call("add", (1.0, "norm_weight")) if spec.trait("norm_offset") else "norm_weight"))
-    return Functor(expr, sums, tuple(reads), tuple(extras))
+    expr, dtype = (
+        lower(spec.epilogue, "fp32" if form.whole_norm else spec.out_dtype),
+        float_dtype(spec.dtype, spec.out_dtype),
+    )
+    own: list[steps.Step] = [steps.FinishNorm()] if form.finishes_norm else []
+    if form.begins_norm:
+        residual = next((item.dtype for item in spec.inputs if item.name == "residual"), dtype)
+        own += [steps.StoreResidual(steps.RESIDUAL_OUT, residual, expr), steps.Squares()]
+        expr = Call("mul", (expr, Call("add", (1.0, "norm_weight")) if form.norm_offset else "norm_weight"))
+    if form.whole_norm:
+        own.append(steps.Norm(form.whole_norm, form.norm_bias, form.norm_offset, dtype))
+    own += [steps.Store(store.name, store.dtype, lower(store.text, store.dtype)) for store in stores(spec)]
+    if form.amax:
+        own.append(steps.Amax())
+    if form.scale_out:
+        own.append(steps.ScaleOut(form.scale_out, spec.out_dtype))
+    return Functor(expr, accumulators, tuple(reads), tuple(own))
+
+
+def is_plain(spec: Spec) -> bool:
+    """Returns whether the kernel only stores an expression of unscaled operands."""
+    return not (functor(spec).steps or Form.of(spec).has_operand_scales)
 
 
 def before_norm(spec: Spec) -> Spec:
-    """What the product and the epilogue do, where a whole norm follows: they hand it fp32."""
-    if not outputs.whole_norm(spec):
+    """Returns the Spec of the product and its expression alone, which hand fp32 to a whole norm."""
+    if not Form.of(spec).whole_norm:
         return spec
-    kept = {name: value for name, value in spec.traits if not name.startswith(("norm", "scale_out"))}
-    return replace(spec, out_dtype="fp32", traits=traits_of(**kept))
+    form = replace(Form.of(spec), norm=None, norm_bias=False, norm_offset=False, scale_out=None)
+    return form.applied_to(replace(spec, out_dtype="fp32"))
 
 
 def columns_of(spec: Spec, half: str, n: int) -> slice:
@@ -297,3 +332,47 @@ def columns_of(spec: Spec, half: str, n: int) -> slice:
         return slice(0, n)
     second = half == "up"
     return slice(second, n, 2) if spec.gating == "interleaved" else slice(second * n // 2, (1 + second) * n // 2)
+
+
+def gemm_sizes(shape: tuple[int, ...], batch: int = 1) -> Problem:
+    if len(shape) != 3:
+        raise Refused("a GEMM's --shape is 3 whole numbers, MxNxK, such as 4096x4096x4096.", "shape")
+    return Problem.gemm(shape[0], shape[1], shape[2], batch)
+
+
+def check_halves(spec: Spec, n: int) -> None:
+    if n % spec.halves:
+        raise Refused(f"N counts both gate and up, so it must be even, and {n} is not.", "shape")
+
+
+def problem_of(options: Options, spec: Spec) -> Problem | None:
+    if not has_shape(options, "batch"):
+        return None
+    problem = gemm_sizes(options["shape"], options.get("batch", 1))
+    check_halves(spec, n := problem["n"])
+    if spec.gated and Form.of(spec).block_scales[1] and n % (2 * BLOCK):
+        raise Refused(f"gate and up must each be whole blocks of {BLOCK} scales wide, and N is {n}. Pad them.", "shape")
+    return problem
+
+
+def options_of(recipe: Recipe) -> dict[str, Any]:
+    spec, problem = recipe.spec, recipe.problem
+    options = {
+        "dtype": spec.dtype,
+        "b_dtype": None if spec.b_dtype == spec.dtype else spec.b_dtype,
+        "out_dtype": spec.out_dtype,
+        "accumulate": spec.accumulate,
+        "layout": spec.layout,
+        "epilogue": spec.epilogue,
+        "bias": spec.gated and any(item.name == "bias" for item in spec.inputs),
+        "input": tuple((item.name, item.shape, item.dtype) for item in written_inputs(spec)),
+        "interleaved": spec.gating == "interleaved",
+        "constant_b": spec.constant_b,
+        "batch_invariant": spec.batch_invariant,
+        **dict(spec.traits),
+        **asdict(recipe.config),
+        **asdict(recipe.launch),
+    }
+    if problem:
+        options |= {"shape": (problem["m"], problem["n"], problem["k"]), "batch": problem["batch"]}
+    return {name: value for name, value in options.items() if value not in (None, "auto", ())}

@@ -1,4 +1,4 @@
-"""What a GEMM stores besides one float matrix: a quantised output, further ones, and a norm or a stage of one."""
+"""Reads the options that add steps to a GEMM's epilogue, and refuses those that do not go together."""
 
 import re
 from typing import Any, NamedTuple
@@ -6,16 +6,12 @@ from typing import Any, NamedTuple
 from cutgen.core.dtypes import FLOATS, LARGEST
 from cutgen.core.errors import Refused, quoted
 from cutgen.core.options import OPTIONS, Options
-from cutgen.core.signature import Argument, Extent
-from cutgen.core.spec import Input, Spec
+from cutgen.core.spec import Input
 from cutgen.core.spellings import INPUT_NAME, dtype_named
-from cutgen.epilogue.quantise import BLOCK
-
-SQUARES_BLOCK = 64  # the columns in one partial sum of squares
-RESIDUAL_OUT = "residual_out"
+from cutgen.families.gemm.form import Form
 
 
-class Store(NamedTuple):
+class StoreOption(NamedTuple):
     """A further output, as --store gives it."""
 
     name: str
@@ -26,7 +22,7 @@ class Store(NamedTuple):
         return f"{self.name}:{self.dtype}={self.text}"
 
     @classmethod
-    def read(cls, written: str, default_dtype: str) -> "Store":
+    def read(cls, written: str, default_dtype: str) -> "StoreOption":
         if not (found := re.fullmatch(rf"\s*({INPUT_NAME})\s*(?::([^=]*))?=(.*)", written, re.DOTALL)):
             raise Refused(f'--store cannot be {quoted(written)}. Write NAME=EXPR, as in "before=acc + bias".', "store")
         try:
@@ -36,22 +32,6 @@ class Store(NamedTuple):
         if dtype not in FLOATS:
             raise Refused(f"--store {found[1]} is one of {', '.join(FLOATS)}; only out is quantised.", "store")
         return cls(found[1], dtype, found[3])
-
-
-def stores(spec: Spec) -> list[Store]:
-    return [Store.read(written, "") for written in spec.trait("store", ())]
-
-
-def begins_norm(spec: Spec) -> bool:
-    return spec.trait("norm_stage") in ("begin", "both")
-
-
-def finishes_norm(spec: Spec) -> bool:
-    return spec.trait("norm_stage") in ("finish", "both")
-
-
-def whole_norm(spec: Spec) -> str | None:
-    return None if spec.trait("norm_stage") else spec.trait("norm")
 
 
 def _norm_traits(options: Options) -> dict[str, Any]:
@@ -81,42 +61,7 @@ def traits(options: Options, out_dtype: str) -> dict[str, Any]:
     return {"scale_out": scale, "amax": options.get("amax"), **_norm_traits(options)}
 
 
-def inputs(given: dict[str, Any], dtype: str) -> list[Input]:
-    """Those that a stage of a norm adds to the epilogue. The kernel reads `a_squares` as each row's mean square."""
-    stage = given["norm_stage"]
-    begun = [Input("norm_weight", "n", dtype)] * (stage in ("begin", "both"))
-    return begun + [Input("a_squares", "m", "fp32"), Input("eps", "scalar", "fp32")] * (stage in ("finish", "both"))
-
-
-def small_arguments(spec: Spec, width: Extent) -> list[Argument]:
-    """The outputs that are smaller than the matrix, and a given scale."""
-
-    def for_blocks(name: str, columns: int, row_major: bool) -> Argument:
-        return Argument(name, "output", "fp32", Extent("m"), Extent("n", width.divisor, columns), row_major)
-
-    scales = {
-        "1x128": for_blocks("out_scale", BLOCK, False),
-        "tensor": Argument("out_scale", "input", "fp32", None, None),
-    }
-    return [
-        *([scales[spec.trait("scale_out")]] if spec.trait("scale_out") else []),
-        *[for_blocks("squares", SQUARES_BLOCK, True)] * begins_norm(spec),
-        *[Argument("amax", "output", "fp32", None, None, updated=True)] * bool(spec.trait("amax")),
-    ]
-
-
-def norm_arguments(spec: Spec, width: Extent, dtype: str) -> list[Argument]:
-    """Those of a whole norm, which follows the epilogue."""
-    vectors = ["norm_weight", *["norm_bias"] * bool(spec.trait("norm_bias"))]
-    found = [
-        Argument("eps", "input", "fp32", None, None),
-        *(Argument(name, "input", dtype, None, width) for name in vectors),
-    ]
-    return found if whole_norm(spec) else []
-
-
-def shared_columns(spec: Spec) -> int:
-    """How many neighbouring columns of the output one block must hold."""
-    if whole_norm(spec):
-        return 1
-    return BLOCK if spec.trait("scale_out") == "1x128" else SQUARES_BLOCK if begins_norm(spec) else 1
+def inputs(form: Form, dtype: str) -> list[Input]:
+    """Returns the inputs that a stage of a norm adds. The kernel reads `a_squares` as each row's mean square."""
+    begun = [Input("norm_weight", "n", dtype)] if form.begins_norm else []
+    return [*begun, Input("a_squares", "m", "fp32"), Input("eps", "scalar", "fp32")] if form.finishes_norm else begun

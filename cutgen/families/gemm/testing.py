@@ -11,10 +11,11 @@ from cutgen.core.dtypes import LARGEST
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.epilogue.quantise import BLOCK
+from cutgen.epilogue.steps import SQUARES_BLOCK
 from cutgen.families.base import Case
-from cutgen.families.gemm import int4_spec, int4_testing, outputs, scales
 from cutgen.families.gemm.compute import functor, signature, written_inputs
-from cutgen.families.gemm.mainloops import served_type, serving
+from cutgen.families.gemm.form import FP8, Form, weight_format
+from cutgen.families.gemm.kernels import serving
 
 _INT8_DEVIATION = 74  # of uniformly random values
 
@@ -39,11 +40,10 @@ def cases(recipe: Recipe) -> list[Case]:
     spec, config = recipe.spec, recipe.config
     m, n = config.tile[1::-1] if config.swap else config.tile[:2]
     k = config.tile[2]
-    halves = 2 if spec.gated else 1
-    n //= halves
+    n //= spec.halves
 
     def size(rows: int, width: int, depth: int, batch: int = 1) -> Problem:
-        return Problem.gemm(rows, width * halves, depth, batch)
+        return Problem.gemm(rows, width * spec.halves, depth, batch)
 
     # More steps than stages, and tiles that a cluster overhangs.
     ragged = size(2 * m + 8, 2 * n + 24, (config.stages + 1) * k + 8)
@@ -74,7 +74,7 @@ def cases(recipe: Recipe) -> list[Case]:
         found += [Case(many, in_place=True), Case(odd, in_place=True)]
     if any(argument.unread_if_zero for argument in signature(spec).arguments):
         found.append(Case(many, scalars="zeros"))
-    if spec.dtype in scales.FP8:  # a short accumulator would lose most of such a sum
+    if spec.dtype in FP8:  # a short accumulator would lose most of such a sum
         found.append(Case(size(8, 16, 16384), flavour="positive"))
     if spec.dtype == "int8":  # sums that fp32 could not hold
         found.append(Case(size(8, 16, 8200), flavour="extreme"))
@@ -82,13 +82,13 @@ def cases(recipe: Recipe) -> list[Case]:
     for extra in functor(spec).extras:
         if extra.dtype in matrices:
             found += [Case(problem, aliases=((extra.name, matrices[extra.dtype]),)) for problem in (many, odd)]
-    mainloop = serving(config.arch, served_type(spec)).get(config.mainloop)  # the ladder's kernels have none
+    mainloop = serving(spec, config.arch).get(config.mainloop)  # the ladder's kernels have none
     return [in_whole_blocks(spec, case) for case in found + (mainloop.cases(recipe) if mainloop else [])]
 
 
 def in_whole_blocks(spec: Spec, case: Case) -> Case:
     """Gate and up cannot share a block of scales."""
-    if not (spec.gated and scales.in_blocks(spec)[1]):
+    if not (spec.gated and Form.of(spec).block_scales[1]):
         return case
     sizes = case.problem.to_json()
     return replace(case, problem=Problem.of(**sizes | {"n": sizes["n"] + -sizes["n"] % (2 * BLOCK)}))
@@ -96,11 +96,11 @@ def in_whole_blocks(spec: Spec, case: Case) -> Case:
 
 def draw(spec: Spec, case: Case, argument: Argument, shape: Any, rng: Any) -> Any:
     """Stored values fill their type's range, and scales bring the real ones near 1. Powers of two keep sums exact."""
-    if argument in int4_spec.arguments(spec):
-        return int4_testing.draw(spec, case, argument, shape, rng)
-    name = argument.name
-    if name in ("a", "b") and argument.dtype in scales.FP8 and not case.integers:
-        is_scaled = name == "a" or spec.trait("scale_b")
+    name, form, weight = argument.name, Form.of(spec), weight_format(spec)
+    if argument in weight.arguments() and (drawn := weight.draw(case, name, shape, rng)) is not None:
+        return drawn
+    if name in ("a", "b") and argument.dtype in FP8 and not case.integers:
+        is_scaled = name == "a" or form.scale_b
         values = rng.standard_normal(shape, np.float32) * (1 if is_scaled else spread(case.problem))
         return np.abs(values) if case.flavour == "positive" else values
     if name in ("a", "b") and case.flavour == "extreme":
@@ -108,7 +108,7 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Any, rng: Any) -> An
     if name in {item.name for item in written_inputs(spec)}:
         is_shifted = case.flavour == "far from zero" and name in ("bias", "residual")
         return 300 + rng.standard_normal(shape) if is_shifted else None
-    if name in ("a_scale", "b_scale", "out_scale") and spec.trait(f"scale_{name.removesuffix('_scale')}"):
+    if {"a_scale": form.scale_a, "b_scale": form.scale_b, "out_scale": form.scale_out}.get(name):
         if case.integers:
             return 2.0 ** rng.integers(-1, 2, shape)
         usual = {"a_scale": 1.0, "b_scale": spread(case.problem), "out_scale": 2.5 / LARGEST.get(spec.out_dtype, 1)}[
@@ -122,7 +122,7 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Any, rng: Any) -> An
     draws = {
         "a_zero": lambda: rng.integers(-128, 128, shape),
         "b_sums": lambda: np.rint(rng.standard_normal(shape) * _INT8_DEVIATION / spread(case.problem)),
-        "a_squares": lambda: rng.uniform(0.1, 3, shape) * outputs.SQUARES_BLOCK,
+        "a_squares": lambda: rng.uniform(0.1, 3, shape) * SQUARES_BLOCK,
         "eps": lambda: rng.uniform(0.01, 0.1, shape),
         "amax": lambda: rng.choice([0.0, 0.5], shape),
     }

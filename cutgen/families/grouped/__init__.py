@@ -1,15 +1,31 @@
 """Mixture-of-experts GEMMs: each expert's rows times its own weight, up to a whole expert layer."""
 
-from cutgen.families.defaults import TENSOR_RATE
-from cutgen.families.grouped import kernels
-from cutgen.families.grouped.baseline import baselines
-from cutgen.families.grouped.compute import OPTIONS, TAKES, make_spec, options_of, problem_of, signature, typical
-from cutgen.families.grouped.kernels import alternatives
-from cutgen.families.grouped.reference import expected
-from cutgen.families.grouped.routes import arrange
-from cutgen.families.grouped.source import default_name, formula, source
-from cutgen.families.grouped.testing import bytes_moved, cases, default_problem, describe, draw, flops, spread
-from cutgen.families.search import Search
+from cutgen.core.spec import Config, Problem, Spec
+from cutgen.families.grouped import baseline, compute, kernels, reference, routes, source, testing
+from cutgen.families.interface import Family
 
-_search = Search(kernels, make_spec, problem_of, typical)
-recipes, seconds, space, supports = _search.recipes, _search.seconds, _search.space, _search.supports
+
+class Grouped(Family):
+    OPTIONS, TAKES, KERNEL = compute.OPTIONS, compute.TAKES, kernels.GroupedKernel()
+
+    make_spec = staticmethod(compute.make_spec)
+    problem_of = staticmethod(compute.problem_of)
+    typical = staticmethod(compute.typical)
+    options_of = staticmethod(compute.options_of)
+    signature = staticmethod(compute.signature)
+    alternatives = staticmethod(kernels.alternatives)
+    formula = staticmethod(source.formula)
+    default_name = staticmethod(source.default_name)
+    source = staticmethod(source.source)
+    cases = staticmethod(testing.cases)
+    default_problem = staticmethod(testing.default_problem)
+    describe = staticmethod(testing.describe)
+    draw = staticmethod(testing.draw)
+    bytes_moved = staticmethod(testing.bytes_moved)
+    flops = staticmethod(testing.flops)
+    arrange = staticmethod(routes.arrange)
+    expected = staticmethod(reference.expected)
+    baselines = staticmethod(baseline.baselines)
+
+
+GROUPED = Grouped()

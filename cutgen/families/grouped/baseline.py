@@ -5,15 +5,17 @@ from dataclasses import replace
 from typing import Any
 
 from cutgen.core.dtypes import DTYPES
-from cutgen.core.spec import Spec, traits_of
+from cutgen.core.spec import Spec
+from cutgen.families.baselines import Baseline, Tensors, once_for_each, static_compiler
 from cutgen.families.gemm.baseline import elementwise
+from cutgen.families.gemm.form import Form as GemmForm
 from cutgen.families.grouped.compute import has_bias, routing_of
-from cutgen.families.peers import Baseline, Tensors, once_for_each, static_compiler
+from cutgen.families.grouped.form import Form
 
 
 def _epilogue(spec: Spec, torch: Any) -> Callable[[Any, Any, Tensors], Any]:
     """As a function of the product, its offsets and the inputs."""
-    finish = elementwise(replace(spec, family="gemm", traits=traits_of(scale_out=spec.trait("scale_out"))), torch)
+    finish = elementwise(GemmForm(scale_out=Form.of(spec).scale_out).applied_to(replace(spec, family="gemm")), torch)
     stacked = {item.name for item in spec.inputs if item.shape == "n"}
 
     def run(product: Any, offsets: Any, inputs: Tensors) -> Any:

@@ -10,13 +10,14 @@ from cutgen.core.errors import Refused
 from cutgen.core.options import OPTIONS as ALL_OPTIONS
 from cutgen.core.options import Option, Options
 from cutgen.core.signature import Argument, Extent, Signature
-from cutgen.core.spec import Problem, Recipe, Spec, traits_of
+from cutgen.core.spec import Config, Problem, Recipe, Spec, traits_of
 from cutgen.core.spellings import MAX_SIZE, dtype_named, number, one_of, switch
 from cutgen.epilogue.quantise import BLOCK
-from cutgen.families.gemm import choose as gemm_choose
+from cutgen.epilogue.steps import ScaleOut, Step
 from cutgen.families.gemm import compute as gemm
-from cutgen.families.requests import has_shape
-from cutgen.families.search import with_arch
+from cutgen.families.gemm.form import weight_format
+from cutgen.families.grouped.form import Form
+from cutgen.families.requests import has_shape, with_arch
 
 MOST_SORTED_EXPERTS = 4096  # as routing.hpp has it
 
@@ -51,11 +52,11 @@ _ARGUMENTS = {
 
 
 def routing_of(spec: Spec) -> str:
-    return str(spec.trait("routing", "sorted"))
+    return Form.of(spec).routing
 
 
 def is_scaled(spec: Spec) -> bool:
-    return spec.b_dtype == "e4m3"
+    return weight_format(spec).group_size is not None
 
 
 def has_bias(spec: Spec) -> bool:
@@ -69,8 +70,13 @@ def hidden_dtype(spec: Spec) -> str:
 
 def dense(spec: Spec) -> Spec:
     """One expert's product and its epilogue, as the GEMM family describes them, less the scales."""
-    out_dtype = hidden_dtype(spec) if spec.trait("scale_out") else spec.out_dtype
+    out_dtype = hidden_dtype(spec) if Form.of(spec).scale_out else spec.out_dtype
     return replace(spec, family="gemm", out_dtype=out_dtype, traits=())
+
+
+def steps_of(spec: Spec) -> list[Step]:
+    """Returns the epilogue steps, which a second launch runs on the product's 16-bit results."""
+    return [ScaleOut(scale, spec.out_dtype)] if (scale := Form.of(spec).scale_out) else []
 
 
 def _check_types(options: Options, routing: str) -> tuple[str, str]:
@@ -158,8 +164,7 @@ def signature(spec: Spec) -> Signature:
     b, *later = _weight(spec, "b", k, n)
     if spec.dtype == "e4m3":
         later.insert(0, Argument("a_scale", "operand", "fp32", a.rows, replace(k, group=BLOCK)))
-    if spec.trait("scale_out"):
-        later.insert(0, Argument("out_scale", "output", "fp32", m, replace(width, group=BLOCK), has_padding=True))
+    later[:0] = [replace(own, row_major=True) for step in steps_of(spec) for own in step.arguments(out)]
     sizes, routes = ["m", "n", "k", "experts"], [Argument("offsets", "index", "int32", experts, None)]
     if routing == "gather":
         sizes.append("tokens")
@@ -172,10 +177,10 @@ def signature(spec: Spec) -> Signature:
     elif routing == "layer":
         sizes.append("top_k")
         down, *down_scale = _weight(spec, "b_down", width, k)
-        ids = Argument("topk_ids", "index", spec.trait("id_dtype", "int32"), m, top_k)
+        ids = Argument("topk_ids", "index", Form.of(spec).id_dtype, m, top_k)
         routes, out = [down, ids, Argument("topk_weights", "operand", "fp32", m, top_k)], replace(out, cols=k)
         later += down_scale
-        if spec.trait("expert_map"):
+        if Form.of(spec).expert_map:
             sizes.append("all_experts")
             later.append(Argument("expert_map", "index", "int32", Extent("all_experts"), None))
         if has_bias(spec):
@@ -194,7 +199,7 @@ def sized(spec: Spec, m: int, n: int, k: int, experts: int, top_k: int = 2, skew
     routing, sizes = routing_of(spec), {"m": m, "n": n, "k": k, "batch": 1, "experts": experts, "skew": skew}
     if routing == "layer":
         sizes |= {"top_k": top_k, "intermediate": n // 2 if spec.gated else n}
-        sizes |= {"all_experts": experts} if spec.trait("expert_map") else {}
+        sizes |= {"all_experts": experts} if Form.of(spec).expert_map else {}
     elif routing != "sorted":
         sizes |= {"top_k": top_k, "tokens": -(-m // top_k)}
     return Problem.of(**sizes)
@@ -213,7 +218,7 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
     if len(options["shape"]) != 3:
         raise Refused("a grouped --shape is MxNxK, with the rows of all experts as M, such as 256x1536x2048.", "shape")
     m, n, k = options["shape"]
-    gemm_choose.check_halves(spec, n)
+    gemm.check_halves(spec, n)
     if spec.gating == "halves" and is_scaled(spec) and n % BLOCK:
         raise Refused(f"with block scales, gate and up must each be a multiple of 64 wide, and N is {n}.", "shape")
     if "top_k" in options and routing_of(spec) == "sorted":
@@ -224,13 +229,13 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
     return sized(spec, m, n, k, experts, options.get("top_k", 2), options.get("skew", 0))
 
 
-def typical(spec: Spec) -> Problem:
+def typical(spec: Spec, config: Config) -> Problem:
     """Qwen3-30B's experts, at 64 rows each."""
     return sized(spec, 1024 if routing_of(spec) == "layer" else 8192, 1536, 2048, 128, 8)
 
 
 def options_of(recipe: Recipe) -> dict[str, Any]:
     sizes = recipe.problem.to_json() if recipe.problem else {}
-    options = gemm_choose.options_of(recipe) | {"family": "grouped"}
+    options = gemm.options_of(recipe) | {"family": "grouped"}
     options.pop("batch", None)
     return options | {name: sizes[name] for name in ("experts", "top_k", "skew") if name in sizes}

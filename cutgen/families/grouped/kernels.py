@@ -1,6 +1,6 @@
 """The grouped kernel's rules, its candidates and their cost."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +9,16 @@ from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.epilogue.quantise import BLOCK
-from cutgen.families.base import Assessment
-from cutgen.families.gemm import hopper
-from cutgen.families.gemm.stages import check_stages, most_stages
+from cutgen.families.base import Assessment, Supports
+from cutgen.families.gemm.form import weight_format
+from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.grouped.compute import dense, hidden_dtype, is_scaled, routing_of
 from cutgen.families.grouped.routes import typical_counts
 from cutgen.families.requests import nearest_tiles
+from cutgen.families.search import KernelType
+from cutgen.families.shared_memory import check_stages, most_stages
 
-LAUNCH_LIMITS = {
+_LAUNCH_LIMITS = {
     "raster": "it walks each expert's tiles along N",
     "swizzle": "a band is 1, 2, 4 or 8 tiles wide",
     "split_k": "it does not split K",
@@ -51,19 +53,19 @@ def _accumulators(spec: Spec, config: Config) -> int:
 
 
 def _stage_bytes(spec: Spec, config: Config) -> int:
-    m, n, k = config.tile
-    return (m + n) * k * DTYPES[spec.b_dtype].size
+    rows, tokens, depth = config.tile
+    return weight_format(spec).value_bytes(rows, depth) + tokens * depth * DTYPES[spec.b_dtype].size
 
 
 def _ring_bytes(spec: Spec, config: Config, stages: int) -> int:
     scales = config.tile[2] // BLOCK * (config.tile[1] + 4) * 4 * is_scaled(spec)
-    return stages * (_stage_bytes(spec, config) + scales) + (stages + 1) * hopper.BARRIER_BYTES
+    return stages * (_stage_bytes(spec, config) + scales) + (stages + 1) * wgmma.BARRIER_BYTES
 
 
 def _line_bytes(spec: Spec, config: Config) -> list[int]:
     """One token's results, in each product."""
     layer, rows = routing_of(spec) == "layer", config.tile[0]
-    first = rows // (1 + spec.gated) * DTYPES[hidden_dtype(spec) if layer else dense(spec).out_dtype].size
+    first = rows // spec.halves * DTYPES[hidden_dtype(spec) if layer else dense(spec).out_dtype].size
     return [size + 16 for size in [first, *[rows * DTYPES[spec.out_dtype].size] * layer]]
 
 
@@ -93,28 +95,9 @@ def _stage_counts(spec: Spec, config: Config) -> list[int]:
     return [max(alone, 2), *[shared] * (shared >= 3 and _may_share_an_sm(spec, config))]
 
 
-def candidates(spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-    size = DTYPES[spec.b_dtype].size
-    wide = [(256, tokens, 128, sharers) for tokens in (96, _MOST_TOKENS[size]) for sharers in (1, 2)]
-    for rows, tokens, depth, sharers in (*_NARROW, *wide):
-        tile = rows, tokens, depth // size
-        config = Config.of(
-            given, mainloop="cute", tile=tile, stages=0, cluster=(1, sharers), schedule="cooperative", swap=True
-        )
-        yield from (replace(config, stages=given.get("stages", stages)) for stages in _stage_counts(spec, config))
-
-
-def launches(spec: Spec, config: Config, problem: Problem) -> Iterable[Options]:
-    return [{}]
-
-
-def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:
-    return {"raster": ["n"], "swizzle": [1, 2, 4, 8], "split_k": [1], "pdl": [False, True]}
-
-
 def alternatives(options: Options, name: str) -> Iterator[Any]:
     if name == "tile":
-        counts = {min(max(round(options["tile"][1] / 8), 1) * 8, hopper.MAX_EXTENT), 16, 64, 96, 144}
+        counts = {min(max(round(options["tile"][1] / 8), 1) * 8, wgmma.MAX_EXTENT), 16, 64, 96, 144}
         yield from nearest_tiles(options, ((m, n, k) for m in _WEIGHT_ROWS for n in counts for k in (64, 128)))
     elif name == "cluster":
         yield 1, 2
@@ -132,33 +115,8 @@ def _check_shape(spec: Spec, config: Config, found: Assessment) -> None:
     allowed = _WEIGHT_ROWS[spec.gated :]
     message = f"tile M counts rows of the weights, and must be one of {', '.join(map(str, allowed))}"
     found.require(m in allowed, "tile-m", f"{message}{' when gated' * spec.gated}, not {m}.", "tile")
-    hopper.check_multiple(found, "N", n, 8, "as it counts tokens")
-    hopper.check_multiple(found, "K", k, _SWIZZLE_BYTES // DTYPES[spec.b_dtype].size, f"for {spec.b_dtype}")
-
-
-def assess(spec: Spec, config: Config, found: Assessment) -> None:
-    _check_shape(spec, config, found)
-    if found.problems:
-        return
-    check_stages(found, config, lambda stages: _ring_bytes(spec, config, stages))
-    if found.problems:
-        return
-    lines = _line_bytes(spec, config)
-    found.smem_bytes += _own_lines(spec, config, lines[0]) * lines[0]
-    room = min(_own_lines(spec, config, n) + _stage_bytes(spec, config) // n // 8 * 8 * config.stages for n in lines)
-    message = f"only {room} tokens' results fit in shared memory; use a smaller tile N."
-    found.require(room >= config.tile[1], "shared-memory", message, "tile", "stages")
-    held = {"scalar": 1, "n": 4, "m": -(-config.tile[1] // 32), "mn": 16}
-    registers = (192 if is_scaled(spec) else 168) - sum(held[item.shape] for item in spec.inputs)
-    hopper.check_registers(found, config, _accumulators(spec, config), registers)
-    fix = f"--layout r{read_layout(spec)}r avoids that."
-    for slow, what in (
-        (spec.layout[0] == "c", "each call first transposes A into the workspace"),
-        (spec.layout[1] != read_layout(spec), "each call first transposes every expert's weight into the workspace"),
-        (spec.layout[2] == "c", "a column-major output is stored one element at a time"),
-    ):
-        if slow:
-            found.warn("transposed", f"{what}; {fix}")
+    wgmma.check_multiple(found, "N", n, 8, "as it counts tokens")
+    wgmma.check_multiple(found, "K", k, _SWIZZLE_BYTES // DTYPES[spec.b_dtype].size, f"for {spec.b_dtype}")
 
 
 # Fitted on an H200. The seconds that one SM spends on 32 KiB of weights: for any tile, and for each token, by type.
@@ -181,14 +139,59 @@ def _product_seconds(spec: Spec, config: Config, counts: Any, n: int, k: int) ->
     return float((busy**8 + memory**8) ** (1 / 8) + tile.max() / 2) + _LAUNCH_SECONDS
 
 
-def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
-    counts, sizes, routing = typical_counts(problem), problem.to_json(), routing_of(spec)
-    if not len(counts):
-        return _LAUNCH_SECONDS
-    seconds = _product_seconds(spec, config, counts, sizes["n"], sizes["k"])
-    if routing == "layer":
-        seconds += _product_seconds(spec, config, counts, sizes["k"], sizes["intermediate"]) + _LAUNCH_SECONDS
-    if routing in ("combine", "layer"):
-        results = int(counts.sum()) * sizes["k" if routing == "layer" else "n"] * DTYPES[spec.out_dtype].size
-        seconds += results / min(_MEMORY_RATE.values()) + _LAUNCH_SECONDS
-    return seconds
+class GroupedKernel(KernelType):
+    LAUNCH_LIMITS = _LAUNCH_LIMITS
+
+    def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
+        size = DTYPES[spec.b_dtype].size
+        wide = [(256, tokens, 128, sharers) for tokens in (96, _MOST_TOKENS[size]) for sharers in (1, 2)]
+        for rows, tokens, depth, sharers in (*_NARROW, *wide):
+            tile = rows, tokens, depth // size
+            config = Config.of(
+                given, mainloop="cute", tile=tile, stages=0, cluster=(1, sharers), schedule="cooperative", swap=True
+            )
+            yield from (replace(config, stages=given.get("stages", stages)) for stages in _stage_counts(spec, config))
+
+    def supports(self, spec: Spec, config: Config) -> Supports:
+        return {"raster": ["n"], "swizzle": [1, 2, 4, 8], "split_k": [1], "pdl": [False, True]}
+
+    def assess(self, spec: Spec, config: Config, found: Assessment) -> None:
+        _check_shape(spec, config, found)
+        if found.problems:
+            return
+        check_stages(found, config, lambda stages: _ring_bytes(spec, config, stages))
+        if found.problems:
+            return
+        lines = _line_bytes(spec, config)
+        found.smem_bytes += _own_lines(spec, config, lines[0]) * lines[0]
+        room = min(
+            _own_lines(spec, config, n) + _stage_bytes(spec, config) // n // 8 * 8 * config.stages for n in lines
+        )
+        message = f"only {room} tokens' results fit in shared memory; use a smaller tile N."
+        found.require(room >= config.tile[1], "shared-memory", message, "tile", "stages")
+        held = {"scalar": 1, "n": 4, "m": -(-config.tile[1] // 32), "mn": 16}
+        registers = (192 if is_scaled(spec) else 168) - sum(held[item.shape] for item in spec.inputs)
+        wgmma.check_registers(found, config, _accumulators(spec, config), registers)
+        fix = f"--layout r{read_layout(spec)}r avoids that."
+        for slow, what in (
+            (spec.layout[0] == "c", "each call first transposes A into the workspace"),
+            (
+                spec.layout[1] != read_layout(spec),
+                "each call first transposes every expert's weight into the workspace",
+            ),
+            (spec.layout[2] == "c", "a column-major output is stored one element at a time"),
+        ):
+            if slow:
+                found.warn("transposed", f"{what}; {fix}")
+
+    def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
+        counts, sizes, routing = typical_counts(problem), problem.to_json(), routing_of(spec)
+        if not len(counts):
+            return _LAUNCH_SECONDS
+        seconds = _product_seconds(spec, config, counts, sizes["n"], sizes["k"])
+        if routing == "layer":
+            seconds += _product_seconds(spec, config, counts, sizes["k"], sizes["intermediate"]) + _LAUNCH_SECONDS
+        if routing in ("combine", "layer"):
+            results = int(counts.sum()) * sizes["k" if routing == "layer" else "n"] * DTYPES[spec.out_dtype].size
+            seconds += results / min(_MEMORY_RATE.values()) + _LAUNCH_SECONDS
+        return seconds

@@ -9,12 +9,14 @@ import numpy as np
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.bounds import Bounds, bound, rounded
+from cutgen.epilogue.expected import Expected, OutputPart, Reader
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.quantise import BLOCK, scale_bounds
-from cutgen.families.base import Expected, Reader
+from cutgen.epilogue.steps import expected_of
+from cutgen.families.gemm.accumulation import product
 from cutgen.families.gemm.compute import columns_of, functor
-from cutgen.families.gemm.sums import product
-from cutgen.families.grouped.compute import dense, has_bias, hidden_dtype, is_scaled, routing_of
+from cutgen.families.grouped.compute import dense, has_bias, hidden_dtype, is_scaled, routing_of, steps_of
+from cutgen.families.grouped.form import Form
 from cutgen.families.grouped.routes import ends_of, local_experts
 from cutgen.families.sampling import spaced, whole_groups
 
@@ -101,8 +103,8 @@ def _tokens(spec: Spec, read: Reader, rows: Any, depth: int) -> _Rows:
 def _results(spec: Spec, problem: Problem, read: Reader, expert: int, a: _Rows, rows: Any, cols: Any) -> Bounds:
     """One expert's epilogue, at these rows and columns of its output."""
     lowered, n = functor(dense(spec)), problem["n"]
-    wide = {half: np.arange(n)[columns_of(spec, half, n)][cols] for half in lowered.sums}
-    known = {half: _product(spec, read, "b", expert, a, wide[half]) for half in lowered.sums}
+    wide = {half: np.arange(n)[columns_of(spec, half, n)][cols] for half in lowered.accumulators}
+    known = {half: _product(spec, read, "b", expert, a, wide[half]) for half in lowered.accumulators}
     for item in lowered.reads:
         known[item.name] = Bounds.exactly(read(item.input.name, [expert], rows, wide.get(item.half or "", cols))[0])
     return bound(lowered.expr, known)
@@ -127,15 +129,12 @@ def _by_choice(results: Bounds, tokens: Any, choices: Any) -> dict[tuple[int, in
     return {pair: _each(lambda part, i=i: part[i], results) for i, pair in pairs}
 
 
-def _quantised(results: Bounds, rows: Any, cols: Any) -> Iterator[Expected]:
-    yield Expected("out_scale", (None, rows, np.unique(cols // BLOCK)), scale_bounds(results, "e4m3", BLOCK))
-    yield Expected("out", (None, rows, cols), results, lambda after: after("out_scale", None, rows, cols // BLOCK))
-
-
 def _grouped(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Iterator[Expected]:
     ends = ends_of(read("offsets").ravel(), problem["m"])
-    counts, quantises = np.diff(ends, prepend=0), spec.trait("scale_out")
-    cols = whole_groups(problem["n"] // (1 + spec.gated), limit and 2 * limit, BLOCK if quantises else 1)
+    counts, steps = np.diff(ends, prepend=0), steps_of(spec)
+    cols = whole_groups(
+        problem["n"] // spec.halves, limit and 2 * limit, max((step.columns for step in steps), default=1)
+    )
     busy = np.flatnonzero(counts)
     for expert in busy[spaced(len(busy), limit and _SAMPLED_EXPERTS)]:
         sources = rows = ends[expert] - counts[expert] + spaced(counts[expert], limit and max(limit // 4, 2))
@@ -143,15 +142,13 @@ def _grouped(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> I
             sources = np.clip(read("token_ids", None, rows).ravel(), 0, problem["tokens"] - 1)
         a = _tokens(spec, read, sources, problem["k"])
         results = _results(spec, problem, read, expert, a, rows, cols)
-        if quantises:
-            yield from _quantised(_stored(results, hidden_dtype(spec)), rows, cols)
-        else:
-            yield Expected("out", (None, rows, cols), results)
+        results = _stored(results, hidden_dtype(spec)) if steps else results
+        yield from expected_of(steps, OutputPart((None, rows, cols), results, read, {}))
 
 
 def _combined(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Iterator[Expected]:
     tokens = spaced(problem["tokens"], limit and max(limit // 4 // problem["top_k"], 2))
-    cols, positions = spaced(problem["n"] // (1 + spec.gated), limit and 2 * limit), read("positions", None, tokens)[0]
+    cols, positions = spaced(problem["n"] // spec.halves, limit and 2 * limit), read("positions", None, tokens)[0]
     ends = ends_of(read("offsets").ravel(), problem["m"])
     experts = np.where(positions < 0, len(ends), np.searchsorted(ends, positions, "right"))
     rows: dict[tuple[int, int], Bounds] = {}
@@ -164,7 +161,7 @@ def _combined(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> 
 
 
 def layer_experts(spec: Spec, problem: Problem, read: Reader) -> Any:
-    expert_map = read("expert_map").ravel() if spec.trait("expert_map") else None
+    expert_map = read("expert_map").ravel() if Form.of(spec).expert_map else None
     return local_experts(read("topk_ids")[0], expert_map, problem["experts"])
 
 
@@ -187,7 +184,7 @@ def _layer(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Ite
     rows: dict[tuple[int, int], Bounds] = {}
     for expert in np.unique(experts[experts >= 0]):
         where = np.nonzero(experts == expert)
-        a, inner = _tokens(spec, read, tokens[where[0]], problem["k"]), np.arange(problem["n"] // (1 + spec.gated))
+        a, inner = _tokens(spec, read, tokens[where[0]], problem["k"]), np.arange(problem["n"] // spec.halves)
         hidden = _stored(_results(spec, problem, read, expert, a, None, inner), hidden_dtype(spec))
         results = _product(spec, read, "b_down", expert, _operand(spec, hidden), cols)
         if has_bias(spec):

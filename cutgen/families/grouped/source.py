@@ -9,6 +9,7 @@ from cutgen.families.gemm.source import formula as dense_formula
 from cutgen.families.gemm.source import spec_context
 from cutgen.families.grouped import kernels
 from cutgen.families.grouped.compute import dense, has_bias, hidden_dtype, is_scaled, options_of, routing_of, signature
+from cutgen.families.grouped.form import Form
 from cutgen.families.sources import digest, render_source
 from cutgen.jit.render import Source
 
@@ -35,8 +36,8 @@ def _helpers(spec: Spec) -> list[tuple[str, str, str, str]]:
     """The small kernels: each one's name, threads, parameters and function."""
     routing, found = routing_of(spec), []
     if routing == "layer":
-        found.append(("sort", "kSortThreads", "SortParams", f"sort_choices<{spec.trait('id_dtype', 'int32')}_t>"))
-    if (routing == "layer" and is_scaled(spec)) or spec.trait("scale_out"):
+        found.append(("sort", "kSortThreads", "SortParams", f"sort_choices<{Form.of(spec).id_dtype}_t>"))
+    if (routing == "layer" and is_scaled(spec)) or Form.of(spec).scale_out:
         found.append(("quantise", "kRowThreads", "QuantiseParams", f"quantise_rows<Type::{hidden_dtype(spec)}>"))
     if routing in _PLANS:
         found.append(("combine", "kRowThreads", "CombineParams", f"combine_rows<Type::{spec.out_dtype}>"))
@@ -60,13 +61,13 @@ def source(recipe: Recipe) -> Source:
         "smem_budget": kernels.smem_budget(spec, config),
         "read_layout": LAYOUT_NAMES[layout],
         "hidden_dtype": hidden_dtype(spec),
-        "id_dtype": spec.trait("id_dtype", "int32"),
-        "maps": spec.trait("expert_map", False),
+        "id_dtype": Form.of(spec).id_dtype,
+        "maps": Form.of(spec).expert_map,
         "biased": has_bias(spec),
         "instructions": [f"MMA_64x{width}{_INSTRUCTIONS[spec.b_dtype]}<{majors}>" for width in widths],
         "helpers": _helpers(spec),
         "members": [*arguments.sizes, *(argument.name for argument in arguments.arguments if argument.role != "input")],
-        "plan": _PLANS.get(routing, f"cutgen::grouped::plan{'_quantised' * bool(spec.trait('scale_out'))}<Kernel>"),
+        "plan": _PLANS.get(routing, f"cutgen::grouped::plan{'_quantised' * bool(Form.of(spec).scale_out)}<Kernel>"),
     }
     rendered = render_source("grouped/grouped.cu.j2", recipe, options_of(recipe), arguments, context)
     return replace(rendered, compile_seconds=rendered.compile_seconds + len(widths) * (1 + (routing == "layer")) / 4)

@@ -9,8 +9,10 @@ from cutgen.core.arch import HOPPER
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Recipe, Spec
-from cutgen.families.base import Case, Reader
+from cutgen.epilogue.expected import Reader
+from cutgen.families.base import Case
 from cutgen.families.grouped.compute import is_scaled, routing_of, rows_of, signature, sized
+from cutgen.families.grouped.form import Form
 from cutgen.families.grouped.reference import SAMPLED_WEIGHTS, layer_experts
 from cutgen.families.grouped.routes import ends_of
 
@@ -23,10 +25,6 @@ def describe(problem: Problem) -> str:
 
 def flops(problem: Problem) -> int:
     return 2 * rows_of(problem) * (problem["n"] + problem.to_json().get("intermediate", 0)) * problem["k"]
-
-
-def spread(problem: Problem) -> float:
-    return 1 / math.sqrt(max(problem["k"], 1))
 
 
 def default_problem(recipe: Recipe) -> Problem:
@@ -52,7 +50,9 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Any, rng: Any) -> An
             return rng.integers(-1, 2, shape) * (rng.random(shape) < 16 / max(case.problem["k"], 32))
         return rng.integers(1, 3, shape) if is_scale else None
     if is_scale:
-        return rng.uniform(0.5, 1.5, shape) * (spread(case.problem) if argument.role == "weight" else 1)
+        return rng.uniform(0.5, 1.5, shape) * (
+            1 / math.sqrt(max(case.problem["k"], 1)) if argument.role == "weight" else 1
+        )
     if argument.name == "topk_weights":
         return rng.uniform(0, 1, shape) * _heeded(spec, case.problem, shape)
     return rng.standard_normal(shape, np.float32) if argument.role == "weight" and is_scaled(spec) else None
@@ -72,7 +72,7 @@ def bytes_moved(spec: Spec, problem: Problem, read: Reader) -> int:
 
 def cases(recipe: Recipe) -> list[Case]:
     spec, config = recipe.spec, recipe.config
-    halves, layer = 1 + spec.gated, routing_of(spec) == "layer"
+    halves, layer = spec.halves, routing_of(spec) == "layer"
     n, span, k = config.tile[0] // halves, config.tile[1] * config.cluster[1], config.tile[2]
     step = 64 if spec.gating == "halves" and is_scaled(spec) else 1
 
@@ -113,7 +113,7 @@ def cases(recipe: Recipe) -> list[Case]:
         found.append(Case(small, aliases=(("out", "a"),)))
     if layer:  # a sort by several blocks, of more experts than they have threads
         found.append(Case(size(5000, 8, 16, 1100, 5, skew=200), flavour="wild routing"))
-    if spec.trait("expert_map"):
+    if Form.of(spec).expert_map:
         found.append(Case(Problem.of(**small.to_json() | {"all_experts": 20})))
     if any(argument.unread_if_zero for argument in arguments):
         found.append(Case(small, scalars="zeros"))

@@ -1,13 +1,31 @@
 """Residual add, RMSNorm or LayerNorm, and quantisation, in one launch."""
 
-from cutgen.families.defaults import TENSOR_RATE, bytes_moved
-from cutgen.families.norm import kernels
-from cutgen.families.norm.baseline import baselines
-from cutgen.families.norm.compute import OPTIONS, TAKES, formula, make_spec, problem_of, signature
-from cutgen.families.norm.kernels import alternatives
-from cutgen.families.norm.source import default_name, options_of, source
-from cutgen.families.norm.testing import arrange, cases, default_problem, describe, draw, expected, flops, spread
-from cutgen.families.search import Search
+from cutgen.core.spec import Config, Problem, Spec
+from cutgen.families.interface import Family
+from cutgen.families.norm import baseline, compute, kernels, source, testing
 
-_search = Search(kernels, make_spec, problem_of, lambda spec: kernels.TYPICAL)
-recipes, seconds, space, supports = _search.recipes, _search.seconds, _search.space, _search.supports
+
+class Norm(Family):
+    OPTIONS, TAKES, KERNEL = compute.OPTIONS, compute.TAKES, kernels.RowKernel()
+
+    make_spec = staticmethod(compute.make_spec)
+    problem_of = staticmethod(compute.problem_of)
+    signature = staticmethod(compute.signature)
+    formula = staticmethod(compute.formula)
+    alternatives = staticmethod(kernels.alternatives)
+    options_of = staticmethod(source.options_of)
+    default_name = staticmethod(source.default_name)
+    source = staticmethod(source.source)
+    cases = staticmethod(testing.cases)
+    describe = staticmethod(testing.describe)
+    draw = staticmethod(testing.draw)
+    arrange = staticmethod(testing.arrange)
+    expected = staticmethod(testing.expected)
+    flops = staticmethod(testing.flops)
+    baselines = staticmethod(baseline.baselines)
+
+    def typical(self, spec: Spec, config: Config) -> Problem:
+        return kernels.TYPICAL
+
+
+NORM = Norm()

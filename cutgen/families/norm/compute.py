@@ -8,7 +8,8 @@ from cutgen.core.options import Option, Options
 from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Input, Problem, Spec, traits_of
 from cutgen.core.spellings import switch
-from cutgen.epilogue.quantise import BLOCK
+from cutgen.epilogue.steps import Norm, ScaleOut, Step, arguments_of
+from cutgen.families.norm.form import Form
 from cutgen.families.requests import declared_inputs, has_shape
 
 OPTIONS = (Option("residual", "spec", switch, None, "A norm kernel first adds a residual, and stores the sum."),)
@@ -89,32 +90,34 @@ def type_of(spec: Spec, name: str) -> str:
     return next((item.dtype for item in spec.inputs if item.name == name), spec.dtype)
 
 
+def steps_of(spec: Spec) -> list[Step]:
+    """Returns the epilogue steps that follow the residual add."""
+    form, steps = Form.of(spec), list[Step]()
+    if form.norm:
+        steps.append(
+            Norm(form.norm, form.norm_bias, form.norm_offset, type_of(spec, "norm_weight"), is_standalone=True)
+        )
+    return [*steps, ScaleOut(form.scale_out, spec.out_dtype)] if form.scale_out else steps
+
+
 @lru_cache(maxsize=256)
 def signature(spec: Spec) -> Signature:
-    m, n, scale_out = Extent("m"), Extent("n"), spec.trait("scale_out")
-    arguments = [Argument("x", "operand", spec.dtype, m, n), Argument("out", "output", spec.out_dtype, m, n)]
-    if scale_out == "tensor":
-        arguments.append(Argument("out_scale", "input", "fp32", None, None))
-    elif scale_out:
-        # A GEMM reads one column of scales for each step of K.
-        groups = Extent("n", group=BLOCK) if scale_out == "1x128" else None
-        arguments.append(Argument("out_scale", "output", "fp32", m, groups, row_major=False))
-    if spec.trait("residual"):
+    m, n, form = Extent("m"), Extent("n"), Form.of(spec)
+    out = Argument("out", "output", spec.out_dtype, m, n)
+    arguments = [Argument("x", "operand", spec.dtype, m, n), *arguments_of(steps_of(spec), out)]
+    if form.residual:
         arguments.append(Argument("residual_out", "output", type_of(spec, "residual"), m, n))
     arguments += [
         Argument(item.name, "input", item.dtype, m if item.shape == "mn" else None, n, is_parameter=item.shape == "n")
         for item in spec.inputs
     ]
-    if spec.trait("norm"):
+    if form.norm:
         arguments.append(Argument("eps", "input", "fp32", None, None))
     return Signature(("m", "n", "batch"), tuple(arguments))
 
 
 def formula(spec: Spec) -> str:
-    text = "residual_out" if spec.trait("residual") else "x"
-    if norm := spec.trait("norm"):
-        weight = "(1 + norm_weight)" if spec.trait("norm_offset") else "norm_weight"
-        text = f"{norm}_norm({text}, eps) * {weight}" + " + norm_bias" * bool(spec.trait("norm_bias"))
-    if spec.trait("scale_out"):
-        text = f"({text}) / out_scale" if spec.trait("norm_bias") else f"{text} / out_scale"
-    return text + ", where residual_out = x + residual" * bool(spec.trait("residual"))
+    text, definition = ("residual_out", ", where residual_out = x + residual") if Form.of(spec).residual else ("x", "")
+    for step in steps_of(spec):
+        text = step.formula(text)
+    return text + definition

@@ -1,17 +1,19 @@
 """The norm kernel's one compile-time choice, `stages`: how many chunks of a row each thread loads at once."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from cutgen.core.arch import ARCHS, HOPPER, MAX_THREADS_PER_BLOCK
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Launch, Problem, Spec
-from cutgen.families.base import Assessment
+from cutgen.families.base import Assessment, Supports
 from cutgen.families.norm.compute import rows_of, type_of
+from cutgen.families.norm.form import Form
+from cutgen.families.search import KernelType
 
-LAUNCH_LIMITS = {"pdl": "dependent launch needs Hopper or a later chip"}
+_LAUNCH_LIMITS = {"pdl": "dependent launch needs Hopper or a later chip"}
 TYPICAL = rows_of(16384, 4096)
 CHUNK = 8  # elements
 
@@ -30,13 +32,7 @@ def widest_held(config: Config) -> int:
 
 def _read_size(spec: Spec) -> int:
     """The bytes read for each element."""
-    return DTYPES[spec.dtype].size + DTYPES[type_of(spec, "residual")].size * bool(spec.trait("residual"))
-
-
-def candidates(spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-    for stages in [given["stages"]] if "stages" in given else range(1, _MOST_CHUNKS + 1):
-        tile = 1, MAX_THREADS_PER_BLOCK * CHUNK * stages, 1
-        yield Config(given["arch"], "rows", tile, stages, (1, 1), "cooperative")
+    return DTYPES[spec.dtype].size + DTYPES[type_of(spec, "residual")].size * bool(Form.of(spec).residual)
 
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:
@@ -44,36 +40,44 @@ def alternatives(options: Options, name: str) -> Iterator[Any]:
         yield from sorted(range(1, _MOST_CHUNKS + 1), key=lambda stages: abs(stages - options["stages"]))
 
 
-def assess(spec: Spec, config: Config, found: Assessment) -> None:
-    message = f"a norm kernel's --stages, the chunks of {CHUNK} elements that a thread holds, is 1 to {_MOST_CHUNKS}."
-    found.require(config.stages <= _MOST_CHUNKS, "stages", message, "stages")
-    if spec.batch_invariant and spec.trait("norm"):
-        message = f"--stages sets the order of a row's sums, so every batch-invariant norm has {_USUAL_CHUNKS}."
-        found.require(config.stages == _USUAL_CHUNKS, "batch-invariant", message, "stages")
-    found.accumulator_registers = CHUNK * config.stages
-    if (loads := config.stages * CHUNK * _read_size(spec) // 4) > _LOAD_REGISTERS:
-        found.warn("spills", f"{loads} registers of loads a thread will spill, as {_LOAD_REGISTERS} fit.", "stages")
+class RowKernel(KernelType):
+    LAUNCH_LIMITS = _LAUNCH_LIMITS
 
+    def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
+        for stages in [given["stages"]] if "stages" in given else range(1, _MOST_CHUNKS + 1):
+            tile = 1, MAX_THREADS_PER_BLOCK * CHUNK * stages, 1
+            yield Config(given["arch"], "rows", tile, stages, (1, 1), "cooperative")
 
-def supports(spec: Spec, config: Config) -> dict[str, list[Any]]:
-    return {"raster": [], "swizzle": [], "split_k": [], "pdl": [False, True] if has_pdl(config) else [False]}
+    def assess(self, spec: Spec, config: Config, found: Assessment) -> None:
+        message = (
+            f"a norm kernel's --stages, the chunks of {CHUNK} elements that a thread holds, is 1 to {_MOST_CHUNKS}."
+        )
+        found.require(config.stages <= _MOST_CHUNKS, "stages", message, "stages")
+        if spec.batch_invariant and Form.of(spec).norm:
+            message = f"--stages sets the order of a row's sums, so every batch-invariant norm has {_USUAL_CHUNKS}."
+            found.require(config.stages == _USUAL_CHUNKS, "batch-invariant", message, "stages")
+        found.accumulator_registers = CHUNK * config.stages
+        if (loads := config.stages * CHUNK * _read_size(spec) // 4) > _LOAD_REGISTERS:
+            found.warn("spills", f"{loads} registers of loads a thread will spill, as {_LOAD_REGISTERS} fit.", "stages")
 
+    def supports(self, spec: Spec, config: Config) -> Supports:
+        return {"raster": [], "swizzle": [], "split_k": [], "pdl": [False, True] if has_pdl(config) else [False]}
 
-def launches(spec: Spec, config: Config, problem: Problem) -> Iterable[Options]:
-    return [{}]
-
-
-def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
-    """One row's latency, and then the bytes. The constants are from an H200."""
-    n, chunks, whole_rows = max(problem["n"], 1), config.stages, spec.trait("norm") or spec.trait("scale_out") == "row"
-    wanted = math.ceil(n / (CHUNK * chunks))
-    lanes = min(-(-wanted // 32) * 32, MAX_THREADS_PER_BLOCK if whole_rows else 256)
-    if wanted < 32:
-        lanes = max(1 << (wanted - 1).bit_length(), 16)
-    crowding = (lanes / MAX_THREADS_PER_BLOCK) ** 2  # a large block waits for its slowest warp
-    passes = 2 if whole_rows and n > widest_held(config) else 1
-    latency = (1.1e-6 + 0.17e-6 * chunks + 0.6e-6 * crowding) * passes
-    share = {1: 0.8 - 0.1 * crowding, 2: 0.84}.get(chunks, 0.82) * min(wanted / lanes, 1) ** 0.3 / passes**0.5
-    moved = problem["m"] * problem["batch"] * n * (2 * _read_size(spec) - DTYPES[spec.dtype].size)
-    moved += problem["m"] * problem["batch"] * n * DTYPES[spec.out_dtype].size
-    return float(latency + moved / (share * ARCHS[config.arch].bytes_per_second))
+    def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
+        """One row's latency, and then the bytes. The constants are from an H200."""
+        n, chunks, whole_rows = (
+            max(problem["n"], 1),
+            config.stages,
+            Form.of(spec).norm or Form.of(spec).scale_out == "row",
+        )
+        wanted = math.ceil(n / (CHUNK * chunks))
+        lanes = min(-(-wanted // 32) * 32, MAX_THREADS_PER_BLOCK if whole_rows else 256)
+        if wanted < 32:
+            lanes = max(1 << (wanted - 1).bit_length(), 16)
+        crowding = (lanes / MAX_THREADS_PER_BLOCK) ** 2  # a large block waits for its slowest warp
+        passes = 2 if whole_rows and n > widest_held(config) else 1
+        latency = (1.1e-6 + 0.17e-6 * chunks + 0.6e-6 * crowding) * passes
+        share = {1: 0.8 - 0.1 * crowding, 2: 0.84}.get(chunks, 0.82) * min(wanted / lanes, 1) ** 0.3 / passes**0.5
+        moved = problem["m"] * problem["batch"] * n * (2 * _read_size(spec) - DTYPES[spec.dtype].size)
+        moved += problem["m"] * problem["batch"] * n * DTYPES[spec.out_dtype].size
+        return float(latency + moved / (share * ARCHS[config.arch].bytes_per_second))

@@ -3,14 +3,15 @@
 from typing import Any
 
 from cutgen.core.spec import Recipe
+from cutgen.epilogue.steps import ScaleOut
 from cutgen.families.norm.compute import TAKES, formula, signature, type_of
+from cutgen.families.norm.form import Form
 from cutgen.families.norm.kernels import has_pdl
-from cutgen.families.search import speed_options
+from cutgen.families.requests import speed_options
 from cutgen.families.sources import digest, render_source
 from cutgen.jit.render import Source
 
 _NORMS = {"rms": "RMSNorm", "layer": "LayerNorm", None: "A quantiser"}
-_SCALINGS = {None: "none", "tensor": "tensor", "row": "row", "1x128": "group"}
 
 
 def options_of(recipe: Recipe) -> dict[str, Any]:
@@ -33,18 +34,18 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
 
 def default_name(recipe: Recipe) -> str:
     spec = recipe.spec
-    kind = f"{spec.trait('norm')}_norm" if spec.trait("norm") else "quantise"
+    kind = f"{Form.of(spec).norm}_norm" if Form.of(spec).norm else "quantise"
     return f"{kind}_{spec.dtype}_{spec.out_dtype}_{digest(options_of(recipe))}"
 
 
 def source(recipe: Recipe) -> Source:
-    spec, config = recipe.spec, recipe.config
-    scales = f", with {spec.trait('scale_out')} scales" * bool(spec.trait("scale_out"))
+    spec, config, form = recipe.spec, recipe.config, Form.of(recipe.spec)
+    scales = f", with {Form.of(spec).scale_out} scales" * bool(Form.of(spec).scale_out)
     context = {
-        "summary": f"{_NORMS[spec.trait('norm')]} for {config.arch}, from {spec.dtype} to {spec.out_dtype}{scales}:",
+        "summary": f"{_NORMS[Form.of(spec).norm]} for {config.arch}, from {spec.dtype} to {spec.out_dtype}{scales}:",
         "formula": formula(spec),
-        "norm": spec.trait("norm", "none"),
-        "scaling": _SCALINGS[spec.trait("scale_out")],
+        "form": form,
+        "scaling": ScaleOut(form.scale_out, spec.out_dtype).scaling if form.scale_out else "none",
         "types": {name: type_of(spec, name) for name in ("residual", "norm_weight", "norm_bias")},
         "has_pdl": has_pdl(config),
     }

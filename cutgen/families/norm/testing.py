@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 
-from cutgen.core.dtypes import DTYPES, LARGEST
+from cutgen.core.dtypes import LARGEST
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.epilogue.bounds import Bounds, bound
+from cutgen.epilogue.expected import Expected, OutputPart, Reader
 from cutgen.epilogue.expr import Call
-from cutgen.epilogue.norm import as_stored, norm_bounds
-from cutgen.epilogue.quantise import BLOCK, scale_bounds
-from cutgen.families.base import Case, Expected, Reader
-from cutgen.families.norm.compute import rows_of, type_of
-from cutgen.families.norm.kernels import CHUNK, TYPICAL, widest_held
+from cutgen.epilogue.norm import as_stored
+from cutgen.epilogue.quantise import BLOCK
+from cutgen.epilogue.steps import expected_of
+from cutgen.families.base import Case
+from cutgen.families.norm.compute import rows_of, steps_of, type_of
+from cutgen.families.norm.form import Form
+from cutgen.families.norm.kernels import CHUNK, widest_held
 from cutgen.families.sampling import spaced
 
 _SAMPLED_ELEMENTS = 1 << 20
@@ -27,14 +30,6 @@ def describe(problem: Problem) -> str:
 def flops(problem: Problem) -> int:
     """An RMSNorm's: a square, a sum and two products."""
     return 4 * problem["m"] * problem["n"] * problem["batch"]
-
-
-def spread(problem: Problem) -> float:
-    return 1.0
-
-
-def default_problem(recipe: Recipe) -> Problem:
-    return TYPICAL
 
 
 def cases(recipe: Recipe) -> list[Case]:
@@ -60,7 +55,7 @@ def cases(recipe: Recipe) -> list[Case]:
         *(Case(rows_of(8, n), flavour="extremes") for n in (1032, 203)),
     ]
     aliases = [("out", "x")] * (spec.out_dtype == spec.dtype)
-    aliases += [("residual_out", "residual")] * bool(spec.trait("residual"))
+    aliases += [("residual_out", "residual")] * bool(Form.of(spec).residual)
     in_place = (several_warps, rows_of(5, 203), wide) if aliases else ()
     return found + [Case(problem, aliases=tuple(aliases)) for problem in in_place]
 
@@ -84,30 +79,18 @@ def arrange(spec: Spec, case: Case, arrays: Mapping[str, Any], rng: Any) -> None
             rows[0], rows[1], rows[2, :BLOCK] = 0, 3.1, 0
             rows[3] = rows[3].astype(np.float32) * np.float32(1e-4)
         x[4, 0], x[5, -1] = 3e4, -3e4  # as large as some models' first tokens
-        x[6, 5], x[7, 130] = np.nan, np.inf if spec.trait("norm") else 0  # these must stay within their rows
+        x[6, 5], x[7, 130] = np.nan, np.inf if Form.of(spec).norm else 0  # these must stay within their rows
 
 
 def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Iterator[Expected]:
-    n, scale_out = problem["n"], spec.trait("scale_out")
+    n = problem["n"]
     batches = spaced(problem["batch"], limit and 4)
     rows = spaced(problem["m"], limit and max(min(limit, _SAMPLED_ELEMENTS // max(n * len(batches), 1)), 2))
     index = batches, rows, None
     values = Bounds.exactly(read("x", *index))
-    if spec.trait("residual"):
+    if Form.of(spec).residual:
         terms = {"x": values, "residual": Bounds.exactly(read("residual", *index))}
         values = bound(Call("add", ("x", "residual")), terms)
         yield Expected("residual_out", index, values)
         values = as_stored(values, type_of(spec, "residual"))
-    if kind := spec.trait("norm"):
-        weight, bias = read("norm_weight", batches), read("norm_bias", batches) if spec.trait("norm_bias") else None
-        additions = 32 + n // 8192  # a thread's, then the lanes' and the warps'
-        values = norm_bounds(values, kind, read("eps"), weight, bias, bool(spec.trait("norm_offset")), additions)
-    if scale_out in ("row", "1x128"):
-        group = BLOCK if scale_out == "1x128" else None
-        yield Expected("out_scale", index, scale_bounds(values, spec.out_dtype, group))
-
-    def scales(read_after: Reader) -> Any:
-        stored = read_after("out_scale", *index)
-        return np.repeat(stored, BLOCK, axis=-1)[..., :n] if scale_out == "1x128" else stored
-
-    yield Expected("out", index, values, scales if DTYPES[spec.out_dtype].bits == 8 else None)
+    yield from expected_of(steps_of(spec), OutputPart(index, values, read, {}))

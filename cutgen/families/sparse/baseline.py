@@ -4,20 +4,16 @@ from typing import Any
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Spec
+from cutgen.families.baselines import Baseline, Tensors, once_for_each, static_compiler
 from cutgen.families.gemm import baseline as dense
-from cutgen.families.peers import Baseline, Tensors, once_for_each, static_compiler, with_weight
-from cutgen.sparse import SparseWeight, form
+from cutgen.families.gemm.form import weight_format
+from cutgen.sparse import form
 
 _ALIGNMENT = 32  # cuSPARSELt takes any multiple of this as N and K, in any type
 
 
 def _rows(spec: Spec, t: Tensors) -> int:
-    return int(t["out"].shape[-1]) * (2 if spec.gated else 1)
-
-
-def _decompressed(spec: Spec, t: Tensors) -> Any:
-    n, k = _rows(spec, t), t["a"].shape[-1]
-    return SparseWeight(t["b"], t["b_metadata"], n, k, spec.b_dtype, spec.gating).decompress()
+    return int(t["out"].shape[-1]) * spec.halves
 
 
 def _padded(matrix: Any, rows: int) -> Any:
@@ -42,7 +38,9 @@ def _sparse_product(spec: Spec, torch: Any, compressed: Baseline, row_major: boo
 
 
 def _sparse_forms(spec: Spec, torch: Any) -> dict[str, Baseline]:
-    compressed = once_for_each("b", lambda t: torch._cslt_compress(_padded(_decompressed(spec, t), _ALIGNMENT)))
+    compressed = once_for_each(
+        "b", lambda t: torch._cslt_compress(_padded(weight_format(spec).dense_tensor(t).T, _ALIGNMENT))
+    )
     products = {
         "cuSPARSELt": _sparse_product(spec, torch, compressed, True),
         "cuSPARSELt, column-major output": _sparse_product(spec, torch, compressed, False),
@@ -55,5 +53,4 @@ def _sparse_forms(spec: Spec, torch: Any) -> dict[str, Baseline]:
 
 
 def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
-    dense_forms = with_weight("dense", dense.baselines(spec, torch), lambda t: _decompressed(spec, t).T)
-    return dense_forms | _sparse_forms(spec, torch)
+    return dense.baselines(spec, torch) | _sparse_forms(spec, torch)

@@ -6,7 +6,7 @@ from functools import lru_cache
 from cutgen.core.arch import HOPPER
 from cutgen.core.errors import Refused
 from cutgen.core.options import Options
-from cutgen.core.signature import Argument, Extent, Signature
+from cutgen.core.signature import Signature
 from cutgen.core.spec import Problem, Spec
 from cutgen.families.gemm import compute as dense
 from cutgen.sparse import form
@@ -57,21 +57,8 @@ def with_format(problem: Problem) -> Problem:
     return Problem.of(**problem.to_json() | {"b_format": form.FORMAT})
 
 
-def folded(problem: Problem) -> Problem:
-    """A batch shares the weight, so the planner makes it one taller GEMM."""
-    return Problem.gemm(problem["m"] * problem["batch"], problem["n"], problem["k"])
-
-
 @lru_cache(maxsize=256)
 def signature(spec: Spec) -> Signature:
     """The arrays are padded, so the caller says which N and K they were packed from."""
-    halves = 2 if spec.gated else 1
-    blocks, units = Extent("n", halves, form.UNIT_ROWS), Extent("k", group=form.UNIT_DEPTH)
-    packed = (
-        Argument(name, "weight", dtype, blocks, units, stack=Extent.fixed(halves), inner=Extent.fixed(length))
-        for name, dtype, length in (("b", spec.b_dtype, form.UNIT_VALUES), ("b_metadata", "int32", form.UNIT_WORDS))
-    )
-    plain = dense.signature(spec)
-    a, _, *rest = plain.arguments
-    keywords = tuple((name, None) for name in _KEYWORDS)
-    return Signature((*plain.sizes, "b_format"), (a, *packed, *rest), True, keywords, "cutgen.sparse.compress")
+    plain, keywords = dense.signature(spec), tuple((name, None) for name in _KEYWORDS)
+    return Signature((*plain.sizes, "b_format"), plain.arguments, True, keywords, "cutgen.sparse.compress")

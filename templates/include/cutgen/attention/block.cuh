@@ -11,7 +11,7 @@ namespace cutgen::attention {
 template <class Kernel, class Consumer> CUTGEN_DEVICE void attend(typename Kernel::Params const& params, char* smem) {
   constexpr int kOwn = Kernel::Config::kConsumerRegisters, kOthers = Kernel::Config::kLoaderRegisters;
   Shared<Kernel> const shared{smem};
-  int const warp = hopper::warp_index();
+  int const warp = sm90::warp_index();
   if (warp == 0) shared.init(threadIdx.x % 32);
   if (threadIdx.x == 32) cute::prefetch_tma_descriptor(&params.q);
   if (threadIdx.x / 2 == 32 && params.batch.key_limit) cute::prefetch_tma_descriptor(&params.cache[threadIdx.x % 2]);

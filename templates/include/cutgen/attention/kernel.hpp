@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cutgen/attention/work.hpp>
-#include <cutgen/hopper/tensor_map.hpp>
-#include <cutgen/inputs.hpp>
+#include <cutgen/epilogue/inputs.hpp>
+#include <cutgen/sm90/tensor_map.hpp>
 
 namespace cutgen::attention {
 
@@ -42,7 +42,7 @@ template <class Spec_, class Config_> struct Attention {
   static constexpr int kSlabs = ceil_div(kDim, 64);
   static constexpr int kLoadWidth = kWidens ? kDim : kFp8 && kDim % 128 == 0 ? 128 : 64;
   static constexpr int kLoadSlabs = ceil_div(kDim, kLoadWidth), kLoadBytes = kLoadWidth * size_of(Spec::kTypeCache);
-  static constexpr int kStageBytes = kTileKeys * (kWidens ? kSlabs * hopper::kSwizzleBytes : kLoadSlabs * kLoadBytes);
+  static constexpr int kStageBytes = kTileKeys * (kWidens ? kSlabs * sm90::kSwizzleBytes : kLoadSlabs * kLoadBytes);
 
   // The element of the head in a tile's column. TMA is slow to fill a box past the head's end, so a head of 96 has
   // elements 32 to 95 in its first slab and 0 to 63 in its second, half of which is never read.
@@ -61,7 +61,7 @@ template <class Spec_, class Config_> struct Attention {
   static constexpr int kSumsPitch = kDim + 8;
 
   // Shared memory is Q, the stages of K and then of V, their narrow stages or a short tile's sums, and the barriers.
-  static constexpr int kCacheOffset = kSlabs * kTileRows * hopper::kSwizzleBytes;
+  static constexpr int kCacheOffset = kSlabs * kTileRows * sm90::kSwizzleBytes;
   static constexpr int kExtraOffset = kCacheOffset + 2 * kCacheStages * kStageBytes;
   static constexpr int kControlOffset =
       kExtraOffset + (kShort ? kTileKeys * kSumsPitch * 4 : 2 * kStages * kNarrowBytes);

@@ -9,9 +9,9 @@ namespace cutgen::attention {
 
 template <class Kernel> struct Loads {
   using Spec = typename Kernel::Spec;
-  using Cursor = hopper::Cursor<Kernel::kStages>;
+  using PipelineState = sm90::PipelineState<Kernel::kStages>;
   using Tma = cute::SM90_TMA_LOAD_4D;
-  using Hint = hopper::CacheHint;
+  using Hint = sm90::CacheHint;
   static constexpr int kTileKeys = Kernel::kTileKeys;
 
   typename Kernel::Params const& params;
@@ -21,8 +21,8 @@ template <class Kernel> struct Loads {
   // The warp that loads K is the furthest ahead, so it claims the work: as late as it can, which balances best.
   CUTGEN_DEVICE void claim_and_load_keys() const {
     Claims<Kernel> claims(params.batch);
-    Cursor cursor;
-    for (hopper::Cursor<kQueueDepth> at;; at.advance()) {
+    PipelineState cursor;
+    for (sm90::PipelineState<kQueueDepth> at;; at.advance()) {
       Work& work = shared->work[at.stage];
       shared->queue.wait_until_empty(at);
       __syncwarp();  // every lane has finished with the previous entry
@@ -35,16 +35,16 @@ template <class Kernel> struct Loads {
   }
 
   CUTGEN_DEVICE void load_values() const {
-    Cursor cursor;
+    PipelineState cursor;
     shared.follow([&](Work const& work) { load(kValues, work, cursor, [] {}); });
   }
 
   CUTGEN_DEVICE void load_queries() const {
-    hopper::Cursor<1> cursor;
+    sm90::PipelineState<1> cursor;
     shared.follow([&](Work const& work) {
       if (lane == 0) {
         int const rows = params.batch.pack * params.batch.tile_tokens;
-        shared->q.acquire(cursor, rows * Kernel::kSlabs * hopper::kSwizzleBytes);
+        shared->q.acquire(cursor, rows * Kernel::kSlabs * sm90::kSwizzleBytes);
 #pragma unroll
         for (int slab = 0; slab < Kernel::kSlabs; ++slab) {
           Tma::copy(&params.q, shared->q.signal(0), uint64_t(Hint::EVICT_NORMAL),
@@ -61,8 +61,8 @@ template <class Kernel> struct Loads {
     constexpr int kChunks = Kernel::kDim / 8, kStride = 32 * Kernel::kWideningWarps;
     constexpr int kRounds = kTileKeys * kChunks / kStride, kTogether = kRounds % 4 ? 1 : 4;
     static_assert(kTileKeys * kChunks % kStride == 0);
-    Cursor from;
-    hopper::Cursor<Kernel::kCacheStages> to;
+    PipelineState from;
+    sm90::PipelineState<Kernel::kCacheStages> to;
     shared.follow([&](Work const& work) {
       for (int step = work.steps; step; --step, from.advance(), to.advance()) {
         shared->narrow[side].wait(from);
@@ -107,7 +107,8 @@ template <class Kernel> struct Loads {
 
   // Each lane has one slab of one box, so the lanes cover a run of steps, and the next run's entries are on their way
   // meanwhile. A box's slabs go out together, which memory serves faster. A box with no live key is left out.
-  template <class Hook> CUTGEN_DEVICE void load(int side, Work const& work, Cursor& cursor, Hook before_last) const {
+  template <class Hook>
+  CUTGEN_DEVICE void load(int side, Work const& work, PipelineState& cursor, Hook before_last) const {
     constexpr int kSlabs = Kernel::kLoadSlabs;
     static_assert(kTileKeys / 16 * kSlabs <= 32);
     auto& ring = [&]() -> auto& {

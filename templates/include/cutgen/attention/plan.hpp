@@ -1,8 +1,8 @@
 // Attention's planner: checks the arguments, and launches the schedule, the main kernel and the merge. Plain C++.
 #pragma once
 
-#include <cutgen/arguments.hpp>
 #include <cutgen/attention/kernel.hpp>
+#include <cutgen/core/arguments.hpp>
 #include <numeric>
 
 namespace cutgen::attention {
@@ -172,8 +172,8 @@ template <class Kernel> class Plan {
     cuuint32_t const box[]{tile.x, tile.y, tile.z, 1};
     auto const swizzle = tile.x * size_of(type) == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B;
     // Having L2 fetch more than was asked for makes decode slower.
-    return hopper::encode(planner_, tensor.data, type, 4, dims, strides, box,
-                          swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE);
+    return sm90::encode(planner_, tensor.data, type, 4, dims, strides, box,
+                        swizzled ? swizzle : CU_TENSOR_MAP_SWIZZLE_NONE, CU_TENSOR_MAP_L2_PROMOTION_NONE);
   }
 
   void launch() {

@@ -3,7 +3,7 @@
 
 #include <cutgen/attention/softmax.cuh>
 #include <cutgen/attention/words.cuh>
-#include <cutgen/pdl.cuh>
+#include <cutgen/core/pdl.cuh>
 
 namespace cutgen::attention {
 

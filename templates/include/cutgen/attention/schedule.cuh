@@ -3,7 +3,7 @@
 #pragma once
 
 #include <cutgen/attention/kernel.hpp>
-#include <cutgen/pdl.cuh>
+#include <cutgen/core/pdl.cuh>
 
 namespace cutgen::attention {
 

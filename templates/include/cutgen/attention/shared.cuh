@@ -1,21 +1,21 @@
 // An attention block's shared memory: its tiles, and the pipelines between its warps.
 #pragma once
 
-#include <cutgen/ampere/instructions.cuh>
 #include <cutgen/attention/kernel.hpp>
-#include <cutgen/hopper/mainloop.cuh>
+#include <cutgen/sm80/instructions.cuh>
+#include <cutgen/sm90/mainloop.cuh>
 
 namespace cutgen::attention {
 
-using hopper::uniform;
+using sm90::uniform;
 
-template <int Stages> using Ring = hopper::Pipeline<Stages, hopper::ClusterGrid<1, 1>>;
+template <int Stages> using Ring = sm90::Pipeline<Stages, sm90::ClusterGrid<1, 1>>;
 
 constexpr int kQueueDepth = 4;
 enum Side { kKeys, kValues };
 
 // The byte at which a 16-byte chunk of a row lies in a tile of swizzled slabs.
-template <int Rows, int SlabBytes = hopper::kSwizzleBytes> CUTGEN_DEVICE int chunk_at(int row, int chunk) {
+template <int Rows, int SlabBytes = sm90::kSwizzleBytes> CUTGEN_DEVICE int chunk_at(int row, int chunk) {
   constexpr int kChunks = SlabBytes / 16;
   return (chunk / kChunks * Rows + row) * SlabBytes + (chunk % kChunks ^ row % 8 * kChunks / 8) * 16;
 }
@@ -60,12 +60,12 @@ template <class Kernel> struct Shared {
     int const lane = threadIdx.x % 32;
 #pragma unroll
     for (int i = 0; i < Kernel::kDim / 16; ++i) {
-      ampere::load_matrices<false>(q() + chunk_at<Kernel::kTileRows>(row + lane % 16, 2 * i + lane / 16), words[i]);
+      sm80::load_matrices<false>(q() + chunk_at<Kernel::kTileRows>(row + lane % 16, 2 * i + lane / 16), words[i]);
     }
   }
 
   // A barrier's wait does not tell the compiler that memory has changed. The warp's own synchronisation does.
-  CUTGEN_DEVICE Work const& await_work(hopper::Cursor<kQueueDepth> at) const {
+  CUTGEN_DEVICE Work const& await_work(sm90::PipelineState<kQueueDepth> at) const {
     control().queue.wait(at);
     __syncwarp();
     return control().work[at.stage];
@@ -79,7 +79,7 @@ template <class Kernel> struct Shared {
 
   // A whole warp calls `visit` on each piece of work that the block claims.
   template <class Visit> CUTGEN_DEVICE void follow(Visit visit) const {
-    for (hopper::Cursor<kQueueDepth> at; uniform(await_work(at).steps); at.advance()) {
+    for (sm90::PipelineState<kQueueDepth> at; uniform(await_work(at).steps); at.advance()) {
       visit(control().work[at.stage]);
       release_work(at.stage);
     }

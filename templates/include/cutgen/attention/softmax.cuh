@@ -1,9 +1,9 @@
-// The online softmax of one thread's two rows, over scores that lie as hopper::Accumulators describes.
+// The online softmax of one thread's two rows, over scores that lie as sm90::Accumulators describes.
 #pragma once
 
 #include <cutgen/attention/kernel.hpp>
-#include <cutgen/convert.cuh>
-#include <cutgen/ops.hpp>
+#include <cutgen/core/convert.cuh>
+#include <cutgen/epilogue/ops.hpp>
 
 namespace cutgen::attention {
 

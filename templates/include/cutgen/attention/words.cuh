@@ -3,7 +3,7 @@
 
 #include <cuda_fp8.h>
 
-#include <cutgen/convert.cuh>
+#include <cutgen/core/convert.cuh>
 
 namespace cutgen::attention {
 

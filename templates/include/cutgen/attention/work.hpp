@@ -4,7 +4,7 @@
 #pragma once
 
 #include <cmath>
-#include <cutgen/types.hpp>
+#include <cutgen/core/types.hpp>
 
 namespace cutgen::attention {
 

@@ -4,9 +4,9 @@
 // Here vectors go through shared memory, the first M x N input arrives by TMA as C, and any others are read directly.
 #pragma once
 
-#include <cutgen/convert.cuh>
-#include <cutgen/inputs.hpp>
-#include <cutgen/pdl.cuh>
+#include <cutgen/core/convert.cuh>
+#include <cutgen/core/pdl.cuh>
+#include <cutgen/epilogue/inputs.hpp>
 #include <cutlass/epilogue/collective/collective_builder.hpp>
 
 namespace cutgen::gemm {

@@ -1,4 +1,4 @@
-// A GEMM whose rows are then normalised. Plain C++; hopper/row_norm.cuh is the part that runs within the GEMM.
+// A GEMM whose rows are then normalised. Plain C++; sm90/row_norm.cuh is the part that runs within the GEMM.
 //
 // `Product` is the Spec of the product and its epilogue, and `Norm` that of norm/plan.hpp. Where a row fits in one
 // cluster, the GEMM finishes it. Otherwise it leaves fp32 values in the workspace, for the norm kernel.
@@ -12,9 +12,8 @@ namespace cutgen::gemm {
 // The whole computation, with the norm's arguments as its last inputs.
 template <class Product, class Norm> struct Normed : Product {
   static constexpr Type kTypeOut = Norm::kTypeOut;
-  static constexpr OutScale kOutScale = Norm::kScaleOut == norm::Scaling::group    ? OutScale::block
-                                        : Norm::kScaleOut == norm::Scaling::tensor ? OutScale::tensor
-                                                                                   : OutScale::none;
+  using Steps = std::conditional_t<Norm::kScaleOut == Scaling::none, cutgen::Steps<>,
+                                   cutgen::Steps<step::ScaleOut<Norm::kScaleOut, kTypeOut>>>;
   static constexpr bool kNormalises = true, kCentres = Norm::kNorm == norm::Kind::layer;
   static constexpr int kEps = kInputCount<Product>, kWeight = kEps + 1, kVectors = 1 + Norm::kNormBias;
 
@@ -33,7 +32,7 @@ template <class Product, class Norm> struct Normed : Product {
   };
   struct After : OneOutput {
     static constexpr Type kTypeOut = Norm::kTypeOut;
-    static constexpr OutScale kOutScale = Normed::kOutScale;
+    using Steps = typename Normed::Steps;
     static constexpr int kFirstInput = kWeight;
     static constexpr auto kInputs = [] {
       std::array<Input, kVectors> vectors{};
@@ -47,8 +46,8 @@ template <class Product, class Norm> struct Normed : Product {
 };
 
 template <class To, class From> Call<To> call_as(Call<From> const& from) {
-  Call<To> to{from.m,   from.n, from.k,       from.batch,   from.a,      from.b,
-              from.out, {},     from.a_scale, from.b_scale, from.b_zero, from.out_scale};
+  Call<To> to{from.m, from.n, from.k, from.batch, from.a, from.b, from.out, {}};
+  for (int i = 0; i < To::Format::kTensors; ++i) to.format[i] = from.format[i];
   for (int i = 0; i < lesser(kInputCount<To>, kInputCount<From>); ++i) to.inputs[i] = from.inputs[i];
   for (int i = 0; i < kExtraCount<To>; ++i) to.extras[i] = from.extras[i];
   return to;
@@ -67,7 +66,7 @@ cutgen_status plan_normed(Call<Normed<Product, Norm>> const& call, cutgen_launch
   int64_t const width = call.n / kHalves<Product>;
   if constexpr (!std::is_void_v<Fused>) {
     if (width <= Fused::kOutCols * Fused::Config::kClusterN) {
-      plan_steps<Whole, Fused>(planner, fold_batch(call));
+      plan_launches<Whole, Fused>(planner, fold_batch(call));
       return planner.finish();
     }
   }
@@ -80,7 +79,7 @@ cutgen_status plan_normed(Call<Normed<Product, Norm>> const& call, cutgen_launch
   View const shape = View::of({nullptr, width, 1, call.m * width}, Type::fp32, call.m, width, call.batch);
   Call<Product> product = call_as<Product>(call);
   product.out = reserve_like(planner, shape, Layout::row_major).tensor();
-  plan_steps<Product, Wide>(planner, fold_batch(product), std::is_void_v<Fused> ? "cutgen_main" : "cutgen_wide");
+  plan_launches<Product, Wide>(planner, fold_batch(product), std::is_void_v<Fused> ? "cutgen_main" : "cutgen_wide");
 
   auto const contiguous = [&](int input) {
     View const& vector = checked.inputs[input];
@@ -89,7 +88,7 @@ cutgen_status plan_normed(Call<Normed<Product, Norm>> const& call, cutgen_launch
   norm::Call rows{call.m, width, call.batch, product.out};
   rows.norm_weight = contiguous(Whole::kWeight);
   if constexpr (Norm::kNormBias) rows.norm_bias = contiguous(Whole::kWeight + 1);
-  rows.eps = eps, rows.out = call.out, rows.out_scale = call.out_scale;
+  rows.eps = eps, rows.out = call.out, rows.out_scale = call.steps[0];
   norm::Kernel<Norm>::launch(planner, rows, launch.pdl, "cutgen_norm");
   return planner.finish();
 }

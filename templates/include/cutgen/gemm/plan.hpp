@@ -7,13 +7,12 @@
 //   kTileRows, kTileCols   the output tile
 //   plan(planner, operands)
 //
-// A 2:4 weight takes the place of `call.b`. It has `bind(planner, call, operands)`, which checks and stages it, and
-// then `maps`, which the kernel's plan takes as a last argument.
+// `Spec::Format` says how B is stored, and checks and stages both factors. formats/dense.hpp describes its members.
 #pragma once
 
-#include <cutgen/arguments.hpp>
-#include <cutgen/outputs.hpp>
-#include <cutgen/staging.hpp>
+#include <cutgen/core/arguments.hpp>
+#include <cutgen/core/staging.hpp>
+#include <cutgen/epilogue/steps.hpp>
 
 namespace cutgen::gemm {
 
@@ -21,8 +20,7 @@ enum class Gating { none, halves, interleaved };
 
 // A generated Spec derives from this, and replaces what differs.
 struct PlainSpec : OneOutput {
-  static constexpr bool kPromotes = false;  // FP8 sums move to fp32 after every 128 of K
-  static constexpr bool kBlockScalesA = false, kBlockScalesB = false;
+  static constexpr bool kPromotes = false;                      // FP8 sums move to fp32 after every 128 of K
   static constexpr bool kNormalises = false, kCentres = false;  // see normed.hpp
 };
 
@@ -30,8 +28,9 @@ template <class Spec> struct Call {
   int64_t m, n, k, batch;
   cutgen_tensor a, b, out;
   cutgen_tensor inputs[kInputSlots<Spec>];
-  cutgen_tensor a_scale{}, b_scale{}, b_zero{};  // of blocks and groups; other scales are among the inputs
-  cutgen_tensor out_scale{}, amax{}, squares{}, extras[kExtraSlots<Spec>]{};
+  cutgen_tensor format[greater(Spec::Format::kTensors, 1)]{};  // the weight format's further arrays
+  int64_t format_version = 0;
+  cutgen_tensor extras[kExtraSlots<Spec>]{}, steps[greater(kTensorCount<typename Spec::Steps>, 1)]{};
 };
 
 template <class Spec> struct Operands {
@@ -42,8 +41,8 @@ template <class Spec> struct Operands {
   float values[kInputSlots<Spec>];
   bool b_is_constant;
   View a_scale, b_scale, extras[kExtraSlots<Spec>];
-  View group_scales[2], group_zeros[2];  // of a 4-bit B, cut as it is
-  SmallOutputs<Spec> small;
+  typename Spec::Format::Bound format;
+  cutgen_tensor steps[greater(kTensorCount<typename Spec::Steps>, 1)];
   Written written;
   char const* entry = "cutgen_main";
 };
@@ -81,19 +80,23 @@ template <class Spec> void bind_outputs(Planner& planner, Call<Spec> const& call
     operands.extras[i] = add(Spec::kExtras[i].name, call.extras[i], Spec::kExtras[i].type, width);
     check_layout<Spec>(planner, Spec::kExtras[i].name, operands.extras[i], 2);
   }
-  if constexpr (Spec::kSquares) {
-    operands.small.squares = add("squares", call.squares, Type::fp32, ceil_div(width, kSquaresBlock)).tensor();
+  for (int i = 0; i < kTensorCount<typename Spec::Steps>; ++i) {
+    StepTensor const& own = Spec::Steps::kTensors[i];
+    cutgen_tensor const& given = call.steps[i];
+    View const number = View::of(given, Type::fp32, 1, 1, 1);
+    if (own.block) {
+      operands.steps[i] = add(own.name, given, Type::fp32, ceil_div(width, own.block)).tensor();
+    } else if (own.is_scale) {
+      planner.require(given.data || given.value > 0, "%s must be positive, got %g", own.name, given.value);
+      operands.steps[i] = (given.data ? written.admit(planner, own.name, number) : number).tensor(given.value);
+    } else {
+      operands.steps[i] = written.add(planner, own.name, number).tensor();
+    }
   }
-  if constexpr (Spec::kAmax)
-    operands.small.amax = written.add(planner, "amax", View::of(call.amax, Type::fp32, 1, 1, 1)).tensor();
-  if constexpr (Spec::kOutScale == OutScale::block) {
-    operands.small.scale = add("out_scale", call.out_scale, Type::fp32, ceil_div(width, kScaleBlock)).tensor();
-  } else if constexpr (Spec::kOutScale == OutScale::tensor) {
-    View const scale = View::of(call.out_scale, Type::fp32, 1, 1, 1);
-    planner.require(scale.data || call.out_scale.value > 0, "out_scale must be positive, got %g", call.out_scale.value);
-    operands.small.scale =
-        (scale.data ? written.admit(planner, "out_scale", scale) : scale).tensor(call.out_scale.value);
-  }
+}
+
+template <class Spec> void bind_steps(Operands<Spec> const& operands, typename Spec::Steps::Tensors& tensors) {
+  static_for<kTensorCount<typename Spec::Steps>>([&](auto i) { tensors[i] = operands.steps[i]; });
 }
 
 template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
@@ -124,63 +127,21 @@ template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call,
   }
 }
 
-template <class Spec, class Kernel>
-void bind_factors(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands, bool b_is_packed = false) {
-  View a = View::of(call.a, Spec::kTypeA, call.m, call.k, call.batch);
-  View b = View::of(call.b, Spec::kTypeB, call.k, call.n, call.batch);
-  operands.b_is_constant = Spec::kConstantB && call.k > 0;
-  if (call.k == 0) {
-    // An empty sum is one step over zeros, so no kernel needs a path for it.
-    operands.a = reserve_like(planner, View::of({}, Spec::kTypeA, call.m, 1, call.batch), Kernel::kLayoutA);
-    operands.b[0] = operands.b[1] =
-        reserve_like(planner, View::of({}, Spec::kTypeB, 1, operands.out.cols, call.batch), Kernel::kLayoutB);
-    planner.clear(operands.a.data, operands.b[0].data + operands.b[0].span() - operands.a.data);  // and the scales
-    operands.a_scale = operands.b_scale = View::of(cutgen_tensor{operands.a.data, 0, 0, 0, 0}, Type::fp32, 1, 1, 1);
-    operands.b_scale.cols = kHalves<Spec>;
-    return;
-  }
-  Written const& written = operands.written;
-  int64_t const blocks = ceil_div(call.k, kScaleBlock);
-  if constexpr (Spec::kBlockScalesA) {
-    operands.a_scale =
-        written.admit(planner, "a_scale", View::of(call.a_scale, Type::fp32, call.m, blocks, call.batch));
-  }
-  if constexpr (Spec::kBlockScalesB) {
-    planner.require(kHalves<Spec> == 1 || call.n % (2 * kScaleBlock) == 0,
-                    "gate and up must each be whole blocks of 128 scales wide, and N is %lld; pad them",
-                    (long long)call.n);
-    View const scales = View::of(call.b_scale, Type::fp32, blocks, ceil_div(call.n, kScaleBlock), call.batch);
-    operands.b_scale = written.admit(planner, "b_scale", scales);
-  }
+// For a K above 0.
+template <class Kernel, class Spec> void bind_a(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
   planner.require(Spec::kTypeA != Type::int8 || call.k < 1 << 17,
                   "K is %lld, and int8 sums can overflow int32 beyond 131071; split the call", (long long)call.k);
-  written.admit(planner, "a", a);
+  View const a = operands.written.admit(planner, "a", View::of(call.a, Spec::kTypeA, call.m, call.k, call.batch));
   check_layout<Spec>(planner, "a", a, 0);
   operands.a = a.tma_can_read(Kernel::kLayoutA) ? a : stage(planner, a, Kernel::kLayoutA);
-  if (b_is_packed) return;
-  written.admit(planner, "b", b);
-  check_layout<Spec>(planner, "b", b, 1);
-  for (int half = 0; half < kHalves<Spec>; ++half) {
-    View& part = operands.b[half] = half_of<Spec>(b, half);
-    if (part.tma_can_read(Kernel::kLayoutB)) continue;
-    part = stage(planner, part, Kernel::kLayoutB);
-    operands.b_is_constant = false;  // the step before the GEMM writes this copy
-  }
 }
 
-// The same for a 4-bit B. int4/bind.hpp defines it.
-template <class Spec, class Kernel>
-void bind_packed(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands);
-
-// Fills in a kernel's parameters for its tile of the weights.
-template <class Tile, class Spec, class... Packed>
-void bind_weights(Planner& planner, Operands<Spec> const& operands, typename Tile::Maps& maps,
-                  Packed const&... packed) {
-  if constexpr (sizeof...(Packed)) {
-    maps = {packed...};
-  } else {
-    for (int h = 0; h < kHalves<Spec>; ++h) Tile::bind(planner, operands.b[h].transposed(), maps, h);
-  }
+// Returns a part of the weight where TMA can read it: in place, or else copied to the workspace.
+template <class Spec>
+View readable_weight(Planner& planner, View const& part, Layout layout, Operands<Spec>& operands) {
+  if (part.tma_can_read(layout)) return part;
+  operands.b_is_constant = false;  // the launch before the GEMM writes this copy
+  return stage(planner, part, layout);
 }
 
 template <class Spec, class Kernel> bool check_sizes(Planner& planner, Call<Spec> const& call) {
@@ -199,7 +160,7 @@ template <class Spec, class Kernel> bool check_sizes(Planner& planner, Call<Spec
 
 // A batch that shares one B, and whose rows simply follow one another, is one taller GEMM that reads B once.
 template <class Spec> Call<Spec> fold_batch(Call<Spec> const& call) {
-  if (call.batch <= 1 || call.b.batch_stride || call.m < 0 || double(call.m) * call.batch > (1 << 30)) return call;
+  if (call.batch <= 1 || call.m < 0 || double(call.m) * call.batch > (1 << 30)) return call;
   Call<Spec> folded = call;
   bool possible = Spec::kLayoutA == Layout::row_major && Spec::kLayoutOut == Layout::row_major;
   auto const fold = [&](cutgen_tensor& tensor) {
@@ -208,9 +169,11 @@ template <class Spec> Call<Spec> fold_batch(Call<Spec> const& call) {
   };
   fold(folded.a);
   fold(folded.out);
-  for (cutgen_tensor* other : {&folded.a_scale, &folded.out_scale, &folded.squares}) fold(*other);
+  for (int i = 0; i < kTensorCount<typename Spec::Steps>; ++i) {
+    if (Spec::Steps::kTensors[i].block) fold(folded.steps[i]);
+  }
   for (cutgen_tensor& extra : folded.extras) fold(extra);
-  possible &= !call.b_scale.batch_stride && !call.b_zero.batch_stride;
+  if (!Spec::Format::fold(folded, fold)) return call;
   for (int i = 0; i < kInputCount<Spec>; ++i) {
     if (Spec::kInputs[i].axes == Axes::m || Spec::kInputs[i].axes == Axes::mn) fold(folded.inputs[i]);
     else possible &= !call.inputs[i].batch_stride;
@@ -220,15 +183,14 @@ template <class Spec> Call<Spec> fold_batch(Call<Spec> const& call) {
   return possible ? folded : call;
 }
 
-template <class Spec, class Kernel, class... Packed>
-void plan_steps(Planner& planner, Call<Spec> const& call, char const* entry = "cutgen_main", Packed... packed) {
+template <class Spec, class Kernel>
+void plan_launches(Planner& planner, Call<Spec> const& call, char const* entry = "cutgen_main") {
   Operands<Spec> operands{};
   operands.entry = entry;
   bind_outputs(planner, call, operands);
   bind_inputs(planner, call, operands);
-  if constexpr (Spec::kTypeB == Type::int4) bind_packed<Spec, Kernel>(planner, call, operands);
-  else bind_factors<Spec, Kernel>(planner, call, operands, sizeof...(Packed));
-  (packed.bind(planner, call, operands), ...);
+  operands.b_is_constant = Spec::kConstantB && call.k > 0;
+  Spec::Format::template bind<Kernel>(planner, call, operands);
   if (!planner.ok()) return;
 
   View* outputs[1 + kExtraCount<Spec>];
@@ -245,7 +207,7 @@ void plan_steps(Planner& planner, Call<Spec> const& call, char const* entry = "c
       if (!output->is_whole_vectors(Kernel::kLayoutOut)) *output = reserve_like(planner, *output, Kernel::kLayoutOut);
     }
   }
-  Kernel::plan(planner, operands, packed.maps...);
+  Kernel::plan(planner, operands);
   for (int i = 0; i <= kExtraCount<Spec>; ++i) {
     if (outputs[i]->data == wanted[i].data) continue;
     plan_copy(planner, *outputs[i], wanted[i], Spec::kLayoutOut);
@@ -261,12 +223,12 @@ template <class Spec, class Kernel> bool begin(Planner& planner, Call<Spec> cons
   return check_sizes<Spec, Kernel>(planner, call) && call.m && call.n && call.batch;
 }
 
-template <class Spec, class Kernel, class... Packed>
+template <class Spec, class Kernel>
 cutgen_status plan(Call<Spec> const& given, cutgen_launch const& launch, cutgen_device const& device,
-                   cutgen_plan& steps, Packed... packed) {
+                   cutgen_plan& steps) {
   Call<Spec> const call = fold_batch(given);
   Planner planner(launch, device, steps);
-  if (begin<Spec, Kernel>(planner, call)) plan_steps<Spec, Kernel>(planner, call, "cutgen_main", packed...);
+  if (begin<Spec, Kernel>(planner, call)) plan_launches<Spec, Kernel>(planner, call);
   return planner.finish();
 }
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
-#include <cutgen/convert.cuh>
-#include <cutgen/grouped/schedule.cuh>
+#include <cutgen/core/convert.cuh>
+#include <cutgen/scheduler/grouped.cuh>
 
 namespace cutgen::grouped {
 
@@ -21,13 +21,13 @@ template <class Kernel> class Epilogue {
   };
 
   Params const& params_;
-  Work const& work_;
+  ExpertWork const& work_;
   int const first_col_, lane_ = threadIdx.x % 32;  // the warp's first column in the tile
   ForEachInput<Spec, Held> held_;
 
  public:
   // Requests the inputs. They arrive, or reach L2, while the mainloop runs.
-  CUTGEN_DEVICE Epilogue(Params const& params, Work const& work, int warp)
+  CUTGEN_DEVICE Epilogue(Params const& params, ExpertWork const& work, int warp)
       : params_(params), work_(work), first_col_(16 * warp) {
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
@@ -73,7 +73,7 @@ template <class Kernel> class Epilogue {
 
  private:
   template <int I> CUTGEN_DEVICE auto const* at(int row, int col) const {
-    return address<kTypeOf<Spec, I>>(params_.inputs[I], row, col, work_.expert);
+    return address<kTypeOf<Spec, I>>(params_.inputs[I], row, col, work_.batch);
   }
 
   // Past the edge, a thread reads the last column instead. What it computes from that is never stored.

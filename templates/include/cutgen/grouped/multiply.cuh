@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cutgen/grouped/product.hpp>
-#include <cutgen/hopper/mainloop.cuh>
+#include <cutgen/sm90/mainloop.cuh>
 
 namespace cutgen::grouped {
 
@@ -10,8 +10,8 @@ namespace cutgen::grouped {
 template <class... Instructions> struct Widths {};
 
 template <class Kernel, class Ring> class Multiplier {
-  using Weights = hopper::Descriptor<typename Kernel::Weights>;
-  using Tokens = hopper::Descriptor<typename Kernel::Tokens>;
+  using Weights = sm90::Descriptor<typename Kernel::Weights>;
+  using Tokens = sm90::Descriptor<typename Kernel::Tokens>;
   static constexpr int kBlocks = Kernel::kBlocks, kBlockStride = Kernel::kTileCols / 2;
 
   // Left alone, two FP8 warpgroups multiply together and then scale together, which idles the tensor cores.
@@ -24,7 +24,7 @@ template <class Kernel, class Ring> class Multiplier {
   Tokens const tokens_;
 
  public:
-  using Sums = hopper::Accumulators<kBlocks, Kernel::kTileRows>;
+  using Sums = sm90::Accumulators<kBlocks, Kernel::kTileRows>;
 
   CUTGEN_DEVICE Multiplier(Ring& ring, int group)
       : ring_(ring), group_(group), weights_(ring.smem, 64 * group), tokens_(ring.smem + Kernel::Weights::kBytes, 0) {
@@ -34,7 +34,7 @@ template <class Kernel, class Ring> class Multiplier {
   // Sets the sums of at least the first `tokens` columns.
   template <class Instruction, class... Wider>
   CUTGEN_DEVICE void run(Widths<Instruction, Wider...>, Sums& sums, int tokens, int steps) {
-    constexpr int kCount = hopper::kSumsOf<Instruction>;
+    constexpr int kCount = sm90::kSumsOf<Instruction>;
     if constexpr (sizeof...(Wider) > 0) {
       if (tokens > 2 * kCount) return run(Widths<Wider...>{}, sums, tokens, steps);
     }
@@ -55,11 +55,11 @@ template <class Kernel, class Ring> class Multiplier {
 
   template <class Instruction> CUTGEN_DEVICE void issue(int block, int k, float* sums, bool add) const {
     uint32_t const offset = ring_.cursor.stage * Kernel::kStageBytes;
-    hopper::issue<Instruction>(sums, add, weights_.at(offset, block * kBlockStride, k), tokens_.at(offset, 0, k));
+    sm90::issue<Instruction>(sums, add, weights_.at(offset, block * kBlockStride, k), tokens_.at(offset, 0, k));
   }
 
   template <class Instruction, int kCount> CUTGEN_DEVICE void sum(Sums& sums, int steps) {
-    hopper::InFlight<Sums, (Kernel::kStages > 2), kCount> in_flight;
+    sm90::InFlight<Sums, (Kernel::kStages > 2), kCount> in_flight;
     auto const release = [&](int stage) { ring_.release(stage); };
     int step = 0;
 #pragma unroll 1
@@ -98,14 +98,10 @@ template <class Kernel, class Ring> class Multiplier {
           float const of_weights = scales[Kernel::kTileRows + b * Kernel::kGroups + group_];
           float part[kCount];
           sum_slab<Instruction>(b, slab, part);
-#pragma unroll
-          for (int j = 0; j < kCount / 4; ++j) {
+          sm90::promote<kCount, true>(sums.block[b], part, [&](int j) {
             float2 const scale = kHoldsScales ? held[j] : of_tokens(j);
-#pragma unroll
-            for (int e = 4 * j; e < 4 * j + 4; ++e) {
-              sums.block[b][e] = fmaf(part[e], (e % 2 ? scale.y : scale.x) * of_weights, sums.block[b][e]);
-            }
-          }
+            return float4{scale.x * of_weights, scale.y * of_weights, scale.x * of_weights, scale.y * of_weights};
+          });
           fence<kCount>(sums.block[b]);
         }
       }
@@ -116,14 +112,14 @@ template <class Kernel, class Ring> class Multiplier {
 
   template <class Instruction, int kCount> CUTGEN_DEVICE void sum_slab(int block, int slab, float (&part)[kCount]) {
     if constexpr (kTakesTurns) Turn::sync(256, group_);
-    cute::warpgroup_arrive();
+    auto const queue = [&] {
 #pragma unroll
-    for (int k = 0; k < kScaleBlock; k += Tokens::kStepDepth) {
-      issue<Instruction>(block, slab * kScaleBlock + k, part, k > 0);
-    }
-    cute::warpgroup_commit_batch();
-    if constexpr (kTakesTurns) Turn::arrive(256, group_ ^ 1);
-    cute::warpgroup_wait<0>();
+      for (int k = 0; k < kScaleBlock; k += Tokens::kStepDepth)
+        issue<Instruction>(block, slab * kScaleBlock + k, part, k > 0);
+    };
+    sm90::accumulate_stretch(queue, [&] {
+      if constexpr (kTakesTurns) Turn::arrive(256, group_ ^ 1);
+    });
     fence<kCount>(part);
   }
 };

@@ -13,8 +13,8 @@ namespace cutgen::grouped {
 // One warp's place in the stages. After a tile's last step come the stages that its results borrow: the loaders pass
 // them on empty, the consumers fill them, and the storing warp releases them.
 template <class Kernel> struct Ring {
-  using Cluster = hopper::ClusterGrid<1, Kernel::kSharers>;
-  using Pipeline = hopper::Pipeline<Kernel::kStages, Cluster>;
+  using Cluster = sm90::ClusterGrid<1, Kernel::kSharers>;
+  using Pipeline = sm90::Pipeline<Kernel::kStages, Cluster>;
   using Barrier = cutlass::arch::ClusterBarrier;
 
   char* smem;
@@ -22,7 +22,7 @@ template <class Kernel> struct Ring {
   Barrier &written,
       &sent;  // order the consumers' writes of results before the stores, and those before the next writes
   Cluster cluster;
-  hopper::Cursor<Kernel::kStages> cursor;
+  sm90::PipelineState<Kernel::kStages> cursor;
 
   CUTGEN_DEVICE explicit Ring(char* smem)
       : smem(smem),
@@ -68,35 +68,35 @@ template <class Kernel, class Instructions> struct ProductBlock {
 
   // Before the dependency wait the offsets are only a guess. A wrong one fetches other weights into L2, and no more.
   CUTGEN_DEVICE static void prefetch_weights(Params const& params, Stages const& ring) {
-    Work work;
-    if (Schedule<Kernel, /*kGuesses=*/true>(params).next(work) && cute::elect_one_sync()) {
-      hopper::Source<Weights> const source{params.weights, work.col, work.expert, {}, ring.cluster.col};
-      hopper::prefetch_to_l2(source, 0, lesser(params.steps, Kernel::kStages));
+    ExpertWork work;
+    if (ExpertScheduler<Kernel, /*kGuesses=*/true>(params).next(work) && cute::elect_one_sync()) {
+      sm90::Source<Weights> const source{params.weights, work.col, work.batch, {}, ring.cluster.col};
+      sm90::prefetch_to_l2(source, 0, lesser(work.k_tiles, Kernel::kStages));
     }
     __syncwarp();
   }
 
   // Rows past the weights' edge are left stale, since their sums are never stored.
   CUTGEN_DEVICE static void load_weights(Params const& params, Stages& ring) {
-    using hopper::CacheHint;
-    if (cute::elect_one_sync()) hopper::prefetch_maps<Weights>(params.weights);
+    using sm90::CacheHint;
+    if (cute::elect_one_sync()) sm90::prefetch_maps<Weights>(params.weights);
     if (params.prefetches_weights) prefetch_weights(params, ring);
     wait_for_previous_kernel();
-    Schedule<Kernel> schedule(params);
-    for (Work work; schedule.next(work);) {
+    ExpertScheduler<Kernel> schedule(params);
+    for (ExpertWork work; schedule.next(work);) {
       // Weights that only stream should not push the rest out of L2. Under wide tiles the hint measured slower.
       bool const streams = work.weights_are_read_once && work.share <= 32;
       CacheHint const hint = streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-      hopper::Source<Weights> const source{params.weights, work.col,         work.expert,
-                                           hint,           ring.cluster.col, ring.cluster.row_mask()};
+      sm90::Source<Weights> const source{params.weights, work.col,         work.batch,
+                                         hint,           ring.cluster.col, ring.cluster.row_mask()};
       int const bytes = Weights::kBytes - source.trimmed_bytes();
 #pragma unroll 1
-      for (int step = 0; step < params.steps + Kernel::borrowed_stages(work.share); ++step, ring.cursor.advance()) {
+      for (int step = 0; step < work.k_tiles + Kernel::borrowed_stages(work.share); ++step, ring.cursor.advance()) {
         ring.wait_until_empty();
         __syncwarp();  // no lane is still waiting when the stage comes round again
         if (!cute::elect_one_sync()) continue;
-        ring.pipeline.full[ring.cursor.stage].arrive_and_expect_tx(step < params.steps ? bytes : 0);
-        if (step < params.steps) source.load(step, ring.stage(), ring.pipeline.signal(ring.cursor.stage), true);
+        ring.pipeline.full[ring.cursor.stage].arrive_and_expect_tx(step < work.k_tiles ? bytes : 0);
+        if (step < work.k_tiles) source.load(step, ring.stage(), ring.pipeline.signal(ring.cursor.stage), true);
       }
     }
     if constexpr (Kernel::kSharers > 1) ring.pipeline.drain(ring.cursor);
@@ -106,15 +106,15 @@ template <class Kernel, class Instructions> struct ProductBlock {
     if (!Kernel::kGathers && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&params.tokens);
     wait_for_previous_kernel();
     allow_next_kernel();  // only now, so that the offsets are written when it guesses from them
-    Schedule<Kernel> schedule(params);
-    for (Work work; schedule.next(work);) {
+    ExpertScheduler<Kernel> schedule(params);
+    for (ExpertWork work; schedule.next(work);) {
       TokenLoader<Kernel> loader(params, work);
 #pragma unroll 1
-      for (int step = 0; step < params.steps + Kernel::borrowed_stages(work.share); ++step, ring.cursor.advance()) {
+      for (int step = 0; step < work.k_tiles + Kernel::borrowed_stages(work.share); ++step, ring.cursor.advance()) {
         auto& full = ring.pipeline.full[ring.cursor.stage];
         ring.wait_until_empty();
         __syncwarp();
-        if (step < params.steps) loader.load(step, ring.stage() + Weights::kBytes, ring.scales(), full);
+        if (step < work.k_tiles) loader.load(step, ring.stage() + Weights::kBytes, ring.scales(), full);
         else loader.skip(full);
       }
     }
@@ -124,12 +124,12 @@ template <class Kernel, class Instructions> struct ProductBlock {
   CUTGEN_DEVICE static void consume(Params const& params, Stages& ring, int warp) {
     Multiplier<Kernel, Stages> multiplier(ring, warp / 4);
     wait_for_previous_kernel();
-    Schedule<Kernel> schedule(params);
+    ExpertScheduler<Kernel> schedule(params);
     uint32_t phase = 0;
-    for (Work work; schedule.next(work); phase ^= 1) {
+    for (ExpertWork work; schedule.next(work); phase ^= 1) {
       Epilogue<Kernel> const epilogue(params, work, warp);
       typename Multiplier<Kernel, Stages>::Sums sums;
-      multiplier.run(Instructions{}, sums, work.rows, params.steps);
+      multiplier.run(Instructions{}, sums, work.rows, work.k_tiles);
       auto after = ring.cursor;
       for (int i = 0; i < Kernel::borrowed_stages(work.share); ++i, after.advance()) ring.pipeline.wait(after);
       ring.sent.wait(phase ^ 1);
@@ -143,7 +143,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
 
   // Stores the lines of tokens from `first` up to `end`, which follow one another. Each goes by itself, so that nothing
   // is written to another expert's rows.
-  CUTGEN_DEVICE static void send(Params const& params, Work const& work, char const* line, int first, int end) {
+  CUTGEN_DEVICE static void send(Params const& params, ExpertWork const& work, char const* line, int first, int end) {
     int const cols = lesser(Kernel::kOutCols, params.cols - work.col), count = lesser(end, work.rows) - first;
     Stored<kOut>* target = address<kOut>(params.out, work.row + first, work.col, 0);
     if (!params.vector_stores) {
@@ -153,7 +153,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
           target[col * params.out.col_stride] = reinterpret_cast<Stored<kOut> const*>(line)[col];
         }
       }
-      hopper::finish_reading_stage();
+      sm90::finish_reading_stage();
     } else if (cute::elect_one_sync()) {
 #pragma unroll 4
       for (int i = 0; i < count; ++i, line += Kernel::kLineBytes, target += params.out.row_stride) {
@@ -168,10 +168,10 @@ template <class Kernel, class Instructions> struct ProductBlock {
   // The borrowed stages go first, since the loaders are waiting for them.
   CUTGEN_DEVICE static void store(Params const& params, Stages& ring) {
     wait_for_previous_kernel();
-    Schedule<Kernel> schedule(params);
+    ExpertScheduler<Kernel> schedule(params);
     uint32_t phase = 0;
-    for (Work work; schedule.next(work); phase ^= 1) {
-      ring.cursor.skip(params.steps);
+    for (ExpertWork work; schedule.next(work); phase ^= 1) {
+      ring.cursor.skip(work.k_tiles);
       ring.written.wait(phase);
       for (int i = 0; i < Kernel::borrowed_stages(work.share); ++i, ring.cursor.advance()) {
         int const first = Kernel::kOwnLines + i * Kernel::kStageLines;
@@ -185,7 +185,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
 
   CUTGEN_DEVICE static void run(Params const& params, char* smem) {
     Stages ring(smem);
-    int const warp = hopper::warp_index(), role = warp - Kernel::kConsumerWarps;
+    int const warp = sm90::warp_index(), role = warp - Kernel::kConsumerWarps;
     if (warp == 0) ring.init(threadIdx.x);
     // Every peer's barriers are initialised before anyone signals them.
     if constexpr (Kernel::kSharers > 1) cute::cluster_sync();

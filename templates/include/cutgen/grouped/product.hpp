@@ -3,7 +3,7 @@
 #pragma once
 
 #include <cutgen/gemm/plan.hpp>
-#include <cutgen/hopper/tensor_map.hpp>
+#include <cutgen/sm90/tensor_map.hpp>
 
 namespace cutgen::grouped {
 
@@ -24,9 +24,9 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
   static constexpr int kHalves = gemm::kHalves<Spec>, kOutCols = kTileCols / kHalves;
   static constexpr bool kGathers = Gathers, kScaled = size_of(Spec::kTypeA) == 1;
 
-  using Tokens = hopper::OperandTile<Spec::kTypeA, kTileRows, Config::kTileK, true>;
+  using Tokens = sm90::OperandTile<Spec::kTypeA, kTileRows, Config::kTileK, true>;
   using Weights =
-      hopper::OperandTile<Spec::kTypeB, kTileCols, Config::kTileK, kLayoutB == Layout::col_major, kHalves, kSharers>;
+      sm90::OperandTile<Spec::kTypeB, kTileCols, Config::kTileK, kLayoutB == Layout::col_major, kHalves, kSharers>;
   static constexpr int kBoxRows = kTileRows % 16 || kTileRows <= 32 ? 8 : 16;  // of tokens
 
   // A warpgroup takes 64 rows from each half of the weights' tile, which puts gate and up in one thread.
@@ -69,7 +69,7 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
     View const &a = operands.a, &out = operands.out;
     Params params{};
     for (int h = 0; h < kHalves; ++h) Weights::bind(planner, operands.b[h].transposed(), params.weights, h);
-    if (!kGathers) params.tokens = hopper::encode(planner, a, Tokens::kWidth, kBoxRows);
+    if (!kGathers) params.tokens = sm90::encode(planner, a, Tokens::kWidth, kBoxRows);
     params.a = a.tensor(), params.out = out.tensor();
     params.offsets = operands.offsets.tensor(), params.token_ids = operands.token_ids.tensor();
     params.a_scale = operands.a_scale.tensor(), params.b_scale = operands.b_scale.tensor();

@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cute/arch/cluster_sm90.hpp>
-#include <cutgen/convert.cuh>
+#include <cutgen/core/convert.cuh>
+#include <cutgen/core/pdl.cuh>
+#include <cutgen/core/quantise.cuh>
+#include <cutgen/epilogue/steps/scale_out.hpp>
 #include <cutgen/grouped/routing.hpp>
-#include <cutgen/grouped/schedule.cuh>
-#include <cutgen/pdl.cuh>
-#include <cutgen/quantise.cuh>
+#include <cutgen/scheduler/grouped.cuh>
 
 namespace cutgen::grouped {
 
@@ -14,7 +15,7 @@ template <class T> CUTGEN_DEVICE T* element(View const& view, int64_t row, int64
   return reinterpret_cast<T*>(view.data) + row * view.row_stride + col * view.col_stride;
 }
 
-// Where the last expert's rows end, as Schedule reads the offsets. Every lane calls it.
+// Where the last expert's rows end, as ExpertScheduler reads the offsets. Every lane calls it.
 CUTGEN_DEVICE int rows_in_use(View const& offsets, int rows) {
   int end = 0;
   for (int i = threadIdx.x % 32; i < offsets.rows; i += 32) end = greater(end, *element<int>(offsets, i, 0));
@@ -131,6 +132,25 @@ template <Type T> CUTGEN_DEVICE void combine_rows(CombineParams const& params) {
   }
 }
 
+// Eight neighbours, with zeros outside the matrix, as epilogue/steps.hpp describes a fragment.
+struct Eight {
+  static constexpr int kRuns = 1, kSize = 8;
+  float values[kSize];
+  float* scale;  // null unless this thread stores its span's
+
+  CUTGEN_DEVICE float& operator()(int, int i) { return values[i]; }
+  CUTGEN_DEVICE static constexpr bool valid(int, int) { return true; }
+  CUTGEN_DEVICE static constexpr bool is_whole() { return true; }
+
+  template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
+    return across_lanes<Span / kSize, true>(value, join);
+  }
+
+  template <int Span> CUTGEN_DEVICE void store_for_span(cutgen_tensor const&, int, int, float value) const {
+    if (scale) *scale = value;
+  }
+};
+
 // To e4m3. Sixteen threads share a scale. A NaN stays a NaN, and does not disturb its neighbours' scale.
 template <Type T> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params) {
   allow_next_kernel();
@@ -143,23 +163,15 @@ template <Type T> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params)
   alignas(16) Stored<T> elements[8];
   reinterpret_cast<uint4&>(elements) =
       present ? *reinterpret_cast<uint4*>(element<Stored<T>>(from, row, col)) : uint4{};
-  float values[8], magnitude = 0;
+  Eight own{{}, present && threadIdx.x % 16 == 0 ? element<float>(params.scales, row, group % across) : nullptr};
 #pragma unroll
-  for (int e = 0; e < 8; ++e) {
-    values[e] = col + e < from.cols ? float(elements[e]) : 0;
-    magnitude = fmaxf(magnitude, fabsf(values[e]));
-  }
-#pragma unroll
-  for (int distance = 1; distance < 16; distance *= 2) {
-    magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, distance));
-  }
+  for (int e = 0; e < 8; ++e) own.values[e] = col + e < from.cols ? float(elements[e]) : 0;
+  cutgen_tensor const unused{};
+  step::ScaleOut<Scaling::block, Type::e4m3>{}.apply(&unused, own);
   if (!present) return;
-  float const scale = scale_for<Type::e4m3>(magnitude), inverse = 1 / scale;
   alignas(8) uint16_t pairs[4];
 #pragma unroll
-  for (int e = 0; e < 8; e += 2) {
-    pairs[e / 2] = quantise<Type::e4m3>(values[e] * inverse, values[e + 1] * inverse);
-  }
+  for (int e = 0; e < 8; e += 2) pairs[e / 2] = quantise<Type::e4m3>(own.values[e], own.values[e + 1]);
   if (params.vector_stores) {
     *reinterpret_cast<uint2*>(element<char>(params.to, row, col)) = reinterpret_cast<uint2&>(pairs);
   } else {
@@ -168,7 +180,6 @@ template <Type T> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params)
       if (col + e < from.cols) *element<uint8_t>(params.to, row, col + e) = uint8_t(pairs[e / 2] >> e % 2 * 8);
     }
   }
-  if (threadIdx.x % 16 == 0) *element<float>(params.scales, row, group % across) = scale;
 }
 
 }  // namespace cutgen::grouped

@@ -4,8 +4,8 @@
 
 #include <cutlass/arch/barrier.h>
 
-#include <cutgen/grouped/schedule.cuh>
-#include <cutgen/hopper/operand.cuh>
+#include <cutgen/scheduler/grouped.cuh>
+#include <cutgen/sm90/operand.cuh>
 
 namespace cutgen::grouped {
 
@@ -19,7 +19,7 @@ template <class Kernel> class TokenLoader {
   static constexpr int kScaleRows = ceil_div(Kernel::kScalePitch, 64);
 
   Params const& params_;
-  Work const& work_;
+  ExpertWork const& work_;
   int const thread_ = threadIdx.x % 64;
   // Eight threads share each row. A copy holds its address's registers for a while, so each row has its own.
   char const* source_[Tokens::kRows / 8];
@@ -29,7 +29,7 @@ template <class Kernel> class TokenLoader {
   static constexpr int kWarps = kCopies ? 2 : 1;
   static constexpr int kArrivals = 64 * kCopies + !kGathers;  // on a stage's full barrier
 
-  CUTGEN_DEVICE TokenLoader(Params const& params, Work const& work) : params_(params), work_(work) {
+  CUTGEN_DEVICE TokenLoader(Params const& params, ExpertWork const& work) : params_(params), work_(work) {
 #pragma unroll
     for (int i = 0; i < Tokens::kRows / 8 * kGathers; ++i) {
       int64_t const first = source_row(8 * i + thread_ / 8) * params.a.row_stride;
@@ -72,8 +72,8 @@ template <class Kernel> class TokenLoader {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         cute::SM90_TMA_LOAD_3D::copy(&params_.tokens, reinterpret_cast<uint64_t*>(&full),
-                                     uint64_t(hopper::CacheHint::EVICT_NORMAL),
-                                     tile + (slab * Tokens::kRows + row) * hopper::kSwizzleBytes,
+                                     uint64_t(sm90::CacheHint::EVICT_NORMAL),
+                                     tile + (slab * Tokens::kRows + row) * sm90::kSwizzleBytes,
                                      step * Tokens::kDepth + slab * Tokens::kWidth, work_.row + row, 0);
       }
     }
@@ -82,7 +82,7 @@ template <class Kernel> class TokenLoader {
   // Writes the 128-byte swizzle that TMA would. In the last step of K, zeros follow the end of each row.
   template <bool kRagged> CUTGEN_DEVICE void gather(int step, char* tile) const {
     int const line = thread_ / 8, vector = thread_ % 8;
-    uint32_t const first = cute::cast_smem_ptr_to_uint(tile) + line * hopper::kSwizzleBytes + (vector ^ line) * 16;
+    uint32_t const first = cute::cast_smem_ptr_to_uint(tile) + line * sm90::kSwizzleBytes + (vector ^ line) * 16;
 #pragma unroll
     for (int i = 0; i < Tokens::kRows / 8; ++i) {
       // Copies with a condition each would take turns with one register, and wait for it.
@@ -91,8 +91,8 @@ template <class Kernel> class TokenLoader {
       for (int slab = 0; slab < kSlabs; ++slab) {
         int const k = step * Tokens::kDepth + slab * Tokens::kWidth + vector * 16 / kSize;
         int const bytes = greater(lesser(params_.depth - k, 16 / kSize), 0) * kSize;
-        uint32_t const to = first + (slab * Tokens::kRows + 8 * i) * hopper::kSwizzleBytes;
-        char const* const from = source_[i] + slab * hopper::kSwizzleBytes;
+        uint32_t const to = first + (slab * Tokens::kRows + 8 * i) * sm90::kSwizzleBytes;
+        char const* const from = source_[i] + slab * sm90::kSwizzleBytes;
         if (kRagged) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
         else asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(from));
       }
@@ -107,7 +107,7 @@ template <class Kernel> class TokenLoader {
     if (row < 0 || row >= Kernel::kTileCols || col >= params_.cols) return nullptr;
     bool const interleaved = Kernel::Spec::kGating == gemm::Gating::interleaved;
     int const block = (interleaved ? 2 * col : row / Kernel::kOutCols * params_.cols + col) / kScaleBlock;
-    return at(params_.b_scale, work_.expert * params_.b_scale.batch_stride + block * params_.b_scale.col_stride);
+    return at(params_.b_scale, work_.batch * params_.b_scale.batch_stride + block * params_.b_scale.col_stride);
   }
 
   // Past the end of K the scales are zero, like the operands.

@@ -1,9 +1,9 @@
 // Residual add, norm and quantisation in one launch. blockDim.x threads share each of a block's blockDim.y rows.
 #pragma once
 
+#include <cutgen/core/pdl.cuh>
+#include <cutgen/epilogue/ops.hpp>
 #include <cutgen/norm/segment.cuh>
-#include <cutgen/ops.hpp>
-#include <cutgen/pdl.cuh>
 
 namespace cutgen::norm {
 
@@ -17,9 +17,10 @@ template <class Kernel> struct Block {
 
   Params const& params;
   Row<Kernel> row;
-  float eps, scale;
+  float eps = 0;
+  typename Kernel::ScaleOut scale_out;
 
-  CUTGEN_DEVICE explicit Block(Params const& params) : params(params), row(params), eps(0), scale(1) {
+  CUTGEN_DEVICE explicit Block(Params const& params) : params(params), row(params) {
 #if __CUDA_ARCH__ >= 900
     allow_next_kernel();  // this one is short, and a GEMM can fetch its weights meanwhile
 #endif
@@ -37,7 +38,7 @@ template <class Kernel> struct Block {
 
   CUTGEN_DEVICE void read_scalars() {
     if constexpr (Kernel::kNormalises) eps = scalar(params.eps, row.eps);
-    if constexpr (Spec::kScaleOut == Scaling::tensor) scale = scalar(params.out_scale, row.out_scale);
+    if constexpr (Spec::kScaleOut == Scaling::tensor) scale_out.scale = scalar(params.out_scale, row.out_scale);
   }
 
   // A layer's weights were last read a whole model ago. L2 is coherent, so fetching them there is safe at any time.
@@ -52,8 +53,8 @@ template <class Kernel> struct Block {
   }
 
   CUTGEN_DEVICE void set_row_scale(float peak) {
-    scale = scale_for<Spec::kTypeOut>(peak);
-    if (threadIdx.x == 0 && row.exists) *reinterpret_cast<float*>(row.out_scale) = scale;
+    scale_out.scale = scale_out.scale_for(peak);
+    if (threadIdx.x == 0 && row.exists) *reinterpret_cast<float*>(row.out_scale) = scale_out.scale;
   }
 
   // LayerNorm's first mean is only as exact as fp32 is near it, which may be coarse beside the row's spread. So the
@@ -119,7 +120,7 @@ template <class Kernel> struct Block {
       if constexpr (kEarlyPeak) set_row_scale(total.peak * found.inverse_spread);
     }
     if constexpr (kRowScale && !kEarlyPeak) find_row_scale(own.peak());
-    own.write(scale);
+    own.write(scale_out);
   }
 
   // Each step walks along the row, which after the first comes from L2.
@@ -174,7 +175,7 @@ template <class Kernel> struct Block {
     }
     walk(std::bool_constant<!Kernel::kNeedsWholeRows>{}, [&](Segment& own) {
       normalise(own);
-      own.write(scale);
+      own.write(scale_out);
     });
   }
 

@@ -9,16 +9,16 @@
 //   kBatchInvariant                   a row's bits do not depend on its address either
 #pragma once
 
-#include <cutgen/arguments.hpp>
+#include <cutgen/core/arguments.hpp>
+#include <cutgen/epilogue/steps/scale_out.hpp>
 #include <initializer_list>
 
 namespace cutgen::norm {
 
 enum class Kind { none, rms, layer };
-enum class Scaling { none, tensor, row, group };
 
 constexpr int kChunk = 8;  // elements that a thread moves together
-constexpr int kGroup = 128, kGroupLanes = kGroup / kChunk;
+constexpr int kGroupLanes = kScaleBlock / kChunk;
 constexpr int kMostThreads = 1024;
 
 // Those that the Spec lacks are ignored.
@@ -34,6 +34,7 @@ template <class Spec_, int Chunks = 2> struct Kernel {
 
   static constexpr int kChunks = Chunks, kStages = Chunks, kThreads = kMostThreads, kSmemBytes = 0;
   static constexpr int kMinBlocks = 0;  // a block's size varies, so ptxas is left to weigh registers against occupancy
+  using ScaleOut = step::ScaleOut<Spec::kScaleOut, Spec::kTypeOut>;
   static constexpr bool kNormalises = Spec::kNorm != Kind::none;
   static constexpr bool kNeedsWholeRows = kNormalises || Spec::kScaleOut == Scaling::row;
 
@@ -68,8 +69,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
     if (call.n > 0 && Spec::kResidual) {
       written.add(planner, "residual_out", rows("residual_out", call.residual_out, Spec::kTypeResidual, call.m));
     }
-    if (Spec::kScaleOut == Scaling::row || Spec::kScaleOut == Scaling::group) {
-      int64_t const groups = Spec::kScaleOut == Scaling::group ? ceil_div(call.n, kGroup) : 1;
+    if (Spec::kScaleOut == Scaling::row || Spec::kScaleOut == Scaling::block) {
+      int64_t const groups = Spec::kScaleOut == Scaling::block ? ceil_div(call.n, kScaleBlock) : 1;
       written.add(planner, "out_scale", View::of(call.out_scale, Type::fp32, call.m, groups, call.batch));
     } else if (Spec::kScaleOut == Scaling::tensor) {
       read_scalar("out_scale", call.out_scale, call.out_scale.value > 0, "be positive");
@@ -100,7 +101,7 @@ template <class Spec_, int Chunks = 2> struct Kernel {
   static int lanes_for(int64_t cols, bool aligned) {
     int64_t const wanted = ceil_div(cols, kChunk * kChunks);
     if (wanted > 32) return int(round_up(lesser(wanted, int64_t(kMostThreads)), 32));
-    int lanes = Spec::kScaleOut == Scaling::group || !(aligned || Spec::kBatchInvariant) ? kGroupLanes : 4;
+    int lanes = Spec::kScaleOut == Scaling::block || !(aligned || Spec::kBatchInvariant) ? kGroupLanes : 4;
     while (lanes < wanted) lanes *= 2;
     return lanes;
   }

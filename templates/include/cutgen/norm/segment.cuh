@@ -1,9 +1,9 @@
 // One thread's share of a row, or of a stretch of a wide one, from its loads to its stores.
 #pragma once
 
-#include <cutgen/convert.cuh>
+#include <cutgen/core/convert.cuh>
+#include <cutgen/core/quantise.cuh>
 #include <cutgen/norm/lanes.cuh>
-#include <cutgen/quantise.cuh>
 
 namespace cutgen::norm {
 
@@ -195,31 +195,31 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     return most;
   }
 
-  // `scale` is the tensor's or the row's, where the output has one of those.
-  CUTGEN_DEVICE void write(float scale) {
-    constexpr Type T = Spec::kTypeOut;
-    float scales[kChunks];
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      scales[c] = scale;
-      if constexpr (Spec::kScaleOut == Scaling::group) {
-        Tally<0, true> group{{}, peak(c)};
-        group.over_lanes(kGroupLanes);
-        scales[c] = scale_for<T>(group.peak);
-      }
+  // The chunks as epilogue/steps.hpp describes them, for a step that only takes magnitudes: outside the row they are 0.
+  struct Fragment {
+    static constexpr int kRuns = kChunks, kSize = kChunk;
+    Segment& own;
+
+    CUTGEN_DEVICE float& operator()(int r, int i) const { return own.values[r][i]; }
+    CUTGEN_DEVICE int col(int r, int i) const { return own.col(r) + i * kStep; }
+    CUTGEN_DEVICE bool valid(int r, int i) const { return own.inside(r, i); }
+    CUTGEN_DEVICE static constexpr bool is_whole() { return true; }
+
+    template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
+      return across_lanes<Span / kChunk, true>(value, join);
     }
-#pragma unroll
-    for (int c = 0; c < kChunks; ++c) {
-      if constexpr (Spec::kScaleOut != Scaling::none) {
-        float const inverse = 1.0f / scales[c];
-#pragma unroll
-        for (float& value : values[c]) value *= inverse;
-      }
-      store(Packed<T>::of(values[c]), c, row.out);
-      if (Spec::kScaleOut == Scaling::group && threadIdx.x % kGroupLanes == 0 && inside(c)) {
-        reinterpret_cast<float*>(row.out_scale)[uint32_t(col(c)) / kGroup * params.out_scale.col_stride] = scales[c];
-      }
+
+    template <int Span> CUTGEN_DEVICE void store_for_span(cutgen_tensor const& tensor, int r, int, float value) const {
+      if (threadIdx.x % (Span / kChunk) == 0 && valid(r, 0))
+        reinterpret_cast<float*>(own.row.out_scale)[uint32_t(col(r, 0)) / Span * tensor.col_stride] = value;
     }
+  };
+
+  CUTGEN_DEVICE void write(typename Kernel::ScaleOut const& scale_out) {
+    Fragment fragment{*this};
+    if constexpr (Spec::kScaleOut != Scaling::none) scale_out.apply(&params.out_scale, fragment);
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) store(Packed<Spec::kTypeOut>::of(values[c]), c, row.out);
   }
 };
 

@@ -129,8 +129,8 @@ template <class Tables> class Library {
     List<Argument> const& arguments = call.operation.arguments;
     for (int i = 0; i < arguments.size; ++i) {
       if (!call.key.is_unset(call.operation, i)) continue;
-      return fail(kRefused, "%s: %s is not set. Give its value, or its address on the GPU as data.", call.operation.name,
-                  arguments.items[i].name);
+      return fail(kRefused, "%s: %s is not set. Give its value, or its address on the GPU as data.",
+                  call.operation.name, arguments.items[i].name);
     }
     Row const& row = call.row();
     auto const& loaded = call.context->kernels[row.kernel];

@@ -31,7 +31,8 @@ template <size_t kArgumentBytes> struct Key {
   // Whether a scalar has neither an address nor a value.
   bool is_unset(Operation const& operation, int i) {
     uint64_t const* const tensor = &address(operation, i);
-    return operation.arguments.items[i].may_be_a_value && !*tensor && !memcmp(tensor + kValueWord, &kUnset, sizeof kUnset);
+    return operation.arguments.items[i].may_be_a_value && !*tensor &&
+           !memcmp(tensor + kValueWord, &kUnset, sizeof kUnset);
   }
 
   bool operator==(Key const& other) const { return size == other.size && !memcmp(words, other.words, 8 * size); }

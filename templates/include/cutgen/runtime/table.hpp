@@ -3,7 +3,7 @@
 // The runtime needs no C++ library, and everything in it is local, so that several exports link into one program.
 #pragma once
 
-#include <cutgen/abi.h>
+#include <cutgen/core/abi.h>
 #include <stddef.h>
 
 // Places a file in the library. The zero after it ends PTX, which the driver reads as a string.

@@ -1,0 +1,32 @@
+"""The typed view of an attention Spec. Nothing else reads its traits."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from cutgen.core.spec import Spec
+
+
+@dataclass(frozen=True)
+class Form:
+    """The Spec's `b_dtype` is the type of K and V, and its `epilogue` is the score."""
+
+    head_dim: int
+    mask: Literal["causal", "none"] = "none"
+    window: int = 0  # 0 for none
+    paged: bool = False
+    sinks: bool = False
+    lse: bool = False
+    fp8: bool = False
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def of(spec: Spec) -> "Form":
+        return spec.view(Form, fp8=spec.b_dtype != spec.dtype)
+
+    @property
+    def causal(self) -> bool:
+        return self.mask == "causal"
+
+    def first_seen(self, position: int) -> int:
+        return max(position - self.window + 1, 0) if self.window else 0

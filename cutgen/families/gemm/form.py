@@ -1,0 +1,74 @@
+"""The typed view of a GEMM's Spec. Nothing else reads its traits."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Literal
+
+from cutgen.core.spec import Spec
+from cutgen.families.gemm.formats.dense import BlockScaled, WeightFormat
+from cutgen.families.gemm.formats.int4 import Int4
+from cutgen.families.gemm.formats.sparse import Sparse
+
+FP8 = ("e4m3", "e5m2")
+
+
+@dataclass(frozen=True)
+class Form:
+    """The options that change a GEMM's result, besides those that every Spec has. A default means that one is off."""
+
+    scale_a: Literal["tensor", "row", "1x128"] | None = None
+    scale_b: Literal["tensor", "col", "128x128"] | None = None
+    zero_a: Literal["tensor", "row"] | None = None
+    group_size: int = 0
+    zero_b: bool = False
+    scale_out: Literal["tensor", "1x128"] | None = None
+    amax: bool = False
+    store: tuple[str, ...] = ()  # each as NAME:TYPE=EXPR
+    norm: Literal["rms", "layer"] | None = None
+    norm_stage: Literal["begin", "finish", "both"] | None = None
+    norm_bias: bool = False
+    norm_offset: bool = False
+
+    @staticmethod
+    @lru_cache(maxsize=256)
+    def of(spec: Spec) -> "Form":
+        return spec.view(Form)
+
+    def applied_to(self, spec: Spec) -> Spec:
+        return replace(spec, traits=tuple(sorted((name, value) for name, value in vars(self).items() if value)))
+
+    @property
+    def begins_norm(self) -> bool:
+        return self.norm_stage in ("begin", "both")
+
+    @property
+    def finishes_norm(self) -> bool:
+        return self.norm_stage in ("finish", "both")
+
+    @property
+    def whole_norm(self) -> str | None:
+        return None if self.norm_stage else self.norm
+
+    @property
+    def has_operand_scales(self) -> bool:
+        return bool(self.scale_a or self.scale_b or self.zero_a or self.group_size)
+
+    @property
+    def block_scales(self) -> tuple[bool, bool]:
+        """Whether A's scales are in blocks along K, and whether B's are."""
+        return self.scale_a == "1x128", self.scale_b == "128x128"
+
+
+@lru_cache(maxsize=256)
+def weight_format(spec: Spec) -> WeightFormat:
+    form = Form.of(spec)
+    if spec.family == "sparse":
+        return Sparse(spec)
+    if form.group_size:
+        return Int4(spec, form.group_size, form.zero_b)
+    return BlockScaled(spec, *form.block_scales) if any(form.block_scales) else WeightFormat(spec)
+
+
+def promotes(spec: Spec) -> bool:
+    """Returns whether FP8's partial accumulators are added into fp32 ones as the mainloop goes."""
+    return spec.dtype in FP8 and spec.accumulate == "fp32"

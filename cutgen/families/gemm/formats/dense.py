@@ -1,0 +1,105 @@
+"""A weight that is a plain matrix, which is also the base of every other format; and one with block scales."""
+
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.signature import Argument, Extent
+from cutgen.core.spec import Problem, Spec
+from cutgen.epilogue.expected import Array, Reader
+from cutgen.epilogue.quantise import BLOCK
+from cutgen.families.base import Case
+from cutgen.families.baselines import Tensors
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    """How B is stored, for the kernel that `spec` describes. The defaults are those of a dense matrix."""
+
+    HEADER: ClassVar[str] = "dense.hpp"
+    # How the tensor core gets it: as it lies in shared memory, through registers where it is decoded, or as 2:4.
+    FEED: ClassVar[str] = "shared memory"
+    DECODER: ClassVar[str] = ""  # Hopper's mainloop for a weight that goes through registers
+    K_SPAN: ClassVar[int] = 1  # how many times more of K one instruction spans, where it skips zeros
+    TRAITS: ClassVar[tuple[str, ...]] = ()  # those of the Spec that describe it
+    spec: Spec
+
+    @property
+    def cpp(self) -> str:
+        """Its type in the namespace cutgen::format."""
+        return "Dense"
+
+    @property
+    def formula(self) -> str:
+        return "b"
+
+    @property
+    def group_size(self) -> int | None:
+        """The length of K that shares a scale, where scales change along K."""
+        return None
+
+    @property
+    def group_entries(self) -> tuple[int, ...]:
+        """The bytes of each table's entry for one group of one row, where the weight is decoded in registers."""
+        return ()
+
+    def value_bytes(self, rows: int, depth: int) -> int:
+        """Returns the bytes of a tile, without its scales."""
+        return rows * depth * DTYPES[self.spec.b_dtype].bits // 8
+
+    def arguments(self) -> list[Argument]:
+        """Returns `b`, and the other arrays that come before the output."""
+        return [Argument("b", "weight", self.spec.b_dtype, Extent("k"), Extent("n"), self.spec.layout[1] == "r")]
+
+    def later_arguments(self) -> list[Argument]:
+        """Returns its arrays that come after the outputs, which a call gives by name."""
+        return []
+
+    def draw(self, case: Case, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Array | None:
+        """Returns test data for an argument that is its own, or None for the usual values."""
+        return None
+
+    def dense_spec(self) -> Spec:
+        """Returns the Spec of the same GEMM on the matrix that the tensor core multiplies."""
+        b_dtype = self.spec.dtype if self.FEED == "registers" else self.spec.b_dtype
+        traits = tuple(trait for trait in self.spec.traits if trait[0] not in self.TRAITS)
+        return replace(self.spec, family="gemm", b_dtype=b_dtype, traits=traits)
+
+    def dense_reader(self, problem: Problem, read: Reader) -> Reader:
+        """Returns a Reader whose `b` is the K x N matrix that the tensor core multiplies."""
+        return read
+
+    def dense_tensor(self, tensors: Tensors) -> "Tensor":
+        """Returns the same matrix in PyTorch, for a baseline."""
+        return tensors["b"]
+
+
+@dataclass(frozen=True)
+class BlockScaled(WeightFormat):
+    """FP8 with a scale for each 128 of K: in A's rows, in 128 x 128 blocks of B, or in both."""
+
+    HEADER = "block_scaled.hpp"
+    of_a: bool
+    of_b: bool
+
+    @property
+    def cpp(self) -> str:
+        return f"BlockScaled</*OfA=*/{str(self.of_a).lower()}, /*OfB=*/{str(self.of_b).lower()}>"
+
+    @property
+    def group_size(self) -> int:
+        return BLOCK
+
+    def later_arguments(self) -> list[Argument]:
+        """Returns the scales, which may have any strides. These orders are the ones that PyTorch asks for."""
+        depth = Extent("k", group=BLOCK)
+        both = (
+            Argument("a_scale", "operand", "fp32", Extent("m"), depth, row_major=False),
+            Argument("b_scale", "weight", "fp32", depth, Extent("n", group=BLOCK), row_major=False),
+        )
+        return [argument for argument, is_used in zip(both, (self.of_a, self.of_b), strict=True) if is_used]

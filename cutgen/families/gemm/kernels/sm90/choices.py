@@ -1,0 +1,146 @@
+"""The configurations that both Hopper mainloops choose from, for one request or for a sweep."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from cutgen.core.arch import HOPPER
+from cutgen.core.dtypes import DTYPES
+from cutgen.core.options import Options
+from cutgen.core.spec import Config, Problem, Spec
+from cutgen.families.gemm.compute import functor
+from cutgen.families.gemm.kernels.cost import blocks_of
+
+AutoStages = Callable[[Spec, Config], int]
+
+SWAP_UP_TO_M = 1024
+_SWAP_UP_TO_OUTPUTS = 64 * 128 * 128  # too few tiles for the SMs, so splitting K may pay
+
+LAUNCH_LIMITS = {
+    "split_k": "K is split by --schedule stream-k, or up to 8 ways by --mainloop cute --swap on --cluster 1x1, "
+    "and never when batch-invariant",
+    "pdl": "CUTLASS's stream-K scheduler has no dependent launch",
+    "raster": "a swapped cute kernel with no cluster has one tile order",
+    "swizzle": "a swapped cute kernel with no cluster has one tile order",
+}
+
+# The builder takes fifteen times as long to compile, so only what has won somewhere is tried unasked.
+# Tile K counts 128-byte lines.
+_BUILDER = (
+    (False, (128, 256, 1), "cooperative", (2, 1)),
+    (False, (256, 128, 1), "cooperative", (1, 2)),
+    (False, (128, 192, 1), "pingpong", (2, 1)),
+    (False, (128, 128, 1), "pingpong", (2, 1)),
+    (False, (64, 128, 1), "pingpong", (1, 1)),
+    (False, (64, 32, 2), "pingpong", (1, 1)),
+    (False, (128, 256, 1), "stream-k", (2, 1)),
+    (False, (128, 128, 1), "stream-k", (1, 1)),
+    (True, (64, 16, 4), "pingpong", (1, 1)),
+    (True, (64, 16, 2), "pingpong", (1, 1)),
+    (True, (128, 16, 2), "cooperative", (1, 1)),
+    (True, (128, 64, 2), "cooperative", (1, 1)),
+)
+
+
+def swapped_depths(m: int, n: int) -> list[int]:
+    """Tile K, in 128-byte lines. A deeper tile must leave room for four stages."""
+    return [lines for lines in (1, 2, 4) if lines == 1 or (m + n) * lines <= 448]
+
+
+def _tiles(spec: Spec, swap: bool, problem: Problem | None) -> list[tuple[int, int, int]]:
+    depth = 128 // DTYPES[spec.dtype].size
+    if swap:
+        tokens = {8, 16, 32, 64, 128, 256}
+        if problem:  # and those that cut its M into a few even parts
+            fitted = {-(-max(problem["m"], 1) // (8 * parts)) * 8 for parts in (1, 2, 3, 4)}
+            tokens = {n for n in tokens | fitted if min(fitted) <= n <= 256} or {256}
+        if spec.dtype == "int8":
+            tokens = {n if n <= 32 else n + n % 16 for n in tokens}
+        sides = [(m, n) for m in (64, 128, 192) for n in sorted(tokens) if m < 192 or 64 < n <= 192]
+        if spec.gated and functor(spec).columns > 64:
+            sides = [(256, n) for n in sorted(tokens)]
+        return [(m, n, depth * lines) for m, n in sides for lines in swapped_depths(m, n)]
+    wide = [(128, n, depth) for n in range(256, 48, -16)]
+    return [*wide, (256, 128, depth), (256, 192, depth), *((64, n, depth) for n in (256, 224, 128, 64))]
+
+
+def _complete(spec: Spec, auto_stages: AutoStages, given: Options, **picked: Any) -> Config:
+    """A Config, with as many stages as suit it unless they are given."""
+    config = Config.of(given, stages=2, **picked)
+    return config if "stages" in given else replace(config, stages=max(2, auto_stages(spec, config)))
+
+
+def _whole_rows(spec: Spec, swap: bool) -> list[tuple[int, int]]:
+    """The further clusters that can hold a wider row for a norm."""
+    return [(1, 4), (1, 8)] if functor(spec).norm and not swap else []
+
+
+def candidates(
+    mainloop: str, auto_stages: AutoStages, spec: Spec, given: Options, problem: Problem | None
+) -> Iterator[Config]:
+    def either(name: str, *values: Any) -> tuple[Any, ...]:
+        return (given[name],) if name in given else values
+
+    splits_k = given.get("split_k", 1) > 1
+    small = problem and (problem["m"] <= SWAP_UP_TO_M or problem["m"] * problem["n"] <= _SWAP_UP_TO_OUTPUTS)
+    for swap in either("swap", False, True):
+        if swap and not ("swap" in given or small or (splits_k and mainloop == "cute")):
+            continue
+        own_split = swap and mainloop == "cute" and given.get("cluster", (1, 1)) == (1, 1)
+        schedules = ["cooperative"] if own_split else ["cooperative", "pingpong"]
+        for tile, schedule, cluster in itertools.product(
+            either("tile", *_tiles(spec, swap, problem)),
+            either("schedule", *(["stream-k"] if splits_k and mainloop == "builder" else schedules)),
+            either("cluster", *([(1, 1)] if own_split else [(2, 1), (1, 2), (1, 1), *_whole_rows(spec, swap)])),
+        ):
+            picked = {"swap": swap, "tile": tile, "schedule": schedule, "cluster": cluster}
+            yield _complete(spec, auto_stages, given, mainloop=mainloop, **picked)
+
+
+def _cute_seeds(spec: Spec) -> Iterator[tuple[bool, tuple[int, int, int], str, tuple[int, int]]]:
+    for m, n, schedule, cluster in itertools.product(
+        (64, 128, 256),
+        range(32, 257, 8),
+        ("cooperative", "pingpong"),
+        ((2, 1), (1, 2), (1, 1), *_whole_rows(spec, False)),
+    ):
+        if n % 16 == 0 or (m == 128 and cluster != (2, 1)):
+            for lines in (1, 2) if m + n <= 256 and n % 16 == 0 else (1,):
+                yield False, (m, n, lines), schedule, cluster
+    for m, tokens in itertools.product((64, 128, 192, 256), range(8, 257, 8)):
+        for lines in swapped_depths(m, tokens):
+            yield True, (m, tokens, lines), "cooperative", (1, 1)
+    for m, tokens in itertools.product((128, 256), range(144, 256, 16)):
+        yield True, (m, tokens, 1), "cooperative", (2, 1)
+
+
+def sweep_candidates(mainloop: str, auto_stages: AutoStages, spec: Spec, given: Options) -> Iterator[Config]:
+    """A given value replaces the seeds' own. A mainloop that is asked for by name also gets the other's seeds."""
+    line = 128 // DTYPES[spec.dtype].size
+    seeds = {"cute": list(_cute_seeds(spec)), "builder": list(_BUILDER)}
+    requests = []
+    for swap, (m, n, lines), schedule, cluster in (
+        itertools.chain(*seeds.values()) if "mainloop" in given else seeds[mainloop]
+    ):
+        if given.get("swap", swap) == swap:
+            seed = {"swap": swap, "tile": (m, n, lines * line), "schedule": schedule, "cluster": cluster}
+            requests.append(tuple((name, given.get(name, value)) for name, value in seed.items()))
+    for request in dict.fromkeys(requests):
+        yield _complete(spec, auto_stages, given, mainloop=mainloop, **dict(request))
+
+
+def suits(config: Config, problem: Problem) -> bool:
+    """Whether a swapped tile cuts the tokens into a few nearly full parts."""
+    if not config.swap:
+        return True
+    if config.mainloop == "cute" and config.cluster != (1, 1) and problem["n"] <= 128 * HOPPER.typical_sms:
+        return False  # staying resident pays only over several waves
+    m, tokens = problem["m"], config.tile[1]
+    parts = -(-m // tokens)
+    return m <= SWAP_UP_TO_M and parts <= (2 if m <= 64 else 8) and parts * (tokens - 16) < m
+
+
+def useful_splits(config: Config, problem: Problem) -> list[int]:
+    blocks, steps = blocks_of(config, problem), -(-problem["k"] // config.tile[2])
+    return [n for n in range(2, HOPPER.max_cluster + 1) if 2 * n <= steps and blocks * n <= 4 * HOPPER.typical_sms]

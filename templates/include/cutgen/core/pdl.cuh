@@ -1,0 +1,14 @@
+// Programmatic dependent launch. Both calls do nothing in a kernel that was launched without it.
+#pragma once
+
+#include <cutgen/core/types.hpp>
+
+namespace cutgen {
+
+// Returns once the previous kernel has ended and its writes are visible.
+CUTGEN_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+// The next kernel may start once one thread of every block has said so.
+CUTGEN_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
+
+}  // namespace cutgen

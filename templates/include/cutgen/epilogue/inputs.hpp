@@ -1,0 +1,69 @@
+// How a kernel sees a generated epilogue: a struct with `kInputs`, and `apply` over the accumulators and those inputs.
+#pragma once
+
+#include <cutgen/core/abi.h>
+
+#include <array>
+#include <cutgen/core/types.hpp>
+
+namespace cutgen {
+
+enum class Axes { scalar, m, n, mn };
+
+// A gated kernel reads a length-N input twice, once for each half of the weight.
+enum class Half { none, gate, up };
+
+struct Input {
+  char const* name;
+  Axes axes;
+  Type type;
+  Half half = Half::none;
+  int unread_if_zero = -1;      // the scalar input that switches this one off, as beta does c
+  bool is_mean_square = false;  // a vector along M that is given as partial sums of squares
+};
+
+constexpr int kSquaresBlock = 64;  // the columns in one such sum
+
+template <class Epilogue> constexpr int kInputCount = int(Epilogue::kInputs.size());
+template <class Epilogue> constexpr int kInputSlots = greater(1, kInputCount<Epilogue>);  // C++ has no empty arrays
+template <class Epilogue, int I> constexpr Axes kAxesOf = Epilogue::kInputs[I].axes;
+template <class Epilogue, int I> constexpr Type kTypeOf = Epilogue::kInputs[I].type;
+
+// How many of the first `end` inputs have these axes.
+template <class Epilogue> constexpr int count_inputs(Axes axes, int end = kInputCount<Epilogue>) {
+  int count = 0;
+  for (int i = 0; i < end; ++i) count += Epilogue::kInputs[i].axes == axes;
+  return count;
+}
+
+template <class Epilogue, int I> constexpr bool kIsMeanSquare = Epilogue::kInputs[I].is_mean_square;
+
+template <class Epilogue> constexpr bool has_mean_square() {
+  for (Input const& input : Epilogue::kInputs) {
+    if (input.is_mean_square) return true;
+  }
+  return false;
+}
+
+// A `Held<I>` for each input, since their types differ.
+template <template <int> class Held, class Indices> struct EachHeld;
+template <template <int> class Held, int... I> struct EachHeld<Held, std::integer_sequence<int, I...>> : Held<I>... {};
+template <class Epilogue, template <int> class Held>
+using ForEachInput = EachHeld<Held, std::make_integer_sequence<int, kInputCount<Epilogue>>>;
+
+// A scalar is on the GPU, and was read into `held`; or it came with the arguments.
+template <class Held> CUTGEN_FN float scalar_of(cutgen_tensor const& input, Held const& held) {
+  return input.data ? float(held) : input.value;
+}
+
+template <class Epilogue, int... I, class... Sums>
+CUTGEN_FN float apply_to(float const* inputs, std::integer_sequence<int, I...>, Sums... sums) {
+  return Epilogue::apply(sums..., inputs[I]...);
+}
+
+// `sums` is acc, or gate and up.
+template <class Epilogue, class... Sums> CUTGEN_FN float evaluate(float const* inputs, Sums... sums) {
+  return apply_to<Epilogue>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, sums...);
+}
+
+}  // namespace cutgen

@@ -1,0 +1,111 @@
+// What follows an epilogue's expression: further matrices, and a list of steps. Plain C++; steps/ has the steps.
+//
+// A step is written once, against a fragment: what one thread holds of one output matrix, as `kRuns` runs of `kSize`
+// values, each run within one row. Every kernel has a fragment of its own, since the thread layouts are the speed.
+//
+//   operator()(r, i)                   Value i of run r, which a step may change.
+//   row(r), col(r, i)                  Where that value lies in the matrix.
+//   has_row(r), valid(r, i)            Whether the row exists, and whether the column does.
+//   is_whole()                         Whether every column exists.
+//   starts<Span>(i), ends<Span>(i)     Whether value i is this thread's first, or last, in a span of columns.
+//   reduce<Span>(value, join)          Joins one value from each thread that shares the span. All of them call it.
+//   store_for_span<Span>(to, r, i, x)  Has one of those threads store x as the span's element of an fp32 tensor.
+#pragma once
+
+#include <cutgen/core/abi.h>
+
+#include <cutgen/epilogue/inputs.hpp>
+
+namespace cutgen {
+
+constexpr int kScaleBlock = 128;  // the elements along each axis that share a block scale
+
+// An fp32 argument of a step.
+struct StepTensor {
+  char const* name;
+  int block = 0;          // it has a value for so many columns of each row; with 0, it is one number
+  bool is_scale = false;  // that number is given, and positive; any other tensor is written
+};
+
+// A step derives from this, declares `kTensors`, and has `apply(tensors, fragment)`.
+struct Step {
+  static constexpr int kOutput = -1;  // the matrix that it sees: `out`, or one of the extras
+  static constexpr int kColumns = 1;  // the neighbouring columns that it must see at once
+
+  CUTGEN_FN void begin(cutgen_tensor const*) {}  // before the mainloop, but after the dependency wait
+  CUTGEN_FN void end(cutgen_tensor const*) {}    // called by a whole warp, after its last fragment of a tile
+};
+
+struct Nothing {};
+template <class T, int N> using Several = std::conditional_t<N == 0, Nothing, T[greater(N, 1)]>;
+template <class Of> constexpr int kTensorCount = int(Of::kTensors.size());
+
+// The steps in the order that they run, with one thread's state of each.
+template <class... Each> struct Steps : Each... {
+  static constexpr bool kReducesRows = (false || ... || (Each::kColumns > 1));
+  template <int Output> static constexpr bool kSees = (false || ... || (Each::kOutput == Output));
+
+  static constexpr auto kTensors = [] {
+    std::array<StepTensor, (0 + ... + kTensorCount<Each>)> all{};
+    int count = 0;
+    auto const append = [&](auto const& own) {
+      for (StepTensor const& tensor : own) all[count++] = tensor;
+    };
+    (append(Each::kTensors), ...);
+    return all;
+  }();
+  using Tensors = Several<cutgen_tensor, int(kTensors.size())>;
+
+#ifdef __CUDACC__
+  CUTGEN_DEVICE void begin(Tensors const& tensors) {
+    for_each(tensors, [](auto& step, cutgen_tensor const* own) { step.begin(own); });
+  }
+
+  CUTGEN_DEVICE void end(Tensors const& tensors) {
+    for_each(tensors, [](auto& step, cutgen_tensor const* own) { step.end(own); });
+  }
+
+  template <int Output, class Fragment> CUTGEN_DEVICE void apply(Tensors const& tensors, Fragment fragment) {
+    for_each(tensors, [&](auto& step, cutgen_tensor const* own) {
+      if constexpr (std::decay_t<decltype(step)>::kOutput == Output) step.apply(own, fragment);
+    });
+  }
+
+ private:
+  template <class Visit> CUTGEN_DEVICE void for_each(Tensors const& tensors, Visit visit) {
+    [[maybe_unused]] int first = 0;
+    ((visit(static_cast<Each&>(*this), tensors + first), first += kTensorCount<Each>), ...);
+  }
+#endif
+};
+
+// A further matrix, as --store gives it: the result of an `apply` of its own, which a kernel stores as it does `out`.
+struct Extra {
+  char const* name;
+  Type type;
+};
+
+// An epilogue derives from this, and replaces what differs.
+struct OneOutput {
+  static constexpr int kFirstInput = 0;  // among those that the kernel is given
+  static constexpr std::array<Extra, 0> kExtras{};
+  using Steps = cutgen::Steps<>;
+};
+
+template <class Epilogue> constexpr int kExtraCount = int(Epilogue::kExtras.size());
+template <class Epilogue> constexpr int kExtraSlots = greater(1, kExtraCount<Epilogue>);
+template <class Epilogue, int I> constexpr Type kExtraType = Epilogue::kExtras[I].type;
+
+// Whether values of one row meet in the epilogue, so that a thread past the last column must take part.
+template <class Epilogue> constexpr bool kReducesRows = Epilogue::Steps::kReducesRows || has_mean_square<Epilogue>();
+
+template <class Epilogue, int E, int... I, class... Sums>
+CUTGEN_FN float apply_extra_to(float const* inputs, std::integer_sequence<int, I...>, Sums... sums) {
+  return Epilogue::apply(Index<E>{}, sums..., inputs[I]...);
+}
+
+template <class Epilogue, int E, class... Sums> CUTGEN_FN float evaluate_extra(float const* inputs, Sums... sums) {
+  return apply_extra_to<Epilogue, E>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, sums...);
+}
+
+}  // namespace cutgen

@@ -1,0 +1,61 @@
+// Turns packed 4-bit weights into (value - zero) * scale, rounded once to bf16 or fp16.
+#pragma once
+
+#include <cutgen/formats/int4/instructions.cuh>
+
+namespace cutgen::w4 {
+
+// For one group of one row. A word holds four pairs: pair P is at bits 4P and 16 + 4P.
+//
+// A word costs one shift, four masks, and four or eight fused multiply-adds, so each byte's high nibble is used where
+// it lies. In fp16 it counts ones in the fraction of 64, as the low nibble does in that of 1024. bf16's fraction has
+// only 7 bits, but a byte alone is a count of 2^-133, because subnormals run on into the first binade. No bf16 is
+// large enough to undo that, so the results are too small by `kFactor`, which the kernel applies to its sums.
+template <Type T, bool kHasZero> class Converter {
+  // 8 times a scale is exact, so there the subtraction joins the scaling.
+  static constexpr bool kOneStep = T == Type::bf16 && !kHasZero;
+  static constexpr int kShortfall = T == Type::fp16 ? 0 : kOneStep ? 24 : 6;
+  static constexpr uint32_t kBoth = 0x10001, kNegative = 0x8000 * kBoth;
+
+  CUTGEN_DEVICE static constexpr uint32_t bf16_power(int exponent) { return (127 + exponent << 7) * kBoth; }
+  CUTGEN_DEVICE static uint32_t times(uint32_t a, uint32_t b) { return fma_pair<T>(a, b, kNegative); }
+
+  uint32_t scale_[2], offset_[2];  // for the low nibble and the high one
+
+ public:
+  static constexpr float kFactor = 1 << kShortfall;
+
+  Converter() = default;
+
+  // `scale` is the bits of a T.
+  CUTGEN_DEVICE Converter(uint16_t scale, uint16_t zero) {
+    scale_[0] = scale_[1] = both(scale);
+    if constexpr (kOneStep) {
+      offset_[0] = offset_[1] = times(both(scale), kNegative | bf16_power(3 - kShortfall));
+      scale_[0] = times(both(scale), bf16_power(133 - kShortfall));
+      scale_[1] = times(both(scale), bf16_power(129 - kShortfall));
+    } else if constexpr (T == Type::bf16) {
+      offset_[0] = offset_[1] = times(both(zero), kNegative | bf16_power(133 - kShortfall));
+    } else {
+      if (!kHasZero) zero = 8;
+      offset_[0] = (0xe400u + zero) * kBoth;       // -(1024 + zero)
+      offset_[1] = (0xd400u + 16 * zero) * kBoth;  // -(64 + zero)
+    }
+  }
+
+  template <int P> CUTGEN_DEVICE uint32_t pair(uint32_t word) const {
+    constexpr int kHigh = P % 2;
+    constexpr uint32_t kMask = (kHigh ? 0xf0 : 0x0f) * kBoth;
+    if (P >= 2) word >>= 8;
+    if constexpr (kOneStep) {
+      return fma_pair<T>(word & kMask, scale_[kHigh], offset_[kHigh]);
+    } else if constexpr (T == Type::bf16) {
+      return times(fma_pair<T>(word & kMask, bf16_power(133 - 4 * kHigh - kShortfall), offset_[kHigh]), scale_[kHigh]);
+    } else {
+      uint32_t const biased = mask_and_set(word, kMask, (kHigh ? 0x5400 : 0x6400) * kBoth);
+      return times(fma_pair<T>(biased, 0x3c00 * kBoth, offset_[kHigh]), scale_[kHigh]);
+    }
+  }
+};
+
+}  // namespace cutgen::w4

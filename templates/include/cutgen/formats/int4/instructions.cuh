@@ -1,0 +1,30 @@
+// The instructions that convert 4-bit weights. They exist on every chip from sm_80 on.
+#pragma once
+
+#include <cutgen/core/types.hpp>
+
+namespace cutgen::w4 {
+
+// a * b + c on two 16-bit floats at once, rounded once. Subnormals count, and cost nothing.
+template <Type T> CUTGEN_DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t result;
+  if constexpr (T == Type::bf16) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+// One value in both halves. Written so, it folds into the instruction that uses it.
+CUTGEN_DEVICE uint32_t both(uint16_t bits) {
+  uint32_t result;
+  asm("mov.b32 %0, {%1, %1};" : "=r"(result) : "h"(bits));
+  return result;
+}
+
+// (word & mask) | bits. Written in C++, its two constants would make it two instructions.
+CUTGEN_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
+}  // namespace cutgen::w4

@@ -1,0 +1,193 @@
+// The CuTe kernel for large M. Each block stays resident and works through output tiles. One thread loads; two
+// warpgroups multiply, either sharing each tile's rows (cooperative) or taking whole tiles in turn (pingpong).
+#pragma once
+
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cutgen/gemm/sm90/persistent.hpp>
+#include <cutgen/sm90/promoted.cuh>
+#include <cutgen/sm90/row_norm.cuh>
+#include <cutgen/sm90/tile_epilogue.cuh>
+
+namespace cutgen::gemm {
+
+template <class Spec, bool = Spec::kNormalises> struct FirstEpilogue {
+  using type = Spec;
+};
+template <class Spec> struct FirstEpilogue<Spec, true> {
+  using type = typename Spec::Before;
+};
+
+template <class Kernel, class Instruction,
+          template <class, class, class, class, int, class, class, bool> class Loop = sm90::MainloopFor>
+struct PersistentBlock {
+  using Spec = typename Kernel::Spec;
+  using Config = typename Kernel::Config;
+  using Params = typename Kernel::Params;
+  using TileA = typename Kernel::TileA;
+  using TileB = typename Kernel::TileB;
+  using Cluster = sm90::ClusterGrid<Config::kClusterM, Config::kClusterN>;
+  using Mainloop =
+      Loop<Spec, Instruction, TileA, TileB, Kernel::kStages, Cluster, typename Kernel::Scales, Kernel::kSwap>;
+
+  static constexpr bool kPingpong = Config::kPingpong;
+  static constexpr int kGroupRows = Kernel::kTileRows / (kPingpong ? 1 : 2);
+
+  // Cooperative warpgroups finish together, which would idle the tensor cores while they store. Where registers allow,
+  // they keep the rounded results instead, and send one chunk in each of the next tile's first steps.
+  static constexpr int kHeldRegisters =
+      kGroupRows * (Kernel::kTileCols * 4 + Kernel::kOutCols * greater(size_of(Spec::kTypeOut), 2)) / 512 +
+      Mainloop::kShortSums;
+  // An 8-bit output's chunk is twice as wide, and all of it waits in fp32 for its scale.
+  static constexpr int kEpilogueRegisters = 8 * kInputCount<Spec> + (size_of(Spec::kTypeOut) == 1 ? 32 : 0);
+  static constexpr bool kDeferStores = !kPingpong && !Spec::kNormalises && kHeldRegisters + kEpilogueRegisters <= 200;
+
+  template <class Of, int Halves>
+  using EpilogueOf =
+      sm90::TileEpilogue<Of, typename Kernel::Output, kGroupRows / 64, Kernel::kOutCols, Halves, Kernel::kSwap>;
+  using Store = sm90::WarpStore<Spec::kTypeOut, Config::kStoreBuffers, Kernel::kSwap>;
+  using Sums = sm90::Accumulators<kGroupRows / 64, Kernel::kTileCols, typename Mainloop::Sum>;
+  using Norm = sm90::RowNorm<Spec::kCentres, kGroupRows / 64, Kernel::kOutCols, Cluster>;
+
+  CUTGEN_DEVICE static auto& mailbox(char* smem, int warp) {
+    return *reinterpret_cast<typename Norm::Mailbox*>(smem + Kernel::kMailboxOffset + warp * Kernel::kMailboxBytes);
+  }
+
+  CUTGEN_DEVICE static uint32_t first_tile() { return blockIdx.x / Cluster::kSize; }
+  CUTGEN_DEVICE static uint32_t tile_stride() { return gridDim.x / Cluster::kSize; }
+
+  CUTGEN_DEVICE static Work work_at(Params const& params, Cluster const& cluster, uint32_t index) {
+    return params.order.template work<Kernel::kTileRows, Kernel::kOutCols>(index, cluster, params.steps);
+  }
+
+  CUTGEN_DEVICE static void produce(Params const& params, Mainloop& mainloop) {
+    Cluster const& cluster = mainloop.cluster;
+    using sm90::CacheHint;
+    CacheHint const weights = params.weights_are_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+    CacheHint const a_hint = Kernel::kSwap ? weights : CacheHint::EVICT_NORMAL;
+    CacheHint const b_hint = Kernel::kSwap ? CacheHint::EVICT_NORMAL : weights;
+    for (uint32_t index = first_tile(); index < params.order.count; index += tile_stride()) {
+      Work const work = work_at(params, cluster, index);
+      sm90::Source<TileA> const a{params.a, work.row, work.batch, a_hint, cluster.col, cluster.row_mask()};
+      sm90::Source<TileB> const b{params.b, work.col, work.batch, b_hint, cluster.row, cluster.column_mask()};
+      int step = 0;
+      if (index == first_tile()) {
+        step = params.early_steps;
+        mainloop.template start<Kernel::kSwap>(a, b, work.first_k_tile, step, [] {});
+      }
+#pragma unroll 1
+      for (; step < work.k_tiles; ++step) mainloop.load(a, b, work.first_k_tile, step);
+    }
+    allow_next_kernel();
+    if constexpr (Cluster::kSize > 1) mainloop.pipeline.drain(mainloop.cursor);
+  }
+
+  CUTGEN_DEVICE static void produce_scales(Params const& params, Mainloop& mainloop) {
+    wait_for_previous_kernel();
+    for (uint32_t index = first_tile(); index < params.order.count; index += tile_stride()) {
+      Work const work = work_at(params, mainloop.cluster, index);
+      mainloop.load_scales(params.scales, Kernel::kSwap ? work.col : work.row, Kernel::kSwap ? work.row : work.col,
+                           work.batch, work.first_k_tile, work.k_tiles);
+    }
+    mainloop.finish_scales();
+  }
+
+  // The end of a tile whose rows are normalised: the epilogue, the rows' spread, then the norm's weight and the store.
+  template <class Epilogue>
+  CUTGEN_DEVICE static void normalise(Params const& params, Epilogue& before, Sums const& sums, Norm& norm,
+                                      Store& store, TileCoord work) {
+    using After = EpilogueOf<typename Spec::After, 1>;
+    After after(params.output, work.row, work.col, work.batch);
+    float const eps = load<Type::fp32>(params.output.inputs[Spec::kEps], 0, 0, work.batch);
+    sm90::Accumulators<Sums::kBlocks, Kernel::kOutCols> values;
+    static_for<Epilogue::kTurns>([&](auto turn) { before.template keep<turn>(sums, values, store); });
+    norm.apply(values, params.output.cols, eps);
+    typename After::Results results;
+    static_for<After::kTurns>([&](auto turn) {
+      after.template compute<turn>(values, results);
+      results.template send<turn>(params.output, store);
+    });
+  }
+
+  CUTGEN_DEVICE static void consume(Params const& params, Mainloop& mainloop, char* smem, int warp) {
+    using Epilogue = EpilogueOf<typename FirstEpilogue<Spec>::type, kHalves<Spec>>;
+    using Turn = cutlass::arch::NamedBarrier;
+    constexpr int kPrefetchLead = 1024 / (Config::kTileK * size_of(Spec::kTypeA));
+    int const group = warp / 4, row = kPingpong ? 0 : group * kGroupRows;
+    Store store(smem + Kernel::kStoreOffset + warp * Kernel::kWarpStoreBytes);
+    Norm norm(mailbox(smem, warp), mainloop.cluster);
+    typename Epilogue::Results results;
+    int unsent = Epilogue::kTurns;  // the first turn of the previous tile that is still in registers
+    auto const send_until = [&](int end) {
+      static_for<kDeferStores ? Epilogue::kTurns : 0>([&](auto turn) {
+        if (unsent == turn && turn < end) results.template send<turn>(params.output, store), ++unsent;
+      });
+    };
+    uint32_t index = first_tile();
+    if (kPingpong && group == 1) index += tile_stride();
+    wait_for_previous_kernel();
+
+    for (; index < params.order.count; index += (kPingpong ? 2 : 1) * tile_stride()) {
+      Work const work = work_at(params, mainloop.cluster, index);
+      Epilogue epilogue(params.output, work.row + row + warp % 4 * 16, work.col, work.batch);
+      if (kPingpong && index != first_tile()) {
+        // The other warpgroup has issued all of the previous tile, so the stages that follow are this one's.
+        Turn::sync(256, group);
+        mainloop.cursor.skip(work.k_tiles);
+      }
+      Sums sums;
+      // wgmma ignores their values, but ptxas keeps unset registers for the whole kernel. These epilogues need them.
+      if constexpr (Spec::kNormalises || kExtraCount<Spec> || size_of(Spec::kTypeOut) == 1)
+        sums.for_each([](auto& sum) { sum = 0; });
+      mainloop.multiply(sums, row, work.k_tiles, [&](int step) {
+        send_until(step + 1);
+        if (step == greater(work.k_tiles - kPrefetchLead, 0)) epilogue.prefetch();
+        if (kPingpong && step == work.k_tiles - 1 && index + tile_stride() < params.order.count) {
+          Turn::arrive(256, group ^ 1);
+        }
+      });
+      send_until(Epilogue::kTurns);
+      if constexpr (Spec::kNormalises) {
+        normalise(params, epilogue, sums, norm, store, {work.row + row + warp % 4 * 16, work.col, work.batch});
+      } else {
+        static_for<Epilogue::kTurns>([&](auto turn) {
+          epilogue.template compute<turn>(sums, results, store);
+          if constexpr (!kDeferStores) results.template send<turn>(params.output, store);
+        });
+      }
+      unsent = 0;
+    }
+    send_until(Epilogue::kTurns);
+    store.finish();
+  }
+
+  CUTGEN_DEVICE static void run(Params const& params, char* smem) {
+    Mainloop mainloop(smem, *reinterpret_cast<typename Mainloop::Barriers*>(smem + Kernel::kBarrierOffset));
+    int const warp = sm90::warp_index();
+    if (warp == 0) mainloop.pipeline.init(threadIdx.x, kPingpong ? 4 : 8, Mainloop::kProducers);
+    if (Spec::kNormalises && warp == 2 && threadIdx.x % 32 < Kernel::kConsumerWarps)
+      mailbox(smem, threadIdx.x % 32).init();
+    if (threadIdx.x == 32) {
+      sm90::prefetch_maps<TileA>(params.a);
+      sm90::prefetch_maps<TileB>(params.b);
+      cute::prefetch_tma_descriptor(Kernel::kOutCols >= Kernel::kChunkCols ? &params.output.chunk
+                                                                           : &params.output.tail);
+    }
+    // Every peer's barriers are initialised before anyone signals them.
+    if constexpr (Cluster::kSize > 1) cute::cluster_sync();
+    else __syncthreads();
+
+    if (warp >= Kernel::kConsumerWarps) {
+      cutlass::arch::warpgroup_reg_dealloc<40>();
+      if (warp == Kernel::kConsumerWarps && cute::elect_one_sync()) produce(params, mainloop);
+      if constexpr (Kernel::Scales::kAny) {
+        if (warp == Kernel::kConsumerWarps + 1) produce_scales(params, mainloop);
+      }
+    } else {
+      cutlass::arch::warpgroup_reg_alloc<232>();
+      consume(params, mainloop, smem, warp);
+    }
+  }
+};
+
+}  // namespace cutgen::gemm

@@ -1,0 +1,133 @@
+// The CuTe kernel for large M: its parameters, shared memory and planner. Plain C++; persistent.cuh is the kernel.
+#pragma once
+
+#include <cutgen/gemm/plan.hpp>
+#include <cutgen/scheduler/persistent.hpp>
+#include <cutgen/sm90/scale_tile.hpp>
+#include <cutgen/sm90/tensor_map.hpp>
+
+namespace cutgen::gemm {
+
+// The epilogue of a kernel that computes the transpose, whose rows run along N.
+template <class Spec> struct TransposedSpec : Spec {
+  static constexpr auto kInputs = [] {
+    auto inputs = Spec::kInputs;
+    for (Input& input : inputs)
+      input.axes = input.axes == Axes::m ? Axes::n : input.axes == Axes::n ? Axes::m : input.axes;
+    return inputs;
+  }();
+};
+
+// Swapped, it computes the transpose: its A is then the weights, and its tile's N can fit the tokens in steps of 8.
+// Gate and up are then rows, which needs a mainloop that keeps the sums of the same rows of both side by side.
+template <class Spec_, class Config_> struct Persistent {
+  using Config = Config_;
+  static constexpr bool kSwap = Config::kSwap;
+  using Spec = std::conditional_t<kSwap, TransposedSpec<Spec_>, Spec_>;
+  static_assert(!kSwap || (!kReducesRows<Spec> && !kExtraCount<Spec>), "these need rows that run along M");
+
+  static constexpr Layout kLayoutA = Config::kLayoutA, kLayoutB = Config::kLayoutB, kLayoutOut = Layout::row_major;
+  static constexpr bool kAlignedOutput = true;
+  static constexpr int kRowHalves = kSwap ? kHalves<Spec> : 1;
+  static constexpr int kTileRows = Config::kTileM / kRowHalves, kTileCols = Config::kTileN * kRowHalves;
+  static constexpr int kOutCols = kTileCols / kHalves<Spec>;
+  static constexpr int kChunkCols = sm90::kSwizzleBytes / size_of(Spec::kTypeOut);
+  static constexpr int kClusterSize = Config::kClusterM * Config::kClusterN;
+
+  using Format = typename Spec::Format;
+  using Weights =
+      typename Format::template Sm90Tile<Spec, kSwap ? Config::kTileM : Config::kTileN, Config::kTileK,
+                                         kLayoutB == Layout::col_major, kSwap ? Config::kClusterN : Config::kClusterM>;
+  using Tokens = sm90::OperandTile<Spec::kTypeA, kSwap ? Config::kTileN : Config::kTileM, Config::kTileK,
+                                   kLayoutA == Layout::row_major, 1, kSwap ? Config::kClusterM : Config::kClusterN>;
+  using TileA = std::conditional_t<kSwap, Weights, Tokens>;
+  using TileB = std::conditional_t<kSwap, Tokens, Weights>;
+
+  using Scales = sm90::ScaleTile<Format::kBlockScalesA, Format::kBlockScalesB, kSwap ? kTileCols : kTileRows,
+                                 kSwap ? kTileRows : kTileCols, kHalves<Spec>, Config::kTileK>;
+
+  // Two consumer warpgroups, then the producer's. Shared memory is stages, store buffers, a norm's mailboxes, block
+  // scales, barriers.
+  static constexpr int kConsumerWarps = 8, kThreads = 384, kMinBlocks = 1, kStages = Config::kStages;
+  static constexpr int kWarpStoreBytes = Config::kStoreBuffers * 16 * sm90::kSwizzleBytes;
+  static constexpr int kStoreOffset = kStages * (TileA::kBytes + TileB::kBytes);
+  static constexpr int kMailboxOffset = kStoreOffset + kConsumerWarps * kWarpStoreBytes;
+  static constexpr int kWarpRows = kTileRows / (Config::kPingpong ? 4 : 8);
+  static constexpr int kMailboxBytes = Spec::kNormalises ? 16 + 16 * Config::kClusterN * kWarpRows : 0;
+  static constexpr int kBarrierOffset = kMailboxOffset + kConsumerWarps * kMailboxBytes + kStages * Scales::kBytes;
+  static constexpr int kSmemBytes = kBarrierOffset + 16 * kStages;
+
+  struct Output {
+    CUtensorMap chunk, tail;
+    Several<CUtensorMap, kExtraCount<Spec>> extras;
+    typename Spec::Steps::Tensors steps;
+    int rows, cols;
+    cutgen_tensor inputs[kInputSlots<Spec>];
+  };
+
+  struct Params {
+    typename TileA::Maps a;
+    typename TileB::Maps b;
+    Output output;
+    TileScheduler order;  // of whole clusters' tiles
+    int steps, early_steps;
+    bool weights_are_read_once;
+    typename Scales::Sources scales;
+  };
+
+  // About as tall as the tiles in flight are wide, which minimises the operands that a wave reads.
+  static int auto_band(int64_t breadth, int tile_extent) {
+    constexpr int kBandExtent = 2048;
+    return int(ceil_div(breadth, ceil_div(breadth * tile_extent, kBandExtent + tile_extent / 2)));
+  }
+
+  static void plan(Planner& planner, Operands<Spec_> const& operands) {
+    cutgen_launch const& launch = planner.launch;
+    planner.require(launch.split_k <= 1, "this kernel cannot split K; build it with --swap on --cluster 1x1");
+    auto const as_kernel_sees = [](View const& view) { return kSwap ? view.transposed() : view; };
+    auto const store_map = [&](int cols) {
+      return sm90::encode(planner, operands.out, kSwap ? 16 : cols, kSwap ? cols : 16);
+    };
+    View const out = as_kernel_sees(operands.out);
+    Params params{};
+    if constexpr (kSwap) {
+      Format::template bind_tile<Weights>(planner, operands, params.a);
+      TileB::bind(planner, operands.a, params.b);
+    } else {
+      TileA::bind(planner, operands.a, params.a);
+      Format::template bind_tile<Weights>(planner, operands, params.b);
+    }
+    if (kOutCols >= kChunkCols) params.output.chunk = store_map(kChunkCols);
+    if (kOutCols % kChunkCols) params.output.tail = store_map(kOutCols % kChunkCols);
+    static_for<kExtraCount<Spec>>([&](auto i) {
+      int const box = sm90::extra_box_cols(Spec::kExtras[i].type, Spec::kTypeOut, kOutCols);
+      params.output.extras[i] = sm90::encode(planner, operands.extras[i], box, 16);
+    });
+    bind_steps(operands, params.output.steps);
+    params.scales = Scales::bind(operands.a_scale, operands.b_scale);
+    params.output.rows = int(out.rows);
+    params.output.cols = int(out.cols);
+    for (int i = 0; i < kInputCount<Spec>; ++i) {
+      params.output.inputs[i] = as_kernel_sees(operands.inputs[i]).tensor(operands.values[i]);
+    }
+    params.steps = int(ceil_div(operands.a.cols, Config::kTileK));
+    params.early_steps = operands.b_is_constant ? lesser(params.steps, kStages) : 0;
+
+    constexpr int kHeight = kTileRows * Config::kClusterM, kWidth = kTileCols * Config::kClusterN;
+    int64_t const down = ceil_div(out.rows, kHeight), across = ceil_div(out.cols * kHalves<Spec>, kWidth);
+    params.weights_are_read_once = (kSwap ? across : down) == 1 && out.batch == 1;
+    bool const along_rows = launch.raster == CUTGEN_RASTER_AUTO ? down * kHeight > across * kWidth
+                                                                : (launch.raster == CUTGEN_RASTER_M) != kSwap;
+    int const band = launch.swizzle ? launch.swizzle
+                     : along_rows   ? auto_band(across, kWidth)
+                                    : auto_band(down, kHeight);
+    params.order = TileScheduler::make(down, across, out.batch, along_rows, band);
+
+    uint32_t const resident = lesser(planner.resident_clusters(kClusterSize), planner.device.sm_count / kClusterSize);
+    uint32_t const blocks = lesser(params.order.count, resident) * kClusterSize;
+    planner.run(operands.entry, {{blocks}, {kThreads}, {kClusterSize}, kSmemBytes}, params, launch.pdl);
+    planner.report_work(int64_t(params.order.count) * kClusterSize, blocks);
+  }
+};
+
+}  // namespace cutgen::gemm

@@ -1,0 +1,284 @@
+// The end of the small-M kernel: adds the blocks' partial sums in rank order, applies the epilogue and stores.
+#pragma once
+
+#include <cutgen/epilogue/reductions.cuh>
+#include <cutgen/gemm/sm90/split.hpp>
+
+namespace cutgen::gemm {
+
+// A thread keeps to four neighbouring columns, a quad, and walks down its rank's share of the tokens.
+// Few warps run this, and nothing hides it, so addresses are worked out once and loads go out in batches.
+template <class Kernel> class SplitEpilogue {
+  using Spec = typename Kernel::Spec;
+  using Params = typename Kernel::Params;
+  template <Type T>
+  using Quad = std::conditional_t<size_of(T) == 1, uint32_t, std::conditional_t<size_of(T) == 2, uint2, uint4>>;
+
+  static constexpr Type kOut = Spec::kTypeOut;
+  static constexpr bool kWholeSums = Spec::kTypeA == Type::int8;  // the floats that carry them then hold integers
+  static constexpr int kParts = kHalves<Spec>, kQuads = Kernel::kOutCols / 4;
+  static constexpr int kLines = 128 * Kernel::kGroups / kQuads;  // rows in one pass of the block
+  static constexpr int kPasses = ceil_div(Kernel::kTileRows, kLines);
+
+  // Registers that the inputs take: for each pass, and once.
+  static constexpr int input_registers(bool each_pass) {
+    int count = 0;
+    for (Input const& input : Spec::kInputs) {
+      if (each_pass) count += input.axes == Axes::mn ? size_of(input.type) : input.axes == Axes::m;
+      else count += input.axes == Axes::n ? 4 : input.axes == Axes::scalar;
+    }
+    return count;
+  }
+  static constexpr int kEachPass = input_registers(true);
+  static constexpr int kRegisters = lesser(512 / ceil_div(Kernel::kThreads / 32 * Kernel::kMinBlocks, 4), 255);
+  static constexpr int kRoom = greater((kRegisters >= 128 ? 32 : 16) / greater(kEachPass, 1), 1);  // in passes
+
+  // Passes whose sums are read together, and passes whose inputs are.
+  static constexpr int kBatch = lesser(lesser(kExtraCount<Spec> ? 2 : 4 / kParts, kRoom), kPasses);
+  static constexpr int kHeld = kEachPass ? lesser(kRoom / kBatch, ceil_div(kPasses, kBatch)) * kBatch : kBatch;
+  static constexpr int kRanksAtOnce = 8 / (kBatch * kParts);
+
+  // Unconverted, so that nothing waits for a load until its value is used.
+  template <int I> struct Held {
+    Stored<kTypeOf<Spec, I>> line[greater(kHeld, 4)];  // a scalar or a vector
+    Quad<kTypeOf<Spec, I>> quads[kHeld];               // a matrix
+  };
+
+  Params const& params_;
+  int const tile_row_, batch_;
+  int col_, columns_;  // of the quad that exist
+  int row_, end_;      // in the tile
+  typename Spec::Steps steps_;
+  ForEachInput<Spec, Held> held_{};
+
+ public:
+  // Whether the inputs fit beside the accumulators, so that they can arrive while the mainloop runs.
+  static constexpr int kAccumulators = Kernel::kTileRows * Kernel::kTileCols / (128 * Kernel::kGroups);
+  static constexpr bool kReadsEarly = kAccumulators + kHeld * kEachPass + input_registers(false) + 44 <= kRegisters;
+
+  CUTGEN_DEVICE SplitEpilogue(Params const& params, int row, int col, int batch, int rank)
+      : params_(params),
+        tile_row_(row),
+        batch_(batch),
+        col_(col + threadIdx.x % kQuads * 4),
+        columns_(params.cols - col_) {
+    int const tokens = lesser(Kernel::kTileRows, params.rows - row);
+    int const share = (tokens + kLines * params.splits - 1) / (kLines * params.splits) * kLines;
+    row_ = rank * share + threadIdx.x / kQuads;
+    end_ = columns_ > 0 || kReducesRows<Spec> ? lesser(tokens, (rank + 1) * share) : 0;
+    if (kReducesRows<Spec> && columns_ <= 0) col_ = 0;  // it takes part, on inputs that exist, and stores nothing
+  }
+
+  // Requests the inputs of the first rows. The previous kernel must have ended.
+  CUTGEN_DEVICE void read_inputs() {
+    steps_.begin(params_.step_tensors);
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      constexpr int kCount = kAxesOf<Spec, I> == Axes::n ? 4 : kAxesOf<Spec, I> == Axes::scalar;
+      cutgen_tensor const& input = params_.inputs[I];
+#pragma unroll
+      for (int e = 0; e < kCount; ++e) {
+        int const col = kCount == 1 ? 0 : lesser(col_ + e, params_.cols - 1);
+        if (input.data) static_cast<Held<I>&>(held_).line[e] = *address<kTypeOf<Spec, I>>(input, 0, col, batch_);
+      }
+    });
+    read_rows();
+    __syncwarp();
+  }
+
+  // `partial` is this block's sums, [token][weight row]. Every block's must be complete.
+  CUTGEN_DEVICE void finish(float const* partial) {
+    for (; row_ < end_; row_ += kHeld * kLines, read_rows()) {
+      float const* const sums = partial + row_ * Kernel::kSumPitch + threadIdx.x % kQuads * 4;
+      static_for<kHeld / kBatch>([&](auto batch) {
+        constexpr int kFirst = decltype(batch)::value * kBatch;
+        if (has(kFirst)) finish_batch<kFirst>(sums);
+      });
+    }
+    steps_.end(params_.step_tensors);
+  }
+
+ private:
+  CUTGEN_DEVICE bool has(int pass) const { return pass * kLines < end_ - row_; }
+
+  CUTGEN_DEVICE int row_of(int pass) const { return tile_row_ + row_ + pass * kLines; }
+
+  CUTGEN_DEVICE void read_rows() {
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      constexpr Type kType = kTypeOf<Spec, I>;
+      if constexpr (kIsMeanSquare<Spec, I>) {
+#pragma unroll
+        for (int pass = 0; pass < kHeld; ++pass) {
+          if (has(pass)) static_cast<Held<I>&>(held_).line[pass] = mean_square(params_.inputs[I], row_of(pass), batch_);
+        }
+      } else if constexpr (kAxesOf<Spec, I> == Axes::m || kAxesOf<Spec, I> == Axes::mn) {
+        cutgen_tensor const& input = params_.inputs[I];
+        Held<I>& held = held_;
+        if (!input.data || !has(0)) return;
+        Stored<kType> const* at =
+            address<kType>(input, tile_row_ + row_, kAxesOf<Spec, I> == Axes::m ? 0 : col_, batch_);
+        int64_t const down = kLines * input.row_stride;
+        if constexpr (kAxesOf<Spec, I> == Axes::m) {
+#pragma unroll
+          for (int pass = 0; pass < kHeld; ++pass, at += down) {
+            if (has(pass)) held.line[pass] = *at;
+          }
+        } else if (params_.vector_loads) {
+#pragma unroll
+          for (int pass = 0; pass < kHeld; ++pass, at += down) {
+            if (has(pass)) held.quads[pass] = *reinterpret_cast<Quad<kType> const*>(at);
+          }
+        } else {
+          int const last = params_.cols - 1 - col_;
+#pragma unroll
+          for (int pass = 0; pass < kHeld; ++pass, at += down) {
+            if (!has(pass)) break;
+            alignas(Quad<kType>) Stored<kType> elements[4];
+#pragma unroll
+            for (int e = 0; e < 4; ++e) elements[e] = at[lesser(e, last) * input.col_stride];
+            std::memcpy(&held.quads[pass], elements, sizeof elements);
+          }
+        }
+      }
+    });
+  }
+
+  // One block's sums for a batch of passes, or zeros.
+  template <int kFirst>
+  CUTGEN_DEVICE void read_sums(float const* from, bool present, float4 (&into)[kBatch][kParts]) const {
+#pragma unroll
+    for (int i = 0; i < kBatch * kParts; ++i) {
+      int const pass = kFirst + i / kParts;
+      float const* const at = from + pass * kLines * Kernel::kSumPitch + i % kParts * Kernel::kOutCols;
+      into[i / kParts][i % kParts] = present && has(pass) ? *reinterpret_cast<float4 const*>(at) : float4{};
+    }
+  }
+
+  CUTGEN_DEVICE static void add(float& sum, float part) {
+    sum = kWholeSums ? __uint_as_float(__float_as_uint(sum) + __float_as_uint(part)) : sum + part;
+  }
+
+  template <int kFirst> CUTGEN_DEVICE void add_up(float const* own, float4 (&sums)[kBatch][kParts]) const {
+    read_sums<kFirst>(own, params_.splits == 1, sums);
+    if (params_.splits == 1) return;
+#pragma unroll 1
+    for (int first = 0; first < params_.splits; first += kRanksAtOnce) {
+      float4 parts[kRanksAtOnce][kBatch][kParts];
+#pragma unroll
+      for (int r = 0; r < kRanksAtOnce; ++r) {
+        bool const present = first + r < params_.splits;
+        void* const remote = __cluster_map_shared_rank(own, present ? first + r : 0);
+        read_sums<kFirst>(static_cast<float const*>(remote), present, parts[r]);
+      }
+#pragma unroll
+      for (int i = 0; i < kRanksAtOnce * kBatch * kParts; ++i) {
+        float4 const part = parts[i / (kBatch * kParts)][i / kParts % kBatch][i % kParts];
+        float4& sum = sums[i / kParts % kBatch][i % kParts];
+        add(sum.x, part.x), add(sum.y, part.y), add(sum.z, part.z), add(sum.w, part.w);
+      }
+    }
+  }
+
+  // Of the extra `X`; or with -1, of the main output.
+  template <int X> CUTGEN_DEVICE float result(int pass, int e, float4 const (&sums)[kParts]) const {
+    float inputs[kInputSlots<Spec>];
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      Held<I> const& held = held_;
+      if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
+        inputs[I] = scalar_of(params_.inputs[I], held.line[0]);
+      } else if constexpr (kAxesOf<Spec, I> == Axes::mn) {
+        Stored<kTypeOf<Spec, I>> elements[4];
+        std::memcpy(elements, &held.quads[pass], sizeof elements);
+        inputs[I] = float(elements[e]);
+      } else {
+        inputs[I] = float(held.line[kAxesOf<Spec, I> == Axes::m ? pass : e]);
+      }
+    });
+    auto const sum = [&](int part) {
+      float4 const quad = sums[part];
+      float const held = e == 0 ? quad.x : e == 1 ? quad.y : e == 2 ? quad.z : quad.w;
+      return kWholeSums ? value_of<kOut>(__float_as_uint(held)) : held;
+    };
+    auto const apply = [&](auto... terms) {
+      if constexpr (X < 0) return evaluate<Spec>(inputs, terms...);
+      else return evaluate_extra<Spec, X>(inputs, terms...);
+    };
+    if constexpr (kParts == 2) return apply(sum(0), sum(1));
+    else return apply(sum(0));
+  }
+
+  template <int kFirst> CUTGEN_DEVICE void finish_batch(float const* own) {
+    float4 sums[kBatch][kParts];
+    add_up<kFirst>(own, sums);
+    static_for<1 + kExtraCount<Spec>>([&](auto index) {
+      constexpr int X = decltype(index)::value - 1;
+      float values[kBatch][4];
+#pragma unroll
+      for (int i = 0; i < 4 * kBatch; ++i) values[i / 4][i % 4] = result<X>(kFirst + i / 4, i % 4, sums[i / 4]);
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        if (has(kFirst + i)) steps_.template apply<X>(params_.step_tensors, Fragment{*this, kFirst + i, values[i]});
+      }
+      if constexpr (X < 0) store<kOut, kFirst>(params_.out, values);
+      else store<kExtraType<Spec, X>, kFirst>(params_.extras[X], values);
+    });
+  }
+
+  // One pass's quad, as epilogue/steps.hpp describes it. Neighbouring lanes hold the rest of a span.
+  struct Fragment {
+    static constexpr int kRuns = 1, kSize = 4;
+    SplitEpilogue const& tile;
+    int pass;
+    float (&values)[4];
+
+    CUTGEN_DEVICE float& operator()(int, int i) const { return values[i]; }
+    CUTGEN_DEVICE int row(int) const { return tile.row_of(pass); }
+    CUTGEN_DEVICE int col(int, int i) const { return tile.col_ + i; }
+    CUTGEN_DEVICE static constexpr bool has_row(int) { return true; }
+    CUTGEN_DEVICE bool valid(int, int i) const { return i < tile.columns_; }
+    CUTGEN_DEVICE static constexpr bool is_whole() { return false; }  // four tests cost less than a branch
+    template <int Span> CUTGEN_DEVICE static constexpr bool starts(int i) { return i == 0; }
+    template <int Span> CUTGEN_DEVICE static constexpr bool ends(int i) { return i == kSize - 1; }
+
+    template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
+      return across_lanes<Span / kSize>(value, join);
+    }
+
+    template <int Span> CUTGEN_DEVICE void store_for_span(cutgen_tensor const& tensor, int r, int, float value) const {
+      if (valid(r, 0) && col(r, 0) % Span == 0)
+        *address<Type::fp32>(tensor, row(r), col(r, 0) / Span, tile.batch_) = value;
+    }
+  };
+
+  template <Type T, int kFirst>
+  CUTGEN_DEVICE void store(cutgen_tensor const& tensor, float const (&values)[kBatch][4]) const {
+    if (kReducesRows<Spec> && columns_ <= 0) return;
+    Pair<T> results[kBatch][2];
+#pragma unroll
+    for (int i = 0; i < 2 * kBatch; ++i)
+      results[i / 2][i % 2] = to_pair<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+    int64_t const down = kLines * tensor.row_stride;
+    Stored<T>* out = address<T>(tensor, row_of(0), col_, batch_) + kFirst * down;
+    if (params_.vector_stores) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i, out += down) {
+        Quad<T> quad;
+        std::memcpy(&quad, results[i], sizeof quad);
+        if (has(kFirst + i)) __stwb(reinterpret_cast<Quad<T>*>(out), quad);  // an assignment gets split in two
+      }
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, out += down) {
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        Pair<T> const pair = results[i][e / 2];
+        if (has(kFirst + i) && e < columns_) out[e * tensor.col_stride] = e % 2 ? pair.y : pair.x;
+      }
+    }
+  }
+};
+
+}  // namespace cutgen::gemm

@@ -1,0 +1,96 @@
+// Turns the experts' offsets into tiles. Every warp walks them by itself, so there is no table and no limit on experts.
+#pragma once
+
+#include <cutgen/grouped/product.hpp>
+#include <cutgen/scheduler/persistent.hpp>
+
+namespace cutgen::grouped {
+
+constexpr uint32_t kAllLanes = 0xffffffff;
+
+// One block's tile. `share` is the most rows that any block of the cluster has.
+struct ExpertWork : Work {
+  int rows, share;
+  bool weights_are_read_once;
+};
+
+template <class Combine> CUTGEN_DEVICE int scan_warp(int value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    int const earlier = __shfl_up_sync(kAllLanes, value, distance);
+    if (threadIdx.x % 32 >= distance) value = combine(earlier, value);
+  }
+  return value;
+}
+
+CUTGEN_DEVICE int index_at(cutgen_tensor const& indices, int64_t at) {
+  return static_cast<int const*>(indices.data)[at * indices.row_stride];
+}
+
+// The lanes hold a window of 32 experts, which only moves forward. An expert with no rows has no tiles.
+// Only a schedule that `kGuesses` may be walked before the dependency wait.
+template <class Kernel, bool kGuesses = false> class ExpertScheduler {
+  using Params = typename Kernel::Params;
+  static constexpr int kSharers = Kernel::kSharers, kSpan = Kernel::kTileRows * kSharers;
+
+  Params const& params_;
+  int tile_ = blockIdx.x / kSharers, window_ = -32;
+  int begin_ = 0, end_ = 0, tiles_end_ = 0;  // of this lane's expert
+
+ public:
+  // The later windows are fetched now, so that they do not wait on one another.
+  CUTGEN_DEVICE explicit ExpertScheduler(Params const& params) : params_(params) {
+    int const expert = threadIdx.x % 32 * 8 + 32;
+    if (!kGuesses && expert < params.experts) {
+      int const* const offset = static_cast<int const*>(params.offsets.data) + expert * params.offsets.row_stride;
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(offset));
+    }
+  }
+
+  // Every lane calls it.
+  CUTGEN_DEVICE bool next(ExpertWork& work) {
+    uint32_t later;
+    while (!(later = __ballot_sync(kAllLanes, tile_ < tiles_end_))) {
+      if ((window_ += 32) >= params_.experts) return false;
+      load_window();
+    }
+    int const lane = __ffs(later) - 1;
+    int const begin = __shfl_sync(kAllLanes, begin_, lane), end = __shfl_sync(kAllLanes, end_, lane);
+    uint32_t const down = ceil_div(end - begin, kSpan), across = params_.tiles_across;
+    int const first_tile = __shfl_sync(kAllLanes, tiles_end_, lane) - down * across;
+    TileCoord const at = TileScheduler{across, down, params_.band, down * across}[tile_ - first_tile];
+    work.batch = window_ + lane;
+    work.first_k_tile = 0, work.k_tiles = params_.steps;
+    work.share = round_up(ceil_div<uint32_t>(end - begin, down * kSharers), 8);
+    work.row = begin + (at.row * kSharers + blockIdx.x % kSharers) * work.share;
+    work.rows = greater(lesser(end - work.row, work.share), 0);
+    work.col = at.col * Kernel::kOutCols;
+    work.weights_are_read_once = down == 1;
+    tile_ += gridDim.x / kSharers;
+    return true;
+  }
+
+ private:
+  // A relaxed load may meet another kernel's store, and leaves no stale line in L1.
+  CUTGEN_DEVICE int offset(int expert) const {
+    if constexpr (!kGuesses) return index_at(params_.offsets, expert);
+    int const* const at = static_cast<int const*>(params_.offsets.data) + expert * params_.offsets.row_stride;
+    int value;
+    asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(at));
+    return value;
+  }
+
+  // An offset counts as no less than any before it, and no more than the rows that there are.
+  CUTGEN_DEVICE void load_window() {
+    int const lane = threadIdx.x % 32, expert = window_ + lane;
+    int const rows_before = __shfl_sync(kAllLanes, end_, 31), tiles_before = __shfl_sync(kAllLanes, tiles_end_, 31);
+    int const given = expert < params_.experts ? lesser(offset(expert), params_.rows) : 0;
+    end_ = scan_warp(greater(given, rows_before), greater<int>);
+    begin_ = __shfl_up_sync(kAllLanes, end_, 1);
+    if (lane == 0) begin_ = rows_before;
+    int const tiles = ceil_div(end_ - begin_, kSpan) * params_.tiles_across;
+    tiles_end_ = tiles_before + scan_warp(tiles, [](int a, int b) { return a + b; });
+  }
+};
+
+}  // namespace cutgen::grouped

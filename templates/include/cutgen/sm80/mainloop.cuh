@@ -1,0 +1,159 @@
+// The multistage mainloop. While one stage is multiplied, cp.async fills the others, and each instruction's fragments
+// are read during the one before. There is one barrier for each stage.
+#pragma once
+
+#include <cutgen/sm80/block_scales.cuh>
+#include <cutgen/sm80/group_scales.cuh>
+#include <cutgen/sm80/operand.cuh>
+
+namespace cutgen::sm80 {
+
+// Scales fill their share of a stage, are read from it a step early, and are then made ready as the step begins.
+struct NoScales {
+  CUTGEN_DEVICE NoScales(Nothing, Corner const&, Corner const&) {}
+  CUTGEN_DEVICE void fill(char*) {}
+  CUTGEN_DEVICE void read(char const*, int) {}
+  CUTGEN_DEVICE void begin(int) {}
+  CUTGEN_DEVICE static float factor(int, int, int) { return 1.0f; }
+};
+
+// `Shape` is gemm::Mma. A stage holds its TileA, kHalves of its TileB, and its ScaleTile.
+template <class Shape> struct Mainloop {
+  using TileA = typename Shape::TileA;
+  using TileB = typename Shape::TileB;
+  using LoaderA = Loader<TileA, Shape::kThreads>;
+  using LoaderB = Loader<TileB, Shape::kThreads>;
+
+  using Scales = std::conditional_t<Shape::kPacked, GroupScales<Shape>,
+                                    std::conditional_t<Shape::kBlockScales, BlockScales<Shape>, NoScales>>;
+
+  static constexpr int kStages = Shape::kStages, kStageBytes = Shape::kStageBytes, kHalves = Shape::kHalves;
+  static constexpr int kBlocksM = Shape::kWarpM / 16, kPairsN = Shape::kWarpN / 16;
+  static constexpr int kSteps = Shape::kWarpK * TileA::kSize / kMmaBytes;
+  static constexpr int kScalesAt = TileA::kBytes + kHalves * TileB::kBytes;
+  static constexpr int kCopies = LoaderA::kCopies + kHalves * LoaderB::kCopies;
+
+  // In a gated kernel, the odd products along N are up's.
+  using Sums = Product<TileA::kType, TileB::kType, Shape::kSum>[kBlocksM][2 * kPairsN];
+
+  char* smem;
+  LoaderA load_a;
+  LoaderB load_b[kHalves];
+  Reader<TileA, kBlocksM, 1, false> read_a;
+  Reader<TileB, kPairsN, kHalves, true> read_b;
+  Scales scales;
+  uint32_t a[2][kBlocksM][4], b[2][kPairsN][4];  // a packed B is read into b[0], and used from b[1] for four steps
+  uint32_t reading, filling;                     // the stages' offsets
+
+  // Issues one of `parts` parts of a stage's copies.
+  template <bool kCareful> CUTGEN_DEVICE void fill(int part, int parts) {
+    char* const stage = smem + filling;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (i * parts / kCopies != part) continue;
+      int const half = (i - LoaderA::kCopies) / LoaderB::kCopies, index = (i - LoaderA::kCopies) % LoaderB::kCopies;
+      if (i < LoaderA::kCopies) load_a.template copy<kCareful>(stage, i);
+      else load_b[half].template copy<kCareful>(stage + TileA::kBytes + half * TileB::kBytes, index);
+    }
+    if (part == 0) scales.fill(stage + kScalesAt);
+  }
+
+  CUTGEN_DEVICE void end_fill() {
+    commit_copies();
+    load_a.advance();
+#pragma unroll
+    for (LoaderB& half : load_b) half.advance();
+  }
+
+  CUTGEN_DEVICE void wait_for_stage() {
+    wait_for_copies<kStages - 2>();
+    __syncthreads();  // everyone's copies into the next stage have landed, and everyone has read the last one
+  }
+
+  CUTGEN_DEVICE void read(int step) {
+    read_a.read(smem + reading, step, a[step % 2]);
+    if (step % Shape::kPacking == 0) {
+      read_b.read(smem + reading + TileA::kBytes, step / Shape::kPacking, b[Shape::kPacked ? 0 : step % 2]);
+    }
+    scales.read(smem + reading + kScalesAt, step);
+  }
+
+  CUTGEN_DEVICE uint2 fragment_of_b(int n, int step) const {
+    uint32_t const* const words = b[Shape::kPacked ? 1 : step % 2][n / 2] + n % 2 * 2;
+    if constexpr (Shape::kPacked) return scales.weights(words, n, step);
+    else return {words[0], words[1]};
+  }
+
+  // Ada's tensor cores keep only 14 bits of an FP8 sum. Promoted, the sums start again after each stage or 128 of K,
+  // whichever comes first, and are then scaled and added in fp32.
+  CUTGEN_DEVICE void add(Sums& sums, Sums& recent, int m, int n, int step, uint2 of_b) const {
+    constexpr int kSlabSteps = kScaleBlock / kMmaBytes;
+    if constexpr (Shape::Spec::kPromotes) {
+      if (step % kSlabSteps == 0) recent[m][n] = {};
+      recent[m][n].add(a[step % 2][m], of_b.x, of_b.y);
+      if (step % kSlabSteps < kSlabSteps - 1 && step < kSteps - 1) return;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[m][n].c[i] = fmaf(recent[m][n].c[i], scales.factor(m, n, i), sums[m][n].c[i]);
+    } else {
+      sums[m][n].add(a[step % 2][m], of_b.x, of_b.y);
+    }
+  }
+
+  // Multiplies one stage and, if there is `more` of K, refills the one before it.
+  template <bool kCareful> CUTGEN_DEVICE void multiply_stage(Sums& sums, bool more) {
+    Sums recent;
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      scales.begin(step);
+      if (Shape::kPacked && step % Shape::kPacking == 0) {
+#pragma unroll
+        for (int i = 0; i < 4 * kPairsN; ++i) b[1][i / 4][i % 4] = b[0][i / 4][i % 4];
+      }
+      read((step + 1) % kSteps);
+      read_a.round(a[step % 2]);
+      read_b.round(b[step % 2]);
+#pragma unroll
+      for (int n = 0; n < 2 * kPairsN; ++n) {
+        uint2 const of_b = fragment_of_b(n, step);
+#pragma unroll
+        for (int i = 0; i < kBlocksM; ++i) {
+          int const m = n % 2 ? kBlocksM - 1 - i : i;  // back and forth, so that each product shares an operand
+          add(sums, recent, m, n, step, of_b);
+        }
+      }
+      if (step < kSteps - 1 && more) fill<kCareful>(step, kSteps - 1);
+      if (step == kSteps - 2) {
+        end_fill();
+        wait_for_stage();
+        filling = reading;
+        reading = reading == (kStages - 1) * kStageBytes ? 0 : reading + kStageBytes;
+      }
+    }
+  }
+
+  // K is `stages` stages long, and the first `whole` of them need no care. Shared memory is free afterwards.
+  CUTGEN_DEVICE void multiply(Sums& sums, int stages, int whole) {
+    reading = filling = 0;
+#pragma unroll 1
+    for (int stage = 0; stage < kStages - 1; ++stage, filling += kStageBytes) {
+      if (stage < stages) fill<true>(0, 1);
+      end_fill();
+    }
+    wait_for_stage();
+    read(0);
+    int next = kStages - 1;
+#pragma unroll 1
+    for (; next < whole; ++next) multiply_stage<false>(sums, true);
+#pragma unroll 1
+    for (; next < stages + kStages - 1; ++next) multiply_stage<true>(sums, next < stages);
+    __syncthreads();  // everyone has read ahead for the last time, before the epilogue overwrites the stages
+    if constexpr (Shape::kPacked) {  // the converter's weights are too small by a power of two
+#pragma unroll
+      for (int i = 0; i < kBlocksM * kPairsN * 8; ++i) {
+        sums[i / 8 / kPairsN][i / 4 % (2 * kPairsN)].c[i % 4] *= Scales::Converter::kFactor;
+      }
+    }
+  }
+};
+
+}  // namespace cutgen::sm80

@@ -1,0 +1,47 @@
+// The scales that change along K: where they are in global memory, and their share of a stage. Plain C++.
+#pragma once
+
+#include <cutgen/epilogue/steps.hpp>
+#include <cutgen/sm80/tile.hpp>
+
+namespace cutgen::sm80 {
+
+// Of a block's tile within the problem, or of a warp's within the block's.
+struct Corner {
+  int row, col, k, batch = 0;
+};
+
+struct NoScaleTile {
+  using Sources = Nothing;
+  static constexpr int kBytes = 0;
+};
+
+// `cols` are the output's, and up's columns of B follow gate's.
+struct BlockSources {
+  cutgen_tensor a, b;
+  int rows, cols, blocks;
+};
+
+// For each slab of 128 along K: a scale for each row, and then one for each half of each warp's columns.
+template <int Rows, int Cols, int WarpCols, int Halves, int Depth, bool OfA, bool OfB> struct BlockScaleTile {
+  using Sources = BlockSources;
+  static constexpr int kWarpCols = WarpCols, kOfRows = OfA ? Rows : 0, kOfCols = OfB ? Cols / WarpCols * Halves : 0;
+  static constexpr int kSlabWords = kOfRows + kOfCols, kWords = ceil_div(Depth, kScaleBlock) * kSlabWords;
+  static constexpr int kBytes = 4 * kWords;
+};
+
+// A line is one group's, for one half of the weight.
+struct GroupSources {
+  Lines scales[2], zeros[2];
+  int groups, cols;
+};
+
+// Scales as [group][half][column], and then zero points in the same order.
+template <int Cols, int Depth, int GroupSize, bool HasZeros> struct GroupScaleTile {
+  using Sources = GroupSources;
+  static constexpr bool kHasZeros = HasZeros;
+  static constexpr int kGroupSize = GroupSize, kGroups = ceil_div(Depth, GroupSize);
+  static constexpr int kScaleBytes = 2 * kGroups * Cols, kBytes = kScaleBytes + HasZeros * kGroups * Cols;
+};
+
+}  // namespace cutgen::sm80

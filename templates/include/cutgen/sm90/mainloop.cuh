@@ -1,0 +1,87 @@
+// The TMA and wgmma mainloop: a producer thread fills the pipeline, and warpgroups multiply what it holds.
+#pragma once
+
+#include <cutgen/core/pdl.cuh>
+#include <cutgen/sm90/operand.cuh>
+#include <cutgen/sm90/pipeline.cuh>
+#include <cutgen/sm90/wgmma.cuh>
+
+namespace cutgen::sm90 {
+
+// `TileX` supplies wgmma's rows and `TileY` its columns. Either can be the weights.
+template <class Instruction, class TileX, class TileY, int Stages, class Cluster> struct Mainloop {
+  static constexpr int kStageBytes = TileX::kBytes + TileY::kBytes;
+  using Barriers = Pipeline<Stages, Cluster>;
+  using At = PipelineState<Stages>;
+  using Sum = std::remove_extent_t<typename Instruction::CRegisters>;  // uint32_t holds int8's signed sums
+  static constexpr int kShortSums = 0, kProducers = 1;                 // promoted.cuh has others
+
+  char* stages;
+  Barriers& pipeline;
+  Cluster cluster;
+  At cursor;
+
+  CUTGEN_DEVICE Mainloop(char* stages, Barriers& pipeline) : stages(stages), pipeline(pipeline) {}
+
+  // Producer: step `first + i` of K, where `first` began this tile. Its first lap leaves zeros past the edge in every
+  // stage, and later laps load around them.
+  CUTGEN_DEVICE void load(Source<TileX> const& x, Source<TileY> const& y, int first, int i) {
+    bool const trim = i >= Stages;
+    pipeline.acquire(cursor, kStageBytes - (trim ? x.trimmed_bytes() + y.trimmed_bytes() : 0));
+    load_side<true>(x, y, first + i, cursor.stage, trim);
+    load_side<false>(x, y, first + i, cursor.stage, trim);
+    cursor.advance();
+  }
+
+  // Producer: the start of a kernel. The weights of the first `early` steps, no more than there are stages, are
+  // requested before the wait on the previous kernel; then `meanwhile` runs. Nothing else is read until the wait.
+  template <bool kWeightsAreX, class Hook>
+  CUTGEN_DEVICE void start(Source<TileX> const& x, Source<TileY> const& y, int first, int early, Hook meanwhile) {
+    for (int i = 0; i < early; ++i, cursor.advance()) {
+      pipeline.acquire(cursor, kStageBytes);
+      load_side<kWeightsAreX>(x, y, first + i, i);
+    }
+    meanwhile();
+    wait_for_previous_kernel();
+    for (int i = 0; i < early; ++i) load_side<!kWeightsAreX>(x, y, first + i, i);
+  }
+
+  // Consumer: sets `sums` to the product over `steps` steps, at least one, for the rows of X from `row` on.
+  // `issued(i)` runs once step i's instructions are on their way.
+  template <class Sums, class Hook> CUTGEN_DEVICE void multiply(Sums& sums, int row, int steps, Hook issued) {
+    Descriptor<TileX> const x(stages, row);
+    Descriptor<TileY> const y(stages + TileX::kBytes, 0);
+    InFlight<Sums, (Stages > 2)> in_flight;
+#pragma unroll 1
+    for (int i = 0; i < steps; ++i, cursor.advance()) {
+      uint32_t const offset = cursor.stage * kStageBytes;
+      pipeline.wait(cursor);
+      sums.fence();
+      cute::warpgroup_arrive();
+#pragma unroll
+      for (int k = 0; k < TileX::kDepth; k += Descriptor<TileX>::kStepDepth) {
+#pragma unroll
+        for (int b = 0; b < Sums::kBlocks; ++b) {
+          issue<Instruction>(sums.block[b], i > 0 || k > 0, x.at(offset, 64 * b, k), y.at(offset, 0, k));
+        }
+      }
+      cute::warpgroup_commit_batch();
+      issued(i);
+      in_flight.end_step(sums, i, cursor.stage, releaser());
+    }
+    in_flight.end_loop(sums, releaser());
+  }
+
+ protected:
+  template <bool kX>
+  CUTGEN_DEVICE void load_side(Source<TileX> const& x, Source<TileY> const& y, int step, int stage, bool trim = false) {
+    if constexpr (kX) x.load(step, stages + stage * kStageBytes, pipeline.signal(stage), trim);
+    else y.load(step, stages + stage * kStageBytes + TileX::kBytes, pipeline.signal(stage), trim);
+  }
+
+  CUTGEN_DEVICE auto releaser() {
+    return [this](int stage) { pipeline.release(stage, cluster); };
+  }
+};
+
+}  // namespace cutgen::sm90

@@ -1,0 +1,96 @@
+// A ring of shared-memory stages between one TMA producer thread and the consumer warps.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+
+#include <cutgen/core/types.hpp>
+
+namespace cutgen::sm90 {
+
+template <int Stages> struct PipelineState {
+  int stage = 0;
+  uint32_t phase = 0;
+
+  CUTGEN_DEVICE void advance() {
+    if (++stage == Stages) stage = 0, phase ^= 1;
+  }
+
+  CUTGEN_DEVICE void skip(uint32_t steps) {
+    uint32_t const position = stage + steps;
+    stage = position % Stages;
+    phase ^= position / Stages % 2;
+  }
+};
+
+// Blocks that share operands by multicast: those in a row share one operand, those in a column the other.
+template <int Rows, int Cols> struct ClusterGrid {
+  static constexpr int kRows = Rows, kCols = Cols, kSize = Rows * Cols;
+  static constexpr int kPeers = Rows + Cols - 1;  // counting the block itself
+  int row, col;
+
+  CUTGEN_DEVICE ClusterGrid() {
+    uint32_t const rank = kSize > 1 ? cute::block_rank_in_cluster() : 0;
+    row = rank % Rows, col = rank / Rows;
+  }
+
+  CUTGEN_DEVICE uint16_t column_mask() const { return ((1 << Rows) - 1) << col * Rows; }
+  CUTGEN_DEVICE uint16_t row_mask() const { return ((1 << kSize) - 1) / ((1 << Rows) - 1) << row; }
+};
+
+// wgmma and TMA share the async proxy, so a barrier alone orders them. Ordinary loads and ldmatrix do not: without this
+// fence TMA can refill a stage while they are still in flight. A whole warp calls it before it releases such a stage.
+CUTGEN_DEVICE void finish_reading_stage() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();  // one lane releases the stage for all of them
+}
+
+template <int Stages, class Cluster> struct Pipeline {
+  using At = PipelineState<Stages>;
+
+  cutlass::arch::ClusterTransactionBarrier full[Stages];  // orders TMA's writes before wgmma's reads
+  cutlass::arch::ClusterBarrier empty[Stages];            // orders those reads, in every peer, before the next writes
+
+  // Called by one warp. Every block that shares the pipeline must then synchronise before using it.
+  CUTGEN_DEVICE void init(int lane, int consumer_warps, int producers = 1) {
+    for (int stage = lane; stage < Stages; stage += 32) {
+      full[stage].init(producers);
+      empty[stage].init(consumer_warps * Cluster::kPeers);
+    }
+    cutlass::arch::fence_barrier_init();
+  }
+
+  CUTGEN_DEVICE void wait_until_empty(At at) { empty[at.stage].wait(at.phase ^ 1); }
+
+  // Producer: claims a stage that `bytes` will fill. The first lap never blocks.
+  CUTGEN_DEVICE void acquire(At at, uint32_t bytes) {
+    wait_until_empty(at);
+    full[at.stage].arrive_and_expect_tx(bytes);
+  }
+
+  CUTGEN_DEVICE uint64_t* signal(int stage) { return reinterpret_cast<uint64_t*>(&full[stage]); }
+
+  // Producer: keeps this block alive while a peer may still signal its barriers.
+  CUTGEN_DEVICE void drain(At at) {
+    for (int i = 0; i < Stages; ++i, at.advance()) wait_until_empty(at);
+  }
+
+  CUTGEN_DEVICE void wait(At at) { full[at.stage].wait(at.phase); }
+
+  // Consumer: whether the wait on the stage after this one can be left out.
+  CUTGEN_DEVICE bool is_next_full(At at) {
+    at.advance();
+    return full[at.stage].test_wait(at.phase);
+  }
+
+  // Consumer: every lane calls it, and lane r tells the block of rank r.
+  CUTGEN_DEVICE void release(int stage, Cluster const& cluster) {
+    int const lane = threadIdx.x % 32;
+    if constexpr (Cluster::kSize > 1) {
+      empty[stage].arrive(lane, (cluster.row_mask() | cluster.column_mask()) >> lane & 1);
+    } else if (lane == 0) {
+      empty[stage].arrive();
+    }
+  }
+};
+
+}  // namespace cutgen::sm90

@@ -1,0 +1,89 @@
+// TMA tensor maps, and the geometry of the operand tiles that they fill. Plain C++.
+#pragma once
+
+#include <cuda.h>
+
+#include <cutgen/core/planner.hpp>
+#include <cutgen/core/view.hpp>
+
+namespace cutgen::sm90 {
+
+constexpr int kSwizzleBytes = 128;  // the width of a swizzled row of shared memory
+constexpr int kSwizzleAlignment = 8 * kSwizzleBytes;
+
+// A map of any rank. `dims` and `box` start with the contiguous axis, and `strides` are the others', in bytes.
+inline CUtensorMap encode(Planner& planner, void* data, Type type, int rank, cuuint64_t const* dims,
+                          cuuint64_t const* strides, cuuint32_t const* box, CUtensorMapSwizzle swizzle,
+                          CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
+  cuuint32_t const unit[]{1, 1, 1, 1, 1};
+  // As TFLOAT32, TMA rounds fp32 to nearest; wgmma alone would truncate.
+  CUtensorMapDataType const element = type == Type::tf32   ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                      : size_of(type) == 4 ? CU_TENSOR_MAP_DATA_TYPE_UINT32
+                                      : size_of(type) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                           : CU_TENSOR_MAP_DATA_TYPE_UINT8;
+  CUtensorMap map{};
+  CUresult const result = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(planner.device.encode_tensor_map)(
+      &map, element, rank, data, dims, strides, box, unit, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
+      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  planner.require(result == CUDA_SUCCESS, "the driver refused a tensor map (CUDA error %d)", int(result));
+  return map;
+}
+
+// Coordinates are (column, row, batch) of `view`, whose rows must be contiguous.
+inline CUtensorMap encode(Planner& planner, View const& view, int box_cols, int box_rows, CUtensorMapSwizzle swizzle) {
+  uint64_t const size = size_of(view.type);
+  cuuint64_t const dims[]{uint64_t(view.cols), uint64_t(view.rows), uint64_t(view.batch)};
+  cuuint64_t const strides[]{view.pitch(Layout::row_major) * size, view.batch_stride * size};
+  cuuint32_t const box[]{uint32_t(box_cols), uint32_t(box_rows), 1};
+  return encode(planner, view.data, view.type, 3, dims, strides, box, swizzle);
+}
+
+// The same, where a full-width box is swizzled.
+inline CUtensorMap encode(Planner& planner, View const& view, int box_cols, int box_rows) {
+  bool const is_full = box_cols * size_of(view.type) == kSwizzleBytes;
+  return encode(planner, view, box_cols, box_rows, is_full ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE);
+}
+
+// The width of the boxes that store a further output, beside a main one in tiles `cols` wide.
+CUTGEN_FN constexpr int extra_box_cols(Type extra, Type main, int cols) {
+  int box = kSwizzleBytes / greater(size_of(extra), size_of(main));
+  while (cols % box) box /= 2;
+  return box;
+}
+
+// One wgmma operand in one pipeline stage: `Rows` rows of M or N, by `Depth` of K.
+//
+// K-major, it is slabs of [Rows][128 bytes of K]. Otherwise it is panels of [Depth][128 bytes of rows].
+// The rows come from `Halves` separate matrices, and `Sharers` blocks each fetch a part and multicast it.
+template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Sharers = 1> struct OperandTile {
+  static constexpr Type kType = T;
+  static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kSharers = Sharers;
+  static constexpr int kWidth = kSwizzleBytes / size_of(T);
+  static constexpr int kBytes = Rows * Depth * size_of(T);
+  static constexpr int kHalfRows = Rows / Halves;
+  // Where equal parts would cut a swizzle pattern, the sharers instead take turns to fetch a whole step.
+  static constexpr bool kTakesTurns = KMajor && Rows % (8 * Sharers) != 0;
+  static constexpr int kBoxRows = KMajor ? Rows / greater(Halves, kTakesTurns ? 1 : Sharers) : kWidth;
+  static constexpr int kBoxDepth = KMajor ? kWidth : Depth / Sharers;
+
+  static_assert(!KMajor || Depth % kWidth == 0, "tile K must fill whole swizzled rows");
+  static_assert(KMajor ? kBoxRows % 8 == 0 : kHalfRows % kWidth == 0 && kBoxDepth % 8 == 0,
+                "a box must hold whole 8-row swizzle patterns");
+
+  // TMA fills a row past the edge with zeros, several times more slowly than it loads one. Once every stage holds those
+  // zeros, a K-major tile loads only its real rows; `tail` is for the one box that the edge cuts.
+  struct Maps {
+    CUtensorMap half[Halves], tail[Halves];
+    int rows;  // of each half
+  };
+
+  // `rows_by_k` is one half, as (rows, K).
+  static void bind(Planner& planner, View const& rows_by_k, Maps& maps, int half = 0) {
+    maps.rows = int(rows_by_k.rows);
+    maps.half[half] = KMajor ? encode(planner, rows_by_k, kBoxDepth, kBoxRows)
+                             : encode(planner, rows_by_k.transposed(), kBoxRows, kBoxDepth);
+    if (KMajor && maps.rows % kBoxRows) maps.tail[half] = encode(planner, rows_by_k, kBoxDepth, maps.rows % kBoxRows);
+  }
+};
+
+}  // namespace cutgen::sm90

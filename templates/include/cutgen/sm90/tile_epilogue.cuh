@@ -1,0 +1,289 @@
+// Applies a generated epilogue to one warp's accumulators, in wgmma's own register layout.
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cutgen/epilogue/reductions.cuh>
+#include <cutgen/sm90/tile_store.cuh>
+
+namespace cutgen::sm90 {
+
+// The warp holds 16 rows of each of `Blocks` blocks, 64 rows apart, and `Cols` columns of the output.
+// With two `Halves`, the accumulators are twice as wide: all of gate, then all of up.
+// `Output` has the tensor maps `chunk` and `tail`, the size `rows` by `cols`, and the epilogue's `inputs`.
+// For an epilogue that stores more, it also has the `steps`' tensors, and a map for each of the `extras`.
+// If `Transposed`, the matrix inputs are contiguous down the columns.
+template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Transposed = false> class TileEpilogue {
+  static constexpr Type kOut = Spec::kTypeOut;
+  static constexpr int kChunkCols = WarpStore<kOut, 1>::kChunkCols;
+  static constexpr int kChunks = ceil_div(Cols, kChunkCols);
+  static constexpr int kSlots = kInputSlots<Spec>;
+  static constexpr bool kHasSteps = kTensorCount<typename Spec::Steps> > 0;
+
+  // Each input's values, unconverted, so that nothing waits for a load until the value is used.
+  template <int I> struct Held {
+    Stored<kTypeOf<Spec, I>> line[greater(2 * Blocks, ceil_div(Cols, 32))];  // a scalar or a vector
+    Pair<kTypeOf<Spec, I>> chunk[2][kChunkCols / 8][2];                      // this chunk and the next of a matrix
+  };
+
+  // The next chunk of a matrix is requested before this one is used, where there are registers for both.
+  static constexpr bool kLoadAhead =
+      Blocks * Cols * Halves / 2 + greater(kChunkCols, 64) * (count_inputs<Spec>(Axes::mn) + kExtraCount<Spec>) <= 192;
+
+  Output const& output_;
+  int const row_, col_, batch_, lane_;
+  ForEachInput<Spec, Held> held_;
+  typename Spec::Steps steps_;
+
+ public:
+  // Requests the scalars and vectors. They arrive while the mainloop runs.
+  CUTGEN_DEVICE TileEpilogue(Output const& output, int row, int col, int batch)
+      : output_(output), row_(row), col_(col), batch_(batch), lane_(threadIdx.x % 32) {
+    if constexpr (kHasSteps) steps_.begin(output.steps);
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      auto& line = static_cast<Held<I>&>(held_).line;
+      auto const read = [&](int r, int c) { return *address<kTypeOf<Spec, I>>(input<I>(), r, c, batch); };
+      if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
+        if (input<I>().data) line[0] = read(0, 0);
+      } else if constexpr (kIsMeanSquare<Spec, I>) {
+#pragma unroll
+        for (int i = 0; i < 2 * Blocks; ++i) line[i] = mean_square(input<I>(), row_of(i / 2, i % 2), batch);
+      } else if constexpr (kAxesOf<Spec, I> == Axes::m) {
+#pragma unroll
+        for (int i = 0; i < 2 * Blocks; ++i) line[i] = read(row_of(i / 2, i % 2), 0);
+      } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
+        // The lanes share the vector out, and shuffle it to where it is needed.
+#pragma unroll
+        for (int i = 0; i < ceil_div(Cols, 32); ++i) line[i] = read(0, lesser(col + 32 * i + lane_, output.cols - 1));
+      }
+    });
+  }
+
+  // Brings the M x N inputs into L2. Best called shortly before the mainloop ends.
+  CUTGEN_DEVICE void prefetch() const {
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      if constexpr (kAxesOf<Spec, I> == Axes::mn && Transposed) {
+        if (!input<I>().data) return;
+#pragma unroll 1
+        for (int col = col_ + lane_; col < lesser(col_ + Cols, output_.cols); col += 32) {
+          for (int row = row_; row < lesser(row_ + 64 * Blocks, output_.rows); row += 64) {
+            asm volatile("prefetch.global.L2 [%0];" ::"l"(address<kTypeOf<Spec, I>>(input<I>(), row, col, batch_)));
+          }
+        }
+      } else if constexpr (kAxesOf<Spec, I> == Axes::mn) {
+        int const row = row_ + lane_ / 16 * 64 + lane_ % 16;
+        int const bytes = lesser(Cols, output_.cols - col_) * size_of(kTypeOf<Spec, I>);
+        for (int r = row; r < lesser(row_ + 64 * Blocks, output_.rows) && bytes > 0 && input<I>().data; r += 128) {
+          asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
+                           address<kTypeOf<Spec, I>>(input<I>(), r, col_, batch_)),
+                       "r"(bytes));
+        }
+      }
+    });
+  }
+
+  // The output goes out in turns, one for each chunk of each block. A tile's finished values can wait here for theirs.
+  static constexpr int kTurns = Blocks * kChunks;
+
+  struct Results {
+    Pair<kOut> pairs[kTurns][kChunkCols / 8][2];
+    int row, col, batch;
+
+    template <int kTurn, class Store> CUTGEN_DEVICE void send(Output const& output, Store& store) const {
+      constexpr int kFirst = kTurn % kChunks * kChunkCols, kCols = lesser(kChunkCols, Cols - kFirst);
+      store.template send<kCols / 8>(pairs[kTurn], kCols == kChunkCols ? output.chunk : output.tail,
+                                     row + kTurn / kChunks * 64, col + kFirst, batch);
+    }
+  };
+
+  // Turns are computed in order. The extras go straight out through `store`, which is needed only for them.
+  template <int kTurn, class Sums, class Store = Nothing>
+  CUTGEN_DEVICE void compute(Sums const& sums, Results& results, Store&& store = {}) {
+    if constexpr (kTurn == 0) results.row = row_, results.col = col_, results.batch = batch_;
+    Chunk values;
+    evaluate_chunk<kTurn>(sums, values, store);
+    if constexpr (kHasSteps) {
+      steps_.template apply<-1>(output_.steps, Fragment<kTurn>{*this, values});
+      if constexpr (kTurn + 1 == kTurns) steps_.end(output_.steps);
+    }
+    round<kOut, kGroupsIn<kTurn>>(values, results.pairs[kTurn]);
+  }
+
+  // Instead of `compute`: leaves the epilogue's values in place of the sums, for a norm to finish.
+  template <int kTurn, class Sums, class Kept, class Store>
+  CUTGEN_DEVICE void keep(Sums const& sums, Kept& kept, Store& store) {
+    Chunk values;
+    evaluate_chunk<kTurn>(sums, values, store);
+#pragma unroll
+    for (int i = 0; i < 4 * kGroupsIn<kTurn>; ++i) {
+      kept.block[kTurn / kChunks][kTurn % kChunks * kChunkCols / 2 + i] = values[i / 4][i % 4];
+    }
+  }
+
+ private:
+  template <int I> CUTGEN_DEVICE cutgen_tensor const& input() const { return output_.inputs[Spec::kFirstInput + I]; }
+
+  using Chunk = float[kChunkCols / 8][4];  // this thread's four elements of each group of 8 columns
+  template <int kTurn> static constexpr int kGroupsIn = lesser(kChunkCols, Cols - kTurn % kChunks * kChunkCols) / 8;
+
+  template <Type T, int Groups> CUTGEN_DEVICE static void round(float const (*values)[4], Pair<T> (*pairs)[2]) {
+#pragma unroll
+    for (int i = 0; i < 2 * Groups; ++i)
+      pairs[i / 2][i % 2] = to_pair<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+  }
+
+  template <int kTurn, class Sums, class Store>
+  CUTGEN_DEVICE void evaluate_chunk(Sums const& sums, Chunk& values, Store& store) {
+    if constexpr (kTurn == 0 && kLoadAhead) load_matrices<0>();
+    load_matrices<kTurn + kLoadAhead>();
+    Chunk extras[kExtraSlots<Spec>];
+#pragma unroll
+    for (int j = 0; j < kGroupsIn<kTurn>; ++j) {
+      float inputs[4][kSlots];
+      gather<kTurn>(inputs, j);
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        auto const apply = [&](auto... terms) {
+          values[j][e] = evaluate<Spec>(inputs[e], terms...);
+          static_for<kExtraCount<Spec>>(
+              [&](auto x) { extras[x][j][e] = evaluate_extra<Spec, x>(inputs[e], terms...); });
+        };
+        auto const* const sum = &sums.block[kTurn / kChunks][kTurn % kChunks * kChunkCols / 2 + 4 * j + e];
+        if constexpr (Halves == 2) apply(value_of<kOut>(sum[0]), value_of<kOut>(sum[Cols / 2]));
+        else apply(value_of<kOut>(sum[0]));
+      }
+    }
+    static_for<kExtraCount<Spec>>([&](auto x) {
+      if constexpr (kHasSteps) steps_.template apply<x>(output_.steps, Fragment<kTurn>{*this, extras[x]});
+      send_extra<kTurn, x>(extras[x], store);
+    });
+  }
+
+  template <int kTurn, int X, class Store> CUTGEN_DEVICE void send_extra(Chunk const& values, Store& store) const {
+    constexpr Type kType = kExtraType<Spec, X>;
+    constexpr int kGroups = extra_box_cols(kType, kOut, Cols) / 8;
+#pragma unroll
+    for (int j = 0; j < kGroupsIn<kTurn>; j += kGroups) {
+      Pair<kType> pairs[kGroups][2];
+      round<kType, kGroups>(values + j, pairs);
+      store.template send<kGroups, kType>(pairs, output_.extras[X], row_ + kTurn / kChunks * 64,
+                                          col_ + kTurn % kChunks * kChunkCols + 8 * j, batch_);
+    }
+  }
+
+  // A chunk as epilogue/steps.hpp describes it. Four lanes share each of its two rows, two columns in every eight.
+  template <int kTurn> struct Fragment {
+    static constexpr int kRuns = 2, kSize = 2 * kGroupsIn<kTurn>, kFirst = kTurn % kChunks * kChunkCols;
+    TileEpilogue const& tile;
+    Chunk& values;
+
+    CUTGEN_DEVICE float& operator()(int r, int i) const { return values[i / 2][2 * r + i % 2]; }
+    CUTGEN_DEVICE int row(int r) const { return tile.row_ + kTurn / kChunks * 64 + 8 * r + tile.lane_ / 4; }
+    CUTGEN_DEVICE int col(int, int i) const { return tile.col_ + tile.lane_ % 4 * 2 + offset(i); }
+    CUTGEN_DEVICE bool has_row(int r) const { return row(r) < tile.output_.rows; }
+    CUTGEN_DEVICE bool valid(int r, int i) const { return offset(i) < tile.output_.cols - (col(r, i) - offset(i)); }
+    CUTGEN_DEVICE bool is_whole() const { return tile.col_ + kFirst + 4 * kSize <= tile.output_.cols; }
+    CUTGEN_DEVICE static constexpr int offset(int i) { return kFirst + i / 2 * 8 + i % 2; }
+    template <int Span> CUTGEN_DEVICE static constexpr bool starts(int i) { return offset(i) % Span == 0; }
+    template <int Span> CUTGEN_DEVICE static constexpr bool ends(int i) { return offset(i) % Span == Span - 7; }
+
+    template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
+      return across_lanes<4>(value, join);
+    }
+
+    template <int Span>
+    CUTGEN_DEVICE void store_for_span(cutgen_tensor const& tensor, int r, int i, float value) const {
+      int const first = tile.col_ + offset(i) / Span * Span;
+      if (tile.lane_ % 4 == r && has_row(r) && first < tile.output_.cols)
+        *address<Type::fp32>(tensor, row(r), first / Span, tile.batch_) = value;
+    }
+  };
+
+  // Past the edge, a thread reads the last row or column instead. TMA drops what it computes from them.
+  CUTGEN_DEVICE int row_of(int block, int half) const {
+    return lesser(row_ + 64 * block + 8 * half + lane_ / 4, output_.rows - 1);
+  }
+
+  template <int kTurn> CUTGEN_DEVICE void load_matrices() {
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value, kFirst = kTurn % kChunks * kChunkCols;
+      if constexpr (kAxesOf<Spec, I> == Axes::mn && kTurn < kTurns && Transposed) {
+        load_transposed<kTurn, I>();
+      } else if constexpr (kAxesOf<Spec, I> == Axes::mn && kTurn < kTurns) {
+        using Two = Pair<kTypeOf<Spec, I>>;
+        cutgen_tensor const& matrix = input<I>();
+        int const col = col_ + kFirst + lane_ % 4 * 2;
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          auto const* line = reinterpret_cast<Two const*>(
+              address<kTypeOf<Spec, I>>(matrix, row_of(kTurn / kChunks, half), 0, batch_) + col);
+#pragma unroll
+          for (int j = 0; j < lesser(kChunkCols, Cols - kFirst) / 8; ++j) {
+            bool const present = matrix.data && col + 8 * j < output_.cols;
+            static_cast<Held<I>&>(held_).chunk[kTurn % 2][j][half] = present ? line[4 * j] : Two{};
+          }
+        }
+      }
+    });
+  }
+
+  // A thread loads two neighbours in memory, which are rows. `gather` turns each 8 x 8 of them round.
+  template <int kTurn, int I> CUTGEN_DEVICE void load_transposed() {
+    using Two = Pair<kTypeOf<Spec, I>>;
+    constexpr int kFirst = kTurn % kChunks * kChunkCols;
+    cutgen_tensor const& matrix = input<I>();
+    int const row = row_ + kTurn / kChunks * 64 + lane_ % 4 * 2, col = col_ + kFirst + lane_ / 4;
+    auto const* line = address<kTypeOf<Spec, I>>(matrix, 0, col, batch_) + row;
+#pragma unroll
+    for (int j = 0; j < lesser(kChunkCols, Cols - kFirst) / 8; ++j, line += 8 * matrix.col_stride) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        bool const present = matrix.data && col + 8 * j < output_.cols && row + 8 * half < output_.rows;
+        static_cast<Held<I>&>(held_).chunk[kTurn % 2][j][half] =
+            present ? reinterpret_cast<Two const*>(line)[4 * half] : Two{};
+      }
+    }
+  }
+
+  // Of an 8 x 8 matrix in which a lane holds row lane / 4, and columns 2 * (lane % 4) and the next.
+  template <class Two> CUTGEN_DEVICE Two transpose(Two pair) const {
+    if constexpr (sizeof pair == 4) {
+      uint32_t& word = reinterpret_cast<uint32_t&>(pair);
+      cute::SM75_U32x1_MOVM_T::copy(word, word);
+      return pair;
+    } else {
+      auto const element = [&](int e) {
+        int const holder = (lane_ % 4 * 2 + e) * 4 + lane_ / 8;
+        float const even = __shfl_sync(0xffffffff, pair.x, holder), odd = __shfl_sync(0xffffffff, pair.y, holder);
+        return lane_ / 4 % 2 ? odd : even;
+      };
+      return {element(0), element(1)};
+    }
+  }
+
+  // The inputs of this thread's four elements in one group of 8 columns.
+  template <int kTurn> CUTGEN_DEVICE void gather(float (&inputs)[4][kSlots], int group) const {
+    static_for<kInputCount<Spec>>([&](auto index) {
+      constexpr int I = decltype(index)::value;
+      Held<I> const& held = held_;
+#pragma unroll
+      for (int e = 0; e < 4; ++e) {
+        if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
+          inputs[e][I] = scalar_of(input<I>(), held.line[0]);
+        } else if constexpr (kAxesOf<Spec, I> == Axes::m) {
+          inputs[e][I] = float(held.line[kTurn / kChunks * 2 + e / 2]);
+        } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
+          int const first = kTurn % kChunks * kChunkCols + 8 * group, holder = first % 32 + lane_ % 4 * 2 + e % 2;
+          inputs[e][I] = e < 2 ? __shfl_sync(0xffffffff, float(held.line[first / 32]), holder) : inputs[e % 2][I];
+        } else if (e % 2 == 0) {
+          auto pair = held.chunk[kTurn % 2][group][e / 2];
+          if constexpr (Transposed) pair = transpose(pair);
+          inputs[e][I] = float(pair.x), inputs[e + 1][I] = float(pair.y);
+        }
+      }
+    });
+  }
+};
+
+}  // namespace cutgen::sm90
