@@ -1,4 +1,8 @@
-"""Small transformers models with random weights."""
+"""Makes small transformers models with random weights, and fetches real ones."""
+
+from pathlib import Path
+
+import pytest
 
 SIZES = {"vocab_size": 320, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = {**SIZES, "intermediate_size": 192, "num_key_value_heads": 2, "head_dim": 32, "pad_token_id": 0}
@@ -16,6 +20,19 @@ def tiny(kind="llama", dtype=None, **changes):
         if name.endswith("bias"):
             parameter.data.normal_(std=0.1)
     return model
+
+
+def fetch_or_skip(name):
+    """Puts a Hugging Face model in the cache, or skips the test if it cannot be had. A folder is taken as it is."""
+    transformers = pytest.importorskip("transformers")
+    if not Path(name).is_dir():
+        try:
+            transformers.AutoModelForCausalLM.from_pretrained(name)
+            transformers.AutoTokenizer.from_pretrained(name)
+        except OSError as error:  # transformers raises this when offline, and for HTTP 401, 403 and 404
+            reason = " ".join(str(error).split())
+            pytest.skip(f"needs {name} from Hugging Face, or a model's folder in CUTGEN_TEST_MODEL: {reason}")
+    return name
 
 
 def save_with_tokenizer(model, folder):

@@ -1,1 +1,1 @@
-"""The values that every other package shares: errors, chips, types, Specs and the table of options."""
+"""Holds the values that every other package shares: errors, chips, types, Specs and the table of options."""

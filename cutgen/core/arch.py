@@ -1,4 +1,4 @@
-"""The chips, and their limits."""
+"""Lists the chips and their limits."""
 
 from dataclasses import dataclass
 
@@ -29,15 +29,15 @@ class Arch:
 
     @property
     def portable(self) -> bool:
-        """Whether its PTX runs on later chips. That of a target ending in `a` does not."""
+        """Returns whether the chip's PTX runs on later chips. That of a target ending in `a` does not."""
         return not self.name.endswith("a")
 
     def smem_for(self, blocks_per_sm: int) -> int:
-        """The most shared memory a block can have while this many share an SM."""
+        """Returns the most shared memory a block can have while this many share an SM."""
         return self.smem_per_sm // blocks_per_sm - self.smem_reserved_per_block
 
     def code_for(self, capability: Capability) -> str | None:
-        """What a GPU would run of a kernel built for this chip: the cubin, the PTX or nothing."""
+        """Returns what a GPU would run of a kernel built for this chip: the cubin, the PTX or nothing."""
         if not self.portable or capability < self.capability:
             return "cubin" if capability == self.capability else None
         # Orin, 8.7, is outside the binary compatibility of the other 8.x chips.
@@ -49,7 +49,7 @@ HOPPER = Arch("sm_90a", "Hopper (H100, H200)", (9, 0), 232_448, 233_472, 1024, 8
 BLACKWELL = Arch(
     "sm_100a", "Blackwell (B200, GB200)", (10, 0), 232_448, 233_472, 1024, 8, 148, 2048, 1.85e9, 8.0e12, 4096
 )
-_SMALL_SM = 101_376, 102_400, 1024, 1
+_SMALL_SM = 101_376, 102_400, 1024, 1  # these chips have 100 KiB of shared memory an SM, and no clusters
 
 ARCHS = {
     arch.name: arch
@@ -66,11 +66,11 @@ ARCH_NAMES = tuple(ARCHS)
 
 
 def smem_limit(capability: Capability) -> int | None:
-    """A block's shared memory on a GPU, going by the nearest chip of its generation."""
-    kin = [arch for arch in ARCHS.values() if (capability[0], 0) <= arch.capability <= capability]
-    return kin[-1].smem_per_block if kin else None
+    """Returns a block's shared memory on a GPU, going by the nearest chip of its generation."""
+    earlier = [arch for arch in ARCHS.values() if (capability[0], 0) <= arch.capability <= capability]
+    return earlier[-1].smem_per_block if earlier else None
 
 
 def arch_for(capability: Capability) -> Arch | None:
-    """A GPU's own target; or, for a GPU that has none, the newest that runs on it."""
+    """Returns a GPU's own target or, if it has none, the newest that runs on it."""
     return next((arch for arch in reversed(ARCHS.values()) if arch.code_for(capability)), None)

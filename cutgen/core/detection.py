@@ -1,4 +1,4 @@
-"""The chip to build for when --arch is left out."""
+"""Detects the chip to build for when --arch is left out."""
 
 import ctypes
 import subprocess
@@ -8,6 +8,7 @@ from functools import cache
 from cutgen.core.arch import HOPPER, Arch, Capability, arch_for
 
 # Another process asks, because one that has started the driver cannot fork children that use the GPU.
+# Attributes 75 and 76 are the major and minor compute capability.
 _PROBE = """
 import ctypes
 driver, count, device, value = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.c_int(), ctypes.c_int()
@@ -21,7 +22,7 @@ _PROBE_SECONDS = 60
 
 @cache
 def capabilities() -> list[Capability]:
-    """Of each GPU that the driver shows. A missing or broken driver shows none."""
+    """Returns the compute capability of each GPU. A missing or broken driver shows none."""
     try:
         ctypes.CDLL("libcuda.so.1")
         command = [sys.executable, "-I", "-S", "-c", _PROBE]
@@ -32,6 +33,6 @@ def capabilities() -> list[Capability]:
 
 
 def default_arch() -> Arch:
-    """That of the first GPU that cutgen serves. Hopper wins on a machine that has one, or has no GPU."""
-    found = [arch for capability in capabilities() if (arch := arch_for(capability))]
-    return found[0] if found and HOPPER not in found else HOPPER
+    """Returns the chip of the first GPU that cutgen serves, or Hopper if the machine has one or has no GPU."""
+    detected = [arch for capability in capabilities() if (arch := arch_for(capability))]
+    return detected[0] if detected and HOPPER not in detected else HOPPER

@@ -1,4 +1,4 @@
-"""Versioned JSON files: read with a clear refusal, and written with a checksum."""
+"""Reads versioned JSON files with a clear refusal, and writes them with a checksum."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping

@@ -1,7 +1,12 @@
-"""Element types."""
+"""Lists the element types."""
 
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import numpy as np
+    import torch
 
 
 @dataclass(frozen=True)
@@ -16,13 +21,13 @@ class DType:
         return self.bits // 8
 
     @property
-    def numpy(self) -> Any:
+    def numpy(self) -> "np.dtype":
         import ml_dtypes
         import numpy as np
 
         return np.dtype(getattr(ml_dtypes, self.array_name, self.array_name))
 
-    def in_torch(self, torch: Any) -> Any:
+    def in_torch(self, torch: ModuleType) -> "torch.dtype":
         return getattr(torch, self.array_name)
 
 
@@ -51,5 +56,5 @@ LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "int8": 127.0}
 
 
 def default_out_dtype(dtype: str) -> str:
-    """What an epilogue on operands of this type stores, unless told."""
+    """Returns the type that an epilogue stores by default, for operands of this type."""
     return "fp32" if dtype == "tf32" else dtype if dtype in FLOATS else "bf16"

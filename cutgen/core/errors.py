@@ -1,4 +1,4 @@
-"""Every error that cutgen raises, with the exit status that the command line gives it."""
+"""Defines every error that cutgen raises, with the exit status that the command line gives it."""
 
 import difflib
 import errno
@@ -45,14 +45,14 @@ class MachineLacks(CutgenError):
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence offering the likely spelling of `word`, or else all the known ones."""
+    """Returns a sentence that offers the likely spelling of `word`, or else all the known names."""
     names = list(known)
     close = difflib.get_close_matches(word[:80].lower(), names, n=1)
     return f"Did you mean {close[0]}?" if close else f"Choose from {', '.join(names)}."
 
 
 def quoted(value: object) -> str:
-    """A user's value, short and printable."""
+    """Returns a user's value in a short, printable form."""
     text = repr(value)
     return text if len(text) <= 80 else f"{text[:76]}..."
 

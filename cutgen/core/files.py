@@ -1,4 +1,4 @@
-"""The rule for every file that a command writes: replace only what cutgen wrote and nobody has edited.
+"""Writes files under one rule: replace only what cutgen wrote and nobody has edited.
 
 A file shows that it is such by a checksum of its own, or by its hash in the index of its folder.
 """
@@ -84,7 +84,7 @@ def _replace(path: Path, content: bytes) -> None:
 
 @dataclass(frozen=True)
 class File:
-    """One sealed file whose name the user gave. `marker` is text that tells it from cutgen's files of other kinds."""
+    """Writes one sealed file that the user named. `marker` is text that tells it from cutgen's other files."""
 
     path: Path
     marker: str
@@ -106,7 +106,7 @@ class File:
 
 @dataclass(frozen=True)
 class Folder:
-    """A folder that cutgen writes files into. `index` names the JSON file there that lists their hashes."""
+    """Writes files into a folder. `index` names the JSON file there that lists their hashes."""
 
     path: Path
     index: str | None = None
@@ -151,7 +151,7 @@ class Folder:
                 self._delete(listed)
 
     def _create(self, files: Mapping[str, bytes]) -> bool:
-        """Makes the folder appear whole. Returns False if another process made it first."""
+        """Makes the folder appear with all its files at once. Returns False if another process made it first."""
         draft = self.path.parent / f".draft-{uuid.uuid4().hex}"
         try:
             for name, content in files.items():

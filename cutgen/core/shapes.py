@@ -14,7 +14,7 @@ class Mismatch(ValueError):
 def infer_sizes(
     signature: Signature, shapes: Mapping[str, Shape], keywords: Mapping[str, int]
 ) -> tuple[dict[str, int], bool]:
-    """The sizes, and whether the call is a batch. The first operand, weight or index to show a size decides it."""
+    """Returns the sizes, and whether the call is a batch. The first argument that shows a size decides it."""
     sizes = dict(keywords)
     batches: list[int] = []
     for argument in signature.arguments:
@@ -22,9 +22,8 @@ def infer_sizes(
             continue
         shape, rank = shapes[argument.name], len(argument.axes)
         if len(shape) not in (rank, rank + signature.batched):
-            raise Mismatch(
-                f"{argument.name} has shape {shape}, but must be {argument.extents}{' or a batch' * signature.batched}."
-            )
+            wanted = f"{argument.extents} or a batch" if signature.batched else argument.extents
+            raise Mismatch(f"{argument.name} has shape {shape}, but must be {wanted}.")
         batches += shape[:-rank]
         for extent, length in zip(argument.axes, shape[-rank:], strict=True):
             if extent.size and extent.group == 1:
@@ -34,7 +33,7 @@ def infer_sizes(
 
 
 def accepted_shapes(argument: Argument, sizes: Sizes, is_batch: bool) -> list[Shape]:
-    """The first is what a call allocates for an output."""
+    """Returns the shapes that an argument may have. A call allocates an output with the first."""
     if argument.stack or argument.inner or not argument.axes:
         return [tuple(extent.of(sizes) for extent in argument.axes)]
     matrix = argument.shape(sizes)
@@ -42,7 +41,7 @@ def accepted_shapes(argument: Argument, sizes: Sizes, is_batch: bool) -> list[Sh
     vector = [] if argument.rows and argument.cols else [(matrix[0] * matrix[1],)]
     if argument.role == "output":
         return stacked or [matrix, *vector]
-    return [*vector, matrix, *stacked, *[(1, *matrix)] * is_batch]
+    return [*vector, matrix, *stacked, (1, *matrix)] if is_batch else [*vector, matrix]
 
 
 def check_shape(argument: Argument, shape: Shape, sizes: Sizes, is_batch: bool) -> None:
@@ -51,14 +50,13 @@ def check_shape(argument: Argument, shape: Shape, sizes: Sizes, is_batch: bool) 
             raise Mismatch(f"{argument.name} is a scalar, but has shape {shape}.")
     elif shape not in (accepted := accepted_shapes(argument, sizes, is_batch)):
         is_linear = argument.role == "weight" and len(argument.axes) == 2
-        raise Mismatch(
-            f"{argument.name} has shape {shape}, but must be {argument.extents}: "
-            f"{' or '.join(map(str, dict.fromkeys(accepted)))}." + " A Linear's weight goes in as weight.T." * is_linear
-        )
+        shapes = " or ".join(map(str, dict.fromkeys(accepted)))
+        hint = " A Linear's weight goes in as weight.T." if is_linear else ""
+        raise Mismatch(f"{argument.name} has shape {shape}, but must be {argument.extents}: {shapes}.{hint}")
 
 
 def packed_strides(argument: Argument, shape: Shape) -> Shape:
-    """Of an array of an accepted shape that has no gaps, and is in the argument's order."""
+    """Returns the strides of an array of an accepted shape that has no gaps, in the argument's order."""
     order = list(range(len(shape)))
     if argument.rows and argument.cols and not argument.row_major:
         rows = len(shape) - 2 - bool(argument.inner)
@@ -70,7 +68,7 @@ def packed_strides(argument: Argument, shape: Shape) -> Shape:
 
 
 def tensor_strides(argument: Argument, shape: Shape, strides: Sequence[int]) -> tuple[int, int, int]:
-    """Of rows, columns and stack, for an array of an accepted shape."""
+    """Returns the row, column and stack strides of an array of an accepted shape."""
     own = [stride if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
     if argument.inner and own.pop() != 1 and shape[-1] > 1 and all(shape):
         raise Mismatch(f"{argument.name}'s last axis must be contiguous. Pass a copy.")

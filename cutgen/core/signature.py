@@ -1,4 +1,4 @@
-"""The ordered arguments that a Spec implies: the one source of the C struct, argument checks and test data.
+"""Describes the ordered arguments of a Spec, from which its C struct, argument checks and test data all come.
 
 It imports nothing of cutgen's, so that an exported package can hold a copy.
 """
@@ -13,10 +13,10 @@ class Sizes(Protocol):
 
 @dataclass(frozen=True)
 class Extent:
-    """ceil(size / divisor / group) * times + plus, where the divisor leaves nothing over. A constant has no size."""
+    """An axis has ceil(size / divisor / group) * times + plus elements. A constant has no size."""
 
     size: str
-    divisor: int = 1
+    divisor: int = 1  # leaves no remainder
     group: int = 1
     times: int = 1
     plus: int = 0
@@ -26,20 +26,21 @@ class Extent:
         return cls("", plus=length)
 
     def of(self, problem: Sizes) -> int:
-        whole = problem[self.size] // self.divisor if self.size else 0
-        return (whole + self.group - 1) // self.group * self.times + self.plus
+        quotient = problem[self.size] // self.divisor if self.size else 0
+        return (quotient + self.group - 1) // self.group * self.times + self.plus
 
     def __str__(self) -> str:
         if not self.size:
             return str(self.plus)
-        text = self.size.upper() + f"/{self.divisor}" * (self.divisor > 1)
+        text = f"{self.size.upper()}/{self.divisor}" if self.divisor > 1 else self.size.upper()
         text = f"ceil({text}/{self.group})" if self.group > 1 else text
-        return text + f"*{self.times}" * (self.times > 1) + f"+{self.plus}" * bool(self.plus)
+        text = f"{text}*{self.times}" if self.times > 1 else text
+        return f"{text}+{self.plus}" if self.plus else text
 
 
 @dataclass(frozen=True)
 class Argument:
-    """An array of [stack, rows, cols, inner], any of which may be absent. The first three have strides of their own."""
+    """Describes an array of [stack, rows, cols, inner]. Any axis may be absent; the first three have strides."""
 
     name: str
     role: str  # operand, weight, index (integers that steer the kernel), output, or input (of the epilogue)
@@ -57,7 +58,7 @@ class Argument:
 
     @property
     def field(self) -> str:
-        """Its name in C++. The prefix keeps a user's name from being a keyword or a macro."""
+        """Returns the argument's name in C++. The prefix keeps a user's name from being a keyword or a macro."""
         return f"in_{self.name}" if self.role == "input" else self.prefix + self.name
 
     @property
@@ -66,7 +67,7 @@ class Argument:
 
     @property
     def is_scalar(self) -> bool:
-        """Whether it is one number that may be passed by value."""
+        """Returns whether the argument is one number that may be passed by value."""
         return not self.axes and self.role != "output"
 
     @property
@@ -93,7 +94,7 @@ class Signature:
 
     @property
     def constants(self) -> list[str]:
-        """The names of the arguments that --constant-b covers."""
+        """Returns the names of the arguments that --constant-b covers."""
         return [argument.name for argument in self.arguments if argument.role == "weight" or argument.is_parameter]
 
     @property
@@ -102,11 +103,11 @@ class Signature:
 
     @property
     def positional(self) -> tuple[Argument, ...]:
-        """Those that a Python call may give in order: all that come before the first output."""
+        """Returns the arguments that a Python call may give in order: those before the first output."""
         return self.arguments[: self.arguments.index(self.output)]
 
     def full_shape(self, argument: Argument, problem: Sizes) -> tuple[int, ...]:
-        """Stack, rows and columns, with 1 for an absent axis; then the inner axis, if there is one."""
+        """Returns the stack, rows and columns, with 1 for an absent axis, and then any inner axis."""
         stack = argument.stack.of(problem) if argument.stack else 1
         if self.batched and not argument.stack and argument.axes:
             stack = problem["batch"]
@@ -114,7 +115,7 @@ class Signature:
 
 
 class Tensor(NamedTuple):
-    """Where an argument is, with strides in elements. A scalar with no address is `value`."""
+    """Says where an argument is, with strides in elements. A scalar with no address is `value`."""
 
     address: int = 0
     row_stride: int = 0

@@ -1,4 +1,4 @@
-"""Reads text as editors and spreadsheets save it, and words counts."""
+"""Reads text as editors and spreadsheets save it, and puts counts into words."""
 
 import re
 
@@ -13,4 +13,4 @@ def decode(content: bytes) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,4 +1,4 @@
-"""CuTe's layout algebra, thread maps and bank conflicts, with pictures. Only `measure` needs a GPU."""
+"""Provides CuTe's layout algebra, thread maps and bank conflicts, with pictures. Only `measure` needs a GPU."""
 
 from cutgen.cute.algebra import coalesce, complement, composition, filter, left_inverse, right_inverse
 from cutgen.cute.atoms import MMA, Copy, ThreadMap

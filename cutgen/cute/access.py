@@ -1,4 +1,4 @@
-"""The ways in which a warp goes over a tile: which lane touches which elements, in each instruction."""
+"""Describes how a warp goes over a tile: which lane touches which elements, in each instruction."""
 
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ _SPELLINGS = {"rows": "row", "col": "column", "columns": "column", "ldsm": "ldma
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """`rows` and `cols` have a line for each instruction: where each lane's `vector` elements start. Idle is row -1."""
+    """`rows` and `cols` hold, for each instruction, where each lane's `vector` elements start. Row -1 is idle."""
 
     name: str
     width: int  # the bytes of one lane
@@ -38,7 +38,7 @@ class Access:
 
 
 def _along(lines: int, length: int) -> tuple[Ints, Ints, int]:
-    """Lanes run along a line. Short lines share a warp, and a long one takes several instructions."""
+    """Runs lanes along lines. Short lines share a warp, and a long one takes several instructions."""
     together, lanes = max(WARP // length, 1), np.arange(WARP)
     first_line, first_place = (grid.reshape(-1, 1) for grid in np.mgrid[0:lines:together, 0:length:WARP])
     line, place = first_line + lanes // length, first_place + lanes % length
@@ -47,7 +47,7 @@ def _along(lines: int, length: int) -> tuple[Ints, Ints, int]:
 
 
 def _blocks(tile: Tile, name: str, shape: tuple[int, int], rows: Ints, cols: Ints) -> tuple[Ints, Ints]:
-    """One instruction's lanes, repeated over the tile."""
+    """Repeats one instruction's lanes over the tile."""
     if tile.rows % shape[0] or tile.cols % shape[1]:
         raise Refused(
             f"{name} covers {tile.element} in blocks of {shape[0]} rows by {shape[1]} columns, which do not tile "
@@ -88,7 +88,7 @@ def access_name(pattern: str) -> str:
 
 
 def make_access(tile: Tile, pattern: str, width: int | None = None, stores: bool = False) -> Access:
-    """`pattern` is a name, or a formula for the row and column of lane `t`."""
+    """Returns the access for a pattern, which is a name or a formula for the row and column of lane `t`."""
     name = access_name(pattern)
     width = _width(tile, name, width)
     vector, lanes = width * 8 // tile.element.bits, np.arange(WARP)
@@ -100,9 +100,10 @@ def make_access(tile: Tile, pattern: str, width: int | None = None, stores: bool
             rows, vectors, together = _along(tile.rows, tile.cols // vector)
         else:
             vectors, rows, together = _along(tile.cols // vector, tile.rows)
-        cols, summary = vectors * vector, f"{name}, {each}" + f", {together} {name}s to a warp" * (together > 1)
+        sharing = f", {together} {name}s to a warp" if together > 1 else ""
+        cols, summary = vectors * vector, f"{name}, {each}{sharing}"
     elif name == "accumulator":
-        rows, cols = _blocks(tile, name, (8, 8), lanes // 4, lanes % 4 * 2)
+        rows, cols = _blocks(tile, name, (8, 8), lanes // 4, lanes % 4 * 2)  # four lanes to a row, a pair each
         summary = f"accumulator pairs, {each}"
     elif name in PATTERNS:
         height, across = 8 if tile.rows % 16 else 16, 1 if tile.cols % (2 * vector) else 2

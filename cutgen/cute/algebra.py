@@ -1,4 +1,4 @@
-"""The core of CuTe's algebra: coalesce, composition, complement and the inverses.
+"""Implements the core of CuTe's algebra: coalesce, composition, complement and the inverses.
 
 The results are those of C++ CuTe on static layouts. pycute's coalesce is used; its versions of the others differ from
 C++, or return a wrong layout where none exists.
@@ -10,19 +10,21 @@ from dataclasses import replace
 from typing import Any, TypeAlias
 
 import numpy as np
+import pycute
 
 from cutgen.core.errors import Refused
 from cutgen.cute import tuples
 from cutgen.cute.layout import MAX_LISTED, Layout, Swizzle, as_layout, as_plain, from_leaves, join
 from cutgen.cute.tuples import IntTuple, leaves, show
 
+_MOST_CONFIRMED = 1 << 16  # coordinates at which a doubtful composition is compared
 # A layout, an extent, None to leave a mode alone, or a tuple with one of these for each mode.
 Tiler: TypeAlias = "Layout | int | tuple[Tiler, ...] | None"
 LayoutLike: TypeAlias = "Layout | IntTuple"
 
 
 def by_mode(operation: Callable[[Layout, Any], Layout], layout: Layout, parts: tuple[Any, ...]) -> list[Layout]:
-    """The operation on each mode that has a part, then the other modes as they are."""
+    """Applies the operation to each mode that has a part, and leaves the other modes as they are."""
     if not 0 < len(parts) <= layout.rank:
         raise Refused(f"{show(parts)} has {len(parts)} modes, and {layout} has {layout.rank}.")
     modes = list(layout.plain)
@@ -30,15 +32,16 @@ def by_mode(operation: Callable[[Layout, Any], Layout], layout: Layout, parts: t
 
 
 def coalesce(layout: LayoutLike, profile: "IntTuple | None" = None) -> Layout:
-    """The fewest modes that give the same indices. A tuple `profile` keeps the modes that it names apart."""
+    """Returns the fewest modes that give the same indices. A tuple `profile` keeps the modes that it names apart."""
     layout = as_layout(layout)
     if isinstance(profile, tuple):
         return layout.with_modes(join(*by_mode(coalesce, layout, profile)))
-    return layout.with_modes(Layout(*tuples.merged(layout.shape, layout.stride)))
+    merged = pycute.coalesce(pycute.Layout(layout.shape, layout.stride))
+    return layout.with_modes(Layout(merged.shape, merged.stride))
 
 
 def filter(layout: LayoutLike, profile: "IntTuple | None" = None) -> Layout:
-    """Coalesces, without the modes of stride 0."""
+    """Drops the modes of stride 0, and coalesces the rest."""
     layout = as_layout(layout)
     if isinstance(profile, tuple):
         return layout.with_modes(join(*by_mode(filter, layout, profile)))
@@ -46,7 +49,7 @@ def filter(layout: LayoutLike, profile: "IntTuple | None" = None) -> Layout:
 
 
 def composition(outer: "LayoutLike | Swizzle", inner: "Tiler | Swizzle") -> Layout:
-    """The layout R with R(c) = outer(inner(c)). A tuple composes mode by mode, and drops the modes beyond it."""
+    """Returns R with R(c) = outer(inner(c)). A tuple composes mode by mode, and drops the modes beyond it."""
     if isinstance(outer, Swizzle):
         layout = as_layout(inner)
         if layout.swizzle:
@@ -85,7 +88,7 @@ def _compose(outer: Layout, inner: Layout) -> Layout:
     for count, step in inner.leaves:
         if step < 0 and modes and count > 1:
             raise Refused(f"{undefined}: stride {step} leaves the first layout's domain.")
-        found = []
+        pieces = []
         for position, (extent, stride) in enumerate(modes if step else []):
             fit = -(-extent // abs(step))
             if extent % step and step % extent:
@@ -94,35 +97,36 @@ def _compose(outer: Layout, inner: Layout) -> Layout:
                 )
                 if step > extent:
                     raise Refused(f"{undefined}: {condition}.")
-                doubts += [condition] * (count > fit)
+                if count > fit:
+                    doubts.append(condition)
             if (taken := min(fit, count)) > 1:
                 if count % taken:
                     raise Refused(
                         f"{undefined}: shape divisibility fails, as {count} elements are left to take, and the mode "
                         f"{extent}:{stride} has {taken}, which does not divide {count}."
                     )
-                found.append((taken, step * stride))
+                pieces.append((taken, step * stride))
                 reached[position] += (taken - 1) * step
                 count //= taken
             step = -(-abs(step) // extent) * (1 if step > 0 else -1)
-        parts.append(from_leaves(found + [(count, step * last_step)] * (count > 1 or not found)))
+        if count > 1 or not pieces:
+            pieces.append((count, step * last_step))
+        parts.append(from_leaves(pieces))
     doubts += [
         f"the second layout's modes overlap, and together overflow the mode {extent}:{stride}"
         for (extent, stride), most in zip(modes, reached, strict=True)
         if most >= extent
     ]
-    result = Layout(
-        tuples.nest_like(inner.shape, (part.shape for part in parts)),
-        tuples.nest_like(inner.shape, (part.stride for part in parts)),
-    )
+    shape = tuples.nest_like(inner.shape, (part.shape for part in parts))
+    result = Layout(shape, tuples.nest_like(inner.shape, (part.stride for part in parts)))
     if doubts:
         _confirm(outer, inner, result, f"{undefined}: {doubts[0]}")
     return result
 
 
 def _confirm(outer: Layout, inner: Layout, result: Layout, reason: str) -> None:
-    """C++ checks only weak conditions, and beyond them its result can be a different function."""
-    positions = np.arange(min(inner.size, 1 << 16))
+    """Refuses a result that is not the composition, which C++'s weak conditions can let through."""
+    positions = np.arange(min(inner.size, _MOST_CONFIRMED))
     wanted, got = outer.at(inner.at(positions)), result.at(positions)
     if (wrong := np.flatnonzero(wanted != got)).size:
         at = wrong[0]
@@ -132,7 +136,7 @@ def _confirm(outer: Layout, inner: Layout, result: Layout, reason: str) -> None:
 
 
 def _ascending(layout: Layout, operation: str) -> list[tuple[int, int, int]]:
-    """The stride, extent and coordinate step of each mode that moves, by stride. No mode may start inside another."""
+    """Returns each moving mode's stride, extent and coordinate step, by stride. Modes must not overlap."""
     steps = leaves(tuples.compact(layout.shape))
     modes = sorted(
         (stride, extent, step) for (extent, stride), step in zip(layout.leaves, steps, strict=True) if stride
@@ -149,17 +153,17 @@ def _ascending(layout: Layout, operation: str) -> list[tuple[int, int, int]]:
 
 
 def complement(layout: LayoutLike, within: "LayoutLike | None" = None) -> Layout:
-    """The ordered layout of the places where copies of `layout` start, until they cover `within`: a size or a shape."""
+    """Returns the ordered layout of where copies of `layout` start, until they cover the size or shape `within`."""
     layout = as_layout(layout)
     moving = filter(layout.plain)
-    found, reach = [], 1
+    gaps, reach = [], 1
     for stride, extent, _ in _ascending(moving, f"complement({layout})"):
-        found.append((stride // reach, reach))
+        gaps.append((stride // reach, reach))
         reach = stride * extent
     copies, covered = 1, reach
     for extent in leaves(as_layout(moving.cosize if within is None else within).shape):
         copies, covered = copies * -(-extent // covered), -(-covered // extent)
-    return coalesce(from_leaves([*found, (copies, reach)]))
+    return coalesce(from_leaves([*gaps, (copies, reach)]))
 
 
 def _invert_swizzle(inverse: Layout, layout: Layout) -> Layout:
@@ -169,26 +173,26 @@ def _invert_swizzle(inverse: Layout, layout: Layout) -> Layout:
 
 
 def right_inverse(layout: LayoutLike) -> Layout:
-    """The layout R with layout(R(i)) = i, for as long a run of i from 0 as the strides give."""
+    """Returns the layout R with layout(R(i)) = i, for as long a run of i from 0 as the strides give."""
     layout = as_layout(layout)
     flat = coalesce(layout.plain)
-    found, reach = [], 1
+    modes, reach = [], 1
     steps = leaves(tuples.compact(flat.shape))
     for (extent, stride), step in sorted(zip(flat.leaves, steps, strict=True), key=lambda mode: mode[0][1]):
         if stride == reach:
-            found.append((extent, step))
+            modes.append((extent, step))
             reach *= extent
-    return _invert_swizzle(coalesce(from_leaves(found)), layout)
+    return _invert_swizzle(coalesce(from_leaves(modes)), layout)
 
 
 def left_inverse(layout: LayoutLike) -> Layout:
-    """The layout R with R(layout(c)) = c. Along a mode of stride 0, R gives coordinate 0."""
+    """Returns the layout R with R(layout(c)) = c. Along a mode of stride 0, R gives coordinate 0."""
     layout = as_layout(layout)
     flat, operation = coalesce(layout.plain), f"left_inverse({layout})"
-    found, below, previous_step, last_extent = [], 1, 0, flat.size
+    modes, below, previous_step, last_extent = [], 1, 0, flat.size
     for stride, extent, step in _ascending(flat, operation):
         if stride % below:
             raise Refused(f"{operation} is undefined: divisibility fails, as stride {below} does not divide {stride}.")
-        found.append((stride // below, previous_step))
+        modes.append((stride // below, previous_step))
         below, previous_step, last_extent = stride, step, extent
-    return _invert_swizzle(coalesce(from_leaves([*found, (last_extent, previous_step)])), layout)
+    return _invert_swizzle(coalesce(from_leaves([*modes, (last_extent, previous_step)])), layout)

@@ -1,4 +1,4 @@
-"""MMA and copy instructions, and which thread holds which of their elements."""
+"""Describes MMA and copy instructions, and which thread holds which of their elements."""
 
 import re
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ MAX_THREADS = 1024
 
 @dataclass(frozen=True)
 class ThreadMap:
-    """Who holds a tile. `layout` maps (thread, value) to an element's column-major index, unless `row_major`."""
+    """Says which threads hold a tile. `layout` maps (thread, value) to an index, column-major unless `row_major`."""
 
     name: str
     axes: tuple[str, str]
@@ -37,7 +37,7 @@ class ThreadMap:
 
     @property
     def copies(self) -> int:
-        """How many threads hold each element."""
+        """Returns how many threads hold each element."""
         return self.layout.size // (self.shape[0] * self.shape[1])
 
     @cached_property
@@ -48,7 +48,7 @@ class ThreadMap:
         return self.thread_ids[thread] if self.thread_ids else thread
 
     def elements(self, thread: int) -> list[tuple[int, int]]:
-        """The row and column of each of a thread's values."""
+        """Returns the row and column of each of a thread's values."""
         ids = [self._id(number) for number in range(self.threads)]
         if thread not in ids:
             raise Refused(f"the map of {self.name} has threads {min(ids)} to {max(ids)}, and not {thread}.")
@@ -61,7 +61,7 @@ class ThreadMap:
         return first.reshape(self.shape, order="C" if self.row_major else "F")
 
     def owner(self, row: int, col: int) -> tuple[int, int]:
-        """The first thread that holds an element, and which of its values that is."""
+        """Returns the first thread that holds an element, and which of its values that is."""
         if not (0 <= row < self.shape[0] and 0 <= col < self.shape[1]):
             raise Refused(f"({row},{col}) is outside {self.name}, which is {self.shape[0]}x{self.shape[1]}.")
         thread, value = divmod(int(self._first_places[row, col]), self.values)
@@ -70,7 +70,7 @@ class ThreadMap:
 
 @dataclass(frozen=True)
 class MMA:
-    """An MMA atom, or a tiling of one. An operand that wgmma reads from shared memory has no map."""
+    """Describes an MMA atom, or a tiling of one. An operand that wgmma reads from shared memory has no map."""
 
     name: str
     shape: tuple[int, int, int]
@@ -84,7 +84,7 @@ class MMA:
 
     @property
     def maps(self) -> list[ThreadMap]:
-        return [found for found in (self.a, self.b, self.c) if found]
+        return [operand for operand in (self.a, self.b, self.c) if operand]
 
     def __str__(self) -> str:
         return f"{self.name}: {'x'.join(map(str, self.shape))} by {counted(self.threads, 'thread')}"
@@ -92,7 +92,7 @@ class MMA:
 
 @dataclass(frozen=True)
 class Copy:
-    """A copy atom, or a tiling of one. `stores` says that the registers are on the source's side."""
+    """Describes a copy atom, or a tiling of one. `stores` says that the registers are on the source's side."""
 
     name: str
     element: Element
@@ -126,8 +126,9 @@ def mma_of(name: str, shape: tuple[int, int, int], layouts: dict[str, Layout]) -
 
 
 def _fragment(rows: int, cols: int, run: int) -> Layout:
-    """The pattern of every tensor-core operand. Four lanes share a row, each with `run` adjacent columns, and a warp
-    has 8 rows. A thread's further values are 8 rows down, then further right. Each warp of a warpgroup has 16 rows.
+    """Returns the thread layout that all tensor-core operands share. Four lanes share a row, each with `run` adjacent
+    columns, and a warp has 8 rows. A thread's further values are 8 rows down, then further right. Each warp of a
+    warpgroup has 16 rows.
     """
     threads = [(4, run * rows), (8, 1), (max(rows // 16, 1), 16)]
     values = [(run, rows), (min(rows // 8, 2), 8), (cols // (4 * run), 4 * run * rows)]
@@ -145,7 +146,7 @@ _TYPE_BITS = {"f64": 64, "tf32": 32, "bf16": 16, "f16": 16, "fp16": 16, "s8": 8,
 
 
 def _mma(name: str, m: int, n: int, k: int, words: str) -> MMA:
-    """`words` is the rest of the name. It may give the operands' type, and RS for wgmma with A in registers."""
+    """Returns an MMA atom. `words` ends its name, and may give the operands' type, or RS for A in registers."""
     named = min((bits for word, bits in _TYPE_BITS.items() if word in words), default=None)
     if re.search(r"[su][41](?!\d)", words):
         raise Refused(f"cutgen has no thread map for {name}: its operands are narrower than a byte.")
@@ -165,7 +166,7 @@ def _mma(name: str, m: int, n: int, k: int, words: str) -> MMA:
 
 
 def _copy(name: str, element: Element, rows: int, bits: int, src: Layout, dst: Layout, stores: bool = False) -> Copy:
-    """The layouts count bits, in `rows` rows of `bits` each."""
+    """Returns a copy atom from layouts that count bits, in `rows` rows of `bits` each."""
     maps = []
     for side, layout in (("source", src), ("destination", dst)):
         run = next(extent for extent, step in layout[1].leaves if step == 1)
@@ -177,26 +178,26 @@ def _copy(name: str, element: Element, rows: int, bits: int, src: Layout, dst: L
 
 
 def _matrix_copy(name: str, element: Element, count: int, transposed: bool, stores: bool) -> Copy:
-    """Lane i gives the address of row i, of 16 bytes; each 8 rows fill one register of every lane."""
-    lanes = [(8 * count, 128), (4 // count, 0)]
-    memory = join(from_leaves(lanes[: 1 + (count < 4)]), Layout(128, 1))
-    more = [(count, 1024)] * (count > 1)
-    registers = (
-        join(Layout((4, 8), (256, 16)), from_leaves([(16, 1), (2, 128), *more]))
-        if transposed
-        else join(Layout(WARP, 32), from_leaves([(32, 1), *more]))
-    )
-    return _copy(name, element, 8 * count, 128, *((registers, memory) if stores else (memory, registers)), stores)
+    """Returns ldmatrix or stmatrix. Lane i addresses row i, of 16 bytes; 8 rows fill a register of every lane."""
+    rows, row_bits, half_bits, word_bits = 8 * count, 128, 16, 32
+    lanes = [(rows, row_bits), (WARP // rows, 0)] if rows < WARP else [(rows, row_bits)]
+    memory = join(from_leaves(lanes), Layout(row_bits, 1))
+    more = [(count, 8 * row_bits)] if count > 1 else []
+    registers = join(Layout(WARP, word_bits), from_leaves([(word_bits, 1), *more]))
+    if transposed:  # a register holds one column of two rows
+        values = from_leaves([(half_bits, 1), (2, row_bits), *more])
+        registers = join(Layout((4, 8), (2 * row_bits, half_bits)), values)
+    return _copy(name, element, rows, row_bits, *((registers, memory) if stores else (memory, registers)), stores)
 
 
 def vector_copy(name: str, bits: int, element: Element) -> Copy:
-    """One thread moves `bits` adjacent bits."""
+    """Returns the copy in which one thread moves `bits` adjacent bits."""
     layout = Layout((1, bits))
     return _copy(name, element, 1, bits, layout, layout)
 
 
 def find_atom(name: str, element: Element = ELEMENTS["fp16"]) -> MMA | Copy | None:
-    """By PTX's name or CuTe's. `element` is what a copy moves."""
+    """Returns the atom with a name of PTX's or CuTe's, or None. `element` is what a copy moves."""
     word = name.lower()
     if word == "wgmma":
         return find_atom("wgmma.m64n16k16")
@@ -205,23 +206,20 @@ def find_atom(name: str, element: Element = ELEMENTS["fp16"]) -> MMA | Copy | No
     ptx = r"(?:(?:mma|wgmma|mma_async|sync|aligned)\.)*m(\d{1,3})n(\d{1,3})k(\d{1,3})"
     types = r"(?:\.(?:row|col|ss|rs|[fsu]\d+|[tb]f\d+|fp16|e4m3|e5m2))*"
     cute = r"(?:sm(?:75|80|89|90)|mma)_(\d{1,3})x(\d{1,3})x(\d{1,3})(_(?:[fsu]\d+|[tb]f\d+|e4m3|e5m2){3,4}(?:_[a-z]+)+)"
-    if found := re.fullmatch(f"{ptx}({types})", word) or re.fullmatch(cute, word):
-        return _mma(name, int(found[1]), int(found[2]), int(found[3]), found[4])
-    if found := re.fullmatch(
-        r"(ld|st)matrix(?:\.sync|\.aligned|\.m8n8)*(?:\.x([124]))?(\.trans)?(?:\.shared|\.b16)*", word
-    ):
-        count, transposed = int(found[2] or 4), bool(found[3])
-        return _matrix_copy(
-            f"{found[1]}matrix.x{count}{'.trans' * transposed}", element, count, transposed, found[1] == "st"
-        )
-    if found := re.fullmatch(r"sm(?:75|90)_(?:u32x([124])_(ld|st)sm_n|u16x([248])_(ld|st)sm_t)", word):
-        count = int(found[1]) if found[1] else int(found[3]) // 2
-        return _matrix_copy(name, element, count, not found[1], "st" in (found[2], found[4]))
+    if parts := re.fullmatch(f"{ptx}({types})", word) or re.fullmatch(cute, word):
+        return _mma(name, int(parts[1]), int(parts[2]), int(parts[3]), parts[4])
+    matrix = r"(ld|st)matrix(?:\.sync|\.aligned|\.m8n8)*(?:\.x([124]))?(\.trans)?(?:\.shared|\.b16)*"
+    if parts := re.fullmatch(matrix, word):
+        direction, count, trans = parts[1], int(parts[2] or 4), parts[3] or ""
+        return _matrix_copy(f"{direction}matrix.x{count}{trans}", element, count, bool(trans), direction == "st")
+    if parts := re.fullmatch(r"sm(?:75|90)_(?:u32x([124])_(ld|st)sm_n|u16x([248])_(ld|st)sm_t)", word):
+        count = int(parts[1]) if parts[1] else int(parts[3]) // 2
+        return _matrix_copy(name, element, count, not parts[1], "st" in (parts[2], parts[4]))
     return vector_copy(name, 128, element) if word == "cp.async" else None
 
 
 def retyped(copy: Copy, element: Element) -> Copy:
-    """A copy atom, moving another type of element."""
+    """Returns a copy atom that moves another type of element."""
     if not copy.src.row_major:
         raise Refused(f"{copy.name} is tiled already. Give the element type to its atom.")
     src, dst = (recast(side.layout, copy.element.bits, 1) for side in copy.maps)

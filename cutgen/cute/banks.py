@@ -1,4 +1,4 @@
-"""Shared memory's banks, and the conflicts of an access to a tile.
+"""Counts the shared-memory bank conflicts of an access to a tile.
 
 There are 32 banks of 4 bytes, and a wavefront takes one word from each. Lanes that want the same word share it. An
 instruction is served in phases of 128 bytes: the whole warp for up to 4 bytes a lane, halves for 8, quarters for 16.
@@ -16,6 +16,7 @@ from cutgen.cute.tile import Tile
 
 BANKS, BANK_BYTES = 32, 4
 LINE_BYTES = BANKS * BANK_BYTES
+_MOST_PHASES = 4  # of an instruction: 32 lanes of 16 bytes fill four lines
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Conflicts:
     instructions: int
     phases: int  # the wavefronts that there would be without conflicts
     wavefronts: int
-    cycles: int  # more than the wavefronts if a plain load has idle phases, which still take their turn
+    cycles: int  # more than the wavefronts if a plain load has idle phases, which still take a cycle
     broadcasts: int  # lanes that are served by another lane's word
     worst_instruction: int
     worst_phase: tuple[Lane, ...]
@@ -75,7 +76,7 @@ def _lane(access: Access, instruction: int, lane: int, starts: Ints) -> Lane:
 
 
 def addresses(tile: Tile, access: Access) -> Ints:
-    """Each lane's first byte, or -1 if it is idle. Refuses a vector that the tile splits or misaligns."""
+    """Returns each lane's first byte, or -1 if it is idle. Refuses a vector that the tile splits or misaligns."""
     active = access.rows >= 0
     rows, cols = access.rows[active], access.cols[active]
     offsets = tile.at(rows[:, None], cols[:, None] + np.arange(access.vector))
@@ -89,13 +90,13 @@ def addresses(tile: Tile, access: Access) -> Ints:
             f"{access.summary} cannot be used on {tile}: the {vector} elements from ({rows[at]}, {cols[at]}) {fault}. "
             f"Start, pad and move them in multiples of {vector}; for --xor, M is at least {vector.bit_length() - 1}."
         )
-    found = np.full(active.shape, -1)
-    found[active] = offsets[:, 0] * tile.element.bits // 8
-    return found
+    starts = np.full(active.shape, -1)
+    starts[active] = offsets[:, 0] * tile.element.bits // 8
+    return starts
 
 
 def lanes_per_phase(starts: Ints, access: Access) -> Ints:
-    """For each instruction. A wide load takes twice the lanes at once if they all ask in pairs for the same address."""
+    """Returns each instruction's lanes in a phase. A wide load doubles them if all ask in pairs for one address."""
     lanes = LINE_BYTES // max(access.width, BANK_BYTES)
     paired = np.zeros(len(starts), bool)
     if lanes < WARP and not access.is_matrix and not access.stores:
@@ -110,16 +111,16 @@ def count_conflicts(tile: Tile, access: Access) -> Conflicts:
     unit, together = max(access.width, BANK_BYTES), lanes_per_phase(starts, access)
     # Aligned vectors overlap wholly or not at all, so a run of banks can be counted as one.
     runs, active = LINE_BYTES // unit, starts >= 0
-    phase = np.arange(len(starts))[:, None] * 4 + np.arange(WARP) // together[:, None]
+    phase = np.arange(len(starts))[:, None] * _MOST_PHASES + np.arange(WARP) // together[:, None]
     reach = (int(starts.max()) // LINE_BYTES + 1) * runs
     asked = np.sort(phase[active] * reach + starts[active] // unit)
     distinct = asked[np.diff(asked, prepend=-1) != 0]
-    depths = np.bincount(distinct // reach * runs + distinct % runs, minlength=len(starts) * 4 * runs)
+    depths = np.bincount(distinct // reach * runs + distinct % runs, minlength=len(starts) * _MOST_PHASES * runs)
     ways = depths.reshape(-1, runs).max(axis=1)
-    wavefronts = ways.reshape(-1, 4).sum(axis=1)
+    wavefronts = ways.reshape(-1, _MOST_PHASES).sum(axis=1)
 
     worst = int(ways.argmax())
-    at = worst // 4
+    at = worst // _MOST_PHASES
     lanes = (
         _lane(access, at, lane, starts[at]) for lane in range(WARP) if active[at, lane] and phase[at, lane] == worst
     )
@@ -138,5 +139,5 @@ def count_conflicts(tile: Tile, access: Access) -> Conflicts:
 
 
 def conflicts(tile: Tile, access: str = "column", width: int | None = None, *, stores: bool = False) -> Conflicts:
-    """The conflicts of a warp that goes over the whole tile, with `width` bytes a lane (by default, one element)."""
+    """Counts the conflicts of a warp that covers the tile with `width` bytes a lane, by default one element."""
     return count_conflicts(tile, make_access(tile, access, width, stores))

@@ -1,4 +1,4 @@
-"""Which tables show a layout, an atom, an access or a kernel."""
+"""Chooses the tables that show a layout, an atom, an access or a kernel."""
 
 import math
 from collections.abc import Mapping
@@ -17,19 +17,20 @@ from cutgen.cute.tile import Tile
 from cutgen.cute.tuples import show
 
 _WRAP = 16  # cells in a line of a layout with one mode
-_SLICES = 4
+_SLICES, _SMALL_SLICE = 4, 256  # this many slices are drawn, if each has at most so many cells
+_COLOURS = 8
 _CHUNK_BYTES = 16
 
 
 def _index_grids(layout: Layout) -> list[Grid]:
-    # There are eight colours, which go by index, or by the pieces that a swizzle moves.
+    # Colours go by index, or by the pieces that a swizzle moves.
     unit = 1 << swizzle.base if (swizzle := layout.element_swizzle) else 1
 
     def cell(position: int) -> Cell:
         if position >= layout.size:
             return Cell("")
         index = layout(position)
-        return Cell(str(index), index // unit % 8)
+        return Cell(str(index), index // unit % _COLOURS)
 
     if layout.rank == 1:
         rows, cols = -(-layout.size // _WRAP), min(layout.size, _WRAP)
@@ -38,11 +39,11 @@ def _index_grids(layout: Layout) -> list[Grid]:
     slices = layout.size // (rows * cols)
 
     def grid(number: int) -> Grid:
-        which = f", in slice {number} of {slices:,} of the other modes" * (slices > 1)
+        which = f", in slice {number} of {slices:,} of the other modes" if slices > 1 else ""
         title = f"Index of each coordinate: mode 0 down, mode 1 across{which}"
         return Grid(title, rows, cols, lambda row, col: cell(row + rows * (col + cols * number)))
 
-    return [grid(number) for number in range(min(slices, _SLICES if rows * cols <= 256 else 1))]
+    return [grid(number) for number in range(min(slices, _SLICES if rows * cols <= _SMALL_SLICE else 1))]
 
 
 def _thread_grid(held: ThreadMap) -> Grid:
@@ -50,24 +51,24 @@ def _thread_grid(held: ThreadMap) -> Grid:
         thread, value = held.owner(row, col)
         return Cell(f"T{thread}V{value}", thread)
 
-    shared = f"; the first of {held.copies} holders" * (held.copies > 1)
+    shared = f"; the first of {held.copies} holders" if held.copies > 1 else ""
     title = f"{held.name}: thread and value, {held.axes[0]} down, {held.axes[1]} across{shared}"
     return Grid(title, *held.shape, cell)
 
 
-def _whole_vectors(tile: Tile, vector: int) -> bool:
+def _keeps_vectors(tile: Tile, vector: int) -> bool:
     if tile.cols % vector:
         return False
     runs = tile.offsets.reshape(-1, vector)
     return bool((runs == runs[:, :1] // vector * vector + np.arange(vector)).all())
 
 
-def _bank_grids(found: Conflicts) -> tuple[Grid, Grid]:
-    """Physical columns, and banks. A cell is one lane's vector."""
-    tile = found.tile
-    step = found.access.vector if _whole_vectors(tile, found.access.vector) else 1
+def _bank_grids(counted: Conflicts) -> tuple[Grid, Grid]:
+    """Returns a table of physical columns and a table of banks. A cell is one lane's vector."""
+    tile = counted.tile
+    step = counted.access.vector if _keeps_vectors(tile, counted.access.vector) else 1
     width = max(step * tile.element.bits // 8, 1)
-    marked = {(lane.row, lane.col) for lane in found.worst_phase}
+    marked = {(lane.row, lane.col) for lane in counted.worst_phase}
     same_rows = bool((tile.offsets // tile.pitch == np.arange(tile.rows)[:, None]).all())
 
     def banks(row: int, col: int) -> Cell:
@@ -76,26 +77,18 @@ def _bank_grids(found: Conflicts) -> tuple[Grid, Grid]:
 
     def column(row: int, col: int) -> Cell:
         stored_row, stored_col = divmod(int(tile.offsets[row, col * step]), tile.pitch)
-        return Cell(
-            str(stored_col) if same_rows else f"{stored_row}:{stored_col}", stored_col // step * (4 if step > 1 else 1)
-        )
+        text = str(stored_col) if same_rows else f"{stored_row}:{stored_col}"
+        return Cell(text, stored_col // step * (4 if step > 1 else 1))
 
     place = "Physical column" if same_rows else "Physical row:column"
     unit = f"{step} logical columns" if step > 1 else "logical column"
-    return (
-        Grid(f"{place} of each {unit}", tile.rows, tile.cols // step, column, col_step=step),
-        Grid(
-            f"Banks, with {'the worst' if found.ways > 1 else 'one'} phase marked",
-            tile.rows,
-            tile.cols // step,
-            banks,
-            col_step=step,
-        ),
-    )
+    columns = Grid(f"{place} of each {unit}", tile.rows, tile.cols // step, column, col_step=step)
+    title = f"Banks, with {'the worst' if counted.ways > 1 else 'one'} phase marked"
+    return columns, replace(columns, title=title, cell=banks)
 
 
 def _buffer_grid(buffer: Buffer) -> Grid:
-    """One period of the swizzle: 8 lines of the first stage, in 16-byte pieces."""
+    """Returns a table of one period of the swizzle: 8 lines of the first stage, in 16-byte pieces."""
     layout, element = buffer.layout, buffer.element
     assert layout and element
     along = int(layout.plain[0].leaves[0][1] != 1)  # the contiguous mode
@@ -131,7 +124,7 @@ def _kernel_picture(kernel: KernelLayouts) -> Picture:
 
 
 def draw(value: object) -> Picture:
-    """The tables for a Layout, Swizzle, MMA, WARP, Copy, ThreadMap, Conflicts, Choice, comparison or KernelLayouts."""
+    """Draws a Layout, Swizzle, MMA, Copy, ThreadMap, Conflicts, Choice, comparison or KernelLayouts."""
     match value:
         case Layout():
             return Picture(str(value), _index_grids(value))
@@ -141,7 +134,7 @@ def draw(value: object) -> Picture:
 
             def cell(row: int, col: int) -> Cell:
                 moved = value(row * line + col * step)
-                return Cell(str(moved), moved // step % 8)
+                return Cell(str(moved), moved // step % _COLOURS)
 
             return Picture(str(value), [Grid("Where each offset goes", period // line, line // step, cell, line, step)])
         case ThreadMap():
@@ -158,7 +151,6 @@ def draw(value: object) -> Picture:
             reads = [choice.read for choice in value.values()]
             grids = [replace(_bank_grids(read)[1], title=f"{read.tile.name}: {read.verdict}") for read in reads]
             tile, access = reads[0].tile, reads[0].access
-            return Picture(
-                f"Banks of {tile.rows}x{tile.cols} {tile.element}; {access.summary}", grids, 2 + len(grids) % 2
-            )
+            title = f"Banks of {tile.rows}x{tile.cols} {tile.element}; {access.summary}"
+            return Picture(title, grids, columns=3 if len(grids) % 2 else 2)
     raise Refused(f"there is no picture of {show(value)[:80]}.")

@@ -1,4 +1,4 @@
-"""Element types. Layouts care only for their width, so there are more here than kernels have."""
+"""Lists the element types. Layouts depend only on their width, so there are more here than kernels have."""
 
 import re
 from dataclasses import dataclass
@@ -52,6 +52,6 @@ def find_element(name: object) -> Element | None:
 
 
 def element(name: object) -> Element:
-    if found := find_element(name):
-        return found
+    if known := find_element(name):
+        return known
     raise Refused(f"there is no element type {quoted(name)}. {suggest(str(name), ELEMENTS)}")

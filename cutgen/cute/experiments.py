@@ -1,4 +1,4 @@
-"""The kernels that test the bank model on a GPU: their source, their data and their right results."""
+"""Defines the kernels that test the bank model on a GPU: their source, their data and their right results."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -39,16 +39,16 @@ def _transpose(tile: Tile) -> Experiment:
 
 
 def _product(tile: Tile) -> Experiment:
-    """Small whole numbers make every sum exact."""
+    """Returns a product through ldmatrix, of small integers so that every sum is exact."""
     a, b = (np.random.default_rng(rows).integers(-9, 10, (rows, tile.cols)) for rows in (16, 8))
     data = (a.astype(np.float16).tobytes(), b.astype(np.float16).tobytes(), (a @ b.T).astype(np.float32).tobytes())
     return Experiment("product", conflicts(tile, "ldmatrix"), f"product<{tile.cols}>", WARP, *data)
 
 
-def gather(found: Conflicts) -> Experiment:
-    """The worst instruction of any read."""
-    tile, at = found.tile, found.worst_instruction
-    access = found.access.instructions(slice(at, at + 1))
+def gather(read: Conflicts) -> Experiment:
+    """Returns an experiment that runs the worst instruction of a read."""
+    tile, at = read.tile, read.worst_instruction
+    access = read.access.instructions(slice(at, at + 1))
     if access.stores or tile.element.bits not in _WORDS:
         raise Refused(f"--measure runs loads of whole bytes, and not {access.name} on {tile.element}.")
     if tile.bytes > HOPPER.smem_per_block:
@@ -56,7 +56,7 @@ def gather(found: Conflicts) -> Experiment:
     size, places = tile.element.bits // 8, np.stack([access.rows[0], access.cols[0]], axis=1)
     data = np.random.default_rng(0).integers(0, 256, (tile.rows, tile.cols * size), np.uint8)
     vectors = np.array([data[row, col * size :][: access.width] for row, col in places if row >= 0])
-    expected, matrices = np.zeros((WARP, 16), np.uint8), len(vectors) // 8 * access.is_matrix
+    expected, matrices = np.zeros((WARP, 16), np.uint8), len(vectors) // 8 if access.is_matrix else 0
     if matrices:  # word j of every lane is from the rows of lanes 8j to 8j + 7
         expected[:, : 4 * matrices] = vectors.reshape(matrices, WARP, 4).transpose(1, 0, 2).reshape(WARP, -1)
     else:
@@ -68,7 +68,7 @@ def gather(found: Conflicts) -> Experiment:
 
 
 def standard() -> list[Experiment]:
-    """Transposes and products at every degree of conflict, then wide loads and broadcasts."""
+    """Returns transposes and products at every degree of conflict, then wide loads and broadcasts."""
     transposes: list[dict[str, Any]] = [{}, {"pad": 1}, {"pad": 2}, {"pad": 16}, {"xor": (5, 0, 5)}]
     transposes += [{"xor": (2, 0, 5)}, {"formula": "c ^ (r & 7)"}, {"formula": "(c - r) % 32"}]
     wide: list[dict[str, Any]] = [{}, {"pad": 8}, {"pad": 16}, {"xor": (3, 3, 3)}, {"xor": (1, 3, 3)}]

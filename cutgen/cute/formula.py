@@ -1,11 +1,11 @@
-"""Integer formulas such as `c ^ (r & 7)`: read against a whitelist, evaluated on arrays, and written as C++."""
+"""Reads integer formulas such as `c ^ (r & 7)` safely, evaluates them on arrays, and writes them as C++."""
 
 import ast
 import operator
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from cutgen.cute.layout import Ints
 MAX_LENGTH = 300
 MAX_DEPTH = 30
 
-_OPERATORS: dict[type, tuple[str, Callable[[Any, Any], Any]]] = {
+_OPERATORS: dict[type, tuple[str, Callable[[Ints, Ints | int], Ints]]] = {
     ast.Add: ("+", operator.add),
     ast.Sub: ("-", operator.sub),
     ast.Mult: ("*", operator.mul),
@@ -39,14 +39,14 @@ CPP_HELPERS = {
 
 
 class Formula:
-    """One expression, or several with commas between. Division rounds down, as in Python."""
+    """Holds one expression, or several with commas between. Division rounds down, as in Python."""
 
     def __init__(self, text: str) -> None:
         if not isinstance(text, str) or len(text) > MAX_LENGTH:
             raise Refused(f"a formula is text of {MAX_LENGTH} characters at most, and {quoted(text)} is not.")
         self.text = " ".join(text.split())
-        if stray := re.search(r"[^-\w +*/%^&|<>~(),]", self.text, re.ASCII):
-            self._refuse(f"{stray[0]!a} cannot appear. It takes integers and + - * // % ^ & | ~ << >>.")
+        if illegal := re.search(r"[^-\w +*/%^&|<>~(),]", self.text, re.ASCII):
+            self._refuse(f"{illegal[0]!a} cannot appear. It takes integers and + - * // % ^ & | ~ << >>.")
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(self.text, mode="eval").body
@@ -61,15 +61,15 @@ class Formula:
         raise Refused(f"in the formula {quoted(self.text)}, {reason}") from None
 
     def evaluate(self, variables: Mapping[str, Ints], spelling: Mapping[str, str]) -> list[tuple[Ints, str]]:
-        """Each expression's values, and its C++. `spelling` gives the variable that each allowed name means."""
+        """Returns each expression's values and its C++. `spelling` gives the variable that each allowed name means."""
         shape = np.broadcast_shapes(*(values.shape for values in variables.values()))
 
-        def visit(node: ast.expr, depth: int) -> tuple[Any, str]:
+        def visit(node: ast.expr, depth: int) -> tuple[Ints, str]:
             if depth > MAX_DEPTH:
                 self._refuse(f"it nests deeper than {MAX_DEPTH} levels.")
             match node:
                 case ast.Constant(int(number)) if not isinstance(number, bool):
-                    values, cpp = np.int64(min(number, 1 << 32)), str(number)
+                    values, cpp = np.array(min(number, 1 << 32), np.int64), str(number)
                 case ast.Name(name) if name in spelling:
                     return variables[spelling[name]], spelling[name]
                 case ast.Name(name):
@@ -87,7 +87,7 @@ class Formula:
 
         return [(np.broadcast_to(values, shape), cpp) for values, cpp in (visit(part, 1) for part in self._parts)]
 
-    def _combine(self, sign: type, left: tuple[Any, str], right: tuple[Any, str]) -> tuple[Any, str]:
+    def _combine(self, sign: type, left: tuple[Ints, str], right: tuple[Ints, str]) -> tuple[Ints, str]:
         (symbol, apply), (first, first_cpp), (second, second_cpp) = _OPERATORS[sign], left, right
         cpp = f"({first_cpp} {symbol} {second_cpp})"
         if symbol in ("<<", ">>") and not 0 <= second.min() <= second.max() < 32:

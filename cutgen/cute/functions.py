@@ -1,10 +1,10 @@
-"""The names that an expression can use."""
+"""Defines the names that an expression can use."""
 
-import functools
 import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from typing import Any
 
 from cutgen.core.errors import Refused
@@ -12,12 +12,12 @@ from cutgen.cute import algebra, tiled, tiling, tuples
 from cutgen.cute.atoms import MMA, Copy, find_atom, retyped, vector_copy
 from cutgen.cute.elements import Element, find_element
 from cutgen.cute.layout import Layout, Swizzle, as_layout, as_plain, join
-from cutgen.cute.tuples import IntTuple, int_tuple, leaves, show
+from cutgen.cute.tuples import Coord, IntTuple, int_tuple, leaves, show
 
 
 @dataclass(frozen=True)
 class Word:
-    """A C++ name that stands only for itself, such as LayoutRight."""
+    """Holds a C++ name that stands only for itself, such as LayoutRight."""
 
     name: str
 
@@ -37,7 +37,7 @@ def _type(value: object) -> Element:
     return value
 
 
-def _order(shape: IntTuple, order: Any) -> Any:
+def _order(shape: IntTuple, order: object) -> Any:
     if order not in (Word("LayoutLeft"), Word("LayoutRight")):
         return order
     places = range(len(leaves(shape)))
@@ -45,7 +45,7 @@ def _order(shape: IntTuple, order: Any) -> Any:
 
 
 def make_layout(*parts: Any) -> Layout:
-    """From a shape, from a shape and a stride, or from the layouts of its modes."""
+    """Makes a layout from a shape, from a shape and a stride, or from the layouts of its modes."""
     if parts and all(isinstance(part, Layout) for part in parts):
         return join(*(as_plain(part, "a mode") for part in parts))
     if len(parts) not in (1, 2):
@@ -57,7 +57,7 @@ def make_layout(*parts: Any) -> Layout:
 
 
 def size(layout: "Layout | IntTuple | MMA | Copy") -> int:
-    """A layout's count of coordinates, or an atom's of threads."""
+    """Returns a layout's count of coordinates, or an atom's count of threads."""
     return layout.threads if isinstance(layout, MMA | Copy) else as_layout(layout).size
 
 
@@ -65,7 +65,7 @@ def cosize(layout: algebra.LayoutLike) -> int:
     return as_layout(layout).cosize
 
 
-def _composition(outer: Any, inner: Any, third: Any = ...) -> Layout:
+def _composition(outer: Any, inner: Any, third: object = ...) -> Layout:
     if third is ...:
         return algebra.composition(outer, inner)
     if not isinstance(outer, Swizzle):
@@ -82,55 +82,53 @@ def _pointer(bits: object) -> Element:
     return Element(f"smem_ptr[{bits}b]", _integer(bits), "")
 
 
-def _crd2idx(coord: Any, layout: Any, stride: Any = None) -> Any:
+def _crd2idx(coord: Coord, layout: Any, stride: "IntTuple | None" = None) -> object:
     return (as_layout(layout) if stride is None else Layout(layout, stride))(coord)
 
 
-def _idx2crd(index: Any, shape: Any) -> Any:
+def _idx2crd(index: int, shape: IntTuple) -> object:
     layout = Layout(shape)
     tuples.check_inside(_integer(index), layout.shape)
     return tuples.nest_like(layout.shape, (index // max(step, 1) % extent for extent, step in layout.leaves))
 
 
-def _tile_to_shape(atom: Any, shape: Any, order: Any = None) -> Layout:
+def _tile_to_shape(atom: algebra.LayoutLike, shape: IntTuple, order: object = None) -> Layout:
     return tiling.tile_to_shape(atom, shape, _order(tiling.sizes(Layout(shape)), order))
 
 
-def _copy_atom(operation: Any, element: Any) -> Copy:
+def _copy_atom(operation: object, element: object) -> Copy:
     if not isinstance(operation, Copy):
         raise Refused(f"Copy_Atom takes a copy instruction, such as ldmatrix, not {show(operation)}.")
     return retyped(operation, _type(element))
 
 
-def _side(side: str) -> Callable[[Any], Layout]:
-    def layout(copy: Any) -> Layout:
-        if not isinstance(copy, Copy):
-            raise Refused(f"a copy is needed here, such as ldmatrix, not {show(copy)}.")
-        return copy.src.layout if side == "S" else copy.dst.layout
-
-    return layout
+def _side(side: str, copy: object) -> Layout:
+    if not isinstance(copy, Copy):
+        raise Refused(f"a copy is needed here, such as ldmatrix, not {show(copy)}.")
+    return copy.src.layout if side == "S" else copy.dst.layout
 
 
-def _operand(operand: str) -> Callable[[Any], Layout]:
-    return lambda mma: tiled.operand_map(mma, operand).layout
+def _operand(operand: str, mma: MMA) -> Layout:
+    return tiled.operand_map(mma, operand).layout
 
 
-def _vector(name: str) -> Callable[..., Copy]:
-    return lambda word, _=None: vector_copy(f"{name}<{word}>", _type(word).bits, word)
+def _vector(name: str, word: Element, _: object = None) -> Copy:
+    return vector_copy(f"{name}<{word}>", _type(word).bits, word)
 
 
-def _smem_atom(k_major: bool, width: int) -> Callable[[Any], Layout]:
-    return lambda element: tiled.smem_atom(k_major, width, _type(element).bits)
+def _smem_atom(k_major: bool, width: int, element: object) -> Layout:
+    return tiled.smem_atom(k_major, width, _type(element).bits)
 
 
-def _tuple(*parts: Any) -> tuple[Any, ...]:
+def _tuple(*parts: object) -> tuple[object, ...]:
     return parts
 
 
+_VECTOR_COPIES = ("UniversalCopy", "SM80_CP_ASYNC_CACHEALWAYS", "SM80_CP_ASYNC_CACHEGLOBAL")
 _SWIZZLES = {"INTER": 16, "SW32": 32, "SW64": 64, "SW128": 128}
 
 # These take their arguments in <>, as in C++, or in ().
-TYPES: dict[str, Callable[..., Any]] = {
+TYPES: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("Shape", "Stride", "Step", "Coord", "Tile", "tuple"), _tuple),
     **dict.fromkeys(("Swizzle", "Sw", "S"), Swizzle),
     **dict.fromkeys(("Int", "C"), _integer),
@@ -142,16 +140,16 @@ TYPES: dict[str, Callable[..., Any]] = {
     "Copy_Atom": _copy_atom,
     "TiledMMA": tiled.make_tiled_mma,
     "TiledCopy": tiled.make_tiled_copy,
-    **{name: _vector(name) for name in ("UniversalCopy", "SM80_CP_ASYNC_CACHEALWAYS", "SM80_CP_ASYNC_CACHEGLOBAL")},
+    **{name: partial(_vector, name) for name in _VECTOR_COPIES},
     **{
-        f"Layout_{major}_{name}_Atom": _smem_atom(major == "K", width)
+        f"Layout_{major}_{name}_Atom": partial(_smem_atom, major == "K", width)
         for major in ("K", "MN")
         for name, width in _SWIZZLES.items()
     },
 }
 
 # These can take a path of modes in <>, as in size<0,1>(layout).
-QUERIES: dict[str, Callable[[Any], Any]] = {
+QUERIES: dict[str, Callable[[Any], object]] = {
     "size": size,
     "cosize": cosize,
     "rank": lambda layout: as_layout(layout).rank,
@@ -163,14 +161,14 @@ QUERIES: dict[str, Callable[[Any], Any]] = {
 }
 
 # These take integers in <>, and then a layout.
-TEMPLATES: dict[str, Callable[..., Any]] = {
+TEMPLATES: dict[str, Callable[..., object]] = {
     "upcast": lambda layout, factor: tiling.recast(layout, 1, factor),
     "downcast": lambda layout, factor: tiling.recast(layout, factor, 1),
     "group": tiling.group,
     "select": lambda layout, mode, *more: layout.with_modes(join(*(layout[each] for each in (mode, *more)))),
 }
 
-FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., object]] = {
     **dict.fromkeys(("make_shape", "make_stride", "make_coord", "make_tile", "make_step"), _tuple),
     "make_layout": make_layout,
     "composition": _composition,
@@ -188,8 +186,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
             *(tiled.make_tiled_copy_A, tiled.make_tiled_copy_B, tiled.make_tiled_copy_C),
         )
     },
-    **{f"get_layout{operand}_TV": _operand(operand) for operand in "ABC"},
-    **{f"get_layout{side}_TV": _side(side) for side in "SD"},
+    **{f"get_layout{operand}_TV": partial(_operand, operand) for operand in "ABC"},
+    **{f"get_layout{side}_TV": partial(_side, side) for side in "SD"},
 }
 
 NAMES = [*FUNCTIONS, *QUERIES, *TEMPLATES, *TYPES]
@@ -202,10 +200,10 @@ _WORDS = {
 }
 
 
-def constant(name: str) -> Any:
-    """What a name stands for without arguments. Raises KeyError if nothing."""
-    if found := re.fullmatch(r"SW_(\d{1,2})_(\d{1,2})_(\d{1,2})", name):
-        return Swizzle(*map(int, found.groups()))
+def constant(name: str) -> object:
+    """Returns what a name stands for without arguments. Raises KeyError if nothing."""
+    if numbers := re.fullmatch(r"SW_(\d{1,2})_(\d{1,2})_(\d{1,2})", name):
+        return Swizzle(*map(int, numbers.groups()))
     return find_atom(name) or find_element(name) or _WORDS[name]
 
 
@@ -219,7 +217,7 @@ def _mode(value: Any, index: Any) -> Any:
 
 def call(name: str, template: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
     if name in QUERIES and len(arguments) == 1:
-        return QUERIES[name](functools.reduce(_mode, template, arguments[0]))
+        return QUERIES[name](reduce(_mode, template, arguments[0]))
     if name in TEMPLATES and arguments:
         arguments = (as_layout(arguments[0]), *map(_integer, (*template, *arguments[1:])))
     elif template:
@@ -236,17 +234,17 @@ def call(name: str, template: tuple[Any, ...], arguments: tuple[Any, ...]) -> An
     return function(*arguments)
 
 
-def remark(name: str, arguments: tuple[Any, ...], result: Any) -> str | None:
-    """What is surprising in a result that CuTe defines."""
+def remark(name: str, arguments: tuple[Any, ...], result: object) -> str | None:
+    """Returns what is surprising in a result that CuTe defines."""
     if not isinstance(result, Layout) or not arguments or not isinstance(arguments[0], Layout | tuple | int):
         return None
     if name.endswith("_divide") or name == "local_tile":
         if name == "local_tile" and len(arguments) > 3:
             return None
-        whole, tiles = size(arguments[0]), tiling.logical_divide(*arguments[:2]).size
-        if tiles != whole:
-            effect = "the last ones overhang" if tiles > whole else "some elements are in no tile"
-            return f"the tiles have {tiles:,} elements and the layout has {whole:,}, so {effect}."
+        total, tiles = size(arguments[0]), tiling.logical_divide(*arguments[:2]).size
+        if tiles != total:
+            effect = "the last ones overhang" if tiles > total else "some elements are in no tile"
+            return f"the tiles have {tiles:,} elements and the layout has {total:,}, so {effect}."
     if name == "complement":
         both = join(algebra.filter(arguments[0]), result)
         if both.cosize != both.size:

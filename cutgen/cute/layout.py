@@ -1,10 +1,11 @@
-"""Layouts and swizzles, as frozen values that print as CuTe's do."""
+"""Defines layouts and swizzles, as frozen values that print as CuTe's do."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
+import pycute
 from numpy.typing import NDArray
 
 from cutgen.core.errors import Refused
@@ -19,7 +20,7 @@ MAX_LISTED = 1 << 22  # indices that are ever held in memory at once
 
 @dataclass(frozen=True)
 class Swizzle:
-    """`Swizzle<B,M,S>`: XORs the B bits from bit M up with the B bits that are S places above them."""
+    """`Swizzle<B,M,S>` XORs the B bits from bit M up with the B bits that are S places above them."""
 
     bits: int
     base: int
@@ -39,7 +40,7 @@ class Swizzle:
 
     @classmethod
     def between(cls, source: int, target: int) -> "Swizzle | None":
-        """The swizzle that XORs the bits of the mask `source` into those of `target`, if there is one."""
+        """Returns the swizzle that XORs the bits of the mask `source` into those of `target`, if there is one."""
         if source <= 0 or target <= 0 or source & target or (source | target) >> 31:
             return None
         high, low = ((mask & -mask).bit_length() - 1 for mask in (source, target))
@@ -50,12 +51,12 @@ class Swizzle:
 
     @property
     def source(self) -> int:
-        """The mask of the bits that are read."""
+        """Returns the mask of the bits that are read."""
         return ((1 << self.bits) - 1) << (self.base + max(self.shift, 0))
 
     @property
     def target(self) -> int:
-        """The mask of the bits that are flipped."""
+        """Returns the mask of the bits that are flipped."""
         return ((1 << self.bits) - 1) << (self.base - min(self.shift, 0))
 
     @property
@@ -112,7 +113,7 @@ class Layout:
 
     @property
     def cosize(self) -> int:
-        """The span of the strides. As in CuTe, the offset and the swizzle do not count."""
+        """Returns the span of the strides. As in CuTe, the offset and the swizzle do not count."""
         return 1 + sum((extent - 1) * abs(step) for extent, step in self.leaves)
 
     @property
@@ -125,23 +126,24 @@ class Layout:
 
     @property
     def leaves(self) -> list[tuple[int, int]]:
-        """Each innermost mode's extent and stride."""
+        """Returns each innermost mode's extent and stride."""
         return list(zip(leaves(self.shape), leaves(self.stride), strict=True))
 
     @property
     def plain(self) -> "Layout":
-        """Without the offset and the swizzle."""
+        """Returns the layout without its offset and swizzle."""
         return Layout(self.shape, self.stride)
 
     @property
     def element_swizzle(self) -> Swizzle | None:
-        """The swizzle, as it acts on indices."""
+        """Returns the swizzle as it acts on indices, and not on byte addresses."""
         if not self.swizzle or not self.pointer_bits:
             return self.swizzle
-        return replace(self.swizzle, base=self.swizzle.base + 4 - self.pointer_bits.bit_length())
+        log2_bytes = self.pointer_bits.bit_length() - (8).bit_length()
+        return replace(self.swizzle, base=self.swizzle.base - log2_bytes)
 
     def with_modes(self, modes: "Layout") -> "Layout":
-        """Another shape and stride, under this layout's offset and swizzle."""
+        """Returns the shape and stride of `modes`, under this layout's offset and swizzle."""
         return replace(self, shape=modes.shape, stride=modes.stride)
 
     def __getitem__(self, mode: int) -> "Layout":
@@ -153,34 +155,34 @@ class Layout:
         return (self[mode] for mode in range(self.rank))
 
     def __call__(self, *parts: Any) -> Any:
-        """The index at a coordinate; or, if that has a None, the layout of that slice."""
+        """Returns the index at a coordinate or, if the coordinate has a None, the layout of that slice."""
         coord = int_tuple(parts[0] if len(parts) == 1 else parts, "a coordinate", wildcards=True)
         tuples.check_inside(coord, self.shape)
-        index = self.offset + tuples.index_of(coord, self.shape, self.stride)
+        index = self.offset + int(pycute.crd2idx(coord, self.shape, self.stride))
         if None in leaves(coord):
-            shape, stride = tuples.kept(coord, self.shape), tuples.kept(coord, self.stride)
+            shape, stride = (own if coord is None else pycute.slice_(coord, own) for own in (self.shape, self.stride))
             return replace(self, shape=shape, stride=stride, offset=index)
         return swizzle(index) if (swizzle := self.element_swizzle) else index
 
     def at(self, positions: Ints) -> Ints:
-        """The indices at an array of 1-D coordinates. Beyond the size, the last mode runs on."""
-        found = np.full_like(positions, self.offset)
+        """Returns the indices at an array of 1-D coordinates. Beyond the size, the last mode runs on."""
+        indices = np.full_like(positions, self.offset)
         *inner, (_, last_step) = self.leaves
         for extent, step in inner:
             positions, digit = np.divmod(positions, extent)
-            found += digit * step
-        found += positions * last_step
-        return swizzle(found) if (swizzle := self.element_swizzle) else found
+            indices += digit * step
+        indices += positions * last_step
+        return swizzle(indices) if (swizzle := self.element_swizzle) else indices
 
     def indices(self) -> Ints:
-        """Every index, in an array with an axis for each mode."""
+        """Returns every index, in an array with an axis for each mode."""
         if self.size > MAX_LISTED or self.rank > 32:
             raise Refused(f"{self} is too large to list: the limits are {MAX_LISTED:,} elements and 32 modes.")
         return self.at(np.arange(self.size)).reshape([mode.size for mode in self], order="F")
 
     @property
     def cpp(self) -> str:
-        """The static C++ type, in namespace cute."""
+        """Returns the static C++ type, in namespace cute."""
 
         def spell(name: str, value: IntTuple) -> str:
             if isinstance(value, tuple):
@@ -202,15 +204,15 @@ class Layout:
 
     @property
     def pointer_offset(self) -> int:
-        """The part of the offset that the printed form leaves out, because CuTe keeps it in a tensor's pointer."""
+        """Returns the part of the offset that is not printed, because CuTe keeps it in a tensor's pointer."""
         return 0 if self.swizzle and not self.pointer_bits else self.offset
 
     def __repr__(self) -> str:
-        return f"<Layout {self}{f' at offset {self.offset}' * bool(self.pointer_offset)}>"
+        return f"<Layout {self} at offset {self.offset}>" if self.pointer_offset else f"<Layout {self}>"
 
 
 def as_layout(value: object) -> Layout:
-    """A shape stands for its column-major layout."""
+    """Returns a layout as it is, or the column-major layout of a shape."""
     if isinstance(value, Layout):
         return value
     if isinstance(value, str):
@@ -228,12 +230,12 @@ def as_plain(value: object, role: str) -> Layout:
 
 
 def join(*modes: Layout) -> Layout:
-    """The layout with these modes' shapes and strides."""
+    """Returns the layout with these modes' shapes and strides."""
     return Layout(tuple(mode.shape for mode in modes), tuple(mode.stride for mode in modes))
 
 
 def from_leaves(modes: list[tuple[int, int]]) -> Layout:
-    """A flat layout. One mode is not wrapped in a tuple, and none is 1:0."""
+    """Returns a flat layout. One mode is not wrapped in a tuple, and none is 1:0."""
     if len(modes) > 1:
         return Layout(*zip(*modes, strict=True))  # type: ignore[arg-type]
     return Layout(*modes[0]) if modes else Layout(1, 0)

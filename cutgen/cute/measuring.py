@@ -1,7 +1,5 @@
 """Compiles and runs the experiments, and sets what the GPU did beside what was predicted."""
 
-import os
-import subprocess
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +8,7 @@ from tempfile import TemporaryDirectory
 from cutgen.core.errors import CompileFailed, MachineLacks, Refused, quoted, writing_to
 from cutgen.cute import experiments
 from cutgen.cute.banks import Conflicts
-from cutgen.jit.compiler import first_error
+from cutgen.jit.compiler import first_error, run_together
 from cutgen.jit.render import INCLUDE
 from cutgen.jit.toolchain import Program, find_host_compiler, find_nvcc
 
@@ -35,11 +33,11 @@ class Reading:
 
     @property
     def agrees(self) -> bool:
-        return abs(self.measured - self.expected) <= _TIMING_TOLERANCE * self.timed
+        return abs(self.measured - self.expected) <= (_TIMING_TOLERANCE if self.timed else 0)
 
     @property
     def ways(self) -> float | None:
-        """The measured wavefronts for each phase, unless idle phases hide them from the clock."""
+        """Returns the measured wavefronts for each phase, unless idle phases hide them from the clock."""
         if self.timed and self.predicted.cycles != self.predicted.wavefronts:
             return None
         return self.measured * self.predicted.instructions / self.predicted.phases
@@ -66,10 +64,9 @@ def compile_cubin(source: str, capability: tuple[int, int], nvcc: Program, host:
         (scratch / "conflicts.cu").write_text(source, encoding="utf-8")
         command = [str(nvcc.path), "-ccbin", str(host.path), "-std=c++17", "-cubin", "-Iinclude", "conflicts.cu"]
         command += [f"-arch=sm_{capability[0]}{capability[1]}"]
-        environment = {**os.environ, "TMPDIR": ".", "LC_ALL": "C"}
-        done = subprocess.run(command, cwd=scratch, env=environment, capture_output=True, text=True, errors="replace")
-        if done.returncode:
-            raise CompileFailed(f"compiling failed: {first_error(done.stdout + done.stderr)}")
+        log, succeeded = run_together([command], scratch)
+        if not succeeded:
+            raise CompileFailed(f"compiling failed: {first_error(log)}")
         return (scratch / "conflicts.cubin").read_bytes()
 
 

@@ -34,11 +34,11 @@ class _Token:
 
 
 class _Located(Refused):
-    """A refusal that already shows its place."""
+    """This refusal already shows its place in the expression."""
 
 
 def evaluate(text: str, on_note: Callable[[str], object] | None = None) -> Any:
-    """The value of an expression: a Layout, a Swizzle, an MMA, a Copy, an integer or a tuple.
+    """Returns the value of an expression: a Layout, a Swizzle, an MMA, a Copy, an integer or a tuple.
 
     `on_note` is told what is surprising in a result, such as tiles that overhang.
     """
@@ -60,13 +60,13 @@ class _Reader:
         self.tokens: list[_Token] = []
         self.position = self.depth = end = 0
         while end < len(text):
-            if not (found := _TOKEN.match(text, end)):
+            if not (token := _TOKEN.match(text, end)):
                 end += text[end] == " "
-                hint = " Strides are integers here; a basis such as 1@0 is not read." * (text[end] == "@")
+                hint = " Strides are integers here; a basis such as 1@0 is not read." if text[end] == "@" else ""
                 self.refuse(f"{text[end]!a} cannot appear in an expression.{hint}", end)
-            kind = str(found.lastgroup)
-            self.tokens.append(_Token(kind, found["bits"] or found[kind], found.start(kind)))
-            end = found.end()
+            kind = str(token.lastgroup)
+            self.tokens.append(_Token(kind, token["bits"] or token[kind], token.start(kind)))
+            end = token.end()
         self.tokens.append(_Token("end", "", len(text)))
 
     def refuse(self, reason: str, start: int) -> NoReturn:
@@ -88,13 +88,13 @@ class _Reader:
         return self.tokens[self.position]
 
     def take(self, *texts: str) -> bool:
-        found = self.next.kind in ("mark", "name") and self.next.text.replace(" ", "") in texts
-        self.position += found
-        return found
+        is_next = self.next.kind in ("mark", "name") and self.next.text.replace(" ", "") in texts
+        self.position += is_next
+        return is_next
 
     def expected(self, what: str) -> NoReturn:
-        found = "the expression ends" if self.next.kind == "end" else f"found {quoted(self.next.text)}"
-        self.refuse(f"expected {what}, but {found}.", self.next.start)
+        instead = "the expression ends" if self.next.kind == "end" else f"found {quoted(self.next.text)}"
+        self.refuse(f"expected {what}, but {instead}.", self.next.start)
 
     def deeper(self) -> None:
         self.depth += 1
@@ -110,7 +110,7 @@ class _Reader:
         return value
 
     def chain(self) -> Any:
-        """`a o b o c`. CuTe prints a swizzled layout as `swizzle o offset o layout`, and a tensor as `ptr o layout`."""
+        """Reads `a o b o c`, of which CuTe prints two forms: `swizzle o offset o layout`, and `ptr o layout`."""
         self.deeper()
         terms = [(self.next, self.term())]
         while self.take("o") or (self.next.kind == "pointer" and isinstance(terms[-1][1], Swizzle)):
@@ -145,7 +145,7 @@ class _Reader:
                     self.depth = depth
                     return value
 
-    def apply(self, value: Any, arguments: tuple[Any, ...]) -> Any:
+    def apply(self, value: object, arguments: tuple[object, ...]) -> Any:
         if not arguments:  # C++ for making a value of a type
             return value
         if isinstance(value, Layout):
@@ -154,13 +154,13 @@ class _Reader:
             return value(arguments[0])
         raise Refused(f"{show(value)} cannot be applied to {show(arguments)}. Is a comma or a colon missing?")
 
-    def items(self, opener: str) -> tuple[Any, ...]:
-        found = []
+    def items(self, opener: str) -> tuple[object, ...]:
+        values = []
         while not self.take(_CLOSERS[opener]):
-            found.append(self.chain())
+            values.append(self.chain())
             if not self.take(",") and self.next.text != _CLOSERS[opener]:
                 self.expected(f"',' or '{_CLOSERS[opener]}'")
-        return tuple(found)
+        return tuple(values)
 
     def primary(self) -> Any:
         token = self.next
@@ -174,13 +174,13 @@ class _Reader:
             return number if token.kind == "integer" else self.call("smem_ptr_flag_bits", (), (number,))
         if not self.take(*_CLOSERS):
             self.expected("a number, a name or a bracket")
-        found = self.items(token.text)
+        values = self.items(token.text)
         # Brackets around one layout only group it; around one number they make a tuple, as CuTe prints it.
-        groups = token.text == "(" and len(found) == 1 and self.tokens[self.position - 2].text != ","
-        return found[0] if groups and isinstance(found[0], Layout | Swizzle | MMA | Copy) else found
+        groups = token.text == "(" and len(values) == 1 and self.tokens[self.position - 2].text != ","
+        return values[0] if groups and isinstance(values[0], Layout | Swizzle | MMA | Copy) else values
 
-    def named(self, *receiver: Any) -> Any:
-        """A name with its arguments. `x.f(y)` is `f(x, y)`."""
+    def named(self, *receiver: object) -> Any:
+        """Reads a name with its arguments. `x.f(y)` is `f(x, y)`."""
         token = self.next
         if token.kind != "name":
             self.expected("a function's name")
@@ -203,7 +203,7 @@ class _Reader:
                 raise Refused(f"{token.text} takes no arguments.")
             return value
 
-    def call(self, name: str, template: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
+    def call(self, name: str, template: tuple[object, ...], arguments: tuple[object, ...]) -> Any:
         result = functions.call(name, template, arguments)
         if self.on_note and (note := functions.remark(name, arguments, result)):
             self.on_note(note)

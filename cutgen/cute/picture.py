@@ -1,4 +1,4 @@
-"""Tables of coloured cells, drawn as text or as SVG. What is too large is cut to its top left corner."""
+"""Draws tables of coloured cells as text or as SVG. What is too large is cut to its top left corner."""
 
 import colorsys
 import itertools
@@ -10,8 +10,9 @@ from html import escape
 _TEXT_ROWS, _TEXT_PARTS, _TEXT_LINES = 64, 3, 100
 _SVG_SIDE, _SVG_CELLS = 256, 1 << 15
 
-_CHAR, _LINE, _MARGIN = 7, 18, 10  # pixels, for an 11-pixel monospaced font
+_CHAR, _LINE, _BASELINE, _MARGIN = 7, 18, 13, 10  # pixels, for an 11-pixel monospaced font
 _SVG_WRAP = 1200
+_BLACK = 16  # the first of a terminal's 6 x 6 x 6 cube of colours
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Grid:
     col_step: int = 1
 
     def corner(self, rows: int, cols: int) -> list[list[Cell]]:
-        """With the labels as the first row and the first column."""
+        """Returns the top left cells, with the labels as the first row and the first column."""
         labels = [Cell(""), *(Cell(str(col * self.col_step)) for col in range(cols))]
         body = [[Cell(str(row * self.row_step)), *(self.cell(row, col) for col in range(cols))] for row in range(rows)]
         return [labels, *body]
@@ -47,7 +48,7 @@ class Grid:
 
 
 def _rgb(colour: int) -> tuple[int, int, int]:
-    """32 light colours. Neighbours are far apart in hue, and so are multiples of 4."""
+    """Returns one of 32 light colours. Neighbours are far apart in hue, and so are multiples of 4."""
     four, one = divmod(colour % 32, 4)
     red, green, blue = colorsys.hls_to_rgb((four * 0.375 + one * 0.27) % 1, (0.78, 0.87)[four % 2], 0.75)
     return round(red * 255), round(green * 255), round(blue * 255)
@@ -57,11 +58,12 @@ def _paint(cell: Cell, text: str) -> str:
     if cell.colour is None:
         return text
     red, green, blue = (round(part / 255 * 5 - 0.3) for part in _rgb(cell.colour))
-    return f"\x1b[{'1;' * cell.marked}38;5;16;48;5;{16 + 36 * red + 6 * green + blue}m{text}\x1b[0m"
+    bold, background = "1;" if cell.marked else "", _BLACK + 36 * red + 6 * green + blue
+    return f"\x1b[{bold}38;5;{_BLACK};48;5;{background}m{text}\x1b[0m"
 
 
 def _text(grid: Grid, width: int, colour: bool) -> list[str]:
-    """A table that is too wide goes on below, if a few such parts show all of it."""
+    """Returns a grid's lines. One that is too wide goes on below, if a few such parts show all of it."""
     rows = min(grid.rows, _TEXT_ROWS)
     parts = min(_TEXT_PARTS, _TEXT_LINES // rows)
     table = grid.corner(rows, min(grid.cols, max(parts * width // 2, 1)))
@@ -75,19 +77,19 @@ def _text(grid: Grid, width: int, colour: bool) -> list[str]:
         cols = across = max(sum(count * size <= room for count, size in enumerate(sizes, 1)), 1)
 
     def spell(cell: Cell) -> str:
-        text = ("*" * cell.marked + cell.text).rjust(sizes[cols - 1])
+        text = (f"*{cell.text}" if cell.marked else cell.text).rjust(sizes[cols - 1])
         return _paint(cell, text) if colour else text
 
     lines = [grid.title]
     for first in range(1, cols + 1, across):
         part = [(line[0].text, line[first : min(first + across, cols + 1)]) for line in table]
         head, *body = (f"  {name:>{label}} |{''.join(map(spell, cells))}".rstrip() for name, cells in part)
-        lines += [*[""] * (first > 1), head, f"  {'-' * (label + 1)}+{'-' * (len(head) - label - 4)}", *body]
+        lines += [f"\n{head}" if first > 1 else head, f"  {'-' * (label + 1)}+{'-' * (len(head) - label - 4)}", *body]
     return [*lines, *filter(None, [grid.cut(rows, cols)])]
 
 
 def _svg(grid: Grid) -> tuple[int, int, list[str]]:
-    """A grid's width, height and elements."""
+    """Returns a grid's width, height and SVG elements."""
     cols = min(grid.cols, _SVG_SIDE)
     rows = min(grid.rows, _SVG_SIDE, _SVG_CELLS // cols)
     table = grid.corner(rows, cols)
@@ -97,24 +99,26 @@ def _svg(grid: Grid) -> tuple[int, int, list[str]]:
     marks, texts = [], []
     for row, (label, *cells) in enumerate(table):
         top = _LINE * (row + 1)
-        spans = [f'<tspan x="{left // 2}" fill="#666">{escape(label.text)}</tspan>'] * bool(row)
+        spans = [f'<tspan x="{left // 2}" fill="#666">{escape(label.text)}</tspan>'] if row else []
         for col, cell in enumerate(cells):
             box = f"M{left + col * size} {top}h{size}v{_LINE}h-{size}z"
             if row and cell.text:
                 boxes["#fff" if cell.colour is None else "#{:02x}{:02x}{:02x}".format(*_rgb(cell.colour))].append(box)
-            marks += [box] * cell.marked
-            spans += [f'<tspan x="{left + col * size + size // 2}">{escape(cell.text)}</tspan>'] * bool(cell.text)
-        grey = ' fill="#666"' * (not row)
-        texts.append(f'<text y="{top + 13}" text-anchor="middle"{grey}>{"".join(spans)}</text>')
+            if cell.marked:
+                marks.append(box)
+            if cell.text:
+                spans.append(f'<tspan x="{left + col * size + size // 2}">{escape(cell.text)}</tspan>')
+        grey = "" if row else ' fill="#666"'
+        texts.append(f'<text y="{top + _BASELINE}" text-anchor="middle"{grey}>{"".join(spans)}</text>')
     height, cut = _LINE * (rows + 2), grid.cut(rows, cols)
-    elements = [
-        f'<text y="12" font-weight="bold">{escape(grid.title)}</text>',
-        *(f'<path fill="{fill}" stroke="#fff" d="{"".join(paths)}"/>' for fill, paths in boxes.items()),
-        *[f'<path fill="none" stroke="#000" stroke-width="1.5" d="{"".join(marks)}"/>'] * bool(marks),
-        *texts,
-        *[f'<text y="{height + 13}">{escape(cut)}</text>'] * bool(cut),
-    ]
-    return max(left + cols * size, _CHAR * len(grid.title), _CHAR * len(cut)), height + _LINE * bool(cut), elements
+    elements = [f'<text y="12" font-weight="bold">{escape(grid.title)}</text>']
+    elements += [f'<path fill="{fill}" stroke="#fff" d="{"".join(paths)}"/>' for fill, paths in boxes.items()]
+    if marks:
+        elements.append(f'<path fill="none" stroke="#000" stroke-width="1.5" d="{"".join(marks)}"/>')
+    if cut:
+        texts.append(f'<text y="{height + _BASELINE}">{escape(cut)}</text>')
+        height += _LINE
+    return max(left + cols * size, _CHAR * len(grid.title), _CHAR * len(cut)), height, elements + texts
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""A tile in shared memory: where each element is kept, and the C++ that says so."""
+"""Describes where a tile keeps each element in shared memory, and writes the C++ that says so."""
 
 import re
 from collections.abc import Sequence
@@ -12,7 +12,8 @@ from cutgen.cute.formula import CPP_HELPERS, Formula
 from cutgen.cute.layout import Ints, Layout, Swizzle, as_layout
 from cutgen.cute.notation import evaluate
 
-MAX_ELEMENTS = 1 << 20
+_OFFSET_BITS = 20
+MAX_ELEMENTS = 1 << _OFFSET_BITS
 ZIGZAG_COLS = 16
 
 _NAMES = {"r": "r", "row": "r", "c": "c", "col": "c"}
@@ -23,8 +24,8 @@ def _swizzle(given: Swizzle | Sequence[int] | str) -> Swizzle:
         return given
     if isinstance(given, str):
         numbers = r" ?, ?".join([r"(-?\d{1,9})"] * 3)
-        if found := re.fullmatch(rf"(?:cute::)?(?:Swizzle|Sw|S)?[<(]? ?{numbers} ?[>)]?(?:{{}})?", given.strip()):
-            return Swizzle(*map(int, found.groups()))
+        if parts := re.fullmatch(rf"(?:cute::)?(?:Swizzle|Sw|S)?[<(]? ?{numbers} ?[>)]?(?:{{}})?", given.strip()):
+            return Swizzle(*map(int, parts.groups()))
     elif isinstance(given, Sequence) and len(given) == 3:
         return Swizzle(*given)
     raise Refused(f"--xor takes B,M,S, such as 3,3,3, and not {quoted(given)}. An expression goes in --formula.")
@@ -37,7 +38,7 @@ def _count(value: object, flag: str, least: int) -> int:
 
 
 class Tile:
-    """Rows of elements, one after another, unless the keywords say otherwise.
+    """A tile stores its rows one after another, unless the keywords say otherwise.
 
     `zigzag` keeps the tile as layers of 16 columns. `pad` adds elements to each stored row. `formula` gives an
     element's column in its stored row, from `r` and `c`; or `xor` swizzles its offset. Or `layout` says it all.
@@ -92,7 +93,7 @@ class Tile:
 
     @cached_property
     def _columns(self) -> tuple[Ints, str]:
-        """The formula's values for one layer, and its C++."""
+        """Returns the formula's values for one layer, and its C++."""
         assert self.formula
         variables = {"r": np.arange(self.rows)[:, None], "c": np.arange(self.layer_cols)[None, :]}
         if len(results := self.formula.evaluate(variables, _NAMES)) != 1:
@@ -114,7 +115,7 @@ class Tile:
         return Layout(shape, (self.pitch, (1, self.rows * self.pitch)))
 
     def at(self, rows: Ints, cols: Ints) -> Ints:
-        """The offsets, in elements, of arrays of coordinates."""
+        """Returns the offsets, in elements, of arrays of coordinates."""
         if self.given:
             return self.given.at(rows + cols * self.rows)
         layers, columns = np.divmod(cols, self.layer_cols)
@@ -128,7 +129,7 @@ class Tile:
 
     @cached_property
     def elements(self) -> int:
-        """The length of the array that holds it. The last row is padded too, as in `tile[32][33]`."""
+        """Returns the length of the array that holds it. The last row is padded too, as in `tile[32][33]`."""
         return max(self.cols // self.layer_cols * self.rows * self.pitch, int(self.offsets.max()) + 1)
 
     def _bytes(self, elements: int) -> int:
@@ -144,20 +145,22 @@ class Tile:
 
     @cached_property
     def swizzle(self) -> Swizzle | None:
-        """The swizzle that was given, or the one that the formula equals. One of no bits changes nothing."""
+        """Returns the swizzle that was given, or the one that the formula equals. One of no bits changes nothing."""
         if not self.formula:
             return self.given.element_swizzle if self.given else self.xor
         plain = self._unswizzled.indices()
         target = int(np.bitwise_or.reduce((plain ^ self.offsets).ravel()))
         if not target:
             return Swizzle(0, 0, 0)
-        sources = (target << shift if shift > 0 else target >> -shift for shift in range(-20, 21))
+        sources = (
+            target << shift if shift > 0 else target >> -shift for shift in range(-_OFFSET_BITS, _OFFSET_BITS + 1)
+        )
         candidates = filter(None, (Swizzle.between(source, target) for source in sources))
-        return next((found for found in candidates if np.array_equal(found(plain), self.offsets)), None)
+        return next((candidate for candidate in candidates if np.array_equal(candidate(plain), self.offsets)), None)
 
     @property
     def layout(self) -> Layout | None:
-        """As CuTe would have it. A formula that equals no swizzle has none."""
+        """Returns the tile's CuTe layout, or None for a formula that equals no swizzle."""
         if self.given or (self.formula and not self.swizzle):
             return self.given
         swizzle = self.swizzle if self.swizzle and self.swizzle.bits else None
@@ -165,23 +168,17 @@ class Tile:
 
     @property
     def name(self) -> str:
-        parts = ["zigzag"] * self.zigzag + [f"pad {self.pad}"] * bool(self.pad)
-        parts += [str(part) for part in (self.formula, self.xor and self.xor.cpp, self.given) if part]
-        return ", ".join(parts) or "plain"
+        padding = self.pad and f"pad {self.pad}"
+        parts = (self.zigzag and "zigzag", padding, self.formula, self.xor and self.xor.cpp, self.given)
+        return ", ".join(str(part) for part in parts if part) or "plain"
 
     @property
     def args(self) -> list[str]:
-        """The flags that ask for this way of storing it."""
+        """Returns the flags that ask for this way of storing the tile."""
         xor = self.xor and f"{self.xor.bits},{self.xor.base},{self.xor.shift}"
-        values = {
-            "--pad": self.pad,
-            "--xor": xor,
-            "--formula": self.formula,
-            "--layout": self.given,
-        }
-        return ["--zigzag"] * self.zigzag + [
-            word for flag, value in values.items() if value for word in (flag, str(value))
-        ]
+        values = {"--pad": self.pad, "--xor": xor, "--formula": self.formula, "--layout": self.given}
+        words = [word for flag, value in values.items() if value for word in (flag, str(value))]
+        return ["--zigzag", *words] if self.zigzag else words
 
     def __str__(self) -> str:
         return f"{self.rows}x{self.cols} {self.element}, {self.name}"
@@ -190,16 +187,17 @@ class Tile:
         return f"<Tile {self}>"
 
     def offset_cpp(self) -> str:
-        """The C++ function `offset(r, c)`, after any that it calls. It needs no header."""
+        """Returns the C++ function `offset(r, c)`, after any that it calls. It needs no header."""
         qualifiers, body = "__host__ __device__ constexpr int", []
         if self.formula:
             layers = self.layer_cols != self.cols
-            body += [f"int const row = c / {self.layer_cols} * {self.rows} + r;", f"c %= {self.layer_cols};"] * layers
+            if layers:
+                body += [f"int const row = c / {self.layer_cols} * {self.rows} + r;", f"c %= {self.layer_cols};"]
             linear = f"{'row' if layers else 'r'} * {self.pitch} + {self._columns[1]}"
         else:
             layout = self.given or self._unswizzled
-            terms = [*_terms("r", layout[0]), *_terms("c", layout[1]), *[str(layout.offset)] * bool(layout.offset)]
-            linear = " + ".join(terms) or "0"
+            terms = [*_terms("r", layout[0]), *_terms("c", layout[1]), layout.offset]
+            linear = " + ".join(str(term) for term in terms if term) or "0"
         if not self.formula and (swizzle := self.swizzle) and swizzle.bits:
             moved = f">> {swizzle.shift}" if swizzle.shift > 0 else f"<< {-swizzle.shift}"
             body += [f"int const i = {linear};", f"return i ^ ((i & {swizzle.source:#x}) {moved});"]
@@ -213,18 +211,15 @@ class Tile:
         return "\n".join([*lines, f"{qualifiers} offset(int r, int c) {{", *(f"  {line}" for line in body), "}"])
 
     def cpp(self) -> str:
-        """What to paste into a kernel: plain CUDA C++, and the same as a CuTe type."""
+        """Returns what to paste into a kernel: plain CUDA C++, and the same as a CuTe type."""
         array = f"{self.element.cpp} tile[{self.elements}]"
         if self.element.bits < 8:
             array = f"uint8_t tile[{self.bytes}]"
         lines = ["#include <cute/tensor.hpp>", "", f"// {self}. Element (r, c) is at offset(r, c).", self.offset_cpp()]
         lines += [f"__shared__ __align__(16) {array};"]
         if layout := self.layout:
-            lines += [
-                "",
-                "// The same in CuTe.",
-                f"using SmemLayout = {_qualified(layout.cpp)};".replace(", cute::Layout", ",\n    cute::Layout"),
-            ]
+            alias = _qualified(layout.cpp).replace(", cute::Layout", ",\n    cute::Layout")
+            lines += ["", "// The same in CuTe.", f"using SmemLayout = {alias};"]
         return "\n".join(lines)
 
 
@@ -233,12 +228,13 @@ def _qualified(cpp: str) -> str:
 
 
 def _terms(name: str, mode: Layout) -> list[str]:
-    """The C++ terms that one coordinate adds to an offset."""
+    """Returns the C++ terms that one coordinate adds to an offset."""
     terms, below = [], 1
     for extent, stride in mode.leaves:
         if extent > 1 and stride:
-            remainder = f" % {extent}" * (below * extent < mode.size)
-            terms.append(name + f" / {below}" * (below > 1) + remainder + f" * {stride}" * (stride != 1))
+            term = f"{name} / {below}" if below > 1 else name
+            term = f"{term} % {extent}" if below * extent < mode.size else term
+            terms.append(term if stride == 1 else f"{term} * {stride}")
         below *= extent
     return terms
 

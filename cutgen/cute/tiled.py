@@ -1,4 +1,4 @@
-"""TiledMMA and TiledCopy: an atom repeated over threads and values."""
+"""Builds a TiledMMA or a TiledCopy, which repeats an atom over threads and values."""
 
 from dataclasses import replace
 
@@ -27,7 +27,7 @@ def _check_scale(threads: int, elements: int) -> None:
 
 
 def make_tiled_mma(atom: MMA, atoms: LayoutLike = (1, 1, 1), permutation: Tiler = None) -> MMA:
-    """`atoms` numbers the copies of the atom over (M, N, K). `permutation` has each axis's extent, or its layout."""
+    """Repeats an atom. `atoms` numbers its copies over (M, N, K); `permutation` has each axis's extent or layout."""
     if not isinstance(atom, MMA):
         raise Refused(f"a TiledMMA is made of an MMA atom, such as m16n8k16, not of {show(atom)}.")
     grid = with_rank(_numbering(atoms, "the layout of atoms", 3), 3)
@@ -57,7 +57,7 @@ def make_tiled_mma(atom: MMA, atoms: LayoutLike = (1, 1, 1), permutation: Tiler 
 
 
 def _tiled_copy(atom: Copy, held: ThreadMap) -> Copy:
-    """`held` is what the threads have in their registers. The other side follows from the atom."""
+    """Returns the tiling of a copy atom whose threads have `held` in their registers."""
     if not isinstance(atom, Copy) or not atom.src.row_major:
         raise Refused(f"a TiledCopy is made of a copy atom, such as ldmatrix, not of {show(atom)}.")
     registers = atom.src if atom.stores else atom.dst
@@ -75,7 +75,7 @@ def _tiled_copy(atom: Copy, held: ThreadMap) -> Copy:
 
 
 def make_tiled_copy(atom: Copy, threads: LayoutLike, values: LayoutLike = 1) -> Copy:
-    """`threads` numbers the threads over the tile, and `values` the elements of each thread's block."""
+    """Repeats a copy atom. `threads` numbers the threads over the tile, and `values` each thread's elements."""
     threads = with_rank(_numbering(threads, "the thread layout", 2), 2)
     values = with_rank(_numbering(values, "the value layout", 2), 2)
     _check_scale(threads.size, threads.size * values.size)
@@ -87,13 +87,13 @@ def make_tiled_copy(atom: Copy, threads: LayoutLike, values: LayoutLike = 1) -> 
 def operand_map(mma: MMA, operand: str) -> ThreadMap:
     if not isinstance(mma, MMA):
         raise Refused(f"an MMA is needed here, such as m16n8k16, not {show(mma)}.")
-    if held := next((found for found in mma.maps if found.name == operand), None):
+    if held := next((own for own in mma.maps if own.name == operand), None):
         return held
     raise Refused(f"{mma.name} reads {operand} from shared memory, so no thread holds it.")
 
 
 def make_tiled_copy_A(atom: Copy, mma: MMA) -> Copy:
-    """The copy that fills, or empties, the registers of the MMA's operand."""
+    """Returns the copy that fills, or empties, the registers of the MMA's operand."""
     return _tiled_copy(atom, operand_map(mma, "A"))
 
 
@@ -106,7 +106,7 @@ def make_tiled_copy_C(atom: Copy, mma: MMA) -> Copy:
 
 
 def smem_atom(k_major: bool, swizzle_bytes: int, bits: int) -> Layout:
-    """CuTe's GMMA::Layout_K_SW128_Atom and its kin: 8 lines of `swizzle_bytes`, where 16 means no swizzle."""
+    """Returns CuTe's GMMA::Layout_K_SW128_Atom or its like: 8 lines of `swizzle_bytes`, where 16 is no swizzle."""
     line = swizzle_bytes * 8 // bits
     shape, stride = ((8, line), (line, 1)) if k_major else ((line, 8), (1, line))
     return Layout(shape, stride, 0, Swizzle((swizzle_bytes // 16).bit_length() - 1, 4, 3), bits)

@@ -1,4 +1,4 @@
-"""What CuTe builds on composition and complement: divides, products, and taking one tile."""
+"""Implements what CuTe builds on composition and complement: divides, products, and taking one tile."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -54,7 +54,7 @@ def _unzip(layout: Layout, tiler: Tiler) -> Layout:
 
 
 def _spread(mode: Layout) -> list[Layout]:
-    """CuTe leaves a mode of rank 1 in its brackets."""
+    """Returns a mode's own modes. As in CuTe, a mode of rank 1 stays in its brackets."""
     return list(mode) if mode.rank > 1 else [mode]
 
 
@@ -67,37 +67,37 @@ def _flat(zipped: Layout) -> Layout:
 
 
 def zipped_divide(layout: LayoutLike, tiler: Tiler) -> Layout:
-    """((tile M, tile N), (rest M, rest N, ...))"""
+    """Divides a layout into ((tile M, tile N), (rest M, rest N, ...))."""
     return _unzip(logical_divide(layout, tiler), tiler)
 
 
 def tiled_divide(layout: LayoutLike, tiler: Tiler) -> Layout:
-    """((tile M, tile N), rest M, rest N, ...)"""
+    """Divides a layout into ((tile M, tile N), rest M, rest N, ...)."""
     return _tiled(zipped_divide(layout, tiler))
 
 
 def flat_divide(layout: LayoutLike, tiler: Tiler) -> Layout:
-    """(tile M, tile N, rest M, rest N, ...)"""
+    """Divides a layout into (tile M, tile N, rest M, rest N, ...)."""
     return _flat(zipped_divide(layout, tiler))
 
 
 def zipped_product(block: LayoutLike, tiler: Tiler) -> Layout:
-    """((block M, block N), (copies M, copies N, ...))"""
+    """Repeats a block as ((block M, block N), (copies M, copies N, ...))."""
     return _unzip(logical_product(block, tiler), tiler)
 
 
 def tiled_product(block: LayoutLike, tiler: Tiler) -> Layout:
-    """((block M, block N), copies M, copies N, ...)"""
+    """Repeats a block as ((block M, block N), copies M, copies N, ...)."""
     return _tiled(zipped_product(block, tiler))
 
 
 def flat_product(block: LayoutLike, tiler: Tiler) -> Layout:
-    """(block M, block N, copies M, copies N, ...)"""
+    """Repeats a block as (block M, block N, copies M, copies N, ...)."""
     return _flat(zipped_product(block, tiler))
 
 
 def with_rank(layout: Layout, rank: int) -> Layout:
-    """Adds modes of extent 1."""
+    """Adds modes of extent 1 until the layout has this rank."""
     return layout if layout.rank == rank else layout.with_modes(join(*layout, *[Layout(1)] * (rank - layout.rank)))
 
 
@@ -111,17 +111,17 @@ def _interleave(given: LayoutLike, tiler: LayoutLike, order: int) -> Layout:
 
 
 def blocked_product(block: LayoutLike, tiler: LayoutLike) -> Layout:
-    """Whole blocks side by side: ((block M, copies M), (block N, copies N))."""
+    """Sets copies of a block side by side, as ((block M, copies M), (block N, copies N))."""
     return _interleave(block, tiler, 1)
 
 
 def raked_product(block: LayoutLike, tiler: LayoutLike) -> Layout:
-    """Blocks interleaved element by element: ((copies M, block M), (copies N, block N))."""
+    """Interleaves copies of a block element by element, as ((copies M, block M), (copies N, block N))."""
     return _interleave(block, tiler, -1)
 
 
 def make_ordered_layout(shape: IntTuple, order: IntTuple) -> Layout:
-    """A compact layout, whose modes take their strides in the order of their numbers in `order`."""
+    """Returns a compact layout, whose modes take their strides in the order of their numbers in `order`."""
     shape, order = Layout(shape).shape, int_tuple(order, "an order")
 
     def parts(extents: IntTuple, places: IntTuple) -> list[IntTuple]:
@@ -153,30 +153,30 @@ def tile_to_shape(atom: LayoutLike, shape: IntTuple, order: "IntTuple | None" = 
     return blocked_product(atom, Layout(tuple(counts)) if order is None else make_ordered_layout(tuple(counts), order))
 
 
-def _projected(values: Any, step: "Coord") -> tuple[Any, ...]:
+def _projected(values: object, step: "Coord") -> tuple[Any, ...]:
     if not isinstance(values, tuple) or not isinstance(step, tuple) or len(values) != len(step):
         raise Refused(f"the projection {show(step)} does not have the modes of {show(values)}.")
     return tuple(value for value, keep in zip(values, step, strict=True) if keep is not None)
 
 
-def _whole(mode: Layout) -> Coord:
+def _wildcards(mode: Layout) -> Coord:
     return (None,) * mode.rank if mode.rank > 1 else None
 
 
 def local_tile(layout: LayoutLike, tiler: Tiler, coord: Coord, step: Coord = None) -> Layout:
-    """The tile at `coord`, with its offset. A None in `step` drops that mode of the tiler and the coordinate."""
+    """Returns the tile at `coord`, with its offset. A None in `step` drops that mode of `tiler` and `coord`."""
     if step is not None:
         tiler, coord = _projected(tiler, step), _projected(coord, step)
     tiles = zipped_divide(layout, tiler)
     if isinstance(coord, tuple):
         coord += (None,) * (tiles[1].rank - len(coord))
         coord = coord if tiles[1].depth or len(coord) > 1 else coord[0]
-    found: Layout = tiles(_whole(tiles[0]), coord)
-    return found
+    tile: Layout = tiles(_wildcards(tiles[0]), coord)
+    return tile
 
 
 def local_partition(layout: LayoutLike, threads: LayoutLike, thread: int) -> Layout:
-    """One thread's elements, with their offset, when the layout `threads` is repeated over `layout`."""
+    """Returns one thread's elements, with their offset, when the layout `threads` is repeated over `layout`."""
     threads = as_plain(threads, "a thread layout")
     if not isinstance(thread, int):
         raise Refused(f"a thread is an integer, and {show(thread)} is not.")
@@ -184,12 +184,12 @@ def local_partition(layout: LayoutLike, threads: LayoutLike, thread: int) -> Lay
     if len(places) != 1:
         raise Refused(f"the thread layout {threads} must have thread {thread} once, and has it {len(places)} times.")
     tiles = zipped_divide(layout, tuple(mode.size for mode in threads))
-    found: Layout = tiles(places[0], _whole(tiles[1]))
-    return found
+    elements: Layout = tiles(places[0], _wildcards(tiles[1]))
+    return elements
 
 
 def recast(layout: LayoutLike, bits: int, new_bits: int) -> Layout:
-    """The same memory, counted in elements of another width. CuTe's `upcast<N>` is from 1 to N."""
+    """Returns the same memory, counted in elements of another width. CuTe's `upcast<N>` is from 1 to N."""
     layout = as_layout(layout)
     if min(bits, new_bits) < 1 or max(bits, new_bits) % min(bits, new_bits):
         raise Refused(f"cannot recast from {bits} to {new_bits}: one must be a positive multiple of the other.")

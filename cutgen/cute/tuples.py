@@ -1,11 +1,11 @@
-"""Nested tuples of integers: shapes, strides and coordinates. None stands for CuTe's `_`."""
+"""Works on nested tuples of integers: shapes, strides and coordinates. None stands for CuTe's `_`."""
 
 import itertools
 import numbers
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
-import pycute  # type: ignore[import-untyped]
+import pycute
 
 from cutgen.core.errors import Refused
 
@@ -18,14 +18,14 @@ MAX_INDEX = 2**63 - 1
 
 
 def show(value: object) -> str:
-    """As CuTe prints it, without the underscores that mark static integers."""
+    """Returns a value as CuTe prints it, without the underscores that mark static integers."""
     if isinstance(value, tuple):
         return f"({','.join(map(show, value))})"
     return "_" if value is None else str(value)
 
 
 def int_tuple(value: object, what: str, wildcards: bool = False) -> Any:
-    """A user's nested sequences as tuples of ints, or a refusal that calls them `what`."""
+    """Converts a user's nested sequences to tuples of ints. A refusal calls them `what`."""
     count = itertools.count(1)
 
     def convert(item: object, level: int) -> Any:
@@ -63,7 +63,7 @@ def nesting(value: IntTuple) -> int:
 
 
 def nest_like(pattern: IntTuple, values: Iterator[Any]) -> Any:
-    """The pattern, with each leaf replaced by the next value."""
+    """Returns the pattern, with each leaf replaced by the next value."""
     return tuple(nest_like(part, values) for part in pattern) if isinstance(pattern, tuple) else next(values)
 
 
@@ -72,13 +72,13 @@ def congruent(first: IntTuple, second: IntTuple) -> bool:
 
 
 def compact(shape: IntTuple, start: int = 1) -> Any:
-    """Column-major strides. As in C++, and unlike pycute, a mode of size 1 gets stride 0."""
+    """Returns column-major strides. As in C++, and unlike pycute, a mode of size 1 gets stride 0."""
     strides = leaves(pycute.prefix_product(shape, start))
     return nest_like(shape, (0 if extent == 1 else step for extent, step in zip(leaves(shape), strides, strict=True)))
 
 
 def check_inside(coord: Coord, shape: IntTuple) -> None:
-    """CuTe itself extends the last mode without a word."""
+    """Refuses a coordinate outside the shape, where CuTe would silently extend the last mode."""
     if isinstance(coord, tuple):
         if not isinstance(shape, tuple) or len(coord) != len(shape):
             raise Refused(f"the coordinate {show(coord)} does not have the modes of the shape {show(shape)}.")
@@ -86,18 +86,3 @@ def check_inside(coord: Coord, shape: IntTuple) -> None:
             check_inside(part, extent)
     elif coord is not None and not 0 <= coord < product(shape):
         raise Refused(f"coordinate {coord} is outside the shape {show(shape)}, which takes 0 to {product(shape) - 1}.")
-
-
-def index_of(coord: Coord, shape: IntTuple, stride: IntTuple) -> int:
-    return int(pycute.crd2idx(coord, shape, stride))
-
-
-def kept(coord: Coord, value: IntTuple) -> Any:
-    """The parts of `value` that the coordinate has a wildcard for."""
-    return value if coord is None else pycute.slice_(coord, value)
-
-
-def merged(shape: IntTuple, stride: IntTuple) -> tuple[Any, Any]:
-    """The fewest modes that give the same indices."""
-    result = pycute.coalesce(pycute.Layout(shape, stride))
-    return result.shape, result.stride

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ TARGETS: dict[str, Callable[[Library, Program], dict[str, bytes]]] = {"c": c.fil
 
 @dataclass(frozen=True)
 class Export:
-    """`operations` are the names that follow the library's own, and `evidence` is what evidence.json holds."""
+    """Describes an export. `operations` are the names after the library's prefix, and `evidence` is evidence.json."""
 
     folder: Path
     name: str
@@ -37,6 +38,10 @@ def write(
     on_progress: Callable[[str], object] | None = None,
     constant_b: bool = False,
 ) -> Export:
+    """Writes Kernels, their folders or tuned folders as a C library (`c`) or a PyTorch package (`torch`).
+
+    A matching GPU verifies the kernels that are still untried. `constant_b` is as `cutgen.load` takes it.
+    """
     names.check_library_name(name)
     folder.check(Path(output), name, target)
     host = find_host_compiler(ccbin)
@@ -50,30 +55,5 @@ def write(
     return Export(Path(output), name, [operation.name for operation in library.operations], document)
 
 
-def to_c(
-    sources: Source | Sequence[Source],
-    name: str,
-    output: str | os.PathLike[str],
-    *,
-    verify: bool = True,
-    ccbin: str | None = None,
-    constant_b: bool = False,
-) -> Export:
-    """Writes a C library of Kernels, their folders, or tuned folders. A matching GPU verifies what is still untried.
-
-    `constant_b` is as `cutgen.load` takes it.
-    """
-    return write("c", sources, name, output, verify, ccbin, constant_b=constant_b)
-
-
-def to_torch(
-    sources: Source | Sequence[Source],
-    name: str,
-    output: str | os.PathLike[str],
-    *,
-    verify: bool = True,
-    ccbin: str | None = None,
-    constant_b: bool = False,
-) -> Export:
-    """As `to_c`, but writes an installable package of PyTorch operators."""
-    return write("torch", sources, name, output, verify, ccbin, constant_b=constant_b)
+to_c = partial(write, "c")
+to_torch = partial(write, "torch")

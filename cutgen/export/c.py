@@ -1,4 +1,4 @@
-"""A Library as C: its header and sources, compiled into a shared and a static library."""
+"""Writes a Library as C: a header and sources, compiled into a shared and a static library."""
 
 import math
 import os
@@ -9,7 +9,6 @@ import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 from cutgen.core.arch import ARCHS
 from cutgen.core.dtypes import DTYPES
@@ -23,26 +22,26 @@ from cutgen.jit.planner import launch_fields
 from cutgen.jit.render import INCLUDE, render
 from cutgen.jit.toolchain import Program
 from cutgen.runtime.kernel import Kernel
-from cutgen.store import runs
 from cutgen.store.results import SHAPE
 
 _EMBEDDED = {"cubin": CUBIN, "ptx": PTX, "planner": PLANNER}
 _EXAMPLE = {"m": 16, "n": 1024, "k": 1024, "batch": 1}
 _EXAMPLE_SCALARS = {"eps": "1e-6f", "scale": "0.125f"}
 _BLAS_SCALARS = ("alpha", "beta")  # the only ones with a default
-_TENSOR_BYTES, _SIZE_BYTES = 40, 8
+_TENSOR_BYTES, _SIZE_BYTES = 40, 8  # of a cutgen_tensor and an int64_t
 
 
 def _extent(extent: Extent) -> str:
     if not extent.size:
         return str(extent.plus)
-    text = extent.size + f" / {extent.divisor}" * (extent.divisor > 1)
+    text = f"{extent.size} / {extent.divisor}" if extent.divisor > 1 else extent.size
     text = f"({text} + {extent.group - 1}) / {extent.group}" if extent.group > 1 else text
-    return text + f" * {extent.times}" * (extent.times > 1) + f" + {extent.plus}" * bool(extent.plus)
+    text = f"{text} * {extent.times}" if extent.times > 1 else text
+    return f"{text} + {extent.plus}" if extent.plus else text
 
 
 def _strides(argument: Argument) -> list[str]:
-    """Of the rows, columns and stack of a packed array, as C."""
+    """Returns C expressions for the row, column and stack strides of a packed array."""
     matrix = ("cols", "rows") if argument.row_major else ("rows", "cols")
     strides, within = {}, list[str]()
     for axis in ("inner", *matrix, "stack"):
@@ -59,15 +58,15 @@ def _comment(argument: Argument) -> str:
         parts.append(f"with strides {', '.join(name for axis, name in names.items() if getattr(argument, axis))}")
     if argument.rows and argument.cols and not (argument.inner and argument.row_major):
         is_linear = argument.name == "b" and not argument.row_major and not argument.stack
-        parts.append("row-major" if argument.row_major else "column-major")
-        parts[-1] += ": a Linear's weight as it is stored" * is_linear
+        order = "row-major" if argument.row_major else "column-major"
+        parts.append(f"{order}: a Linear's weight as it is stored" if is_linear else order)
     unread = f"; may be null where in_{argument.unread_if_zero} is 0" if argument.unread_if_zero else ""
     if argument.is_scalar:
         parts.append("1 unless set" if argument.name in _BLAS_SCALARS else "required")
-    return ", ".join(parts) + unread + "; read, and updated in place" * argument.updated
+    return ", ".join(parts) + unread + ("; read, and updated in place" if argument.updated else "")
 
 
-def _field(argument: Argument, example: Mapping[str, int]) -> dict[str, Any]:
+def _field(argument: Argument, example: Mapping[str, int]) -> dict[str, object]:
     return {
         "name": argument.field,
         "type": "output" if argument.role == "output" else "input",
@@ -81,41 +80,35 @@ def _field(argument: Argument, example: Mapping[str, int]) -> dict[str, Any]:
 
 
 def notes_on(operation: Operation, weight: str) -> list[str]:
-    """What a caller must know, beyond the arguments."""
+    """Returns what a caller must know about an operation, beyond its arguments."""
     chips = " and ".join(route.arch for route in operation.routes)
     *others, last = [f"{name.upper()} = {size}" for name, size in operation.tuned_sizes.items()] or [""]
     tuned = f", tuned for {' and '.join(filter(None, [', '.join(others), last]))}" if last else ""
-    return [
-        f"For {chips}{tuned}.",
-        *[f"No kernel in flight may write {weight}: it is read early."] * operation.reads_weights_early,
-        *["A row's bits do not depend on the other rows."] * operation.spec.batch_invariant,
+    notes = [f"For {chips}{tuned}."]
+    if operation.reads_weights_early:
+        notes.append(f"No kernel in flight may write {weight}: it is read early.")
+    if operation.spec.batch_invariant:
+        notes.append("A row's bits do not depend on the other rows.")
+    return notes
+
+
+def _route(route: Route, codes: list[str]) -> dict[str, object]:
+    arch = ARCHS[route.arch]
+    rows = [
+        {"first_m": row.first_m, "kernel": codes.index(row.code), "launch": launch_fields(row.launch)}
+        for row in route.rows
     ]
-
-
-def _route(route: Route, codes: list[str]) -> dict[str, Any]:
-    return {
-        "arch": route.arch,
-        "capability": ARCHS[route.arch].capability,
-        "portable": ARCHS[route.arch].portable,
-        "rows": [
-            {
-                "first_m": row.first_m,
-                "kernel": codes.index(runs.code_of(row.artifact)),
-                "launch": launch_fields(row.artifact.recipe.launch),
-            }
-            for row in route.rows
-        ],
-    }
+    return {"arch": arch.name, "capability": arch.capability, "portable": arch.portable, "rows": rows}
 
 
 def _example(operation: Operation) -> dict[str, int]:
-    """Sizes that the operation accepts."""
+    """Returns sizes that the operation accepts."""
     usual = Kernel(operation.routes[0].rows[0].artifact).problem.to_json()
     is_small = operation.size or set(SHAPE) <= set(operation.signature.sizes)
     return usual | (_EXAMPLE if is_small else {}) | operation.tuned_sizes
 
 
-def _operation(operation: Operation, codes: list[str]) -> dict[str, Any]:
+def _operation(operation: Operation, codes: list[str]) -> dict[str, object]:
     signature, example = operation.signature, _example(operation)
     fixed = operation.tuned_sizes | ({"batch": 1} if signature.batched and "batch" in signature.sizes else {})
     free = [name for name in signature.sizes if name not in fixed]
@@ -137,7 +130,7 @@ def _operation(operation: Operation, codes: list[str]) -> dict[str, Any]:
     }
 
 
-def _kernel(index: int, artifact: Artifact) -> dict[str, Any]:
+def _kernel(index: int, artifact: Artifact) -> dict[str, object]:
     entries = {name.decode() for name in re.findall(rb"\.text\.(cutgen_\w+)\0", artifact.files[CUBIN])}
     return {
         "index": index,
@@ -149,7 +142,7 @@ def _kernel(index: int, artifact: Artifact) -> dict[str, Any]:
 
 
 def _commands(name: str, compiler: str, archiver: str) -> list[list[str]]:
-    """Run in src/. The library never unloads, since contexts keep its kernels."""
+    """Returns the build commands, to be run in src/. The library never unloads, since contexts keep its kernels."""
     code = ["-std=c++17", "-O2", "-fPIC", "-fvisibility=hidden", "-fno-exceptions", "-fno-rtti", "-Iinclude"]
     link = f"-Wl,-soname,lib{name}.so,--version-script={name}.map,--as-needed,-z,nodelete,-z,defs"
     return [
@@ -176,25 +169,25 @@ def _sources(library: Library) -> dict[str, bytes]:
         f"lib/cmake/{name}/{name}Config.cmake": "config.cmake",
         f"lib/pkgconfig/{name}.pc": "library.pc",
     }
-    found = {path: render(f"export/{template}.j2", context).encode() for path, template in templates.items()}
-    found[f"src/{name}.map"] = f"{{ global: {name}_*; local: *; }};\n".encode()
+    sources = {path: render(f"export/{template}.j2", context).encode() for path, template in templates.items()}
+    sources[f"src/{name}.map"] = f"{{ global: {name}_*; local: *; }};\n".encode()
     for header in sorted(path for path in INCLUDE.rglob("*") if path.is_file()):
-        found[f"src/include/{header.relative_to(INCLUDE)}"] = header.read_bytes()
+        sources[f"src/include/{header.relative_to(INCLUDE)}"] = header.read_bytes()
     for artifact in kernels.values():
-        found |= {f"src/kernels/{artifact.name}/{file}": content for file, content in artifact.stored_files().items()}
-    return found
+        sources |= {f"src/kernels/{artifact.name}/{file}": content for file, content in artifact.stored_files().items()}
+    return sources
 
 
 def files(library: Library, host: Program) -> dict[str, bytes]:
-    """Every file of the export, by its path."""
+    """Returns every file of the export, by its path."""
     if not (archiver := shutil.which("ar")):
         raise MachineLacks("ar, which makes the static library, was not found. Install binutils.")
-    found = _sources(library)
+    sources = _sources(library)
     with (
         writing_to(Path(os.environ.get("TMPDIR", "/tmp")), "Free some space, or set TMPDIR."),
         TemporaryDirectory(prefix="cutgen-export-") as scratch,
     ):
-        for path, content in found.items():
+        for path, content in sources.items():
             Path(scratch, path).parent.mkdir(parents=True, exist_ok=True)
             Path(scratch, path).write_bytes(content)
         for command in _commands(library.name, str(host.path), archiver):
@@ -202,4 +195,4 @@ def files(library: Library, host: Program) -> dict[str, bytes]:
             if done.returncode:
                 raise CompileFailed(f"building lib{library.name} failed: {first_error(done.stderr)}")
         built = (f"lib/lib{library.name}.{suffix}" for suffix in ("so", "a"))
-        return found | {path: Path(scratch, path).read_bytes() for path in built}
+        return sources | {path: Path(scratch, path).read_bytes() for path in built}

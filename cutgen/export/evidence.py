@@ -1,4 +1,4 @@
-"""What is known of an export's kernels: which were verified and timed, on which card and with which toolchain."""
+"""Verifies an export's kernels, and records which were verified and timed, on what card and with what toolchain."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +17,7 @@ def _was_checked_for_races(row: Row) -> bool:
 
 
 def verify_the_rest(library: Library, on_progress: Callable[[str], object] | None = None) -> Library:
-    """Verifies each row that has no whole verification yet, where a GPU here can run it. A wrong kernel raises."""
+    """Verifies each row that has no complete verification yet, where a GPU here can run it. A wrong kernel raises."""
     if all(map(_was_checked_for_races, library.rows)):
         return library
     from cutgen.gpu.verify import verify
@@ -26,7 +26,7 @@ def verify_the_rest(library: Library, on_progress: Callable[[str], object] | Non
     passed: dict[object, dict[str, Any]] = {}
 
     def verified(row: Row) -> Row:
-        kernel, key = Kernel(row.artifact), (runs.code_of(row.artifact), row.artifact.recipe.launch)
+        kernel, key = Kernel(row.artifact), (row.code, row.launch)
         if _was_checked_for_races(row) or kernel.why_not_runnable():
             return row
         if key not in passed:
@@ -45,8 +45,8 @@ def verify_the_rest(library: Library, on_progress: Callable[[str], object] | Non
 
 def _summary(arch: str, routes: list[Route]) -> str:
     rows = [row for route in routes for row in route.rows]
-    every = {runs.code_of(row.artifact) for row in rows}
-    verified = every - {runs.code_of(row.artifact) for row in rows if not row.verification}
+    every = {row.code for row in rows}
+    verified = every - {row.code for row in rows if not row.verification}
     timings = [timing for route in routes for timing in route.timings]
     count = f"{arch}: {counted(len(every), 'kernel')}"
     if not verified and not timings:
@@ -68,7 +68,7 @@ def describe(library: Library) -> dict[str, Any]:
         by_arch.setdefault(route.arch, []).append(route)
 
     def row_of(row: Row) -> dict[str, Any]:
-        kernel, launch = kernels[runs.code_of(row.artifact)].name, asdict(row.artifact.recipe.launch)
+        kernel, launch = kernels[row.code].name, asdict(row.launch)
         return {"first_m": row.first_m, "kernel": kernel, "launch": launch, "verification": row.verification}
 
     return {

@@ -1,4 +1,4 @@
-"""One file with LeetGPU's fp16 `solve`, which needs only the CUDA toolkit."""
+"""Writes one file with LeetGPU's fp16 `solve`, which needs only the CUDA toolkit."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What an export holds: operations, each with a dispatch table for each chip, gathered from kernels and tunes."""
+"""Gathers kernels and tunes into a library of operations, each with a dispatch table for each chip."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -8,7 +8,7 @@ from typing import Any
 
 from cutgen.core.errors import Refused, WrongResult, quoted
 from cutgen.core.signature import Signature
-from cutgen.core.spec import Spec
+from cutgen.core.spec import Launch, Spec
 from cutgen.export.names import operation_names
 from cutgen.families import family
 from cutgen.families.pipeline import check_name
@@ -30,10 +30,18 @@ class Row:
     artifact: Artifact
     verification: dict[str, Any] | None = None
 
+    @property
+    def code(self) -> str:
+        return runs.code_of(self.artifact)
+
+    @property
+    def launch(self) -> Launch:
+        return self.artifact.recipe.launch
+
 
 @dataclass(frozen=True)
 class Route:
-    """One chip's kernels for an operation, and their times."""
+    """Holds one chip's kernels for an operation, and their times."""
 
     rows: tuple[Row, ...]
     timings: tuple[dict[str, Any], ...] = ()
@@ -58,13 +66,13 @@ class Operation:
 
     @property
     def tuned_sizes(self) -> dict[str, int]:
-        """Those of the Signature's sizes that the layer fixes."""
+        """Returns those of the Signature's sizes that the layer fixes."""
         known = {"n": self.size[0], "k": self.size[1], **self.sizes} if self.size else {}
         return {name: known[name] for name in self.signature.sizes if name in known}
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is only an epilogue of a @ b."""
+        """Returns whether the operation is only an epilogue of a @ b."""
         return family(self.spec.family).is_linear_layer(self.spec)
 
     @property
@@ -96,14 +104,14 @@ class Library:
         return [row for operation in self.operations for route in operation.routes for row in route.rows]
 
     def kernels(self) -> dict[str, Artifact]:
-        """Each distinct kernel by its code's hash, under a name that no other has."""
-        found: dict[str, Artifact] = {}
+        """Returns each distinct kernel by its code's hash, under a name that no other has."""
+        by_code: dict[str, Artifact] = {}
         for row in self.rows:
-            if (code := runs.code_of(row.artifact)) not in found:
+            if (code := row.code) not in by_code:
                 name = check_name(row.artifact.name)
-                is_taken = any(name == other.name for other in found.values())
-                found[code] = replace(row.artifact, name=f"{name[:90]}_{code[:6]}" if is_taken else name)
-        return found
+                is_taken = any(name == other.name for other in by_code.values())
+                by_code[code] = replace(row.artifact, name=f"{name[:90]}_{code[:6]}" if is_taken else name)
+        return by_code
 
 
 def library_of(name: str, operations: Sequence[Operation], not_tuned: dict[str, str] | None = None) -> Library:
@@ -113,7 +121,7 @@ def library_of(name: str, operations: Sequence[Operation], not_tuned: dict[str, 
 
 
 def is_tuned(folder: str | os.PathLike[str]) -> bool:
-    """Otherwise it is a built kernel."""
+    """Returns whether a folder holds a tuned model and not a built kernel, and refuses one that holds neither."""
     if not any(Path(folder, name).exists() for name in (dispatch.FILE_NAME, MANIFEST)):
         raise Refused(
             f"{folder} is not a built kernel or a tuned model. Give a folder that `cutgen build` or `cutgen tune` "
@@ -129,7 +137,7 @@ def _of_kernel(artifact: Artifact) -> Operation:
 
 
 def _timings(measured: Results | None, layer: str, rows: Sequence[Row], card: str) -> Iterator[dict[str, Any]]:
-    """The tune's times of the kernels that the table still holds, in the form that `cutgen profile` gives."""
+    """Returns the tune's times of the kernels that the table still holds, in the form that `cutgen profile` gives."""
     for point in measured.points if measured and measured.card == card else ():
         serving = [row for row in rows if row.first_m <= point.m][-1]
         if (point.layer, point.kernel) == (layer, serving.artifact.name):
@@ -148,18 +156,15 @@ def _of_tuned(folder: Path, table: Dispatch, constant_b: bool) -> Iterator[Opera
             artifact = tuned[name].kernel_for(row.first_m).artifact
             is_the_one_tried = artifact.toolchain == table.toolchain  # and not rebuilt since
             rows.append(Row(row.first_m, artifact, row.verification if is_the_one_tried else None))
-        as_timed = [row.artifact.recipe.launch for row in rows] == [row.launch for row in route.rows]
+        as_timed = [row.launch for row in rows] == [row.launch for row in route.rows]
         timings = _timings(measured, name, rows, table.card) if as_timed and all(r.verification for r in rows) else ()
         yield Operation(name, (route.n, route.k), (Route(tuple(rows), tuple(timings)),), sizes=route.sizes)
 
 
 def _join(first: Operation, second: Operation) -> Operation:
-    """One operation for several chips."""
-    if (replace(first.spec, constant_b=second.spec.constant_b), first.size, first.sizes) != (
-        second.spec,
-        second.size,
-        second.sizes,
-    ):
+    """Merges two chips' forms of one operation."""
+    is_same_spec = replace(first.spec, constant_b=second.spec.constant_b) == second.spec
+    if not is_same_spec or (first.size, first.sizes) != (second.size, second.sizes):
         raise Refused(f"two layers are named {quoted(first.title)}, and they differ. Export them as two libraries.")
     if second.routes[0].arch in (route.arch for route in first.routes):
         raise Refused(
@@ -170,8 +175,8 @@ def _join(first: Operation, second: Operation) -> Operation:
 
 
 def collect(name: str, sources: Source | Sequence[Source], constant_b: bool = False) -> Library:
-    """Layers with one name, and kernels with one Spec on different chips, become one operation."""
-    found: dict[str | Spec, Operation] = {}
+    """Gathers a library. Layers of one name, and kernels of one Spec on different chips, become one operation."""
+    merged: dict[str | Spec, Operation] = {}
     not_tuned: dict[str, str] = {}
     for source in [sources] if isinstance(sources, Kernel | str | os.PathLike) else sources:
         if not isinstance(source, Kernel | str | os.PathLike):
@@ -183,10 +188,10 @@ def collect(name: str, sources: Source | Sequence[Source], constant_b: bool = Fa
             operations, not_tuned = list(_of_tuned(Path(source), table, constant_b)), not_tuned | table.not_tuned
         for operation in operations:
             key = operation.title if operation.size else operation.spec
-            if not operation.size and key in found and operation.routes[0].arch == found[key].routes[0].arch:
+            if not operation.size and key in merged and operation.routes[0].arch == merged[key].routes[0].arch:
                 key = operation.title  # two kernels for one chip stay two operations, under their own names
-            found[key] = _join(found[key], operation) if key in found else operation
-    operations = list(found.values())
+            merged[key] = _join(merged[key], operation) if key in merged else operation
+    operations = list(merged.values())
     if not operations:
         raise Refused("there is nothing to export. Give a Kernel, its folder, or a tuned model's folder.")
     if len(operations) == 1 and not operations[0].size:

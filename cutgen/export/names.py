@@ -1,4 +1,4 @@
-"""Names that are safe as C symbols, file names and Python identifiers, whatever the user typed."""
+"""Makes names that are safe as C symbols, file names and Python identifiers, whatever the user typed."""
 
 import keyword
 import re
@@ -19,20 +19,8 @@ _SYSTEM_NAMES = {
 }
 # What the header and the package define themselves.
 _OWN = {"init", "last_error", "status", "stream", "input", "output", "ok", "refused", "failed", "needs_workspace"}
-_OWN |= {
-    "no_driver",
-    "wrong_chip",
-    "h_included",
-    "name",
-    "patch",
-    "patching",
-    "runtime",
-    "schema",
-    "modules",
-    "probes",
-    "summary",
-    *keyword.kwlist,
-}
+_OWN |= {"no_driver", "wrong_chip", "h_included", "name", "patch", "patching", "runtime", "schema", "modules"}
+_OWN |= {"probes", "summary", *keyword.kwlist}
 _SUFFIXES = ("", "_args", "_packed", "_workspace_size")
 
 
@@ -57,8 +45,8 @@ def check_library_name(name: str) -> None:
 
 
 def operation_names(titles: Iterable[str]) -> list[str]:
-    """An identifier for each layer's title, such that no two symbols made from them are alike."""
-    taken, found = set(_OWN), []
+    """Returns an identifier for each layer's title, such that no two symbols made from them are alike."""
+    taken, names = set(_OWN), []
     for title in titles:
         name = stem = _identifier(title, "layer")
         count = 1
@@ -66,5 +54,5 @@ def operation_names(titles: Iterable[str]) -> list[str]:
             count += 1
             name = f"{stem}_{count}"
         taken.update(name + suffix for suffix in _SUFFIXES)
-        found.append(name)
-    return found
+        names.append(name)
+    return names

@@ -1,11 +1,9 @@
-"""A Library as an installable package of PyTorch operators. The modules in shipped/ are copied into it."""
+"""Writes a Library as an installable package of PyTorch operators. The modules in shipped/ are copied into it."""
 
 import sysconfig
 from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from cutgen.core import shapes, signature
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.signature import Argument
 from cutgen.core.version import __version__
@@ -16,8 +14,10 @@ from cutgen.export.shipped.convention import Convention, Parameter
 from cutgen.jit.render import render
 from cutgen.jit.toolchain import Program
 
-_OWN = {path.name: path for path in sorted(Path(schema.__file__).parent.glob("*.py"))}
-_SHIPPED = _OWN | {path.name: path for path in (Path(shapes.__file__), Path(signature.__file__))}
+# Found by path, since some need torch. Each of the last three takes the place of its stand-in in shipped/.
+_ROOT = Path(__file__).parents[1]
+_SHARED = (_ROOT / "core" / "shapes.py", _ROOT / "core" / "signature.py", _ROOT / "models" / "probes.py")
+_SHIPPED = {path.name: path for path in (*sorted(_ROOT.glob("export/shipped/*.py")), *_SHARED)}
 
 
 def _argument(argument: Argument) -> schema.Argument:
@@ -35,33 +35,33 @@ def schema_of(operation: Operation) -> schema.Operation:
     return schema.Operation(operation.name, spec.epilogue, spec.gating, operation.size, plain, own)
 
 
-def _written(value: Any) -> str:
-    """An Argument or an Extent as Python, without its defaults."""
+def _written(value: object) -> str:
+    """Returns the Python expression for an Argument or an Extent, without the fields that have their defaults."""
     if not is_dataclass(value):
         return repr(value)
-    pairs = ((field, getattr(value, field.name)) for field in fields(value))
-    parts = (f"{f.name}=" * (f.default is not MISSING) + _written(own) for f, own in pairs if own != f.default)
+    changed = ((f, own) for f in fields(value) if (own := getattr(value, f.name)) != f.default)
+    parts = (_written(own) if f.default is MISSING else f"{f.name}={_written(own)}" for f, own in changed)
     return f"_{type(value).__name__}({', '.join(parts)})"
 
 
 def _described(own: Parameter) -> str:
-    return f"{own.name}: {own.argument.dtype}, {own.extents}{', updated in place' * own.argument.updated}."
+    return f"{own.name}: {own.argument.dtype}, {own.extents}{', updated in place' if own.argument.updated else ''}."
 
 
-def _call(operation: Operation) -> dict[str, Any]:
-    """The Python function."""
+def _call(operation: Operation) -> dict[str, object]:
+    """Returns the template's context for an operation's Python function."""
     convention, (*_, typed) = Convention(operation.signature), schema_of(operation)
     assert typed
     given, count = convention.given, len(operation.signature.positional)
     sizes = {name: operation.tuned_sizes.get(name, default) for name, default in operation.signature.keywords}
-    keywords = [own.name + "=None" * bool(own.argument.unread_if_zero) for own in given[count:]]
+    keywords = [f"{own.name}=None" if own.argument.unread_if_zero else own.name for own in given[count:]]
     keywords += [name if default is None else f"{name}={default}" for name, default in sizes.items()]
     names = {own.argument.name: own.name for own in given}
     x, weight = names.get("a", "a"), names.get("b", "b")
     return {
-        "parameters": [*(own.name for own in given[:count]), *["*"] * bool(keywords), *keywords],
+        "parameters": [*(own.name for own in given[:count]), *(["*", *keywords] if keywords else [])],
         "arguments": [*names.values(), *sizes],
-        "formula": operation.formula.replace("a @ b", f"{x} @ {weight}{'.T' * (weight != 'b')}"),
+        "formula": operation.formula.replace("a @ b", f"{x} @ b" if weight == "b" else f"{x} @ {weight}.T"),
         "notes": [
             *c.notes_on(operation, weight),
             *map(_described, given),

@@ -1,4 +1,4 @@
-"""4-bit weights, packed for `--b-dtype int4`. Results keep the library and the device of the arrays given."""
+"""Packs 4-bit weights for `--b-dtype int4`. Results keep the library and the device of the arrays given."""
 
 from cutgen.int4.checkpoints import from_awq, from_gptq
 from cutgen.int4.packing import concatenate, pack, quantise

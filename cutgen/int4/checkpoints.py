@@ -1,18 +1,18 @@
 """Reads one layer's tensors from a GPTQ or AWQ checkpoint."""
 
 from dataclasses import replace
-from typing import Any
 
+from cutgen.core import arrays
+from cutgen.core.arrays import Array
 from cutgen.core.errors import Refused, quoted
-from cutgen.int4 import arrays
 from cutgen.int4.packing import group_length, pack
-from cutgen.int4.weight import GROUP_SIZES, MIDDLE, Weight
+from cutgen.int4.weight import GROUP_SIZES, MIDDLE, Weight, nibbles
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its 8 columns
 _TELLING_COUNT = 64  # so many equal zero points are no accident
 
 
-def _group_size(given: int | None, scales: Any, k: int, g_idx: Any | None = None) -> int:
+def _group_size(given: int | None, scales: Array, k: int, g_idx: Array | None = None) -> int:
     """Returns the group size that was given, or else the only one that the tensors allow."""
     if given is not None:
         return given
@@ -31,7 +31,7 @@ def _group_size(given: int | None, scales: Any, k: int, g_idx: Any | None = None
     return fitting[0]
 
 
-def _check_tables(qweight: Any, scales: Any, qzeros: Any, n: int, k: int, group_size: int, source: str) -> None:
+def _check_tables(qweight: Array, scales: Array, qzeros: Array, n: int, k: int, group_size: int, source: str) -> None:
     groups = -(-k // group_length(group_size, k))
     meaning = f"for a 4-bit {source} layer with N = {n}, K = {k} and group_size={group_size}"
     for name, array, holds, width in (("scales", scales, "floats", n), ("qzeros", qzeros, "int32", -(-n // 8))):
@@ -39,11 +39,11 @@ def _check_tables(qweight: Any, scales: Any, qzeros: Any, n: int, k: int, group_
         arrays.check_shape(name, array, (groups, width), meaning)
 
 
-def _gptq_zeros(qzeros: Any, checkpoint_format: str | None, n: int) -> Any:
+def _gptq_zeros(qzeros: Array, checkpoint_format: str | None, n: int) -> Array:
     """Returns the zero points. Only a symmetric layer's, which are all 8, show the format that they are stored in."""
     words = arrays.reinterpret(qzeros, "int32")
     # The first format stores each zero point less one. It is taken from the whole word, so a 0 borrows from the next.
-    readings = {"gptq": arrays.nibbles(words + 0x11111111)[:, :n], "gptq_v2": arrays.nibbles(words)[:, :n]}
+    readings = {"gptq": nibbles(words + 0x11111111)[:, :n], "gptq_v2": nibbles(words)[:, :n]}
     if checkpoint_format not in (None, *readings):
         raise Refused(f"checkpoint_format is gptq or gptq_v2, and {quoted(checkpoint_format)} is not.")
     for shown, zeros in readings.items():
@@ -62,7 +62,7 @@ def _gptq_zeros(qzeros: Any, checkpoint_format: str | None, n: int) -> Any:
     return readings[checkpoint_format]
 
 
-def _act_order(g_idx: Any, k: int, group_size: int, sort_k: bool) -> Any | None:
+def _act_order(g_idx: Array, k: int, group_size: int, sort_k: bool) -> Array | None:
     """Returns the permutation of K that makes each group contiguous, or None if they already are."""
     contiguous = arrays.indices(k, g_idx) // group_length(group_size, k)
     if (g_idx == contiguous).all():
@@ -82,10 +82,10 @@ def _act_order(g_idx: Any, k: int, group_size: int, sort_k: bool) -> Any | None:
 
 
 def from_gptq(
-    qweight: Any,
-    scales: Any,
-    qzeros: Any,
-    g_idx: Any | None = None,
+    qweight: Array,
+    scales: Array,
+    qzeros: Array,
+    g_idx: Array | None = None,
     group_size: int | None = None,
     *,
     checkpoint_format: str | None = None,
@@ -114,19 +114,21 @@ def from_gptq(
     zeros = _gptq_zeros(qzeros, checkpoint_format, n)
     order = None if g_idx is None else _act_order(g_idx, k, group_size, sort_k)
     kept = zeros.T if keep_zeros or (zeros != MIDDLE).any() else None
-    values = arrays.nibbles(qweight.T)
+    values = nibbles(qweight.T)
     packed = pack(values if order is None else values[:, order], scales.T, kept, group_size, dtype=dtype)
     return replace(packed, order=order)
 
 
-def from_awq(qweight: Any, scales: Any, qzeros: Any, group_size: int | None = None, *, dtype: object = None) -> Weight:
+def from_awq(
+    qweight: Array, scales: Array, qzeros: Array, group_size: int | None = None, *, dtype: object = None
+) -> Weight:
     """Packs an AWQ layer of version `gemm`. `qweight` is K x N/8, `scales` groups x N, and `qzeros` groups x N/8."""
     arrays.check("qweight", qweight, "int32", 2)
     k, n = len(qweight), 8 * qweight.shape[1]
     group_size = _group_size(group_size, scales, k)
     _check_tables(qweight, scales, qzeros, n, k, group_size, "AWQ (version gemm)")
 
-    def rows(words: Any) -> Any:
-        return arrays.nibbles(words).reshape(len(words), -1, 8)[..., _AWQ_NIBBLES].reshape(len(words), n).T
+    def rows(words: Array) -> Array:
+        return nibbles(words).reshape(len(words), -1, 8)[..., _AWQ_NIBBLES].reshape(len(words), n).T
 
     return pack(rows(qweight), scales.T, rows(qzeros), group_size, dtype=dtype)

@@ -3,20 +3,20 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
+from cutgen.core import arrays
+from cutgen.core.arrays import Array
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused, quoted
-from cutgen.int4 import arrays
-from cutgen.int4.weight import CHUNK, FORMAT, GROUP_SIZES, MIDDLE, TYPES, Weight, check_group_size, to_words
+from cutgen.int4.weight import CHUNK, FORMAT, GROUP_SIZES, MAX_CODE, MIDDLE, TYPES, Weight, check_group_size, to_words
 
 # 15 times a scale must be finite in fp16. In bf16 a kernel first multiplies it by 2^109.
 _SCALE_LIMITS = {"float16": 1 << 12, "bfloat16": 1 << 19}
 
 
-def _scale_type(dtype: object, source: Any) -> str:
+def _scale_type(dtype: object, source: Array) -> str:
     if dtype is None:
-        return arrays.type_of(source) if arrays.type_of(source) in TYPES else "bfloat16"
+        return arrays.type_name(source) if arrays.type_name(source) in TYPES else "bfloat16"
     word = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
     for array_name, name in TYPES.items():
         if word in (name, *DTYPES[name].aliases):
@@ -24,26 +24,26 @@ def _scale_type(dtype: object, source: Any) -> str:
     raise Refused(f"4-bit weights go with bf16 or fp16 activations, and dtype is {quoted(dtype)}.", "dtype")
 
 
-def _codes(name: str, array: Any, signed: bool) -> Any:
-    """As bytes from 0 to 15."""
-    low, high, first = int(array.min()), int(array.max()), -MIDDLE * signed
-    if low < first or high > first + 15:
+def _codes(name: str, array: Array, signed: bool) -> Array:
+    """Returns 4-bit integers as bytes from 0 to 15, and refuses any that are out of range."""
+    low, high, first = int(array.min()), int(array.max()), -MIDDLE if signed else 0
+    if low < first or high > first + MAX_CODE:
         fix = "For -8 to 7, pass signed=True." if -MIDDLE <= low < 0 and high < MIDDLE else "Pass one in each element."
-        raise Refused(f"{name} run from {low} to {high}, and must be from {first} to {first + 15}. {fix}")
+        raise Refused(f"{name} run from {low} to {high}, and must be from {first} to {first + MAX_CODE}. {fix}")
     return arrays.cast(arrays.cast(array, "int8") - first, "uint8")
 
 
 def group_length(group_size: object, k: int) -> int:
-    """A checkpoint's group size, where -1 stands for the whole of K."""
+    """Returns how much of K a checkpoint's group spans. A size of -1 stands for all of K."""
     if not isinstance(group_size, int) or (group_size != -1 and (group_size <= 0 or group_size % GROUP_SIZES[0])):
         raise Refused(f"a group size is a multiple of 32, or -1 for all of K; got {quoted(group_size)}.", "group_size")
     return k + -k % GROUP_SIZES[-1] if group_size == -1 else group_size
 
 
 def pack(
-    values: Any,
-    scales: Any,
-    zeros: Any | None = None,
+    values: Array,
+    scales: Array,
+    zeros: Array | None = None,
     group_size: int = 128,
     *,
     dtype: object = None,
@@ -60,7 +60,7 @@ def pack(
     size = math.gcd(length, GROUP_SIZES[-1])
     group = arrays.indices(-(-k // size), values) // (length // size)
 
-    def table(what: str, array: Any, holds: str) -> Any:
+    def table(what: str, array: Array, holds: str) -> Array:
         arrays.check(what, array, holds, 2, values)
         arrays.check_shape(what, array, (n, -(-k // length)), f"N x groups, with group_size={group_size}")
         return array.T[group]
@@ -77,7 +77,7 @@ def pack(
     return Weight(to_words(padded), scales, zeros, k, size, FORMAT)
 
 
-def quantise(weight: Any, group_size: int = 128, zero_point: bool = False, *, dtype: object = None) -> Weight:
+def quantise(weight: Array, group_size: int = 128, zero_point: bool = False, *, dtype: object = None) -> Weight:
     """Rounds an N x K weight to the nearest of 16 even levels in each group.
 
     They span the group's largest magnitude on both sides of 0, or with `zero_point` its least and greatest values.
@@ -89,16 +89,17 @@ def quantise(weight: Any, group_size: int = 128, zero_point: bool = False, *, dt
     if not xp.isfinite(groups).all():
         raise Refused("the weight has a NaN or an infinity, which 4 bits cannot hold.")
     below, above = (-xp.amin(groups, 2)).clip(0), xp.amax(groups, 2).clip(0)
-    scales = arrays.cast(below / 15 + above / 15 if zero_point else xp.maximum(below, above) / 7.5, name)
+    step = below / MAX_CODE + above / MAX_CODE if zero_point else xp.maximum(below, above) / (MAX_CODE / 2)
+    scales = arrays.cast(step, name)
     step = arrays.cast(scales, "float32")  # as rounded, so that the levels are the kernel's
     step = xp.where(step > 0, step, 1)
-    zeros = (below / step).round().clip(0, 15) if zero_point else xp.full_like(step, MIDDLE)
-    values = arrays.cast(((groups / step[..., None]).round() + zeros[..., None]).clip(0, 15), "uint8")
+    zeros = (below / step).round().clip(0, MAX_CODE) if zero_point else xp.full_like(step, MIDDLE)
+    values = arrays.cast(((groups / step[..., None]).round() + zeros[..., None]).clip(0, MAX_CODE), "uint8")
     return pack(values.reshape(n, -1)[:, :k], scales, arrays.cast(zeros, "uint8") if zero_point else None, group_size)
 
 
 def concatenate(weights: Sequence[Weight]) -> Weight:
-    """One weight with all their rows: Q, K and V, or gate and then up."""
+    """Returns one weight with the rows of all those given: Q, K and V, or gate and then up."""
     if not weights or not all(isinstance(weight, Weight) for weight in weights):
         raise Refused("concatenate takes a list of one or more packed weights.")
     first = weights[0]

@@ -1,38 +1,46 @@
-"""The packed form of a 4-bit weight. docs/int4.md describes it bit by bit."""
+"""Defines the packed form of a 4-bit weight. docs/int4.md describes it bit by bit."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from cutgen.core import arrays
+from cutgen.core.arrays import Array, Device
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused, quoted
 from cutgen.core.spec import Spec
-from cutgen.int4 import arrays
 
 FORMAT = 1
 GROUP_SIZES = (32, 64, 128)
 TYPES = {"bfloat16": "bf16", "float16": "fp16"}  # of scales and activations
 CHUNK, CHUNK_WORDS = 32, 4  # this much of a row is packed together
+MAX_CODE = 15
 MIDDLE = 8  # the zero point of a weight that stores none
 
 
-def to_words(values: Any) -> Any:
-    """N x K bytes, as N x K/32 x 4 words. Word t of a chunk holds k = 8p + 2t + e at bit 4p + 16e."""
+def nibbles(words: Array) -> Array:
+    """Splits each word of the last axis into its 8 nibbles, lowest first."""
+    octets = arrays.reinterpret(words, "uint8")
+    return arrays.library(words).stack([octets & 15, octets >> 4], -1).reshape(*words.shape[:-1], 8 * words.shape[-1])
+
+
+def to_words(values: Array) -> Array:
+    """Packs N x K bytes as N x K/32 x 4 words. Word t of a chunk holds k = 8p + 2t + e at bit 4p + 16e."""
     xp, rows = arrays.library(values), len(values)
     split = values.reshape(rows, -1, 2, 2, 8)  # p / 2, p % 2, 2t + e
     octets = xp.swapaxes(split[:, :, :, 0] | split[:, :, :, 1] << 4, 2, 3)
     return arrays.reinterpret(octets.reshape(rows, -1, 4 * CHUNK_WORDS), "int32")
 
 
-def from_words(words: Any, k: int) -> Any:
-    """The inverse of `to_words`, with any leading axes."""
+def from_words(words: Array, k: int) -> Array:
+    """Unpacks words, which may have any leading axes, into a byte for each of K."""
     *rows, chunks, _ = words.shape
-    split = arrays.nibbles(words).reshape(*rows, chunks, 8, 4)  # 2t + e, p
+    split = nibbles(words).reshape(*rows, chunks, 8, 4)  # 2t + e, p
     return arrays.library(words).swapaxes(split, -1, -2).reshape(*rows, chunks * CHUNK)[..., :k]
 
 
-def real_values(values: Any, scales: Any, zeros: Any | None, group_size: int, dtype: str) -> Any:
-    """What a kernel multiplies. `values` is N x K, and the others are N x groups. The product is exact in fp32."""
+def real_values(values: Array, scales: Array, zeros: Array | None, group_size: int, dtype: str) -> Array:
+    """Returns exactly what a kernel multiplies. `values` is N x K, and `scales` and `zeros` are N x groups."""
     group = arrays.indices(values.shape[-1], values) // group_size
     centred = arrays.cast(values, "float32") - (MIDDLE if zeros is None else arrays.cast(zeros, "float32")[..., group])
     return arrays.cast(centred * arrays.cast(scales, "float32")[..., group], DTYPES[dtype].array_name)
@@ -45,15 +53,15 @@ def check_group_size(group_size: object) -> None:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Weight:
-    """An N x K weight, ready to be a kernel's b. To store one, keep these fields."""
+    """Holds an N x K weight, ready to be a kernel's b. To store one, keep these fields."""
 
-    words: Any  # N x ceil(K / 32) x 4, int32
-    scales: Any  # groups x N, bf16 or fp16
-    zeros: Any | None  # groups x N, int8
+    words: Array  # N x ceil(K / 32) x 4, int32
+    scales: Array  # groups x N, bf16 or fp16
+    zeros: Array | None  # groups x N, int8
     k: int
     group_size: int
     format: int
-    order: Any | None = None  # if K was sorted; see `presorted`
+    order: Array | None = None  # if K was sorted; see `presorted`
 
     def __post_init__(self) -> None:
         self._check_format()
@@ -64,8 +72,8 @@ class Weight:
             if table is not None or name == "scales":
                 arrays.check(name, table, holds, 2, self.words)
                 arrays.check_shape(name, table, (-(-self.k // self.group_size), self.n), "groups x N")
-        if arrays.type_of(self.scales) not in TYPES:
-            raise Refused(f"a packed weight's scales are bfloat16 or float16, not {arrays.type_of(self.scales)}.")
+        if arrays.type_name(self.scales) not in TYPES:
+            raise Refused(f"a packed weight's scales are bfloat16 or float16, not {arrays.type_name(self.scales)}.")
 
     def _check_format(self) -> None:
         if self.format != FORMAT:
@@ -80,17 +88,17 @@ class Weight:
 
     @property
     def dtype(self) -> str:
-        """Of the scales, and of the activations that go with them."""
-        return TYPES[arrays.type_of(self.scales)]
+        """Returns the type of the scales, and of the activations that go with them."""
+        return TYPES[arrays.type_name(self.scales)]
 
     @property
     def options(self) -> dict[str, Any]:
-        """The kernel options that this weight fixes."""
+        """Returns the kernel options that this weight fixes."""
         return {"dtype": self.dtype, "b_dtype": "int4", "group_size": self.group_size, "zero_b": self.zeros is not None}
 
     @property
     def presorted(self) -> "Weight":
-        """The same arrays without `order`, for a caller who sorts the input: `kernel(x[:, w.order], w.presorted)`."""
+        """Drops `order`, for a caller who sorts the input: `kernel(x[:, w.order], w.presorted)`."""
         return replace(self, order=None)
 
     def _check_unsorted(self) -> None:
@@ -102,12 +110,12 @@ class Weight:
             )
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        """Its arrays, by their names in a kernel's signature."""
+    def arguments(self) -> dict[str, Array]:
+        """Returns the weight's arrays, by their names in a kernel's signature."""
         self._check_unsorted()
         return {"b": self.words, "b_scale": self.scales} | ({} if self.zeros is None else {"b_zero": self.zeros})
 
-    def __cutgen_arguments__(self, spec: Spec, built_with: Mapping[str, object]) -> dict[str, Any]:
+    def __cutgen_arguments__(self, spec: Spec, built_with: Mapping[str, object]) -> dict[str, Array]:
         self._check_format()  # unpickling skips __post_init__
         wanted = {"b_dtype": spec.b_dtype, "dtype": spec.dtype}
         for name, value in (wanted | {own: built_with.get(own, False) for own in ("group_size", "zero_b")}).items():
@@ -119,25 +127,19 @@ class Weight:
                 )
         return self.arguments
 
-    def unpack(self) -> tuple[Any, Any, Any | None]:
-        """Values, scales and zeros, as `pack` takes them."""
+    def unpack(self) -> tuple[Array, Array, Array | None]:
+        """Returns the values, scales and zeros, as `pack` takes them."""
         self._check_unsorted()
         return from_words(self.words, self.k), self.scales.T, None if self.zeros is None else self.zeros.T
 
-    def dequantise(self) -> Any:
-        """N x K, in `dtype`: exactly what a kernel multiplies."""
+    def dequantise(self) -> Array:
+        """Returns the N x K weight in `dtype`, exactly as a kernel multiplies it."""
         return real_values(*self.unpack(), self.group_size, self.dtype)
 
-    def to(self, device: Any) -> "Weight":
-        """As torch tensors on that device."""
-        import torch
-
-        def move(array: Any) -> Any:
-            if array is not None and not torch.is_tensor(array):  # by its bytes: torch cannot read numpy's bfloat16
-                array = torch.tensor(arrays.reinterpret(array, "uint8")).view(getattr(torch, arrays.type_of(array)))
-            return None if array is None else array.to(device=device)
-
-        return replace(self, **{name: move(getattr(self, name)) for name in ("words", "scales", "zeros", "order")})
+    def to(self, device: Device) -> "Weight":
+        """Returns the same weight in torch tensors on a device."""
+        held = {name: array for name, array in vars(self).items() if arrays.is_array(array)}
+        return replace(self, **{name: arrays.to_device(array, device) for name, array in held.items()})
 
     def __repr__(self) -> str:
         zeros = "with" if self.zeros is not None else "no"

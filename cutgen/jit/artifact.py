@@ -1,4 +1,4 @@
-"""An Artifact: a relocatable folder with a kernel's source, cubin, launch planner and manifest."""
+"""An Artifact is a relocatable folder with a kernel's source, cubin, launch planner and manifest."""
 
 import json
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ BUILD_AGAIN = "Move it away, and run `cutgen build` again."
 
 @dataclass(frozen=True)
 class Report:
-    """What the compiler made of a kernel. `tma` and `wgmma` are None where no disassembler was found.
+    """Records what the compiler made of a kernel. `tma` and `wgmma` are None where no disassembler was found.
 
     `mma` is the tensor-core instruction in the SASS of a kernel without wgmma.
     """
@@ -56,7 +56,7 @@ class Artifact:
         with reading(folder), decoding(folder / MANIFEST, BUILD_AGAIN):
             manifest = json.loads(_read(folder, MANIFEST))
             check_format(folder, manifest["format"], FORMAT_WITH_TRAITS)
-            names = [SOURCE, CUBIN, PLANNER, *[PTX] * (PTX in manifest["sha256"])]
+            names = [SOURCE, CUBIN, PLANNER, PTX] if PTX in manifest["sha256"] else [SOURCE, CUBIN, PLANNER]
             files = {name: _read(folder, name) for name in names}
             changed = [name for name, content in files.items() if digest(content) != manifest["sha256"][name]]
             if is_edited(manifest) or changed:

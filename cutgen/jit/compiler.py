@@ -42,7 +42,7 @@ def _commands(source: Source, toolchain: Toolchain, scratch: Path) -> list[list[
     return [[*nvcc, "-cubin", "-o", CUBIN], [*planner, "-Icuda/include", "-x", "c++", SOURCE, "-o", PLANNER]]
 
 
-def _run_together(commands: list[list[str]], scratch: Path) -> tuple[str, bool]:
+def run_together(commands: list[list[str]], scratch: Path) -> tuple[str, bool]:
     """Returns everything that the commands printed, and whether all succeeded."""
     environment = {**os.environ, "TMPDIR": ".", "LC_ALL": "C"}
     running = [
@@ -59,14 +59,14 @@ def _run_together(commands: list[list[str]], scratch: Path) -> tuple[str, bool]:
 
 
 def first_error(log: str) -> str:
-    """The line that names the cause, out of what can be thousands."""
+    """Returns the line of a compiler's log that names the cause, out of what can be thousands."""
     lines = [line.strip() for line in log.splitlines() if line.strip() and not line.startswith("$ ")]
     errors = (line for line in lines if re.search(r"\b(error|fatal)\b\s*(#[\w-]+)?\s*:|undefined reference", line))
     return next(errors, lines[-1] if lines else "it printed nothing")[:400]
 
 
 def _instructions(cubin: Path) -> tuple[bool | None, bool | None, str | None]:
-    """Whether the SASS has TMA loads, and wgmma; and its first tensor-core instruction of another kind."""
+    """Returns whether the SASS has TMA loads, whether it has wgmma, and its first other tensor-core instruction."""
     dump, disassembler = find_cuda_program("cuobjdump"), find_cuda_program("nvdisasm")
     if not dump or not disassembler:
         return None, None, None
@@ -86,7 +86,7 @@ def compile_source(
     """Compiles in the empty folder `scratch`. A failure leaves the whole output in `log_path`."""
     started = time.perf_counter()
     (scratch / SOURCE).write_text(source.text, encoding="utf-8")
-    log, succeeded = _run_together(_commands(source, toolchain, scratch), scratch)
+    log, succeeded = run_together(_commands(source, toolchain, scratch), scratch)
     if not succeeded:
         log_path.write_text(log, encoding="utf-8")
         cause = f"{first_error(log)}\nThe whole log is {log_path}"

@@ -41,7 +41,7 @@ class _Plan(ctypes.Structure):
 
 
 class DeviceFacts(ctypes.Structure):
-    """What a planner is told about the GPU."""
+    """Tells a planner about the GPU."""
 
     _fields_ = (
         ("sm_count", c_int32),
@@ -52,7 +52,7 @@ class DeviceFacts(ctypes.Structure):
 
 @dataclass(frozen=True)
 class Clear:
-    """A step that zeroes part of the workspace."""
+    """This step of a plan zeroes part of the workspace."""
 
     offset: int
     size: int
@@ -60,7 +60,7 @@ class Clear:
 
 @dataclass(frozen=True)
 class Run:
-    """A step that launches one of the cubin's entry points."""
+    """This step of a plan launches one of the cubin's entry points."""
 
     entry: str
     grid: tuple[int, ...]
@@ -82,7 +82,7 @@ class Plan:
 
 
 def launch_fields(launch: Launch) -> tuple[int, int, int, int]:
-    """As `cutgen_launch` holds them."""
+    """Returns the launch choices in the order and encoding of the C struct `cutgen_launch`."""
     return _RASTERS[launch.raster], launch.swizzle or 0, launch.split_k or 0, int(launch.pdl)
 
 
@@ -106,7 +106,7 @@ class Planner:
         device: DeviceFacts,
         workspace: tuple[int, int] = (0, 0),
     ) -> Plan:
-        """`tensors` follow the signature's order, and `workspace` is an address and a size."""
+        """Plans one call. `tensors` follow the signature's order, and `workspace` is an address and a size."""
         arguments = _arguments_type(len(signature.sizes), len(signature.arguments))(
             tuple(problem[size] for size in signature.sizes), tuple(tensors)
         )

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import jinja2
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # A wheel carries the templates inside the package; a checkout keeps them beside it.
@@ -16,7 +19,7 @@ INCLUDE = TEMPLATES / "include"
 
 @dataclass(frozen=True)
 class Source:
-    """A kernel's text, and all else that decides what compiling it gives."""
+    """Holds a kernel's text, and all else that decides what compiling it gives."""
 
     text: str
     flags: tuple[str, ...]
@@ -26,7 +29,7 @@ class Source:
     keeps_ptx: bool = False  # so that later chips can run it too
 
     def key(self) -> str:
-        """A hash of the text, the flags and the cutgen headers that it includes. No path goes into it."""
+        """Returns a hash of the text, the flags and the cutgen headers that it includes. No path goes into it."""
         digest = hashlib.sha256(repr((self.flags, self.planner_needs_nvcc)).encode())
         pending, seen = [self.text], set()
         while pending:
@@ -40,7 +43,7 @@ class Source:
 
 
 @cache
-def _environment() -> Any:
+def _environment() -> "jinja2.Environment":
     import jinja2
 
     return jinja2.Environment(
@@ -52,5 +55,5 @@ def _environment() -> Any:
     )
 
 
-def render(template: str, context: Mapping[str, Any]) -> str:
-    return str(_environment().get_template(template).render(context))
+def render(template: str, context: Mapping[str, object]) -> str:
+    return _environment().get_template(template).render(context)

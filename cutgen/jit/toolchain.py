@@ -37,7 +37,7 @@ class Toolchain:
 
     @property
     def id(self) -> str:
-        """Changes with whatever can change a compiled kernel, and not with where anything is installed."""
+        """Returns a hash of whatever can change a compiled kernel. Where anything is installed does not count."""
         extra_flags = [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")]
         parts = [self.nvcc.version, self.host.version, _hash_folder(self.cutlass.path), *extra_flags]
         return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:12]
@@ -56,7 +56,7 @@ def _hash_folder(folder: Path) -> str:
 
 @cache
 def _ask(*command: str | Path) -> str:
-    """What a program prints, or nothing if it cannot run."""
+    """Returns what a program prints, or nothing if it cannot run."""
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=60, check=True)
     except (OSError, subprocess.SubprocessError):
@@ -65,12 +65,12 @@ def _ask(*command: str | Path) -> str:
 
 
 def _package_folders(name: str) -> list[Path]:
-    found = importlib.util.find_spec(name)
-    return [Path(folder) for folder in (found and found.submodule_search_locations) or ()]
+    spec = importlib.util.find_spec(name)
+    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or ()]
 
 
 def _places(name: str) -> Iterator[Path]:
-    """Where a CUDA program may be, best first."""
+    """Yields the paths where a CUDA program may be, best first."""
     homes = [Path(os.environ[variable]) for variable in ("CUDA_HOME", "CUDA_PATH") if os.environ.get(variable)]
     yield from (home / "bin" / name for home in homes)
     if on_path := shutil.which(name):
@@ -85,14 +85,14 @@ def find_cuda_program(name: str) -> Path | None:
 
 
 def find_nvcc(chosen: str | None = None) -> Program:
-    """A chosen nvcc is used or refused. Otherwise the first that is new enough is taken."""
+    """Returns the chosen nvcc or refuses it. With none chosen, returns the first that is new enough."""
     chosen = chosen or os.environ.get("CUTGEN_NVCC")
     reason = f"{chosen} is not a working nvcc." if chosen else "nvcc was not found."
     for path in [Path(shutil.which(chosen) or chosen).expanduser()] if chosen else _places("nvcc"):
-        if found := re.search(r"release .*V((\d+)\.(\d+)[.\d]*)", _ask(path.absolute(), "--version")):
-            if (int(found[2]), int(found[3])) >= OLDEST_NVCC:
-                return Program(path.absolute(), found[1])
-            reason = f"{path} is CUDA {found[1]}, and cutgen needs {OLDEST_NVCC[0]}.{OLDEST_NVCC[1]} or newer."
+        if release := re.search(r"release .*V((\d+)\.(\d+)[.\d]*)", _ask(path.absolute(), "--version")):
+            if (int(release[2]), int(release[3])) >= OLDEST_NVCC:
+                return Program(path.absolute(), release[1])
+            reason = f"{path} is CUDA {release[1]}, and cutgen needs {OLDEST_NVCC[0]}.{OLDEST_NVCC[1]} or newer."
     raise MachineLacks(f"{reason} {INSTALL_NVCC}")
 
 
@@ -108,7 +108,7 @@ def find_host_compiler(chosen: str | None = None) -> Program:
 
 
 def find_cutlass() -> Program:
-    """The headers are located without importing their package, which is slow."""
+    """Locates CUTLASS's headers without importing their package, which is slow."""
     chosen = os.environ.get("CUTGEN_CUTLASS")
     roots = [Path(chosen)] if chosen else [folder / "source" for folder in _package_folders("cutlass_library")]
     for include in (folder for root in roots for folder in (root / "include", root)):
@@ -126,6 +126,6 @@ def find_toolchain(nvcc: str | None = None, ccbin: str | None = None) -> Toolcha
 
 
 def toolkit_root(nvcc: Program) -> Path:
-    """Asks nvcc, since the program on PATH may be a link or a wrapper script."""
-    found = re.search(r"^#\$ TOP=(.+)$", _ask(nvcc.path, "--dryrun", "-E", "-x", "cu", os.devnull), re.MULTILINE)
-    return Path(found[1]).resolve() if found else nvcc.path.resolve().parent.parent
+    """Asks nvcc for its toolkit's folder, since the program on PATH may be a link or a wrapper script."""
+    top = re.search(r"^#\$ TOP=(.+)$", _ask(nvcc.path, "--dryrun", "-E", "-x", "cu", os.devnull), re.MULTILINE)
+    return Path(top[1]).resolve() if top else nvcc.path.resolve().parent.parent

@@ -1,1 +1,1 @@
-"""The optimisation ladder: a series of GEMM kernels, each one idea beyond the last."""
+"""The optimisation ladder is a series of GEMM kernels, called rungs, each one idea beyond the last."""

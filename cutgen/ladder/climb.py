@@ -12,7 +12,7 @@ from cutgen.core.spec import Problem
 from cutgen.families.gemm import GEMM
 from cutgen.families.pipeline import Builder, core_count, write_source
 from cutgen.jit.artifact import Artifact, check_destination
-from cutgen.ladder.results import Ladder, Peer, Row
+from cutgen.ladder.results import Baseline, Ladder, Row
 from cutgen.ladder.rungs import Rung
 from cutgen.runtime.kernel import Kernel
 from cutgen.tune.report.page import NO_CHARTS, can_draw
@@ -24,7 +24,7 @@ Update = Callable[[str], object]
 
 @contextmanager
 def _catching(ladder: Ladder, *rows: Row) -> Iterator[None]:
-    """One rung's failure does not stop the others."""
+    """Records a failure in its rows, so that it does not stop the other rungs."""
     try:
         yield
     except (KernelFailed, Refused, MachineLacks) as error:
@@ -34,7 +34,7 @@ def _catching(ladder: Ladder, *rows: Row) -> Iterator[None]:
 
 
 def _build(ladder: Ladder, rungs: Sequence[Rung], builder: Builder, update: Update) -> dict[str, Artifact]:
-    """With no compiler, a rung that is not in the cache only gets its source."""
+    """Builds the rungs. With no compiler, one that is not in the cache only gets its source."""
     toolchain, built, missing = builder.toolchain(), {}, []
     pool = ThreadPoolExecutor(core_count())
     try:
@@ -74,19 +74,22 @@ def _measure(ladder: Ladder, built: Mapping[str, Artifact], baseline: bool, upda
         for dtype in dict.fromkeys(row.dtype for row in ladder.rows if row.verified):
             rows = [row for row in ladder.rows if row.verified and row.dtype == dtype]
             with _catching(ladder, *rows):
-                entrants = {row.rung: built[row.rung] for row in rows}
-                found = worker.call(time_together, entrants, ladder.problem, baseline, device.ordinal)
-                theirs, ceilings = found.baseline_seconds, (found.ceiling_flops, found.ceiling_bytes_per_second)
-                ladder.peers[dtype] = Peer(
-                    found.baseline, theirs, theirs and tera / theirs, *(ceiling / 1e12 for ceiling in ceilings)
+                candidates = {row.rung: built[row.rung] for row in rows}
+                timings = worker.call(time_together, candidates, ladder.problem, baseline, device.ordinal)
+                theirs, ceilings = timings.baseline_seconds, (timings.ceiling_flops, timings.ceiling_bytes_per_second)
+                ladder.peers[dtype] = Baseline(
+                    timings.baseline, theirs, theirs and tera / theirs, *(ceiling / 1e12 for ceiling in ceilings)
                 )
                 for row in rows:
                     # The planner has seen this card, and may split K other than as foreseen.
-                    row.split_k = row.split_k * found.blocks[row.rung] // row.blocks
-                    row.blocks, row.code = found.blocks[row.rung], found.code[row.rung]
-                    row.seconds = seconds = found.seconds[row.rung]
+                    row.split_k = row.split_k * timings.blocks[row.rung] // row.blocks
+                    row.blocks, row.code = timings.blocks[row.rung], timings.code[row.rung]
+                    row.seconds = seconds = timings.seconds[row.rung]
                     row.tflops, row.ratio = tera / seconds, theirs and theirs / seconds
-                if found.why_no_baseline and (why := f"No comparison: {found.why_no_baseline}") not in ladder.remarks:
+                if (
+                    timings.why_no_baseline
+                    and (why := f"No comparison: {timings.why_no_baseline}") not in ladder.remarks
+                ):
                     ladder.remarks.append(why)
 
 
@@ -111,7 +114,7 @@ def climb(
     baseline: bool = True,
     update: Update = lambda _: None,
 ) -> Ladder:
-    """Each rung gets a kernel's folder inside `folder`. Only a rung that verifies is timed."""
+    """Builds each rung into a kernel's folder inside `folder`. Only a rung that verifies is timed."""
     ladder = Ladder(problem, arch.name, arch.typical_sms, [Row.of(rung, folder) for rung in rungs])
     Folder(folder).check([PLOT])
     for row in ladder.rows:

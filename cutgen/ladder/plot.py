@@ -1,7 +1,6 @@
-"""The ladder's roofline, as SVG. Importing this needs matplotlib."""
+"""Draws the ladder's roofline as SVG. Importing this needs matplotlib."""
 
-from typing import Any
-
+from matplotlib.axes import Axes
 from matplotlib.ticker import NullFormatter
 
 from cutgen.families.gemm import GEMM
@@ -12,24 +11,26 @@ _LOOKS = {"fp32": ("#0b6bcb", "o", "CUDA cores"), "fp16": ("#c2410c", "s", "tens
 
 
 def roofline(ladder: Ladder) -> bytes:
-    timed = [row for row in ladder.rows if row.tflops]
-    knees = [peer.ceiling_tflops / peer.ceiling_tb_per_second for peer in ladder.peers.values()]
-    intensities = [row.intensity for row in timed] + knees
+    knees = [limits.ceiling_tflops / limits.ceiling_tb_per_second for limits in ladder.peers.values()]
+    intensities = [row.intensity for row in ladder.rows if row.tflops] + knees
     left, right = min(intensities) / 2, max(intensities) * 2
 
-    def draw(axes: Any) -> None:
-        for (dtype, peer), knee in zip(ladder.peers.items(), knees, strict=True):
+    def draw(axes: Axes) -> None:
+        for (dtype, limits), knee in zip(ladder.peers.items(), knees, strict=True):
             colour, marker, unit = _LOOKS[dtype]
-            roof = [min(peer.ceiling_tflops, peer.ceiling_tb_per_second * x) for x in (left, knee, right)]
-            label = f"measured roof, {unit}: {peer.ceiling_tb_per_second:.2f} TB/s, {peer.ceiling_tflops:.0f} TFLOP/s"
+            roof = [min(limits.ceiling_tflops, limits.ceiling_tb_per_second * x) for x in (left, knee, right)]
+            label = (
+                f"measured roof, {unit}: {limits.ceiling_tb_per_second:.2f} TB/s, {limits.ceiling_tflops:.0f} TFLOP/s"
+            )
             axes.plot((left, knee, right), roof, color=colour, linewidth=1, label=label)
-            if peer.tflops:
-                label = f"{peer.baseline}, {dtype}: {peer.tflops:.1f} TFLOP/s"
-                axes.axhline(peer.tflops, color=colour, linewidth=0.8, linestyle=":", label=label)
-            for row in (row for row in timed if row.dtype == dtype):
-                axes.plot(row.intensity, row.tflops, marker, color=colour, markersize=6)
-                place = {"xytext": (6, -9), "textcoords": "offset points"}
-                axes.annotate(row.rung, (row.intensity, row.tflops), color=colour, **place)
+            if limits.tflops:
+                label = f"{limits.baseline}, {dtype}: {limits.tflops:.1f} TFLOP/s"
+                axes.axhline(limits.tflops, color=colour, linewidth=0.8, linestyle=":", label=label)
+            for row in ladder.rows:
+                if row.tflops and row.dtype == dtype:
+                    point = row.intensity, row.tflops
+                    axes.plot(*point, marker, color=colour, markersize=6)
+                    axes.annotate(row.rung, point, color=colour, xytext=(6, -9), textcoords="offset points")
         axes.set(
             xscale="log",
             yscale="log",

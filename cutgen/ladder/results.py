@@ -1,4 +1,4 @@
-"""What a ladder found, and what that means for the card's SMs."""
+"""Holds a ladder's results, and explains what they mean for the card's SMs."""
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -17,7 +17,7 @@ _BUSY_ENOUGH = 0.75
 
 @dataclass
 class Row:
-    """One rung. What the machine could not find out stays None."""
+    """Holds one rung's results. What the machine could not find out stays None."""
 
     rung: str
     idea: str
@@ -48,13 +48,13 @@ class Row:
 
     @property
     def intensity(self) -> float:
-        """Operations for each byte that the kernel asks of global memory, some of which the caches supply."""
+        """Returns the FLOPs for each byte asked of global memory, some of which the caches supply."""
         return 2 / (self.global_reads * DTYPES[self.dtype].size)
 
 
 @dataclass(frozen=True)
-class Peer:
-    """The vendor's library on one type, and the most that the card can do with it."""
+class Baseline:
+    """Holds the vendor library's time for one type, and the most that the card can do with that type."""
 
     baseline: str | None
     seconds: float | None
@@ -72,45 +72,45 @@ class Ladder:
     sms: int
     rows: list[Row]
     card: str | None = None
-    peers: dict[str, Peer] = field(default_factory=dict)
+    peers: dict[str, Baseline] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     plot: Path | None = None
     status: int = 0
 
     def waves(self, row: Row) -> int:
-        """How many blocks the busiest SM gets."""
+        """Returns how many blocks the busiest SM gets."""
         return -(-row.blocks // self.sms)
 
     def busy(self, row: Row) -> float:
-        """The share of the SMs' time that has a block to run."""
+        """Returns the share of the SMs' time that has a block to run."""
         return row.blocks / (self.waves(row) * self.sms)
 
     def notes(self) -> list[str]:
-        """Why SMs stand idle, rung by rung, and then whatever else the run has to say."""
+        """Returns why SMs stand idle, rung by rung, and then the run's other remarks."""
         # Blocks of one output a thread are light, and run several to an SM, so they have no waves to speak of.
         uneven = (row for row in self.rows if row.blocks < self.sms or row.inner_tile != (1, 1))
         starved = [row for row in uneven if self.busy(row) < _BUSY_ENOUGH]
-        found = [self._starvation(row) for row in starved]
+        notes = [self._starvation(row) for row in starved]
         if starved:
-            found.append(
+            notes.append(
                 "A block runs on one SM. A larger tile reads less for each multiply-add but makes fewer blocks, so a "
                 "small output is better served by a smaller tile, or by splitting K among several blocks."
             )
-        found += [
+        notes += [
             f"Rung {row.rung} splits K {row.split_k} ways, to give {row.blocks:,} blocks."
             for row in self.rows
             if row.split_k > 1
         ]
-        found += [
-            f"Rung {row.rung} spills {row.spill_bytes:,} bytes: its sums do not fit a thread's registers."
+        notes += [
+            f"Rung {row.rung} spills {row.spill_bytes:,} bytes: its accumulators do not fit a thread's registers."
             for row in self.rows
             if row.spill_bytes
         ]
-        return found + self.remarks
+        return notes + self.remarks
 
     def _starvation(self, row: Row) -> str:
         output, idle = f"{self.problem['m']}x{self.problem['n']}", self.waves(row) * self.sms - row.blocks
-        when = f" in the last of {self.waves(row)} waves" * (self.waves(row) > 1)
+        when = f" in the last of {self.waves(row)} waves" if self.waves(row) > 1 else ""
         return (
             f"Rung {row.rung}'s {show(row.tile[:2])} tile covers the {output} output with "
             f"{counted(row.blocks, 'block')}, which leaves {idle} of {self.sms} SMs idle{when}: it can use at most "
@@ -127,7 +127,7 @@ class Ladder:
             "card": self.card,
             "sms": self.sms,
             "rungs": [{**asdict(row), "waves": self.waves(row), "busy": self.busy(row)} for row in self.rows],
-            "peers": {dtype: asdict(peer) for dtype, peer in self.peers.items()},
+            "peers": {dtype: asdict(baseline) for dtype, baseline in self.peers.items()},
             "notes": self.notes(),
             "plot": self.plot,
         }

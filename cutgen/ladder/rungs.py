@@ -1,4 +1,4 @@
-"""Turns a request into rungs, each with its kernel and what its parameters imply. Needs neither nvcc nor a GPU."""
+"""Turns a request into rungs, each with its kernel and what its parameters imply. It needs no nvcc or GPU."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ from cutgen.ladder.teaching import Sizes, Teaching
 
 
 class Step(NamedTuple):
-    """A production kernel has no default tile: it is chosen for the shape."""
+    """Describes a rung before it is sized. A production kernel has no default tile: the shape decides it."""
 
     name: str
     idea: str
@@ -54,7 +54,7 @@ _WGMMA_ROWS = 64
 
 @dataclass(frozen=True)
 class Rung:
-    """Reads are of elements, for each multiply-add. `inner_tile` is a thread's, or on tensor cores a warp's."""
+    """Describes a sized rung. Reads are elements for each multiply-add; `inner_tile` is a thread's or a warp's."""
 
     id: str
     recipe: Recipe
@@ -72,7 +72,7 @@ class Rung:
 
     @property
     def tile(self) -> Sizes:
-        """Along the output's rows and columns, and along K where the kernel steps through it."""
+        """Returns the tile along the output's rows and columns, and along K if the kernel tiles K."""
         m, n, k = self.recipe.config.tile
         return (n, m, k) if self.recipe.config.swap else (m, n, k) if self.shared_reads else (m, n)
 
@@ -83,18 +83,18 @@ class Rung:
 
 
 def _reads(rows: int, cols: int) -> float:
-    """Whoever computes rows x cols sums reads rows + cols values for each k."""
+    """Returns the reads for each multiply-add: rows x cols accumulators need rows + cols values for each k."""
     return (rows + cols) / (rows * cols)
 
 
 def _named(word: str) -> list[str]:
-    if found := [rung for rung in STEPS if word.strip().lower() in (rung, rung[0])]:
-        return found
+    if rungs := [rung for rung in STEPS if word.strip().lower() in (rung, rung[0])]:
+        return rungs
     raise Refused(f"there is no rung {quoted(word)}. Choose from {', '.join(STEPS)}.", "rungs")
 
 
 def parse_rungs(text: str) -> list[str]:
-    """Such as `1,2`, `3-5` or `6`, which stands for 6a, 6b and 6c."""
+    """Returns the rungs in text such as `1,2`, `3-5` or `6`, which stands for 6a, 6b and 6c."""
     order, chosen = list(STEPS), set()
     for part in re.sub(r"\s*-\s*", "-", text).replace(",", " ").split() or [text]:
         first, dash, last = part.partition("-")
@@ -106,9 +106,9 @@ def parse_rungs(text: str) -> list[str]:
 
 
 def _parse_sizes(name: str, values: Sequence[str], chosen: Sequence[str]) -> dict[str, Sizes]:
-    """Each rung's own value wins over one that names no rung."""
+    """Returns a flag's sizes for each rung. A rung's own value wins over one that names no rung."""
     (examples, unnamed), flag = _SIZES[name], "--" + name.replace("_", "-")
-    found: dict[str, Sizes] = {}
+    by_rung: dict[str, Sizes] = {}
     for value in sorted(values, key=lambda value: "=" in value):
         word, named, text = value.rpartition("=")
         rungs = _named(word) if named else unnamed
@@ -127,8 +127,8 @@ def _parse_sizes(name: str, values: Sequence[str], chosen: Sequence[str]) -> dic
                 f"{rungs[0]}={examples[rungs[0]]}; the part before = is the rung.",
                 name,
             )
-        found |= dict.fromkeys(rungs, (*sizes, *sizes[-1:] * 2)[:3] if square else sizes)
-    return found
+        by_rung |= dict.fromkeys(rungs, (*sizes, *sizes[-1:] * 2)[:3] if square else sizes)
+    return by_rung
 
 
 def _teaching(rung: str, arch: Arch, problem: Problem, given: Mapping[str, Sizes]) -> Rung:
@@ -170,7 +170,7 @@ def _production(rung: str, arch: Arch, problem: Problem, given: Mapping[str, Siz
 def plan_rungs(
     arch: Arch, problem: Problem, rungs: str | None = None, sizes: Mapping[str, Sequence[str]] | None = None
 ) -> list[Rung]:
-    """`sizes` has what was typed for tile, thread_tile and warp_tile. Only Hopper has rung 6c."""
+    """Returns the chosen rungs, with the `sizes` typed for tile, thread_tile and warp_tile. Only Hopper has 6c."""
     if not GEMM.flops(problem):
         raise Refused(f"{GEMM.describe(problem)} has no work to time. Give a --shape without a zero.", "shape")
     chosen = [rung for rung in parse_rungs("1-6" if rungs is None else rungs) if rung != "6c" or arch == HOPPER]
@@ -179,7 +179,7 @@ def plan_rungs(
     parsed = {name: _parse_sizes(name, values, chosen) for name, values in (sizes or {}).items()}
     return [
         (_teaching if STEPS[rung].tile else _production)(
-            rung, arch, problem, {name: found[rung] for name, found in parsed.items() if rung in found}
+            rung, arch, problem, {name: by_rung[rung] for name, by_rung in parsed.items() if rung in by_rung}
         )
         for rung in chosen
     ]

@@ -1,4 +1,4 @@
-"""The rungs below the production kernels: their rules and their source."""
+"""Checks and renders the rungs below the production kernels."""
 
 import math
 from collections import Counter
@@ -14,8 +14,10 @@ from cutgen.jit.render import Source, render
 Sizes = tuple[int, ...]
 
 _STATIC_SMEM_BYTES = 48 * 1024
-_MOST_SUMS, _MOST_DEPTH = 256, 64  # the loops over these are unrolled
-_BANKS, _GRID_ROWS = 32, 65_535
+_MOST_ACCUMULATORS, _MOST_DEPTH = 256, 64  # the loops over these are unrolled
+_WARP, _BANKS, _GRID_ROWS = 32, 32, 65_535
+_FLOAT_BYTES, _VECTOR = 4, 4  # a float4 has four floats
+_SPARE_REGISTERS = 64  # what a thread needs besides its accumulators
 _COMPILE_BYTES, _COMPILE_SECONDS = 1 << 29, 2
 
 
@@ -31,43 +33,43 @@ class Teaching:
 
     @property
     def block(self) -> Sizes:
-        """Threads along x and y."""
+        """Returns the count of threads along x and along y."""
         down, across = self.tile[0] // self.thread[0], self.tile[1] // self.thread[1]
         return (across, down) if self.template in ("naive", "shared") else (across * down, 1)
 
     @property
     def _pitch_of_a(self) -> int:
-        return self.tile[0] + 4 * (self.template == "vectors")
+        return self.tile[0] + _VECTOR if self.template == "vectors" else self.tile[0]
 
     @property
     def smem_bytes(self) -> int:
-        return 0 if self.template == "naive" else 4 * self.tile[2] * (self._pitch_of_a + self.tile[1])
+        return 0 if self.template == "naive" else _FLOAT_BYTES * self.tile[2] * (self._pitch_of_a + self.tile[1])
 
     @property
     def store_ways(self) -> int | None:
-        """The most lanes that meet in one bank when the first warp stores its part of A."""
+        """Returns the most lanes that meet in one bank when the first warp stores its part of A."""
         m, _, k = self.tile
         if self.template == "naive":
             return None
-        lanes = range(min(32, math.prod(self.block), m * k // (4 if self.template == "vectors" else 1)))
+        lanes = range(min(_WARP, math.prod(self.block), m * k // (_VECTOR if self.template == "vectors" else 1)))
         if self.template == "shared":
             words = list(lanes)
         elif self.template == "registers":
             words = [i % k * self._pitch_of_a + i // k for i in lanes]
-        else:
-            words = [(i // (2 * m) * 8 + i % 2 * 4) * self._pitch_of_a + i // 2 % m for i in lanes]
+        else:  # two lanes fetch 8 of K in one row, a float4 each
+            words = [(i // (2 * m) * 2 + i % 2) * _VECTOR * self._pitch_of_a + i // 2 % m for i in lanes]
         return max(Counter(word % _BANKS for word in words).values())
 
     def check(self, problem: Problem) -> None:
         (m, n, k), (rows, cols) = self.tile, self.thread
         tile = f"--tile {self.rung}={show(self.tile[:2] if self.template == 'naive' else self.tile)}"
         thread, threads = f"--thread-tile {self.rung}={show(self.thread)}", math.prod(self.block)
-        fewer = "a smaller tile" + " or a larger thread tile" * (self.template in ("registers", "vectors"))
+        fewer = "a smaller tile" if self.template in ("naive", "shared") else "a smaller tile or a larger thread tile"
         for holds, fault in (
             (self.template != "shared" or m == n == k, f"{tile} is not square. Give one side, as in --tile 2=16."),
             (m % rows == 0 and n % cols == 0, f"{tile} is not a whole number of thread tiles of {show(self.thread)}."),
             (
-                self.template != "vectors" or rows % 4 == cols % 4 == 0,
+                self.template != "vectors" or rows % _VECTOR == cols % _VECTOR == 0,
                 f"{thread} must be multiples of 4, because threads read four floats at a time.",
             ),
             (
@@ -78,7 +80,10 @@ class Teaching:
                 threads <= MAX_THREADS_PER_BLOCK,
                 f"{tile} needs {threads:,} threads, and a block has at most {MAX_THREADS_PER_BLOCK:,}. Use {fewer}.",
             ),
-            (rows * cols <= _MOST_SUMS, f"{thread} is {rows * cols:,} sums a thread. Use at most {_MOST_SUMS}."),
+            (
+                rows * cols <= _MOST_ACCUMULATORS,
+                f"{thread} is {rows * cols:,} accumulators. Use at most {_MOST_ACCUMULATORS}.",
+            ),
             (
                 self.smem_bytes <= _STATIC_SMEM_BYTES,
                 f"{tile} needs {self.smem_bytes:,} bytes of shared memory, and {_STATIC_SMEM_BYTES:,} can be declared. "
@@ -98,10 +103,10 @@ class Teaching:
         command = f"cutgen ladder --rungs {self.rung} --tile {self.rung}={show(tile)}"
         if self.template in ("registers", "vectors"):
             command += f" --thread-tile {self.rung}={show(self.thread)}"
-        # A second block computes while the first waits for its loads, if both leave a thread 64 spare registers.
-        two_fit = 2 * math.prod(self.block) * (math.prod(self.thread) + 64) <= REGISTERS_PER_SM
+        # A second block computes while the first waits for its loads, if the registers of both fit.
+        two_fit = 2 * math.prod(self.block) * (math.prod(self.thread) + _SPARE_REGISTERS) <= REGISTERS_PER_SM
         derived = {name: getattr(self, name) for name in ("block", "smem_bytes", "store_ways")}
-        context = {**vars(self), **derived, "command": command, "blocks_per_sm": 1 + two_fit}
+        context = {**vars(self), **derived, "command": command, "blocks_per_sm": 2 if two_fit else 1}
         text = seal(render(f"ladder/{self.template}.cu.j2", context))
         flags = ("-std=c++17", "-O3", ARCHS[arch].gencode)
         return Source(text, flags, False, _COMPILE_BYTES, _COMPILE_SECONDS, keeps_ptx=ARCHS[arch].portable)

@@ -1,4 +1,4 @@
-"""From a model's config.json, or a list of shapes, to the GEMMs that it runs."""
+"""Works out a model's GEMMs from its config.json, or reads them from a list of shapes."""
 
 import json
 import re
@@ -22,7 +22,7 @@ def _is_hub_name(source: str) -> bool:
 
 
 def _is_config(text: str) -> bool:
-    """Also true of a broken one, so that it is refused as a config."""
+    """Returns whether text is a model's config. A broken one counts, so that it is refused as a config."""
     try:
         document = json.loads(text)
     except (ValueError, RecursionError):
@@ -36,7 +36,7 @@ def _beside(config: Path, name: str) -> Path | None:
 
 
 def plan(source: str, tp: int = 1, dtype: str | None = None) -> Plan:
-    """`source` is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes."""
+    """Returns the GEMMs of a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes."""
     dtype = parse_options({"dtype": dtype}).get("dtype")
     if not source.strip():
         raise Refused("name a config.json, a model's folder, a Hugging Face model or a list of shapes.")

@@ -1,4 +1,4 @@
-"""The architectures that cutgen knows, and the GEMMs of each."""
+"""Lists the architectures that cutgen knows, and the GEMMs of each."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +20,7 @@ _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _ALIASES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts", "n_embd": "hidden_size"}
 _NORM_BETWEEN = "A norm comes between this and the residual add."
+_MOST_TP = 64  # the largest degree that a refusal offers
 _TOP_K = "num_experts_per_tok"
 _MLP = ("gate_proj", "up_proj", "down_proj")
 _MERGED_MLP = ("gate_up_proj", "down_proj")
@@ -28,13 +29,13 @@ _TASK_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 
 @dataclass(frozen=True)
 class Architecture:
-    """`defaults` are its class's in transformers, and `sizes` the values of _SIZES that a nested config omits."""
+    """Describes a model type. `defaults` are transformers', and `sizes` stand in where a nested config omits _SIZES."""
 
     classes: str  # a pattern that its class names hold
     build: Callable[[ModelConfig, Parts], None]
     sizes: tuple[int, ...] = ()
-    defaults: dict[str, Any] = field(default_factory=dict)
-    fixed: dict[str, Any] = field(default_factory=dict)  # what its code does, whatever the config says
+    defaults: Mapping[str, object] = field(default_factory=dict)
+    fixed: Mapping[str, object] = field(default_factory=dict)  # what its code does, whatever the config says
 
 
 def _blocks(config: ModelConfig, key: str = "num_hidden_layers") -> range:
@@ -91,7 +92,7 @@ def _decoder(config: ModelConfig, parts: Parts) -> None:
 
 
 def _first_gemma(config: ModelConfig, parts: Parts) -> None:
-    """Its first configs say gelu, and mean the tanh form."""
+    """Adds the first Gemma's layers. Its early configs say gelu, and mean the tanh form."""
     if config.values["hidden_act"] == "gelu":
         config = replace(config, values={**config.values, "hidden_act": "gelu_pytorch_tanh"})
     _decoder(config, parts)
@@ -117,7 +118,7 @@ def _qwen_moe(config: ModelConfig, parts: Parts) -> None:
 
 
 def _gpt_oss(config: ModelConfig, parts: Parts) -> None:
-    """Its hidden_act says silu, but its gate is this."""
+    """Adds gpt-oss's layers. Its hidden_act says silu, but its experts use a clamped gate of their own."""
     _attention(config, parts)
     limit, alpha = config.number("swiglu_limit") or 7.0, config.number("swiglu_alpha") or 1.702
     text = f"min(gate, {limit!r}) * sigmoid({alpha!r} * min(gate, {limit!r})) * (clamp(up, -{limit!r}, {limit!r}) + 1)"
@@ -246,7 +247,7 @@ ARCHITECTURES = {
 }
 
 
-def _architecture(path: Path, text: Mapping[str, Any], outer: Mapping[str, Any]) -> tuple[str, Architecture]:
+def _architecture(path: Path, text: Mapping[str, object], outer: Mapping[str, object]) -> tuple[str, Architecture]:
     written, classes = text.get("model_type") or outer.get("model_type"), text.get("architectures") or []
     name = str(written).removesuffix("_text")
     known = ARCHITECTURES.get(name)
@@ -266,7 +267,7 @@ def _architecture(path: Path, text: Mapping[str, Any], outer: Mapping[str, Any])
     )
 
 
-def _serving_dtype(path: Path, configs: list[Mapping[str, Any]], notes: list[str]) -> str:
+def _serving_dtype(path: Path, configs: list[Mapping[str, object]], notes: list[str]) -> str:
     stored = next((config[key] for config in configs for key in ("dtype", "torch_dtype") if config.get(key)), None)
     try:
         dtype = parse_options({"dtype": stored}).get("dtype")
@@ -295,15 +296,8 @@ def plan_model(name: str, path: Path, document: Mapping[str, Any], beside: Besid
         notes.append("The small task head is left out.")
     omitted = dict(zip(_SIZES, architecture.sizes, strict=False)) if len(configs) > 1 else {}
     given = {_ALIASES.get(key, key): value for key, value in text.items() if not key.startswith("_")}
-    values = {
-        "hidden_act": "silu",
-        **omitted,
-        **architecture.defaults,
-        **given,
-        **architecture.fixed,
-        "_task_head": task_head,
-    }
-    config = ModelConfig(path, values)
+    defaults = {"hidden_act": "silu", **omitted, **architecture.defaults}
+    config = ModelConfig(path, {**defaults, **given, **architecture.fixed, "_task_head": task_head})
     quantisation = None if dtype else read_quantisation(path, configs, beside)
     dtype = dtype or _serving_dtype(path, configs, notes)
 
@@ -316,7 +310,7 @@ def plan_model(name: str, path: Path, document: Mapping[str, Any], beside: Besid
         layers = layers_at(tp)
     except Indivisible as error:
         possible = []
-        for degree in range(1, 65):
+        for degree in range(1, _MOST_TP + 1):
             with suppress(Indivisible):
                 layers_at(degree)
                 possible.append(degree)

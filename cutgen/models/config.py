@@ -1,7 +1,6 @@
-"""A config.json's values, with the defaults that transformers gives the keys it omits."""
+"""Reads a config.json's values, and refuses those of the wrong kind."""
 
 import json
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,7 @@ from cutgen.core.spellings import MAX_SIZE
 from cutgen.core.text import decode
 
 MAX_FILE_BYTES = 16 << 20
+_MAX_NUMBER = 2.0**100  # safely finite in an epilogue's fp32
 MAX_LAYERS = MAX_EXPERTS = 4096
 
 _ACTIVATIONS = {
@@ -75,7 +75,7 @@ class ModelConfig:
 
     def number(self, key: str) -> float | None:
         value = self.values.get(key)
-        if value is not None and (type(value) not in (int, float) or not 0 < value < math.ldexp(1, 100)):
+        if value is not None and (type(value) not in (int, float) or not 0 < value < _MAX_NUMBER):
             raise self.wrong(key, "a positive number")
         return value
 

@@ -20,7 +20,7 @@ _SCALE_EACH_INPUT = "Multiply the activations by the checkpoint's pre_quant_scal
 
 @dataclass(frozen=True)
 class Format:
-    """A format's reader, the rule by which it names the modules that it excludes, and the keys that it may have."""
+    """Holds a format's reader, its rule for naming the modules that it excludes, and the keys that it may have."""
 
     read: Callable[[ModelConfig], Lookup]
     rule: Rule | None

@@ -1,4 +1,4 @@
-"""A model's GEMMs, as one GPU runs them."""
+"""Describes a model's GEMMs, as one GPU runs them."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -18,7 +18,8 @@ EPILOGUE_OPTIONS = ("layout", "epilogue", "bias", "activation", "input", "interl
 
 @dataclass(frozen=True)
 class Layer:
-    """`count` GEMMs with an N x K weight; each is `groups` experts. `options` are kernel options, unquantised.
+    """Describes `count` GEMMs with an N x K weight, each of `groups` experts. `options` are kernel options,
+    unquantised.
 
     The two GEMMs of routed experts run in one call, which `runs_in` names. Each token goes to `top_k` of them.
     """
@@ -38,13 +39,13 @@ class Layer:
 
     @cached_property
     def fused(self) -> Spec:
-        """The epilogue and the layout, in a Spec with the default types, since some types have none."""
+        """Returns the epilogue and the layout, in a Spec with the default types, since some types have no Spec."""
         plain = {name: value for name, value in self.options.items() if name in EPILOGUE_OPTIONS}
         return family("gemm").make_spec(parse_options(plain))
 
     @cached_property
     def kernel_options(self) -> dict[str, Any]:
-        """What its kernels compute. An expert layer takes 16-bit states, as its router does, and quantises them."""
+        """Returns its kernels' options. An expert layer takes 16-bit states, as its router does, and quantises them."""
         options = self._gemm_options
         if self.groups == 1:
             return options | {"family": "sparse"} if self.is_sparse else options
@@ -66,12 +67,12 @@ class Layer:
 
     @property
     def sizes(self) -> dict[str, int]:
-        """Its size options, besides the shape."""
+        """Returns the layer's size options, besides the shape."""
         return {"experts": self.groups, **({"top_k": self.top_k} if self.top_k else {})} if self.groups > 1 else {}
 
     @cached_property
     def not_covered(self) -> str | None:
-        """Why no kernel can run it."""
+        """Returns why no kernel can run the layer, or None if one can."""
         weights = self.quantised
         if weights and (not weights.options or (self.groups > 1 and weights.options.get("scale_b") != "128x128")):
             name = weights.b_dtype.upper() if weights.b_dtype.endswith("fp4") else weights.b_dtype
@@ -96,13 +97,7 @@ class Layer:
     def to_json(self) -> dict[str, Any]:
         options, spec = self._gemm_options, self.fused
         return {
-            "name": self.name,
-            "n": self.n,
-            "k": self.k,
-            "count": self.count,
-            "groups": self.groups,
-            "top_k": self.top_k,
-            "runs_in": self.runs_in,
+            **{name: getattr(self, name) for name in ("name", "n", "k", "count", "groups", "top_k", "runs_in")},
             "dtype": options["dtype"],
             "b_dtype": options.get("b_dtype", options["dtype"]),
             "out_dtype": options.get("out_dtype", self._default_out_dtype),
@@ -150,18 +145,11 @@ class Plan:
 
     @property
     def calls(self) -> list[Layer]:
-        """What is tuned: the layers, with the GEMMs that share a call as the first of them, under the call's name."""
+        """Returns the layers to tune. GEMMs that share a call are listed once, as the first, under the call's name."""
         calls: dict[str, Layer] = {}
         for layer in self.layers:
             calls.setdefault(name := layer.runs_in or layer.name, replace(layer, name=name))
         return list(calls.values())
 
     def to_json(self) -> dict[str, Any]:
-        layers = [layer.to_json() for layer in self.layers]
-        return {
-            "name": self.name,
-            "architecture": self.architecture,
-            "tp": self.tp,
-            "layers": layers,
-            "notes": self.notes,
-        }
+        return {**vars(self), "layers": [layer.to_json() for layer in self.layers]}

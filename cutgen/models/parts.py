@@ -1,4 +1,4 @@
-"""The parts that transformers are made of, each split for tensor parallelism as serving engines split it."""
+"""Builds the parts of a transformer, each split for tensor parallelism as serving engines split it."""
 
 import math
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ def with_bias(bias: bool) -> str:
 
 @dataclass(frozen=True)
 class Gate:
-    """A gated MLP's activation. `options` replace the usual epilogue, for weights that are stored merged."""
+    """Describes a gated MLP's activation. `options` replace the usual epilogue, for weights that are stored merged."""
 
     activation: str
     bias: bool

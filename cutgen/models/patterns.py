@@ -38,7 +38,7 @@ def as_autoround(pattern: str) -> str:
 
 
 class Patterns:
-    """A list of patterns. One that starts with `re:` is a regular expression, whatever the rule.
+    """Matches names against a list of patterns. One that starts with `re:` is a regular expression, whatever the rule.
 
     With no rule, the others are exact names. With one, a full name also covers the modules inside it. Full names are
     looked up, because a checkpoint may list every expert's.

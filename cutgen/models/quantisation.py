@@ -24,7 +24,7 @@ _TEXT_MODELS = ("thinker.model", "model.language_model", "language_model.model")
 
 
 class Storage(NamedTuple):
-    """How one module's weight is stored. The default is dense, in 16 bits."""
+    """Says how one module's weight is stored. The default is dense, in 16 bits."""
 
     weights: Weights | None = None
     is_sparse: bool = False  # at most two of every four are not zero
@@ -37,7 +37,7 @@ def _merged_name(module: str) -> str:
 
 
 class Quantisation:
-    """A checkpoint's settings. `implied` is their method, if neither quant_method nor their other keys name it."""
+    """Reads a checkpoint's settings. `implied` is their method, if neither quant_method nor another key names it."""
 
     def __init__(self, settings: ModelConfig, implied: str) -> None:
         implied = next((method for key, method in _TELLING_KEYS.items() if key in settings.values), implied)
@@ -66,7 +66,7 @@ class Quantisation:
         self._is_kept_dense = linear_targets(sparsity.names("ignore") or ([] if targets else ["lm_head"]))
 
     def _read_spelling(self, text: str) -> None:
-        """Where a multimodal model keeps its text model depends on transformers' version, which the patterns show."""
+        """Finds from the patterns where a multimodal model keeps its text model, which varies with transformers."""
         usual = "model.language_model" if "language_model" in text and "model.layers" not in text else "model"
         usual = "model.language_model" if "language_model.layers" in text else usual
         self._root = next((root for root in _TEXT_MODELS if root in text), usual)

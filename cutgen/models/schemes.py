@@ -1,4 +1,4 @@
-"""The ways in which a weight is stored, and the kernel options that each needs."""
+"""Describes the ways in which a weight is stored, and the kernel options that each needs."""
 
 import math
 from dataclasses import dataclass, field, replace
@@ -10,7 +10,7 @@ _BLOCK = (128, 128)
 
 @dataclass(frozen=True)
 class Weights:
-    """How a quantised layer is stored. `block` is the (N, K) that shares a scale, where a shard must not cut it.
+    """Says how a quantised layer is stored. `block` is the (N, K) that shares a scale, where a shard must not cut it.
 
     `options` are the kernel options that its scales need. A scheme with no kernels has none.
     """
@@ -32,7 +32,7 @@ class Weights:
 
     @property
     def _fusable_input(self) -> tuple[str | None, object] | None:
-        """The type and scale of its activations, if an epilogue can write them: no scale may need a whole row."""
+        """Returns the activations' type and scale, if an epilogue can write them: no scale may need a whole row."""
         scale = self.options.get("scale_a")
         is_local = scale == "1x128" or (scale == "tensor" and self.is_static)
         return (self.dtype, scale) if is_local and not self.options.get("zero_a") else None

@@ -17,6 +17,7 @@ from cutgen.models.layer import EPILOGUE_OPTIONS, SCHEME_OPTIONS, Layer, Names, 
 from cutgen.models.schemes import Weights
 
 MAX_ROWS = 10_000
+_HEADER_LINES = 50  # how far down a header is looked for
 
 _TYPES = ("dtype", "b_dtype", "out_dtype", "accumulate")
 _OPTIONS = (*_TYPES, *EPILOGUE_OPTIONS, *SCHEME_OPTIONS)
@@ -43,7 +44,7 @@ Row = tuple[str, dict[str, Any]]  # where it is, and its cells by column
 
 @dataclass
 class _Unread:
-    """What a file holds besides its shapes. The plan names all of it."""
+    """Collects what a file holds besides its shapes. The plan names all of it."""
 
     columns: list[str] = field(default_factory=list)
     rows: list[str] = field(default_factory=list)
@@ -67,7 +68,7 @@ def _column(heading: object) -> str | None:
     return _COLUMNS.get(re.sub(r"[\W_]", "", bare))
 
 
-def _whole(value: object, what: str) -> int:
+def _positive_int(value: object, what: str) -> int:
     text = str(value).strip().removeprefix("=").strip("\"'").removeprefix("+")
     if re.fullmatch(r"\d{1,3}([.,])000", text):
         raise Refused(f"{what} is {text}, which may mean {text[:-4]} or {text[:-4]}000. Write it with digits only.")
@@ -83,7 +84,7 @@ def _whole(value: object, what: str) -> int:
     raise Refused(f"{what} is {quoted(value)}, but must be a whole number from 1 to {MAX_SIZE}.")
 
 
-def _sizes(value: object) -> dict[str, Any]:
+def _sizes(value: object) -> dict[str, object]:
     parts = value if isinstance(value, list) else re.split(r"\s*[xX*,\u00d7]\s*|\s+", str(value).strip("()[] "))
     if len(parts) not in (2, 3):
         raise Refused(f"{quoted(value)} is not a shape. Give NxK or MxNxK.")
@@ -91,7 +92,7 @@ def _sizes(value: object) -> dict[str, Any]:
 
 
 def _bare_row(cells: list[Any]) -> dict[str, Any] | None:
-    """With no header, a row is an optional name and then N, K or M, N, K."""
+    """Reads a row that has no header as an optional name and then N, K or M, N, K. Returns None if it is not one."""
     cells = [cell for cell in cells if str(cell).strip()]
     named = bool(cells) and not re.match(r"[\s(\[='\"+-]*\d", str(cells[0]))
     sizes = cells[named:]
@@ -122,7 +123,7 @@ def _table(text: str, unread: _Unread) -> Iterator[Row]:
     headed = [
         (number, -sum(map(bool, columns)), reading)
         for reading in readings
-        for number, cells in reading[:50]
+        for number, cells in reading[:_HEADER_LINES]
         if (columns := _header(cells))
     ]
     if not headed:
@@ -174,14 +175,12 @@ def _entries(document: object, unread: _Unread) -> Iterator[Row]:
             document = [document]
     if not isinstance(document, list | dict):
         raise Refused('it holds no list. Write one such as [{"name": "qkv", "n": 6144, "k": 4096}].')
-    for number, (name, item) in enumerate(
-        document.items() if isinstance(document, dict) else ((None, i) for i in document), 1
-    ):
+    named = document.items() if isinstance(document, dict) else ((None, item) for item in document)
+    for number, (name, item) in enumerate(named, 1):
         if isinstance(item, dict):
             unread.columns += [key for key in item if not _column(key) and key not in _PLAN_KEYS]
-            row = {
-                column: value for key, value in item.items() if (column := _column(key)) and value not in (None, "", [])
-            }
+            filled = {key: value for key, value in item.items() if value not in (None, "", [])}
+            row = {column: value for key, value in filled.items() if (column := _column(key))}
         else:
             row = (_bare_row(item) if isinstance(item, list) else None) or {"shape": item}
         yield f"entry {number}", {**row, "name": row.get("name") or name}
@@ -212,11 +211,11 @@ def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
     sizes = {**(_sizes(row["shape"]) if "shape" in row else {}), **row}
     if missing := [axis.upper() for axis in "nk" if axis not in sizes]:
         raise Refused(f"there is no {missing[0]}.")
-    if _whole(row.get("batch", 1), "batch") != 1:
+    if _positive_int(row.get("batch", 1), "batch") != 1:
         raise Refused(
             "a tuned layer has one weight and no batch. Call the column m if it counts rows, or use `cutgen sweep`."
         )
-    n, k, listed = _whole(sizes["n"], "N"), _whole(sizes["k"], "K"), sizes.get("m", [])
+    n, k, listed = _positive_int(sizes["n"], "N"), _positive_int(sizes["k"], "K"), sizes.get("m", [])
     given = {name: row[name] for name in _OPTIONS if name in row and str(row[name]).lower() not in ("none", "n/a", "-")}
     options, quantised = {"dtype": "bf16", **given}, None
     if dtype:
@@ -225,10 +224,8 @@ def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
     elif row.get("scales") and not any(name in options for name in SCHEME_OPTIONS):  # a scheme with no kernels
         b_dtype, own = str(options.pop("b_dtype", options["dtype"])), str(options["dtype"])
         served = options.get("out_dtype", "bf16")
-        options, quantised = (
-            options | {"dtype": served},
-            Weights(b_dtype, str(row["scales"]), own if own != served else None),
-        )
+        options["dtype"] = served
+        quantised = Weights(b_dtype, str(row["scales"]), own if own != served else None)
     parsed = parse_options(options)
     options |= {name: parsed[name] for name in parsed if name != "input"}
     options["dtype"] = parsed.get("dtype", "bf16")
@@ -242,18 +239,18 @@ def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
         is_sparse = switch(row.get("sparse", False)) and not dtype
     except ValueError:
         raise Refused(f"sparse is {quoted(row['sparse'])}, but must be true, for a 2:4 weight, or false.") from None
-    if is_sparse and _whole(row.get("groups", 1), "groups") > 1:
+    if is_sparse and _positive_int(row.get("groups", 1), "groups") > 1:
         raise Refused("there are no sparse kernels for experts. Leave sparse out, to tune them dense.")
     layer = Layer(
         name=_name(row.get("name")) or f"{n}x{k}",
         n=n,
         k=k,
-        count=_whole(row.get("count", 1), "count"),
+        count=_positive_int(row.get("count", 1), "count"),
         options=options,
-        groups=_whole(row.get("groups", 1), "groups"),
+        groups=_positive_int(row.get("groups", 1), "groups"),
         quantised=quantised,
-        m=tuple(_whole(m, "M") for m in (listed if isinstance(listed, list) else [listed])),
-        top_k=_whole(row["top_k"], "top_k") if "top_k" in row else None,
+        m=tuple(_positive_int(m, "M") for m in (listed if isinstance(listed, list) else [listed])),
+        top_k=_positive_int(row["top_k"], "top_k") if "top_k" in row else None,
         runs_in=_name(row.get("runs_in")) or None,
         is_sparse=is_sparse,
     )
@@ -263,16 +260,16 @@ def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
 
 
 def _merged(layers: list[Layer]) -> list[Layer]:
-    """Rows that differ only in M are one layer, and repeated rows add up. Names are then made distinct."""
+    """Merges rows that differ only in M, adds up the counts of repeated rows, and makes the names distinct."""
     groups: dict[str, list[Layer]] = {}
     for layer in layers:
         groups.setdefault(repr(replace(layer, m=(), count=1)), []).append(layer)
     merged = []
     unique = Names(layer.runs_in for layer in layers if layer.runs_in)  # a call is tuned under its own name
     for same in groups.values():
-        counts: dict[tuple[int, ...], int] = {}
+        counts: Counter[tuple[int, ...]] = Counter()
         for layer in same:
-            counts[layer.m] = counts.get(layer.m, 0) + layer.count
+            counts[layer.m] += layer.count
         sizes = tuple(sorted({m for ms in counts for m in ms}))
         merged.append(replace(same[0], name=unique.take(same[0].name), count=max(counts.values()), m=sizes))
     return merged

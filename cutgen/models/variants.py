@@ -23,7 +23,7 @@ class Indivisible(Refused):
 
 @dataclass(frozen=True)
 class Module:
-    """One of the checkpoint's weights. In its `path` within a block, `*` stands for an expert's number.
+    """Describes one of the checkpoint's weights. In its `path` within a block, `*` stands for an expert's number.
 
     `name`, `options` and `note` are those of its own layer, if it cannot be merged with the others.
     """
@@ -38,7 +38,7 @@ class Module:
 
 @dataclass(frozen=True)
 class Gemm:
-    """A GEMM as engines run it, with its modules stacked along N. `split` is the axis that is sharded.
+    """Describes a GEMM as engines run it, with its modules stacked along N. `split` is the axis that is sharded.
 
     `feeds` is the module that alone reads its output. Experts run in one call, `runs_in`, wherever all the modules of
     `call` are stored alike.

@@ -1,1 +1,1 @@
-"""Whole PyTorch models: patching one with kernels, and checking it on real text."""
+"""Patches a PyTorch model with kernels, and checks the patched model on real text."""

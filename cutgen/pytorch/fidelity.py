@@ -1,28 +1,31 @@
-"""How close a model's layers stay to an fp32 run, as it is and once patched."""
+"""Measures how close a model's layers stay to an fp32 run, before and after patching."""
 
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 from cutgen.core.errors import Refused, WrongResult
 
-ENOUGH = 0.999
+if TYPE_CHECKING:
+    import torch
+
+LEAST_SIMILARITY = 0.999
 DRIFT = 10  # times stock's distance from fp32: more than rounding explains
-STRAY = 0.01  # a third of what rounding to FP8 costs a layer, and several times what its sums' precision does
+MAX_ERROR = 0.01  # a third of what rounding to FP8 costs a layer, and several times what its accumulators lose
 DECODED_TOKENS = 32
 HEAD = "logits"
 
-Outputs = dict[tuple[str, str], Any]  # each layer's (tokens, width) output, by the layer and the pass
+Outputs = dict[tuple[str, str], "torch.Tensor"]  # each layer's (tokens, width) output, by layer and stage
 
 
 @dataclass(frozen=True)
 class LayerFidelity:
-    """Cosine similarities to fp32. Each is a mean over tokens, so that one token's huge values cannot hide the rest.
+    """Holds a layer's cosine similarities to fp32, as means over tokens, so that no huge token hides the rest.
 
-    A quantised model's also has the simulation's. `stray` is then the largest relative error of the layer's kernels,
-    for any token, against the simulation of the same product on the same input.
+    A quantised model also has the simulation's. `stray` is then the largest relative error of the layer's kernels, for
+    any token, against the simulation of the same product on the same input.
     """
 
     layer: str
@@ -35,8 +38,8 @@ class LayerFidelity:
     @property
     def ok(self) -> bool:
         if self.stray is not None:
-            return self.stray <= STRAY and math.isfinite(self.patched)
-        return self.patched >= ENOUGH or self.patched >= self.stock  # false of NaN
+            return self.stray <= MAX_ERROR and math.isfinite(self.patched)
+        return self.patched >= LEAST_SIMILARITY or self.patched >= self.stock  # false of NaN
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,7 @@ class Fidelity:
 
     @property
     def warning(self) -> str | None:
-        """A fault can start while the similarity is still enough, or never take it lower."""
+        """Names the first layer that drifts far more than stock does, since a fault need not fail the threshold."""
         drifting = next((layer for layer in self.layers if 1 - layer.patched > DRIFT * (1 - layer.stock) > 0), None)
         if not drifting or self.quantise:
             return None
@@ -69,22 +72,23 @@ class Fidelity:
     def check(self) -> None:
         bad = self.first_failure
         if bad and bad.stray is not None:
-            how = f"by {bad.stray:.2%} of a token's output, and {STRAY:.0%} is allowed"
+            how = f"by {bad.stray:.2%} of a token's output, and {MAX_ERROR:.0%} is allowed"
             raise WrongResult(
-                f"{bad.layer} is the first layer that strays from the {self.quantise} simulation: in {bad.stage}, "
-                f"{how if bad.stray > STRAY else 'its output is not finite'}."
+                f"{bad.layer} is the first layer that differs from the {self.quantise} simulation: in {bad.stage}, "
+                f"{how if bad.stray > MAX_ERROR else 'its output is not finite'}."
             )
         if bad:
             raise WrongResult(
                 f"{bad.layer} is the first layer that is too far from fp32: in {bad.stage} its cosine similarity is "
-                f"{bad.patched:.6f}, where stock {self.dtype} has {bad.stock:.6f} and {ENOUGH} is enough."
-                + f" {self.warning}"
-                * bool(self.warning)
+                f"{bad.patched:.6f}, where stock {self.dtype} has {bad.stock:.6f} and {LEAST_SIMILARITY} is enough."
+                + (f" {self.warning}" if self.warning else "")
             )
 
 
-def stack_of(torch: Any, model: Any) -> tuple[str, Any]:
-    """The decoder blocks, and their name: the largest list of modules."""
+def stack_of(model: "torch.nn.Module") -> tuple[str, "torch.nn.ModuleList"]:
+    """Returns the name and the list of the decoder blocks, taken to be the model's largest list of modules."""
+    import torch
+
     lists = {name: module for name, module in model.named_modules() if isinstance(module, torch.nn.ModuleList)}
     if not lists:
         raise Refused(f"{type(model).__name__} has no stack of layers to compare.")
@@ -92,30 +96,32 @@ def stack_of(torch: Any, model: Any) -> tuple[str, Any]:
     return name, lists[name]
 
 
-def cache_keyword(module: Any) -> str:
-    """What this model, in this version of transformers, calls its cache."""
+def cache_keyword(module: "torch.nn.Module") -> str:
+    """Returns what this model, in this version of transformers, calls its cache."""
     parameters = inspect.signature(module.forward).parameters
-    if found := next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), None):
-        return found
+    if keyword := next((name for name in ("cache", "past_key_values", "cache_params") if name in parameters), None):
+        return keyword
     raise Refused(f"{type(module).__name__} takes no cache, so it cannot decode token by token.")
 
 
 def outputs_of(
-    torch: Any, model: Any, tokens: Sequence[int], after: Callable[[str, str], object] | None = None
+    model: "torch.nn.Module", tokens: Sequence[int], after: Callable[[str, str], object] | None = None
 ) -> Outputs:
-    """Prefills the text but for its end, and then decodes that token by token, which takes other kernels.
+    """Returns each layer's output. The text's end is decoded token by token, which takes other kernels than prefill.
 
-    `after` hears of each layer and pass as it ends.
+    `after` is called with each layer and stage as it ends.
     """
+    import torch
+
     split = max(len(tokens) - DECODED_TOKENS, len(tokens) // 2)
     steps = [("prefill", tokens[:split]), *(("decode", [token]) for token in tokens[split:])]
-    prefix, stack = stack_of(torch, model)
+    prefix, stack = stack_of(model)
     blocks = {f"{prefix}.{index}": block for index, block in enumerate(stack)}
     keyword, stage, cache = cache_keyword(model), "", None
-    seen: dict[tuple[str, str], list[Any]] = {(name, s): [] for name in (*blocks, HEAD) for s in ("prefill", "decode")}
+    seen = {(name, s): list[torch.Tensor]() for name in (*blocks, HEAD) for s in ("prefill", "decode")}
 
     def keep(name: str) -> Callable[..., None]:
-        def hook(_module: Any, _args: Any, output: Any) -> None:
+        def hook(_module: torch.nn.Module, _args: object, output: torch.Tensor | tuple[torch.Tensor, ...]) -> None:
             tensor = output[0] if isinstance(output, tuple) else output
             seen[name, stage].append(tensor.flatten(0, -2).to("cpu", copy=True))
             if after:
@@ -137,24 +143,21 @@ def outputs_of(
 
 
 def compare(
-    torch: Any, exact: Outputs, stock: Outputs, patched: Outputs
+    exact: Outputs, stock: Outputs, patched: Outputs, simulated: Outputs, errors: Mapping[tuple[str, str], float]
 ) -> tuple[list[LayerFidelity], dict[str, float]]:
-    def cosine(got: Any, wanted: Any) -> float:
-        return float(torch.nn.functional.cosine_similarity(got.double(), wanted.double(), dim=-1).mean())
+    """Returns a Fidelity's `layers` and `top_token`. `simulated` and `errors` are empty unless it is quantised."""
+    import torch
 
-    def top(outputs: Outputs) -> Any:
+    def cosine(outputs: Outputs, key: tuple[str, str]) -> float:
+        return float(torch.nn.functional.cosine_similarity(outputs[key].double(), exact[key].double(), dim=-1).mean())
+
+    def top(outputs: Outputs) -> torch.Tensor:
         return torch.cat([logits.argmax(-1) for (name, _), logits in outputs.items() if name == HEAD])
 
-    layers = [LayerFidelity(*key, cosine(stock[key], own), cosine(patched[key], own)) for key, own in exact.items()]
+    layers = [LayerFidelity(*key, cosine(stock, key), cosine(patched, key)) for key in exact]
     pairs = {"stock": (stock, exact), "patched": (patched, exact), "both": (patched, stock)}
+    if simulated:
+        pairs["simulated"] = simulated, exact
+        keyed = zip(exact, layers, strict=True)
+        layers = [replace(layer, simulated=cosine(simulated, key), stray=errors[key]) for key, layer in keyed]
     return layers, {name: float((top(one) == top(other)).double().mean()) for name, (one, other) in pairs.items()}
-
-
-def compare_quantised(
-    torch: Any, exact: Outputs, stock: Outputs, simulated: Outputs, patched: Outputs, strays: Mapping[Any, float]
-) -> tuple[list[LayerFidelity], dict[str, float]]:
-    (layers, top_token), (twins, theirs) = (compare(torch, exact, stock, own) for own in (patched, simulated))
-    return [
-        replace(layer, simulated=twin.patched, stray=strays[layer.layer, layer.stage])
-        for layer, twin in zip(layers, twins, strict=True)
-    ], top_token | {"simulated": theirs["patched"]}

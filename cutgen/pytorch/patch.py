@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from cutgen.core.arch import arch_for
 from cutgen.core.errors import CutgenError, MachineLacks, Refused
@@ -18,10 +18,13 @@ from cutgen.export.library import Library, Operation, Route, Row, collect, libra
 from cutgen.export.shipped.summary import ONLY_PLAIN
 from cutgen.families import checking
 from cutgen.families.pipeline import Builder
+from cutgen.jit.artifact import Artifact
 from cutgen.jit.toolchain import find_host_compiler
 from cutgen.store import runs
 
 if TYPE_CHECKING:
+    import torch
+
     from cutgen.export.shipped import patching, runtime
 
 # Without a tune, a layer gets the cost model's pick at each of these M, for every M down to the one before.
@@ -37,7 +40,7 @@ def require(*packages: str) -> None:
 
 
 def _recipes(need: "patching.Need", arch: str, constant_b: bool) -> list[Recipe]:
-    options: dict[str, Any] = {"arch": arch, "dtype": need.dtype, "layout": need.layout, "constant_b": constant_b}
+    options = {"arch": arch, "dtype": need.dtype, "layout": need.layout, "constant_b": constant_b}
     options |= {"epilogue": need.epilogue, "bias": "bias" in need.inputs}
     try:
         return [checking.check({**options, "shape": (m, need.n, need.k)}).accepted() for m in _UNTUNED_M]
@@ -45,8 +48,19 @@ def _recipes(need: "patching.Need", arch: str, constant_b: bool) -> list[Recipe]
         return []
 
 
+def build_in_order(recipes: list[Recipe], builder: Builder, on_progress: Callable[[str], object]) -> list[Artifact]:
+    """Builds the recipes in parallel, and raises at the first that fails."""
+    artifacts: dict[int, Artifact] = {}
+    for index, built in builder.build_all([(recipe, None) for recipe in recipes]):
+        if isinstance(built, CutgenError):
+            raise built
+        artifacts[index] = built.artifact
+        on_progress(f"built {len(artifacts)} of {len(recipes)} kernels")
+    return [artifacts[index] for index in range(len(recipes))]
+
+
 def _untuned(
-    model: Any, device: int, builder: Builder, on_progress: Callable[[str], object], constant_b: bool
+    model: "torch.nn.Module", device: int, builder: Builder, on_progress: Callable[[str], object], constant_b: bool
 ) -> Library:
     from cutgen.export.shipped.patching import needs_of
     from cutgen.gpu.device import get_device
@@ -58,19 +72,15 @@ def _untuned(
     if not needs:
         raise Refused("the model has no plain linear layer of a type that cutgen has kernels for.")
     recipes = [recipe for need in needs for recipe in _recipes(need, arch.name, constant_b)]
-    rows: dict[int, Row] = {}
-    for index, built in builder.build_all([(recipe, None) for recipe in recipes]):
-        if isinstance(built, CutgenError):
-            raise built
-        place = index % len(_UNTUNED_M)
-        passed = runs.results_of(built.artifact, "verification")
-        known = next((result for result in passed if result["card"] == gpu.name), None)
-        rows[index] = Row(_UNTUNED_M[place - 1] + 1 if place else 1, built.artifact, known)
-        on_progress(f"built {len(rows)} of {len(recipes)} kernels")
-    ordered = iter(row for _, row in sorted(rows.items()))
-    routes = [Route(tuple(next(ordered) for _ in _UNTUNED_M)) for _ in needs]
-    operations = [Operation("linear", (n.n, n.k), (route,)) for n, route in zip(needs, routes, strict=True)]
-    return library_of("", operations)
+    artifacts = iter(build_in_order(recipes, builder, on_progress))
+
+    def row(first_m: int, artifact: Artifact) -> Row:
+        passed = runs.results_of(artifact, "verification")
+        return Row(first_m, artifact, next((result for result in passed if result["card"] == gpu.name), None))
+
+    first_ms = [1, *(m + 1 for m in _UNTUNED_M[:-1])]
+    routes = {need: Route(tuple(row(first_m, next(artifacts)) for first_m in first_ms)) for need in needs}
+    return library_of("", [Operation("linear", (need.n, need.k), (route,)) for need, route in routes.items()])
 
 
 def patchable(tuned: str | os.PathLike[str], constant_b: bool = False) -> Library:
@@ -84,7 +94,7 @@ def _load(library: Library, builder: Builder) -> "runtime.Library":
     from cutgen.export.shipped import runtime
 
     schemas = list(map(package.schema_of, library.operations))
-    rows = [(row.first_m, runs.code_of(row.artifact), asdict(row.artifact.recipe.launch)) for row in library.rows]
+    rows = [(row.first_m, row.code, asdict(row.launch)) for row in library.rows]
     name = f"cutgen_{hashlib.sha256(repr((schemas, rows)).encode()).hexdigest()[:12]}"
     with _loading:
         if name not in _loaded:
@@ -96,7 +106,7 @@ def _load(library: Library, builder: Builder) -> "runtime.Library":
 
 
 def patch_model(
-    model: Any,
+    model: "torch.nn.Module",
     tuned: str | os.PathLike[str] | None,
     builder: Builder,
     on_progress: Callable[[str], object] = len,

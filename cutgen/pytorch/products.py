@@ -1,32 +1,35 @@
-"""The kernels behind a quantised model's layers."""
+"""Builds the kernels that run a quantised model's layers."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+
 from cutgen import int4
-from cutgen.core.errors import CutgenError, Refused
+from cutgen.core.errors import Refused
 from cutgen.export.shipped.patching import Need
 from cutgen.families import checking
 from cutgen.families.pipeline import Builder
+from cutgen.pytorch.patch import build_in_order
 from cutgen.pytorch.quantised import Kernels, Product, chains
 from cutgen.pytorch.schemes import GROUP, Scheme
-from cutgen.pytorch.simulation import Block, Quantised
+from cutgen.pytorch.simulation import Block, Matrix, Quantised
 from cutgen.runtime.kernel import Kernel
 
 
 def options_for(need: Need, scheme: Scheme) -> dict[str, Any]:
     options = {"dtype": scheme.b_dtype if scheme.activation_block else need.dtype, "b_dtype": scheme.b_dtype}
-    options |= (
-        {"out_dtype": scheme.b_dtype, "scale_out": "1x128"} if chains(scheme, need) else {"out_dtype": need.dtype}
-    )
+    options["out_dtype"] = need.dtype
+    if chains(scheme, need):
+        options |= {"out_dtype": scheme.b_dtype, "scale_out": "1x128"}
     inputs = [f"{name}:{'n' if name == 'bias' else 'mn'}:{need.dtype}" for name in need.inputs]
     return {**options, **scheme.options, "epilogue": need.epilogue, "bias": "bias" in need.inputs, "input": inputs}
 
 
 def _product(decode: Kernel, prefill: Kernel) -> Product:
-    packed: dict[int, Any] = {}
+    packed: dict[int, int4.Weight] = {}
 
-    def product(a: Any, weight: Quantised, inputs: dict[str, Any]) -> Any:
+    def product(a: Matrix, weight: Quantised, inputs: dict[str, torch.Tensor]) -> Matrix:
         kernel = decode if len(a.codes if isinstance(a, Quantised) else a) == 1 else prefill
         if not isinstance(a, Quantised):
             if (key := weight.codes.data_ptr()) not in packed:
@@ -39,8 +42,8 @@ def _product(decode: Kernel, prefill: Kernel) -> Product:
     return product
 
 
-def _quantiser(kernel: Kernel, block: Block) -> Callable[[Any], Quantised]:
-    def quantiser(x: Any) -> Quantised:
+def _quantiser(kernel: Kernel, block: Block) -> Callable[[torch.Tensor], Quantised]:
+    def quantiser(x: torch.Tensor) -> Quantised:
         codes, scales = kernel(x)
         return Quantised(codes, scales, None, block)
 
@@ -48,27 +51,22 @@ def _quantiser(kernel: Kernel, block: Block) -> Callable[[Any], Quantised]:
 
 
 def requests(needs: Sequence[Need], scheme: Scheme, tokens: int) -> list[dict[str, Any]]:
-    """Each layer's kernel for one token and for the whole text; and then the activations' quantiser, if any."""
-    found = [options_for(need, scheme) | {"shape": (m, need.n, need.k)} for need in needs for m in (1, tokens)]
+    """Returns the options of each layer's kernels, for one token and for all, and then of any activation quantiser."""
+    kernels = [options_for(need, scheme) | {"shape": (m, need.n, need.k)} for need in needs for m in (1, tokens)]
     if scheme.activation_block:
         types = {"dtype": needs[0].dtype, "out_dtype": scheme.b_dtype, "scale_out": scheme.options["scale_a"]}
-        found.append({"family": "norm", **types, "shape": (tokens, max(need.k for need in needs))})
-    return found
+        kernels.append({"family": "norm", **types, "shape": (tokens, max(need.k for need in needs))})
+    return kernels
 
 
 def build(
     needs: Sequence[Need], scheme: Scheme, tokens: int, builder: Builder, on_progress: Callable[[str], object]
 ) -> Kernels:
-    """The cost model's picks."""
+    """Builds the cost model's pick for each request."""
     try:
         recipes = [checking.check(options).accepted() for options in requests(needs, scheme, tokens)]
     except Refused as error:
         raise Refused(f"no kernel here runs all the model's layers in {scheme.b_dtype}: {error}") from None
-    kernels: dict[int, Kernel] = {}
-    for index, built in builder.build_all([(recipe, None) for recipe in recipes]):
-        if isinstance(built, CutgenError):
-            raise built
-        kernels[index] = Kernel(built.artifact)
-        on_progress(f"built {len(kernels)} of {len(recipes)} kernels")
+    kernels = [Kernel(artifact) for artifact in build_in_order(recipes, builder, on_progress)]
     products = {need: _product(kernels[2 * index], kernels[2 * index + 1]) for index, need in enumerate(needs)}
-    return Kernels(products, scheme.activation_block and _quantiser(kernels[2 * len(needs)], scheme.activation_block))
+    return Kernels(products, scheme.activation_block and _quantiser(kernels[-1], scheme.activation_block))

@@ -1,20 +1,22 @@
 """Quantises a model's blocks. Each layer runs as a simulation, or on a kernel with the simulation beside it."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import torch
 
 from cutgen.export.shipped import patching
 from cutgen.pytorch import simulation
 from cutgen.pytorch.schemes import Scheme
-from cutgen.pytorch.simulation import Quantised
+from cutgen.pytorch.simulation import Matrix, Quantised
 
 # Takes x, the weight and the inputs by name. The result is Quantised where the layer chains.
-Product = Callable[[Any, Quantised, dict[str, Any]], Any]
+Product = Callable[[Matrix, Quantised, dict[str, torch.Tensor]], Matrix]
 
 
 class Kernels(NamedTuple):
     products: dict[patching.Need, Product]
-    quantiser: Callable[[Any], Quantised] | None  # of activations, where the scheme quantises them
+    quantiser: Callable[[torch.Tensor], Quantised] | None  # of activations, where the scheme quantises them
 
 
 def chains(scheme: Scheme, need: patching.Need) -> bool:
@@ -24,43 +26,44 @@ def chains(scheme: Scheme, need: patching.Need) -> bool:
 class QuantisedBlocks:
     """Patches `blocks` at once. Layers are simulated until `kernels` is set."""
 
-    def __init__(self, blocks: Any, scheme: Scheme, dtype: str) -> None:
+    def __init__(self, blocks: torch.nn.Module, scheme: Scheme, dtype: str) -> None:
         self._scheme = scheme
         self._weights: dict[tuple[int, ...], Quantised] = {}
-        self._handed_on: tuple[Any, Quantised] | None = None  # a gate's result, and the form that its kernel wrote
-        self._strays: list[float] = []
+        self._handed_on: tuple[torch.Tensor, Quantised] | None = (
+            None  # a gate's result, and the form that its kernel wrote
+        )
+        self._errors: list[float] = []
         self.kernels: Kernels | None = None
         self.needs = patching.needs_of(blocks, lambda need: need.dtype == dtype)
         self.patch = patching.patch_by(blocks, lambda need: self._operator(need) if need in self.needs else None)
 
-    def worst_stray(self) -> float:
-        """Of the kernels that ran since this was last asked."""
-        strays, self._strays = self._strays, []
-        return max(strays, default=0.0)
+    def worst_error(self) -> float:
+        """Returns the largest error of the kernels that have run since the last call of this method."""
+        errors, self._errors = self._errors, []
+        return max(errors, default=0.0)
 
-    def _stored(self, weight: Any) -> Quantised:
+    def _stored(self, weight: torch.Tensor) -> Quantised:
         if (key := (weight.data_ptr(), *weight.shape)) not in self._weights:
-            self._weights[key] = simulation.quantise(
-                weight.contiguous(), self._scheme.b_dtype, self._scheme.weight_block
-            )
+            scheme = self._scheme
+            self._weights[key] = simulation.quantise(weight.contiguous(), scheme.b_dtype, scheme.weight_block)
         return self._weights[key]
 
-    def _activations(self, matrix: Any) -> Any:
+    def _activations(self, matrix: torch.Tensor) -> Matrix:
         block = self._scheme.activation_block
         return simulation.quantise(matrix, self._scheme.b_dtype, block) if block else matrix
 
-    def _operand(self, x: Any) -> Any:
+    def _operand(self, x: torch.Tensor) -> Matrix:
         if self._handed_on and self._handed_on[0] is x:
             return self._handed_on[1]
         rounded = self._activations(matrix := x.flatten(0, -2).contiguous())
         if not (self.kernels and self.kernels.quantiser):
             return rounded
         result, exact = self.kernels.quantiser(matrix), matrix.float()
-        self._strays.append(simulation.stray(result.real(), exact, rounded.real(), exact))
+        self._errors.append(simulation.kernel_error(result.real(), exact, _real(rounded), exact))
         return result
 
-    def _operator(self, need: patching.Need) -> Callable[..., Any]:
-        def operator(x: Any, weight: Any, *values: Any) -> Any:
+    def _operator(self, need: patching.Need) -> Callable[..., torch.Tensor]:
+        def operator(x: torch.Tensor, weight: torch.Tensor, *values: torch.Tensor) -> torch.Tensor:
             inputs = {
                 name: value.flatten(0, -2) if name == "residual" else value
                 for name, value in zip(need.inputs, values, strict=True)
@@ -71,7 +74,7 @@ class QuantisedBlocks:
             result = rounded = self._activations(exact) if chains(self._scheme, need) else exact.to(x.dtype)
             if self.kernels:
                 result = self.kernels.products[need](a, stored, inputs)
-                self._strays.append(simulation.stray(_real(result), exact, _real(rounded), own_part))
+                self._errors.append(simulation.kernel_error(_real(result), exact, _real(rounded), own_part))
             out = _real(result).to(x.dtype).unflatten(0, x.shape[:-1])
             self._handed_on = (out, result) if isinstance(result, Quantised) else None
             return out
@@ -79,5 +82,5 @@ class QuantisedBlocks:
         return operator
 
 
-def _real(matrix: Any) -> Any:
+def _real(matrix: Matrix) -> torch.Tensor:
     return matrix.real() if isinstance(matrix, Quantised) else matrix

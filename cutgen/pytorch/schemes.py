@@ -1,7 +1,7 @@
-"""The ways in which `verify --model --quantise` stores a model's weights and activations."""
+"""Lists the ways in which `verify --model --quantise` stores a model's weights and activations."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from cutgen.core.errors import Refused, quoted, suggest
 
@@ -16,11 +16,11 @@ class Scheme:
     b_dtype: str
     weight_block: tuple[int, int | None]
     activation_block: tuple[int, int | None] | None  # None where activations keep their 16 bits
-    options: dict[str, Any]
+    options: Mapping[str, object]
 
     @property
     def chains(self) -> bool:
-        """Whether a gate's epilogue can quantise for the layer after it, which needs no whole row."""
+        """Returns whether a gate's epilogue can quantise for the layer after it, which needs no whole row."""
         return self.activation_block == (1, GROUP)
 
 

@@ -1,50 +1,53 @@
-"""Quantisation and quantised layers in plain PyTorch, in fp32. None of it uses a cutgen kernel."""
+"""Simulates quantisation and quantised layers in plain PyTorch, in fp32. None of it uses a cutgen kernel."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.nn import functional
 
-from cutgen.core.dtypes import DTYPES
-from cutgen.export.shipped.products import ACTIVATIONS
+from cutgen.core.dtypes import DTYPES, LARGEST
+from cutgen.models.probes import ACTIVATIONS, activate
 
-_LARGEST = {"e4m3": 448.0, "int8": 127.0, "int4": 15.0}
-_LEAST_RANGE = 1e-10
+_LARGEST = LARGEST | {"int4": 15.0}
+_LEAST_RANGE = 1e-10  # keeps the scale of a block of zeros above 0
 
 Block = tuple[int, int | None]
 
 
 class Quantised(NamedTuple):
-    """A matrix whose real values are `(codes - zeros) * scales`, with a scale and a zero for each block."""
+    """Holds a matrix whose real values are `(codes - zeros) * scales`, with a scale and a zero for each block."""
 
-    codes: Any
-    scales: Any
-    zeros: Any
+    codes: torch.Tensor
+    scales: torch.Tensor
+    zeros: torch.Tensor | None
     block: Block
 
-    def real(self) -> Any:
-        """In fp32, but rounded to the scales' type, as an int4 weight is before it is multiplied."""
+    def real(self) -> torch.Tensor:
+        """Returns the values in fp32, rounded to the scales' type as an int4 weight is before it is multiplied."""
         codes = self.codes.float()
         if self.zeros is not None:
             codes = codes - _spread(self.zeros, self.block, codes)
         return (codes * _spread(self.scales, self.block, codes)).to(self.scales.dtype).float()
 
 
-def _spread(each: Any, block: Block, matrix: Any) -> Any:
-    """A value for each block, as one for each element."""
+Matrix = torch.Tensor | Quantised
+
+
+def _spread(each: torch.Tensor, block: Block, matrix: torch.Tensor) -> torch.Tensor:
+    """Repeats each block's value for every element of the block."""
     rows, cols = matrix.shape
     return each.float().repeat_interleave(block[0], 0)[:rows].repeat_interleave(block[1] or cols, 1)[:, :cols]
 
 
-def _largest(matrix: Any, block: Block) -> Any:
-    """Of each block, and at least 0. The last blocks may be partial."""
+def _largest(matrix: torch.Tensor, block: Block) -> torch.Tensor:
+    """Returns each block's largest value, or 0 if that is larger. The last blocks may be partial."""
     height, width = block[0], block[1] or matrix.shape[1]
     padded = functional.pad(matrix, (0, -matrix.shape[1] % width, 0, -matrix.shape[0] % height))
     return padded.unflatten(1, (-1, width)).unflatten(0, (-1, height)).amax((1, 3)).clamp(min=0)
 
 
-def quantise(matrix: Any, dtype: str, block: Block) -> Quantised:
+def quantise(matrix: torch.Tensor, dtype: str, block: Block) -> Quantised:
     """Rounds to nearest. int4 has zero points, and scales of the matrix's own type, as GPTQ and AWQ store them."""
     values, top = matrix.float(), _LARGEST[dtype]
     if dtype == "int4":
@@ -59,20 +62,17 @@ def quantise(matrix: Any, dtype: str, block: Block) -> Quantised:
     return Quantised(codes.to(DTYPES[dtype].in_torch(torch)), scales, None, block)
 
 
-def layer(x: Any, weight: Any, epilogue: str, inputs: Mapping[str, Any]) -> Any:
-    """One of the patcher's epilogues of `x @ weight.T`, short of its residual."""
-    sums = x.float() @ weight.T
+def layer(x: torch.Tensor, weight: torch.Tensor, epilogue: str, inputs: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Returns one of the patcher's epilogues of `x @ weight.T`, without adding its residual."""
+    accumulators = x.float() @ weight.T
     if "bias" in inputs:
-        sums = sums + inputs["bias"].float()
-    activation = ACTIVATIONS.get(epilogue.partition("(")[0])
-    if activation and "gate" in epilogue:
-        gate, up = sums.chunk(2, -1)
-        return activation(gate) * up
-    return activation(sums) if activation else sums
+        accumulators = accumulators + inputs["bias"].float()
+    activation = epilogue.partition("(")[0]
+    return activate(accumulators, activation, "gate" in epilogue) if activation in ACTIVATIONS else accumulators
 
 
-def stray(got: Any, exact: Any, rounded: Any, own_part: Any) -> float:
-    """The worst token's error beyond what storing `exact` as `rounded` costs, over the size of the layer's own part.
+def kernel_error(got: torch.Tensor, exact: torch.Tensor, rounded: torch.Tensor, own_part: torch.Tensor) -> float:
+    """Returns the worst token's error beyond what storing `exact` as `rounded` costs, relative to `own_part`.
 
     A value near a tie may fairly round either way, so comparing `got` with `rounded` would overstate the error.
     """

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import MachineLacks, Refused, quoted
@@ -13,11 +13,17 @@ from cutgen.gpu.worker import Worker, progress
 from cutgen.pytorch import fidelity
 from cutgen.pytorch.fidelity import Fidelity
 from cutgen.pytorch.patch import patch_model, patchable, require
-from cutgen.pytorch.schemes import SCHEMES, scheme_name
+from cutgen.pytorch.schemes import SCHEMES, Scheme, scheme_name
+
+if TYPE_CHECKING:
+    import torch
+
+    from cutgen.export.shipped.patching import Patch
 
 MOST_TOKENS = 1024
 _FEWEST_TOKENS = 4
 _SLOW_SECONDS = 3600  # downloading or loading weights, and compiling kernels
+_LAYER_SECONDS = 60  # running one layer, or a patched model
 _TYPES = ("bf16", "fp16")
 
 TEXT = """\
@@ -43,7 +49,7 @@ rots, the same carbon goes back into the air, and the energy that was stored in 
 
 
 def _load(loader: Any, source: str, **options: Any) -> Any:
-    """Never runs code from the model's folder."""
+    """Loads a config, a tokenizer or a model, and never runs code from the model's folder."""
     try:
         return loader.from_pretrained(source, trust_remote_code=False, **options)
     except (OSError, ValueError, ImportError) as error:
@@ -53,55 +59,57 @@ def _load(loader: Any, source: str, **options: Any) -> Any:
         ) from None
 
 
-def _gpu(torch: Any) -> tuple[str, str]:
+def _gpu() -> tuple[str, str]:
+    import torch
+
     if not torch.cuda.is_available():
         raise MachineLacks("PyTorch cannot use a GPU here. Install a CUDA build of it.")
     torch.set_float32_matmul_precision("highest")
     return "cuda", torch.cuda.get_device_name()
 
 
+def _doing(what: str) -> None:
+    progress(what, extra_seconds=_SLOW_SECONDS)
+
+
 def _quantised_outputs(
-    torch: Any, model: Any, tokens: list[int], name: str, builder: Builder, doing: Callable[[str], object]
-) -> tuple[Any, fidelity.Outputs, fidelity.Outputs, dict[tuple[str, str], float]]:
-    """The patch, the simulation's outputs, the kernels' outputs, and how far each layer's kernels strayed."""
+    model: "torch.nn.Module", tokens: list[int], scheme: Scheme, builder: Builder
+) -> tuple["Patch", fidelity.Outputs, fidelity.Outputs, dict[tuple[str, str], float]]:
+    """Returns the patch, the simulation's outputs, the kernels' outputs, and each layer's largest kernel error."""
     from cutgen.pytorch import products
     from cutgen.pytorch.quantised import QuantisedBlocks
 
-    prefix, stack = fidelity.stack_of(torch, model)
-    blocks = QuantisedBlocks(stack, SCHEMES[name], str(model.dtype).removeprefix("torch."))
+    prefix, stack = fidelity.stack_of(model)
+    blocks = QuantisedBlocks(stack, scheme, str(model.dtype).removeprefix("torch."))
     if not blocks.needs:
         raise Refused(f"the blocks of {type(model).__name__} have no plain linear layer to quantise.")
     patch = blocks.patch
     patch.swapped, patch.left_alone = (
         {f"{prefix}.{layer}": text for layer, text in own.items()} for own in (patch.swapped, patch.left_alone)
     )
-    built = products.build(blocks.needs, SCHEMES[name], len(tokens), builder, doing)
-    doing("simulating")
-    simulated = fidelity.outputs_of(torch, model, tokens)
-    blocks.kernels, strays = built, dict.fromkeys(simulated, 0.0)
+    built = products.build(blocks.needs, scheme, len(tokens), builder, _doing)
+    _doing("simulating")
+    simulated = fidelity.outputs_of(model, tokens)
+    blocks.kernels, errors = built, dict.fromkeys(simulated, 0.0)
 
-    def after(*key: str) -> None:
-        strays[key[0], key[1]] = max(strays[key[0], key[1]], blocks.worst_stray())
-        progress("running the quantised model", extra_seconds=60)
+    def after(layer: str, stage: str) -> None:
+        errors[layer, stage] = max(errors[layer, stage], blocks.worst_error())
+        progress("running the quantised model", extra_seconds=_LAYER_SECONDS)
 
-    progress("running the quantised model", extra_seconds=60)
-    return patch, simulated, fidelity.outputs_of(torch, model, tokens, after), strays
+    progress("running the quantised model", extra_seconds=_LAYER_SECONDS)
+    return patch, simulated, fidelity.outputs_of(model, tokens, after), errors
 
 
 def run(
     source: str, tuned: str | None, text: str, dtype: str, compilers: tuple[Any, ...], quantise: str | None = None
 ) -> Fidelity:
-    """One copy of the model is on the GPU at a time."""
-
-    def doing(what: str) -> None:
-        progress(what, extra_seconds=_SLOW_SECONDS)
-
-    doing("loading PyTorch")
+    """Runs the text through the fp32, stock and patched models, with one of them on the GPU at a time."""
+    _doing("loading PyTorch")
     import torch
     import transformers
 
     transformers.logging.disable_progress_bar()
-    device, card = _gpu(torch)
+    device, card = _gpu()
     config = _load(transformers.AutoConfig, source)
     if getattr(config, "quantization_config", None):
         raise Refused(f"{source} is quantised, so it has no fp32 form. Give the original model, and --quantise.")
@@ -110,38 +118,34 @@ def run(
     if len(tokens) < _FEWEST_TOKENS:
         raise Refused(f"the text has {len(tokens)} tokens, and a check needs at least {_FEWEST_TOKENS}. Give more.")
 
-    def model_in(name: str) -> Any:
-        doing(f"loading the model in {name}")
+    def model_in(name: str) -> torch.nn.Module:
+        _doing(f"loading the model in {name}")
         loaded = _load(transformers.AutoModelForCausalLM, source, dtype=DTYPES[name].in_torch(torch))
         return loaded.to(device).eval()
 
     try:
-        exact = fidelity.outputs_of(torch, model_in("fp32"), tokens)
-        stock = fidelity.outputs_of(torch, model := model_in(dtype), tokens)
+        exact = fidelity.outputs_of(model_in("fp32"), tokens)
+        stock = fidelity.outputs_of(model := model_in(dtype), tokens)
     except torch.OutOfMemoryError:
         raise MachineLacks(f"{source} does not fit on {card} in fp32. Check a copy with fewer layers.") from None
-    doing("patching")
+    _doing("patching")
     if quantise:
-        patch, *outputs = _quantised_outputs(torch, model, tokens, quantise, Builder(*compilers), doing)
-        doing("comparing")
-        layers, top_token = fidelity.compare_quantised(torch, exact, stock, *outputs)
-        return Fidelity(source, card, dtype, len(tokens), layers, top_token, patch.swapped, patch.left_alone, quantise)
-    patch = patch_model(model, tuned, Builder(*compilers), doing)
-    if not patch.swapped:
-        raise Refused(f"{tuned} has no kernel for any layer of {source}. Tune that model, at --tp 1.\n{patch}")
-    progress("running the patched model", extra_seconds=60)
-    patched = fidelity.outputs_of(torch, model, tokens)
-    doing("comparing")
-    layers, top_token = fidelity.compare(torch, exact, stock, patched)
-    return Fidelity(source, card, dtype, len(tokens), layers, top_token, patch.swapped, patch.left_alone)
+        patch, simulated, patched, errors = _quantised_outputs(model, tokens, SCHEMES[quantise], Builder(*compilers))
+    else:
+        patch = patch_model(model, tuned, Builder(*compilers), _doing)
+        if not patch.swapped:
+            raise Refused(f"{tuned} has no kernel for any layer of {source}. Tune that model, at --tp 1.\n{patch}")
+        progress("running the patched model", extra_seconds=_LAYER_SECONDS)
+        simulated, patched, errors = {}, fidelity.outputs_of(model, tokens), {}
+    _doing("comparing")
+    layers, top_token = fidelity.compare(exact, stock, patched, simulated, errors)
+    return Fidelity(source, card, dtype, len(tokens), layers, top_token, patch.swapped, patch.left_alone, quantise)
 
 
 def _dtype(tuned: str | None, asked: str | None) -> str:
     asked = parse_options({"dtype": asked}).get("dtype")
     operations = () if tuned is None else patchable(tuned).operations
-    if others := [
-        operation.title for operation in operations if operation.spec.b_dtype not in (*_TYPES, "tf32", "fp32")
-    ]:
+    if others := [one.title for one in operations if one.spec.b_dtype not in (*_TYPES, "tf32", "fp32")]:
         raise Refused(f"{tuned} has quantised layers, such as {others[0]}, which no patch swaps. Use --quantise alone.")
     held = {operation.spec.dtype for operation in operations}
     if asked and held and asked not in held:

@@ -1,14 +1,11 @@
-"""A compressed weight, and what it checks when it is loaded and when it meets a kernel."""
+"""Defines a compressed weight, which checks itself when it is loaded and when it meets a kernel."""
 
-import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
 
-import numpy as np
-
+from cutgen.core.arrays import Array, Device, is_array, library, to_device, type_name
 from cutgen.core.dtypes import DTYPES
-from cutgen.core.errors import MachineLacks, Refused, quoted
+from cutgen.core.errors import Refused, quoted
 from cutgen.core.spec import Spec
 from cutgen.sparse import form
 
@@ -19,25 +16,16 @@ GATINGS = ("none", "halves", "interleaved")
 _BY_ARRAY_NAME = {DTYPES[name].array_name: name for name in TYPES}
 
 
-def is_array(value: object) -> bool:
-    torch = sys.modules.get("torch")
-    return isinstance(value, np.ndarray) or bool(torch and isinstance(value, torch.Tensor))
-
-
-def array_name(array: Any) -> str:
-    return str(array.dtype).removeprefix("torch.")
-
-
-def type_of(array: Any) -> str:
-    if array_name(array) not in _BY_ARRAY_NAME:
+def type_of(array: Array) -> str:
+    if type_name(array) not in _BY_ARRAY_NAME:
         taken = ", ".join(_BY_ARRAY_NAME)
-        raise Refused(f"the weight is {array_name(array)}, and the sparse kernels take {taken}. Convert it first.")
-    return _BY_ARRAY_NAME[array_name(array)]
+        raise Refused(f"the weight is {type_name(array)}, and the sparse kernels take {taken}. Convert it first.")
+    return _BY_ARRAY_NAME[type_name(array)]
 
 
-def first_true(mask: Any) -> tuple[int, int]:
-    """The row and column, in a matrix that has one."""
-    return divmod(int(mask.reshape(-1).view(form.library(mask).uint8).argmax()), int(mask.shape[1]))
+def first_true(mask: Array) -> tuple[int, int]:
+    """Returns the row and column of a mask's first true element, which must exist."""
+    return divmod(int(mask.reshape(-1).view(library(mask).uint8).argmax()), int(mask.shape[1]))
 
 
 def _check_format(version: int) -> None:
@@ -48,10 +36,10 @@ def _check_format(version: int) -> None:
 
 @dataclass(frozen=True, eq=False)
 class SparseWeight:
-    """What `compress` returns. It takes the place of `weight.T` in a call: `kernel(x, compressed)`."""
+    """Holds what `compress` returns. It takes the place of `weight.T` in a call: `kernel(x, compressed)`."""
 
-    values: Any = field(repr=False)
-    metadata: Any = field(repr=False)
+    values: Array = field(repr=False)
+    metadata: Array = field(repr=False)
     n: int
     k: int
     dtype: str
@@ -59,11 +47,11 @@ class SparseWeight:
     format: int = form.FORMAT
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        """Its arrays and sizes, under the names that a kernel or an exported operation gives them."""
+    def arguments(self) -> dict[str, Array | int]:
+        """Returns the arrays and sizes, under the names that a kernel or an exported operation gives them."""
         return {"b": self.values, "b_metadata": self.metadata, "n": self.n, "k": self.k, "b_format": self.format}
 
-    def __cutgen_arguments__(self, spec: Spec, built_with: Mapping[str, object]) -> dict[str, Any]:
+    def __cutgen_arguments__(self, spec: Spec, built_with: Mapping[str, object]) -> dict[str, Array | int]:
         if spec.family != "sparse":
             raise Refused(f"this is a {spec.family} kernel, and the weight is 2:4. Build with --family sparse.")
         _check_format(self.format)
@@ -79,30 +67,30 @@ class SparseWeight:
             )
         return self.arguments
 
-    def to(self, device: Any) -> "SparseWeight":
-        """The same weight in torch tensors on a device."""
-        return replace(self, values=_as_torch(self.values).to(device), metadata=_as_torch(self.metadata).to(device))
+    def to(self, device: Device) -> "SparseWeight":
+        """Returns the same weight in torch tensors on a device."""
+        return replace(self, values=to_device(self.values, device), metadata=to_device(self.metadata, device))
 
-    def decompress(self) -> Any:
-        """The N x K weight, with every zero positive."""
+    def decompress(self) -> Array:
+        """Returns the N x K weight, with every zero positive."""
         halves = form.unpack(self.values, self.metadata)
         rows = halves[:, : self.n // len(halves), : self.k]
         ordered = rows.swapaxes(0, 1) if self.gating == "interleaved" else rows
         return ordered.reshape(-1).reshape(self.n, self.k).view(self.values.dtype)
 
-    def state_dict(self) -> dict[str, Any]:
-        """Plain arrays, for `torch.save` or safetensors."""
-        xp = form.library(self.values)
+    def state_dict(self) -> dict[str, Array]:
+        """Returns the weight as plain arrays, for `torch.save` or safetensors."""
+        xp = library(self.values)
         header = [self.format, self.n, self.k, TYPES.index(self.dtype), GATINGS.index(self.gating)]
         return {"header": xp.asarray(header, dtype=xp.int64), "values": self.values, "metadata": self.metadata}
 
     @classmethod
-    def from_state_dict(cls, state: Mapping[str, Any]) -> "SparseWeight":
+    def from_state_dict(cls, state: Mapping[str, Array]) -> "SparseWeight":
         """Checks the format, the shapes and every position, as a kernel cannot."""
         for name in ("header", "values", "metadata"):
             if not isinstance(state, Mapping) or not is_array(state.get(name)):
                 raise Refused(f"there is no array named {name}. Pass what SparseWeight.state_dict returned.")
-        header = state["header"].reshape(-1).tolist() if array_name(state["header"]) == "int64" else []
+        header = state["header"].reshape(-1).tolist() if type_name(state["header"]) == "int64" else []
         if header:
             _check_format(header[0])
         _, n, k, dtype, gating = header if len(header) == 5 else [-1] * 5
@@ -119,9 +107,9 @@ class SparseWeight:
             ("values", self.values, DTYPES[self.dtype].array_name, form.UNIT_VALUES),
             ("metadata", self.metadata, "int32", form.UNIT_WORDS),
         ):
-            if (array_name(array), tuple(array.shape)) != (dtype, (*grid, length)):
+            if (type_name(array), tuple(array.shape)) != (dtype, (*grid, length)):
                 raise Refused(
-                    f"the array {name} is {array_name(array)} of shape {tuple(array.shape)}, but this "
+                    f"the array {name} is {type_name(array)} of shape {tuple(array.shape)}, but this "
                     f"{self.n} x {self.k} weight was packed as {dtype} of shape {(*grid, length)}. Compress it again."
                 )
         for half in form.metadata_rows(self.metadata, self.values.itemsize):
@@ -129,13 +117,3 @@ class SparseWeight:
             if (first >= second).any():
                 row, group = first_true(first >= second)
                 raise Refused(f"the metadata is damaged at row {row}, column {4 * group}. Compress the weight again.")
-
-
-def _as_torch(array: Any) -> Any:
-    if not isinstance(array, np.ndarray):
-        return array
-    try:
-        import torch
-    except ImportError:
-        raise MachineLacks("PyTorch is not installed (pip install torch).") from None
-    return torch.from_numpy(form.bits_of(array).copy()).view(getattr(torch, array_name(array)))

@@ -9,11 +9,14 @@ import cutgen
 from cutgen.pytorch import verify
 from cutgen.pytorch.schemes import SCHEMES
 from tests.exports import EXAMPLES, sh
-from tests.tiny_models import tiny
+from tests.tiny_models import fetch_or_skip, tiny
 
 pytestmark = pytest.mark.unsanitized
 
-MODEL = os.environ.get("CUTGEN_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+@pytest.fixture(scope="module")
+def real_model(torch):
+    return fetch_or_skip(os.environ.get("CUTGEN_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct"))
 
 
 @pytest.fixture(autouse=True)
@@ -35,37 +38,37 @@ def test_a_patch_keeps_the_results_and_the_memory(torch, kind):
             assert errors[0] < 1.5 * errors[1]
 
 
-def test_every_layer_of_a_real_model_passes(cli):
-    status, result = cli("verify", "--model", MODEL, "--json")
+def test_every_layer_of_a_real_model_passes(cli, real_model):
+    status, result = cli("verify", "--model", real_model, "--json")
     assert (status, result.get("left_alone"), result.get("warning")) == (0, {}, None), result
     assert all(layer["patched"] >= min(0.999, layer["stock"]) for layer in result["layers"])
 
 
 @pytest.mark.parametrize("dropped", [64, 256])
-def test_a_planted_error_is_caught_and_its_layer_named(monkeypatch, dropped):
+def test_a_planted_error_is_caught_and_its_layer_named(monkeypatch, real_model, dropped):
     def patch_and_plant(model, *rest):
         done = patch_model(model, *rest)
-        model.model.layers[3].mlp.down_proj.weight.data[:, :dropped] = 0  # as a kernel that skips steps of K would
+        model.model.layers[3].mlp.down_proj.weight.data[:, :dropped] = 0  # as a kernel that skips K tiles would
         return done
 
     patch_model = verify.patch_model
     monkeypatch.setattr(verify, "patch_model", patch_and_plant)
-    found = verify.run(MODEL, None, verify.TEXT, "bf16", ())
-    assert found.warning.startswith("model.layers.3 is the first")
-    if dropped > 64:  # one step of 24 leaves SmolLM2's layer at 0.9992
+    fidelity = verify.run(real_model, None, verify.TEXT, "bf16", ())
+    assert fidelity.warning.startswith("model.layers.3 is the first")
+    if dropped > 64:  # one K tile of 24 leaves SmolLM2's layer at 0.9992
         with pytest.raises(cutgen.WrongResult, match=r"^model\.layers\.3 is the first"):
-            found.check()
+            fidelity.check()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_quantised_kernels_keep_to_the_simulation_on_a_real_model(cli, scheme):
-    status, result = cli("verify", "--model", MODEL, "--quantise", scheme, "--json")
+def test_quantised_kernels_keep_to_the_simulation_on_a_real_model(cli, real_model, scheme):
+    status, result = cli("verify", "--model", real_model, "--quantise", scheme, "--json")
     assert (status, result.get("left_alone")) == (0, {}), result
     for layer in result["layers"]:
         assert 1 - layer["patched"] == pytest.approx(1 - layer["simulated"], rel=0.5), layer
 
 
-def test_the_transformers_example():
-    printed = sh(sys.executable, EXAMPLES / "patch_transformers.py", MODEL)
+def test_the_transformers_example(real_model):
+    printed = sh(sys.executable, EXAMPLES / "patch_transformers.py", real_model)
     assert "Left alone: 0 layers" in printed
     assert "Patched: 'The capital of France is" in printed

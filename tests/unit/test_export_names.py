@@ -1,5 +1,6 @@
 """What an export refuses before it compiles anything."""
 
+import json
 import random
 import re
 import sys
@@ -9,7 +10,8 @@ import pytest
 
 import cutgen
 from cutgen import export
-from cutgen.export import names
+from cutgen.export import names, package
+from tests.configs import LLAMA
 from tests.exports import sh
 
 
@@ -78,6 +80,18 @@ def test_model_check_refusals(cli, flags, complaint):
     Path("binary").write_bytes(bytes(range(256)))
     status, result = cli("verify", *flags, "--json")
     assert (status, complaint in result["error"]) == (2, True), result
+
+
+def test_planning_and_exporting_do_not_import_the_probes(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA))
+    script = "import sys, cutgen.cli, cutgen.export, cutgen.models; cutgen.models.plan('.')\n"
+    script += "print({'torch', 'cutgen.models.probes'} & set(sys.modules))"
+    assert sh(sys.executable, "-c", script, cwd=tmp_path, PYTHONPATH=Path(cutgen.__file__).parents[1]) == "set()\n"
+
+
+def test_shipped_modules_import_nothing_of_cutgens():
+    for path in package._SHIPPED.values():
+        assert not re.search(r"^\s*(from|import) cutgen", path.read_text(), re.MULTILINE), path
 
 
 def test_importing_cutgen_is_enough_and_loads_no_extra():

@@ -146,7 +146,7 @@ def test_experts_are_left_alone():
 def check(monkeypatch, tmp_path):
     """`plant` may damage the patched model."""
     folder = save_with_tokenizer(tiny(num_hidden_layers=4, initializer_range=0.02), tmp_path)
-    monkeypatch.setattr(verify, "_gpu", lambda _: ("cpu", "Pretend"))
+    monkeypatch.setattr(verify, "_gpu", lambda: ("cpu", "Pretend"))
 
     def run(plant=len, text=verify.TEXT[:200], source=folder):
         monkeypatch.setattr(verify, "patch_model", lambda model, *_: (patch(model), plant(model.model.layers))[0])

@@ -32,18 +32,18 @@ def test_integers_round_to_nearest_and_zeros_stay_zero():
     assert (found.codes[0].tolist(), found.real().tolist()) == ([0, 15, 3, 4], [[-3, 12, 0, 1], [0] * 4])
 
 
-def test_a_tie_rounded_the_other_way_is_not_a_stray():
+def test_a_tie_rounded_the_other_way_is_not_an_error():
     exact = torch.tensor([[2.5001, 0.0]])
-    assert simulation.stray(torch.tensor([[2.0, 0]]), exact, exact.round(), exact) < 1e-3
-    assert simulation.stray(torch.tensor([[4.0, 0]]), exact, exact.round(), exact) > 0.3
-    assert simulation.stray(exact * torch.nan, exact, exact, exact) > 1
+    assert simulation.kernel_error(torch.tensor([[2.0, 0]]), exact, exact.round(), exact) < 1e-3
+    assert simulation.kernel_error(torch.tensor([[4.0, 0]]), exact, exact.round(), exact) > 0.3
+    assert simulation.kernel_error(exact * torch.nan, exact, exact, exact) > 1
 
 
 @pytest.fixture
 def check(monkeypatch, tmp_path):
     """`damage` may change the weight that a layer's kernel sees."""
     folder = save_with_tokenizer(tiny("qwen2", intermediate_size=256, initializer_range=0.04), tmp_path)
-    monkeypatch.setattr(verify, "_gpu", lambda _: ("cpu", "Pretend"))
+    monkeypatch.setattr(verify, "_gpu", lambda: ("cpu", "Pretend"))
     monkeypatch.setattr(runtime, "gpu_of", lambda _: 0)
     monkeypatch.setattr(fidelity, "DECODED_TOKENS", 4)
 
@@ -51,12 +51,12 @@ def check(monkeypatch, tmp_path):
         def stand_in(need):
             def product(a, weight, inputs):
                 x = a.real() if isinstance(a, simulation.Quantised) else a
-                sums = x.double() @ damage(need, len(x), weight.real()).double().T + inputs.get("bias", 0)
+                accumulators = x.double() @ damage(need, len(x), weight.real()).double().T + inputs.get("bias", 0)
                 if "gate" in need.epilogue:
-                    sums = torch.nn.functional.silu(sums.chunk(2, -1)[0]) * sums.chunk(2, -1)[1]
+                    accumulators = torch.nn.functional.silu(accumulators.chunk(2, -1)[0]) * accumulators.chunk(2, -1)[1]
                 if quantised.chains(SCHEMES[name], need):
-                    return simulation.quantise(sums, "e4m3", (1, 128))
-                return (sums + inputs.get("residual", 0)).bfloat16()
+                    return simulation.quantise(accumulators, "e4m3", (1, 128))
+                return (accumulators + inputs.get("residual", 0)).bfloat16()
 
             return product
 

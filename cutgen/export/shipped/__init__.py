@@ -1,1 +1,1 @@
-"""Modules that every exported PyTorch package carries. They import only torch and one another."""
+"""Every exported PyTorch package carries these modules. They import only torch and one another."""

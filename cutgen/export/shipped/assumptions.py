@@ -1,21 +1,13 @@
-"""What a fusion takes for granted about modules, checked at every call by code that torch.compile can trace."""
+"""Checks what a fusion takes for granted about modules, at every call, in code that torch.compile can trace."""
 
 from collections.abc import Mapping
 from functools import partial
 from types import MethodType
-from typing import Any
 
 import torch
 from torch.nn.modules import module as _torch_module
 
-ModuleClass = Any  # a subclass of torch.nn.Module, whose methods are called unbound
-
-
-def is_intercepted(module: torch.nn.Module) -> bool:
-    """Returns whether calling the module runs more than its class's forward."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
-        return True
-    return "forward" in module.__dict__
+from .probes import is_intercepted
 
 
 def has_global_hooks() -> bool:
@@ -24,7 +16,7 @@ def has_global_hooks() -> bool:
 
 
 class Assumption:
-    """A module keeps its class, its forward and the attributes that this read.
+    """Asserts that a module keeps its class, its forward and the attributes that its forward read.
 
     `settings` has those attributes by their paths from the module. A fusion does not call the modules at the paths in
     `skipped`, or changes what they return, so each has an assumption of its own, and must have no hooks.

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from . import probes
-from .assumptions import Assumption, ModuleClass, has_global_hooks, is_intercepted
+from .assumptions import Assumption, has_global_hooks
+from .probes import is_intercepted
 from .products import Product, merge, with_own_storage
 
 Forward = Callable[..., Any]
@@ -16,10 +17,10 @@ Forward = Callable[..., Any]
 _APART = "a merged weight or bias was replaced. Call undo() and patch again to merge the new one."
 
 
-def patched_class(stock: ModuleClass) -> type[torch.nn.Module]:
+def patched_class(stock: Any) -> type[torch.nn.Module]:
     """Returns a subclass whose instances run their `_fusion`, and are stock modules if they have none.
 
-    It keeps the stock class's name, by which other libraries find blocks.
+    `stock` is a subclass of torch.nn.Module. The result keeps its name, by which other libraries find blocks.
     """
 
     # A wrapper such as accelerate's may keep this function after an undo, or bind it to a copy, so it uses no super().
@@ -79,7 +80,7 @@ class Fusion:
         self.latest_reason: str | None = None  # why the latest call did not run the kernel
 
     def __deepcopy__(self, memo: object) -> None:
-        """A parametrized module is copied with its class and attributes, and the copy must be a stock module too."""
+        """Copies as None: a parametrized module is copied with its attributes, and its copy must be stock."""
 
     def attach(self, module: torch.nn.Module) -> None:
         """Notes the module as it is, once its children are patched too."""
@@ -150,7 +151,7 @@ class Linear(Fusion):
 
 
 class Part(Fusion):
-    """A gate or up layer, which its MLP multiplies by."""
+    """Marks a gate or up layer, whose weight its MLP's kernel reads."""
 
     is_part = True
 
@@ -165,7 +166,7 @@ class Mlp(Fusion):
     def fused(
         self, module: torch.nn.Module, x: torch.Tensor, residual: torch.Tensor | None = None
     ) -> torch.Tensor | None:
-        """A block gives `residual` once it has seen that the last layer can add it."""
+        """Runs the MLP. A block gives `residual` once it has seen that the last layer can add it."""
         hidden = self.multiply(self.layers(module), x) if self.why_not(module) is None else None
         if hidden is None or self.outward is None:
             return hidden
@@ -177,7 +178,7 @@ class Mlp(Fusion):
 
 
 class _Call(threading.local):
-    """What a module hands to its children for the length of one call, in one thread."""
+    """Holds what a module hands to its children for the length of one call, in one thread."""
 
     def __init__(self) -> None:
         self.layers: list[torch.nn.Module] | None = None
@@ -226,7 +227,7 @@ class Attention(Fusion):
 
 
 class Projection(Part):
-    """A query, key or value layer."""
+    """Takes a query, key or value layer's result from the product of all three."""
 
     def __init__(self, attention: Attention, index: int) -> None:
         super().__init__()
@@ -237,7 +238,7 @@ class Projection(Part):
 
 
 class Closing(Fusion):
-    """The last layer of an attention or an MLP, whose kernel adds the residual that a block offers."""
+    """Runs the last layer of an attention or an MLP, whose kernel adds the residual that a block offers."""
 
     def __init__(self, product: Product) -> None:
         super().__init__(product)
@@ -253,7 +254,7 @@ class Closing(Fusion):
 
 
 class Block(Fusion):
-    """A pre-norm block whose residual adds happen in the kernels before them."""
+    """Runs a pre-norm block with each residual add inside the kernel before it."""
 
     def __init__(self, pattern: probes.Block, closing: Sequence[str]) -> None:
         """`closing` has the paths of the layers that add a residual."""

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import torch
 
 from . import modules, probes, runtime
-from .assumptions import is_intercepted
 from .products import Operator, Product, with_own_storage
 from .schema import Operation
 from .summary import ONLY_PLAIN, summarise
@@ -21,7 +20,7 @@ _ENDS_WITH_O_PROJ = re.compile(r"transformers\..*\.(Llama|Mistral|Mixtral|Qwen[2
 
 
 class Need(NamedTuple):
-    """A kernel that would serve some of a model's layers. `layout` is rcr for a Linear, and rrr for a Conv1D."""
+    """Describes a kernel that would serve some layers. `layout` is rcr for a Linear, and rrr for a Conv1D."""
 
     n: int
     k: int
@@ -72,13 +71,13 @@ class Patch:
     @property
     def fallen_back(self) -> dict[str, str]:
         """Maps each swapped layer that no longer runs its kernel, or did not at its latest call, to the reason."""
-        present = set(self._model.modules())
+        in_model = set(self._model.modules())
         reasons: dict[str, str] = {}
         for _, fusion, layers in self._changes:
             if fusion.latest_reason:
                 reasons |= dict.fromkeys(layers, fusion.latest_reason)
         for module, fusion, layers in self._changes:
-            if reason := fusion.why_fallen_back(module) if module in present else "it is no longer in the model.":
+            if reason := fusion.why_fallen_back(module) if module in in_model else "it is no longer in the model.":
                 reasons |= dict.fromkeys(layers, reason)
         return {name: reasons[name] for name in self.swapped if name in reasons}
 
@@ -114,7 +113,7 @@ def _why_not(module: torch.nn.Module) -> str | None:
         return f"it is not a plain Linear, but {type(module).__name__}."
     if runtime.gpu_of(module.weight) is None:
         return f"it is on {module.weight.device}, not a GPU."
-    if is_intercepted(module):
+    if probes.is_intercepted(module):
         return "it has hooks, which a fused kernel would skip."
     if not module.weight.is_contiguous() or (module.bias is not None and module.bias.dtype != module.weight.dtype):
         return "its weight is not contiguous, or its bias has another type."

@@ -1,11 +1,13 @@
 """Runs one kernel on the weights that some linear layers hold now, eagerly, under autograd and in a compiled graph."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from weakref import WeakValueDictionary
 
 import torch
+from torch.autograd.function import FunctionCtx
 from torch.nn import functional
+
+from .probes import activate
 
 Operator = Callable[..., torch.Tensor]
 Tensors = Sequence[torch.Tensor]
@@ -15,20 +17,6 @@ _UNSUITED = {
     "weight": "a weight is no longer a contiguous Parameter of the kernel's size and type, on its GPU.",
     "bias": "a bias was added or removed, or is no longer a Parameter of the kernel's type.",
 }
-
-ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-    "relu": functional.relu,
-}
-
-
-def activate(accumulators: torch.Tensor, activation: str, is_gated: bool) -> torch.Tensor:
-    if not is_gated:
-        return ACTIVATIONS[activation](accumulators)
-    gate, up = accumulators.chunk(2, -1)
-    return ACTIVATIONS[activation](gate) * up
 
 
 def are_adjacent(parts: Tensors) -> bool:
@@ -63,7 +51,7 @@ def with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class Product:
-    """A kernel, and the layers that it suits. `shapes` are their weights', as stored; a Conv1D's is transposed."""
+    """Pairs a kernel with the layers that it suits. `shapes` are the weights' as stored, so K x N in a Conv1D."""
 
     def __init__(self, operator: Operator, linears: Sequence[torch.nn.Module], activation: str, is_gated: bool) -> None:
         first = linears[0]
@@ -131,9 +119,9 @@ class Product:
 
     def launch(self, x: torch.Tensor, residual: torch.Tensor | None, parameters: Tensors) -> torch.Tensor:
         if len(self.widths) > 1:
-            return (
-                _merged(self.key, x, parameters) if torch.compiler.is_compiling() else self.launch_merged(x, parameters)
-            )
+            if torch.compiler.is_compiling():
+                return _merged(self.key, x, parameters)
+            return self.launch_merged(x, parameters)
         weight = parameters[0].T if self.is_transposed else parameters[0]
         if residual is None:
             return self.operator(x, weight, *parameters[1:])
@@ -173,11 +161,7 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: torch.autograd.function.FunctionCtx,
-        product: Product,
-        x: torch.Tensor,
-        residual: torch.Tensor | None,
-        *parameters: torch.Tensor,
+        ctx: FunctionCtx, product: Product, x: torch.Tensor, residual: torch.Tensor | None, *parameters: torch.Tensor
     ) -> torch.Tensor:
         ctx.product = product
         # As in the stock layer, x is kept only for a gradient that reads it, and may otherwise be overwritten.
@@ -186,25 +170,24 @@ class _Recorded(torch.autograd.Function):
         return product.launch(x, residual, parameters)
 
     @staticmethod
-    def backward(ctx: torch.autograd.function.FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        product, (x, *parameters), needed = ctx.product, ctx.saved_tensors, ctx.needs_input_grad
+    def backward(ctx: FunctionCtx, grad: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        product, (x, *parameters) = ctx.product, ctx.saved_tensors
+        _, needs_x, needs_residual, *needs_parameter = ctx.needs_input_grad
         inner = grad
         if product.activation:
             inner = torch.func.vjp(product.activate, product.accumulators(x, parameters))[1](grad)[0]
-        for_x, for_weights, for_biases = None, [], []
-        for index, (part, weight) in enumerate(
-            zip(inner.split(product.widths, -1), product.weights(parameters), strict=True)
-        ):
-            if needed[1]:
+        parts, for_x, for_weights, for_biases = inner.split(product.widths, -1), None, [], []
+        for index, (part, weight) in enumerate(zip(parts, product.weights(parameters), strict=True)):
+            if needs_x:
                 for_x = part @ weight if for_x is None else for_x + part @ weight
             rows, for_weight = part.reshape(-1, part.shape[-1]), None
-            if needed[3 + index]:
+            if needs_parameter[index]:
                 for_weight = rows.T @ x.reshape(-1, x.shape[-1])
                 for_weight = for_weight.T if product.is_transposed else for_weight
             for_weights.append(for_weight)
             if product.has_bias:
                 for_biases.append(rows.sum(0))
-        return None, for_x, grad if needed[2] else None, *for_weights, *for_biases
+        return None, for_x, grad if needs_residual else None, *for_weights, *for_biases
 
 
 def _run_merged(key: str, x: torch.Tensor, parameters: Tensors) -> torch.Tensor:

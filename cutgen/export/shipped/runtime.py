@@ -3,53 +3,49 @@
 import ctypes
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
 from .convention import Convention, Parameter, Sized, order_of, packed, strides_of
 from .schema import Operation
+from .shapes import Shape
 
+Result: TypeAlias = torch.Tensor | tuple[torch.Tensor, ...] | None
+# An output's field in the C struct, and its shape, order of axes, type and `has_padding`.
+_Output = tuple[int, Shape, Shape | None, torch.dtype, bool]
 _REFUSED, _NEEDS_WORKSPACE = 1, 2
 _REMEMBERED_FORMS = 4096
-_TENSOR, _TENSOR_FIELDS, _VALUE = "Qqqqf4x", 5, 4  # cutgen_tensor
+_TENSOR, _TENSOR_FIELDS, _VALUE = "Qqqqf4x", 5, 4  # cutgen_tensor's format, its count of fields, and `value`'s index
 
 _dispatch_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 _tracing_state = torch._C._get_tracing_state
 
 
-def _current_device() -> int:
-    return int(torch.cuda.current_device())
+# The public functions take microseconds, where these take tens of nanoseconds. A CPU build of PyTorch lacks them.
+current_device = getattr(torch._C, "_cuda_getDevice", torch.cuda.current_device)
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
 
 
-def _current_stream(device: int) -> int:
-    return int(torch.cuda.current_stream(device).cuda_stream)
-
-
-# The public functions take microseconds, where these take tens of nanoseconds.
-current_device = getattr(torch._C, "_cuda_getDevice", _current_device)
-current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", _current_stream)
-
-
-def gpu_of(tensor: Any) -> int | None:
+def gpu_of(tensor: torch.Tensor) -> int | None:
     return tensor.get_device() if tensor.is_cuda else None
 
 
 @dataclass(slots=True)
 class _Form:
-    """What the tensors' shapes, strides and types imply, whatever their addresses."""
+    """Holds what the tensors' shapes, strides and types imply, whatever their addresses."""
 
     device: int
     fields: list[float]  # of the C struct
-    fresh: list[tuple[int, Any, Any, Any, bool]]  # each output's field, shape, order, type and `has_padding`
+    fresh: list[_Output]
     tensors: list[tuple[int, int]]  # the field of each given tensor, and its place in the call
     values: list[tuple[int, int]]  # the same for numbers
     workspace_bytes: int = 0  # the most that a call has needed
 
 
-def _empty(like: Any, shape: Any, order: Any, dtype: Any) -> Any:
+def _empty(like: torch.Tensor, shape: Shape, order: Shape | None, dtype: torch.dtype) -> torch.Tensor:
     if order is None:
         return like.new_empty(shape, dtype=dtype)
     return like.new_empty([shape[axis] for axis in order], dtype=dtype).permute(_inverse(order))
@@ -59,14 +55,14 @@ def _inverse(order: Sequence[int]) -> list[int]:
     return [order.index(axis) for axis in range(len(order))]
 
 
-def _in_order(own: Parameter, tensor: Any) -> Any:
-    """A tensor whose leading axes flatten into the rows of a packed matrix."""
+def _in_order(own: Parameter, tensor: torch.Tensor) -> torch.Tensor:
+    """Returns the tensor, or a copy, with leading axes that flatten into the rows of a packed matrix."""
     order = order_of(own, tensor.dim())
     return tensor.contiguous() if order is None else tensor.permute(order).contiguous().permute(_inverse(order))
 
 
 class Operator:
-    """One operation. `call` takes the arguments that it does not allocate, in order, and then any keyword sizes."""
+    """Runs one operation. `call` takes the arguments that it does not allocate, in order, then any keyword sizes."""
 
     def __init__(self, operation: Operation, library: "Library") -> None:
         signature = operation.signature
@@ -79,7 +75,7 @@ class Operator:
         self._fields = [self._field_of[own] for own in self._given]
         self._has_keywords = bool(signature.keywords)
         self._pack = struct.Struct(f"{sizes}q" + _TENSOR * len(signature.arguments)).pack
-        self._forms: dict[tuple[Any, ...], _Form | None] = {}
+        self._forms: dict[tuple[object, ...], _Form | None] = {}
         self._run = library.function(operation.name, ctypes.c_void_p, ctypes.c_size_t)
         self._workspace_size = library.function(f"{operation.name}_workspace_size", ctypes.c_void_p)
         self._scalars = [index for index, own in enumerate(self._given) if own.argument.is_scalar]
@@ -87,13 +83,13 @@ class Operator:
         self._by_address = self._define(".tensors", "Tensor") if self._scalars else None
         self.call = self._either if self._scalars else self._by_value
 
-    def _define(self, overload: str, scalar: str) -> Any:
+    def _define(self, overload: str, scalar: str) -> torch._ops.OpOverload:
         name, registry = self.operation.name + overload, self._library.registry
         parameters = []
         for index, (argument, own_name, *_) in enumerate(self._given):
             kind = f"Tensor(a{index}!)" if argument.updated else scalar if argument.is_scalar else "Tensor"
             field = argument.field if own_name == argument.name else own_name.rstrip("_")
-            parameters.append(f"{kind}{'?' * bool(argument.unread_if_zero)} {field}")
+            parameters.append(f"{kind}? {field}" if argument.unread_if_zero else f"{kind} {field}")
         parameters += [f"SymInt {size}" for size, _ in self._convention.signature.keywords]
         results = ", ".join(["Tensor"] * len(self._convention.fresh))
         registry.define(f"{name}({', '.join(parameters)}) -> {results if results == 'Tensor' else f'({results})'}")
@@ -104,7 +100,7 @@ class Operator:
         packet = getattr(getattr(torch.ops, self._library.name), self.operation.name)
         return getattr(packet, overload[1:] or "default")
 
-    def call_on_plain_tensors(self, *given: torch.Tensor) -> Any:
+    def call_on_plain_tensors(self, *given: torch.Tensor) -> Result:
         """Calls the kernel without the host time of PyTorch's dispatcher, unless a tracer or a mode is watching."""
         if torch.compiler.is_compiling() or _dispatch_modes() or _function_modes() or _tracing_state():
             return self.call(*given)
@@ -112,8 +108,8 @@ class Operator:
             return self.call(*given)
         return self._launch(*given)
 
-    def _either(self, *given: Any) -> Any:
-        """Scalars are all numbers, fixed at the call, or all tensors, read when the kernel runs."""
+    def _either(self, *given: Any) -> Result:
+        """Passes scalars all as numbers, which are fixed at the call, or all as tensors, read when the kernel runs."""
         if not any(isinstance(given[index], torch.Tensor) for index in self._scalars):
             return self._by_value(*given)
         tensors = list(given)
@@ -135,26 +131,21 @@ class Operator:
         except ValueError as error:
             raise ValueError(f"{self._title}: {error}") from None
 
-    def _fresh(self, sized: Sized) -> list[tuple[int, Any, Any, Any, bool]]:
-        shapes = ((own, own.shape(*sized)) for own in self._convention.fresh)
-        return [
-            (
-                self._field_of[own],
-                shape,
-                order_of(own, len(shape)),
-                getattr(torch, own.argument.dtype),
-                own.argument.has_padding,
-            )
-            for own, shape in shapes
-        ]
+    def _fresh(self, sized: Sized) -> list[_Output]:
+        outputs = []
+        for own in self._convention.fresh:
+            shape, dtype = own.shape(*sized), getattr(torch, own.argument.dtype)
+            outputs.append((self._field_of[own], shape, order_of(own, len(shape)), dtype, own.argument.has_padding))
+        return outputs
 
-    def _fake(self, *given: Any) -> Any:
-        results = tuple(_empty(given[0], *form) for _, *form, _ in self._fresh(self._check(given)))
+    def _fake(self, *given: Any) -> Result:
+        outputs = self._fresh(self._check(given))
+        results = tuple(_empty(given[0], shape, order, dtype) for _, shape, order, dtype, _ in outputs)
         return results[0] if len(results) == 1 else results or None
 
     def _strides(self, own: Parameter, tensor: Any, sized: Sized) -> tuple[int, int, int] | None:
-        """None if its leading axes do not flatten, or if it is the first and not in the kernel's order."""
-        if not isinstance(tensor, torch.Tensor):
+        """Returns None if the leading axes do not flatten, or if the first tensor is not in the kernel's order."""
+        if not isinstance(tensor, torch.Tensor):  # a number, or None
             return 0, 0, 0
         if own.has_tokens:
             try:
@@ -169,7 +160,7 @@ class Operator:
         return strides_of(own, tuple(tensor.shape), tensor.stride())
 
     def _form(self, given: Sequence[Any]) -> _Form | None:
-        """None where an activation must be copied first."""
+        """Returns what the arguments imply for a launch, or None if an activation must be copied first."""
         sized, device = self._check(given), gpu_of(given[0])
         places = {tensor.device for tensor in given if isinstance(tensor, torch.Tensor)}
         if device is None or len(places) > 1:
@@ -183,15 +174,15 @@ class Operator:
             raise ValueError(f"{self._title}: {error}") from None
         fields: list[float] = [sized.sizes[name] for name in self._convention.signature.sizes]
         for own in self._convention.parameters:
-            if (found := strides[own] if own in strides else packed(own, sized.sizes)) is None:
+            if (own_strides := strides[own] if own in strides else packed(own, sized.sizes)) is None:
                 return None
-            fields += [0, *found, 0.0]
-        present = [(field, index) for index, field in enumerate(self._fields) if given[index] is not None]
-        tensors = [(field, index) for field, index in present if isinstance(given[index], torch.Tensor)]
-        values = [(field + _VALUE, index) for field, index in present if (field, index) not in tensors]
+            fields += [0, *own_strides, 0.0]
+        supplied = [(field, index) for index, field in enumerate(self._fields) if given[index] is not None]
+        tensors = [(field, index) for field, index in supplied if isinstance(given[index], torch.Tensor)]
+        values = [(field + _VALUE, index) for field, index in supplied if (field, index) not in tensors]
         return _Form(device, fields, self._fresh(sized), tensors, values)
 
-    def _launch(self, *given: Any) -> Any:
+    def _launch(self, *given: Any) -> Result:
         is_tensor = torch.Tensor
         key = tuple([(t.shape, t.stride(), t.dtype, t.device) if isinstance(t, is_tensor) else 0 for t in given])
         if self._has_keywords:
@@ -231,12 +222,12 @@ class Operator:
             raise (ValueError if status == _REFUSED else RuntimeError)(self._library.last_error())
         return results[0] if len(results) == 1 else tuple(results) or None
 
-    def _run_with_workspace(self, form: _Form, like: Any, args: bytes, stream: int) -> int:
+    def _run_with_workspace(self, form: _Form, like: torch.Tensor, args: bytes, stream: int) -> int:
         """Tries the size that served before, since asking costs a plan."""
 
         def run(size: int) -> int:
             workspace = like.new_empty(size, dtype=torch.uint8)
-            return int(self._run(args, workspace.data_ptr(), size, stream))
+            return self._run(args, workspace.data_ptr(), size, stream)
 
         if form.workspace_bytes and (status := run(form.workspace_bytes)) != _NEEDS_WORKSPACE:
             return status
@@ -247,7 +238,7 @@ class Operator:
 
 
 class Library:
-    """Loading it does not touch the GPU. The operators last as long as this object."""
+    """Loads a C library, without touching the GPU. The operators last as long as this object."""
 
     def __init__(self, path: str, name: str, operations: Sequence[Operation]) -> None:
         self.name, self._handle = name, ctypes.CDLL(path)
@@ -256,8 +247,8 @@ class Library:
         self._last_error.restype = ctypes.c_char_p
         self.operators = {operation.name: Operator(operation, self) for operation in operations}
 
-    def function(self, name: str, *between: Any) -> Any:
-        """A C function that takes an operation's arguments first, and a stream last."""
+    def function(self, name: str, *between: type[ctypes.c_void_p | ctypes.c_size_t]) -> Callable[..., int]:
+        """Returns a C function that takes an operation's arguments first, and a stream last."""
         function = self._handle[f"{self.name}_{name}"]
         function.argtypes = (ctypes.c_char_p, *between, ctypes.c_void_p)
         return function

@@ -1,4 +1,4 @@
-"""What a library's operations take."""
+"""Describes what a library's operations take."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from .signature import Signature
 
 
 class Argument(NamedTuple):
-    """`axes` are those of its matrix, such as mk, or n for a vector. A scalar has none."""
+    """Describes a plain GEMM's argument. `axes` is such as mk for a matrix, n for a vector, or empty for a scalar."""
 
     name: str
     dtype: str
@@ -17,7 +17,8 @@ class Argument(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """`size` is the N and K that it was tuned for. The types in `signature` have PyTorch's names.
+    """Describes an operation. `size` is the N and K that it was tuned for. The types in `signature` have PyTorch's
+    names.
 
     `arguments` are what a patch goes by: x, the weight, the output, and then the inputs. Only a plain GEMM has them.
     """

@@ -1,4 +1,4 @@
-"""What a patch did, in a few lines."""
+"""Summarises what a patch did, in a few lines."""
 
 import re
 from collections import Counter
