@@ -97,11 +97,6 @@ def _bound(tile: Tile, access: Access) -> int:
     return count_conflicts(tile, access.instructions(slice(None, None, (len(access.rows) // _SAMPLED) | 1))).ways
 
 
-def _search(tile: Tile, read: str, width: int | None, write: str | None, write_width: int | None) -> _Search:
-    reading = make_access(tile, read, width)
-    return _Search(tile, reading, write_access(tile, reading, write, write_width))
-
-
 def suggest(
     tile: Tile, read: str, width: int | None = None, write: str | None = None, write_width: int | None = None
 ) -> Choice:
@@ -109,7 +104,8 @@ def suggest(
 
     `read` and `write` are as for `conflicts`. By default the write is by rows, as wide as the read.
     """
-    search = _search(tile, read, width, write, write_width)
+    reading = make_access(tile, read, width)
+    search = _Search(tile, reading, write_access(tile, reading, write, write_width))
     if tile.args:
         raise Refused(f"--suggest chooses how the tile is stored, so leave out {tile.args[0]}, or use --compare.")
     return search.best(search.candidates()) or search.count(tile)
@@ -119,7 +115,8 @@ def compare(
     tile: Tile, read: str, width: int | None = None, write: str | None = None, write_width: int | None = None
 ) -> dict[str, Choice]:
     """Returns the tile plain, padded, swizzled and as a zigzag: each as `tile` has it, or else the best of its kind."""
-    search = _search(tile, read, width, write, write_width)
+    reading = make_access(tile, read, width)
+    search = _Search(tile, reading, write_access(tile, reading, write, write_width))
     stored, swizzles = search.stored, search.swizzles()
     choices = {
         "plain": search.count(stored()),
@@ -127,7 +124,7 @@ def compare(
         "swizzled": search.best(stored(xor=xor) for xor in swizzles),
     }
     if search.can_zigzag:  # it is laid out for the read, whatever that does to the write
-        for_read = _Search(tile, search.read, search.read)
+        for_read = _Search(tile, reading, reading)
         best = for_read.best(stored(zigzag=True, xor=xor) for xor in [None, *swizzles])
         with suppress(Refused):
             choices["zigzag"] = best and search.count(best.tile)

@@ -19,7 +19,6 @@ from cutgen.models.variants import Gemm, Indivisible, Module
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _ALIASES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts", "n_embd": "hidden_size"}
-_NORM_BETWEEN = "A norm comes between this and the residual add."
 _MOST_TP = 64  # the largest degree that a refusal offers
 _TOP_K = "num_experts_per_tok"
 _MLP = ("gate_proj", "up_proj", "down_proj")
@@ -42,17 +41,13 @@ def _blocks(config: ModelConfig, key: str = "num_hidden_layers") -> range:
     return range(config.size(key, most=MAX_LAYERS))
 
 
-def _residual(config: ModelConfig) -> bool | str:
-    return _NORM_BETWEEN if config.flag("_norm_before_residual") else True
-
-
 def _attention(config: ModelConfig, parts: Parts) -> None:
     blocks, heads = _blocks(config), config.size("num_attention_heads")
     head_dim = config.size("head_dim", parts.hidden // heads)
     kv_heads, bias = config.size("num_key_value_heads", heads), config.flag("attention_bias")
     paths = _within("self_attn", ["qkv_proj"] if config.flag("_stored_merged") else ["q_proj", "k_proj", "v_proj"])
     width = parts.qkv(paths, heads, kv_heads, head_dim, blocks, config.flag("qkv_bias", bias))
-    parts.outward("o_proj", "self_attn.o_proj", width, blocks, bias, _residual(config))
+    parts.outward("o_proj", "self_attn.o_proj", width, blocks, bias, config.values.get("_residual", True))
 
 
 def _within(owner: str, modules: Sequence[str]) -> list[str]:
@@ -67,7 +62,9 @@ def _gate(config: ModelConfig) -> Gate:
 def _dense_mlp(config: ModelConfig, parts: Parts, where: list[int]) -> None:
     if where:
         paths = _within("mlp", _MERGED_MLP if config.flag("_stored_merged") else _MLP)
-        parts.gated_mlp("", config.size("intermediate_size"), paths, where, _gate(config), _residual(config))
+        parts.gated_mlp(
+            "", config.size("intermediate_size"), paths, where, _gate(config), config.values.get("_residual", True)
+        )
 
 
 def _experts(
@@ -186,7 +183,7 @@ _NO_BIAS = {"attention_bias": False, "mlp_bias": False, "qkv_bias": False}
 _QWEN2 = {**_NO_BIAS, "qkv_bias": True}
 _TANH = "gelu_pytorch_tanh"
 _GEMMA2 = {"num_key_value_heads": 4, "head_dim": 256, "hidden_activation": _TANH, "hidden_act": _TANH}
-_SANDWICH = {"_norm_before_residual": True}
+_SANDWICH = {"_residual": "A norm comes between this and the residual add."}
 _MISTRAL = Architecture("Mi(ni)?stral", _decoder, (32000, 4096, 14336, 32, 32), {"num_key_value_heads": 8}, _NO_BIAS)
 _QWEN2_VL = Architecture("Qwen2", _decoder, (152064, 8192, 29568, 80, 64), {"num_key_value_heads": 8}, _QWEN2)
 _QWEN3 = Architecture("Qwen3", _decoder, (151936, 4096, 22016, 32, 32), {"num_key_value_heads": 32, "head_dim": 128})

@@ -7,7 +7,7 @@ This module imports nothing of cutgen's, so that an exported package can hold a 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -90,7 +90,7 @@ def _same(got: object, expected: torch.Tensor) -> bool:
 
 @cache
 def _observed(kind: Any) -> type[torch.nn.Module]:
-    """Returns a subclass whose instances pass each setting that is read from them to their `_note`."""
+    """Returns a subclass of a module class, whose instances pass each setting that is read to their `_note`."""
 
     def __getattribute__(self: torch.nn.Module, name: str) -> object:
         value = kind.__getattribute__(self, name)

@@ -6,10 +6,11 @@ from cutgen.core.arrays import Array, is_array, library, type_name
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused, quoted
 from cutgen.sparse import form
-from cutgen.sparse.weight import GATINGS, TYPES, SparseWeight, first_true, type_of
+from cutgen.sparse.weight import GATINGS, TYPES, SparseWeight, first_true
 
 _TELLING_SIDE = 16  # a smaller matrix's transpose may be 2:4 by accident
-_PRUNED_TYPES = (*(DTYPES[name].array_name for name in TYPES), "float32", "float64")
+_BY_ARRAY_NAME = {DTYPES[name].array_name: name for name in TYPES}
+_PRUNED_TYPES = (*_BY_ARRAY_NAME, "float32", "float64")
 
 
 def _matrix(weight: Array) -> Array:
@@ -62,7 +63,9 @@ def compress(weight: Array, gating: str = "none") -> SparseWeight:
     For a gated kernel, `gating` says where the rows of gate and up are: in two `halves`, or `interleaved`.
     """
     weight = _matrix(weight)
-    dtype = type_of(weight)
+    if not (dtype := _BY_ARRAY_NAME.get(type_name(weight))):
+        taken = ", ".join(_BY_ARRAY_NAME)
+        raise Refused(f"the weight is {type_name(weight)}, and the sparse kernels take {taken}. Convert it first.")
     if not isinstance(gating, str) or gating not in GATINGS:
         raise Refused(f"gating cannot be {quoted(gating)}. Choose from {', '.join(GATINGS)}.")
     (n, k), halves = weight.shape, 1 if gating == "none" else 2
@@ -72,8 +75,7 @@ def compress(weight: Array, gating: str = "none") -> SparseWeight:
     nonzero = form.magnitudes(bits) != 0
     _check_pattern(weight, nonzero)
     bits = library(bits).where(nonzero, bits, 0)
-    parts = (
-        bits.reshape(n // 2, 2, k).swapaxes(0, 1) if gating == "interleaved" else bits.reshape(halves, n // halves, k)
-    )
+    is_interleaved = gating == "interleaved"
+    parts = bits.reshape(n // 2, 2, k).swapaxes(0, 1) if is_interleaved else bits.reshape(halves, n // halves, k)
     values, metadata = form.pack(parts)
     return SparseWeight(values.view(weight.dtype), metadata, n, k, dtype, gating)

@@ -13,15 +13,6 @@ from cutgen.sparse import form
 TYPES = ("bf16", "fp16", "e4m3", "e5m2")
 GATINGS = ("none", "halves", "interleaved")
 
-_BY_ARRAY_NAME = {DTYPES[name].array_name: name for name in TYPES}
-
-
-def type_of(array: Array) -> str:
-    if type_name(array) not in _BY_ARRAY_NAME:
-        taken = ", ".join(_BY_ARRAY_NAME)
-        raise Refused(f"the weight is {type_name(array)}, and the sparse kernels take {taken}. Convert it first.")
-    return _BY_ARRAY_NAME[type_name(array)]
-
 
 def first_true(mask: Array) -> tuple[int, int]:
     """Returns the row and column of a mask's first true element, which must exist."""

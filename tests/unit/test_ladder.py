@@ -100,7 +100,7 @@ def test_rung_lists(text, rungs):
         ("--tile 5=64x48x16", "for rung 5, with --tile 5=64x48x16, tile N is 48"),
         ("--tile 6c=128x100x64", "for rung 6c"),
         ("--thread-tile 2x2", "multiples of 4"),
-        ("--thread-tile 3=32x32", "1,024 sums"),
+        ("--thread-tile 3=32x32", "1,024 accumulators"),
         ("--thread-tile 5=8x8", "Only rungs 3, 4 do"),
     ],
 )
