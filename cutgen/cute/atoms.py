@@ -44,12 +44,9 @@ class ThreadMap:
     def _indices(self) -> Ints:
         return self.layout.indices()
 
-    def _id(self, thread: int) -> int:
-        return self.thread_ids[thread] if self.thread_ids else thread
-
     def elements(self, thread: int) -> list[tuple[int, int]]:
         """Returns the row and column of each of a thread's values."""
-        ids = [self._id(number) for number in range(self.threads)]
+        ids = self.thread_ids or range(self.threads)
         if thread not in ids:
             raise Refused(f"the map of {self.name} has threads {min(ids)} to {max(ids)}, and not {thread}.")
         rows, cols = np.unravel_index(self._indices[ids.index(thread)], self.shape, "C" if self.row_major else "F")
@@ -65,7 +62,7 @@ class ThreadMap:
         if not (0 <= row < self.shape[0] and 0 <= col < self.shape[1]):
             raise Refused(f"({row},{col}) is outside {self.name}, which is {self.shape[0]}x{self.shape[1]}.")
         thread, value = divmod(int(self._first_places[row, col]), self.values)
-        return self._id(thread), value
+        return self.thread_ids[thread] if self.thread_ids else thread, value
 
 
 @dataclass(frozen=True)

@@ -215,7 +215,7 @@ def _mode(value: Any, index: Any) -> Any:
     return tuples.wrap(value)[index]
 
 
-def call(name: str, template: tuple[Any, ...], arguments: tuple[Any, ...]) -> Any:
+def call(name: str, template: tuple[Any, ...], arguments: tuple[Any, ...]) -> object:
     if name in QUERIES and len(arguments) == 1:
         return QUERIES[name](reduce(_mode, template, arguments[0]))
     if name in TEMPLATES and arguments:

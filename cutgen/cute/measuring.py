@@ -87,19 +87,10 @@ def measure(
     gpu.check_driver(compiler.version)
     source = experiments.source(chosen)
     cubin = compile_cubin(source, device.capability, compiler, find_host_compiler(ccbin))
-    probes = [
-        gpu.Probe(
-            each.title,
-            experiments.entry_name(index, each),
-            each.threads,
-            each.predicted.tile.bytes,
-            each.tile,
-            each.extra,
-            each.expected,
-            each.predicted.instructions,
-        )
-        for index, each in enumerate(chosen)
-    ]
+    probes = []
+    for index, each in enumerate(chosen):
+        launch = experiments.entry_name(index, each), each.threads, each.predicted.tile.bytes
+        probes.append(gpu.Probe(each.title, *launch, each.tile, each.extra, each.expected, each.predicted.instructions))
     gpu.check_fits(device, probes)
     counted, why_not_ncu = None, None
     with Worker() as worker:

@@ -101,7 +101,7 @@ class _Reader:
         if self.depth > MAX_DEPTH + 8:
             self.refuse(f"the expression nests deeper than {MAX_DEPTH} levels.", self.next.start)
 
-    def read(self) -> Any:
+    def read(self) -> object:
         value = self.chain()
         if self.next.kind != "end":
             self.expected("the end")
@@ -109,7 +109,7 @@ class _Reader:
             self.refuse(f"{show(value)} is not a layout, an atom or a number.", 0)
         return value
 
-    def chain(self) -> Any:
+    def chain(self) -> object:
         """Reads `a o b o c`, of which CuTe prints two forms: `swizzle o offset o layout`, and `ptr o layout`."""
         self.deeper()
         terms = [(self.next, self.term())]
@@ -145,7 +145,7 @@ class _Reader:
                     self.depth = depth
                     return value
 
-    def apply(self, value: object, arguments: tuple[object, ...]) -> Any:
+    def apply(self, value: object, arguments: tuple[object, ...]) -> object:
         if not arguments:  # C++ for making a value of a type
             return value
         if isinstance(value, Layout):
@@ -179,7 +179,7 @@ class _Reader:
         groups = token.text == "(" and len(values) == 1 and self.tokens[self.position - 2].text != ","
         return values[0] if groups and isinstance(values[0], Layout | Swizzle | MMA | Copy) else values
 
-    def named(self, *receiver: object) -> Any:
+    def named(self, *receiver: object) -> object:
         """Reads a name with its arguments. `x.f(y)` is `f(x, y)`."""
         token = self.next
         if token.kind != "name":
@@ -203,7 +203,7 @@ class _Reader:
                 raise Refused(f"{token.text} takes no arguments.")
             return value
 
-    def call(self, name: str, template: tuple[object, ...], arguments: tuple[object, ...]) -> Any:
+    def call(self, name: str, template: tuple[object, ...], arguments: tuple[object, ...]) -> object:
         result = functions.call(name, template, arguments)
         if self.on_note and (note := functions.remark(name, arguments, result)):
             self.on_note(note)

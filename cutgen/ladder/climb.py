@@ -86,21 +86,9 @@ def _measure(ladder: Ladder, built: Mapping[str, Artifact], baseline: bool, upda
                     row.blocks, row.code = timings.blocks[row.rung], timings.code[row.rung]
                     row.seconds = seconds = timings.seconds[row.rung]
                     row.tflops, row.ratio = tera / seconds, theirs and theirs / seconds
-                if (
-                    timings.why_no_baseline
-                    and (why := f"No comparison: {timings.why_no_baseline}") not in ladder.remarks
-                ):
+                why = f"No comparison: {timings.why_no_baseline}"
+                if timings.why_no_baseline and why not in ladder.remarks:
                     ladder.remarks.append(why)
-
-
-def _plot(ladder: Ladder, folder: Path) -> None:
-    if not can_draw():
-        ladder.remarks.append(NO_CHARTS)
-        return
-    from cutgen.ladder.plot import roofline
-
-    Folder(folder).write({PLOT: seal(roofline(ladder).decode(), XML_COMMENT).encode()})
-    ladder.plot = folder / PLOT
 
 
 def climb(
@@ -124,6 +112,11 @@ def climb(
             ladder.remarks.append(f"Nothing was verified or timed. {reason}")
         else:
             _measure(ladder, built, baseline, update)
-    if ladder.peers:
-        _plot(ladder, folder)
+    if ladder.peers and not can_draw():
+        ladder.remarks.append(NO_CHARTS)
+    elif ladder.peers:
+        from cutgen.ladder.plot import roofline
+
+        Folder(folder).write({PLOT: seal(roofline(ladder).decode(), XML_COMMENT).encode()})
+        ladder.plot = folder / PLOT
     return ladder

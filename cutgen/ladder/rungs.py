@@ -135,7 +135,8 @@ def _teaching(rung: str, arch: Arch, problem: Problem, given: Mapping[str, Sizes
     step = STEPS[rung]
     m, n, k, *_ = *given.get("tile", step.tile), 1
     kernel = Teaching(rung, step.name, step.dtype, (m, n, k), given.get("thread_tile", step.thread))
-    kernel.check(problem)
+    if fault := next(kernel.faults(problem), None):
+        raise Refused(f"for rung {rung}, {fault}", "tile")
     spec = GEMM.make_spec({"arch": arch.name, "dtype": step.dtype, "layout": "rrr"})
     recipe = Recipe(spec, Config(arch.name, "ladder", (m, n, k), 1, (1, 1), "cooperative"), Launch(), problem)
     supports: dict[str, list[Any]] = {"raster": [], "swizzle": [], "split_k": [1], "pdl": [False]}

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from cutgen.core.arch import ARCHS, MAX_THREADS_PER_BLOCK, REGISTERS_PER_SM
-from cutgen.core.errors import Refused
 from cutgen.core.files import seal
 from cutgen.core.options import show
 from cutgen.core.spec import Problem
@@ -32,10 +32,14 @@ class Teaching:
     thread: Sizes
 
     @property
+    def _has_thread_tile(self) -> bool:
+        return self.template in ("registers", "vectors")
+
+    @property
     def block(self) -> Sizes:
         """Returns the count of threads along x and along y."""
         down, across = self.tile[0] // self.thread[0], self.tile[1] // self.thread[1]
-        return (across, down) if self.template in ("naive", "shared") else (across * down, 1)
+        return (across * down, 1) if self._has_thread_tile else (across, down)
 
     @property
     def _pitch_of_a(self) -> int:
@@ -60,48 +64,36 @@ class Teaching:
             words = [(i // (2 * m) * 2 + i % 2) * _VECTOR * self._pitch_of_a + i // 2 % m for i in lanes]
         return max(Counter(word % _BANKS for word in words).values())
 
-    def check(self, problem: Problem) -> None:
+    def faults(self, problem: Problem) -> Iterator[str]:
+        """Yields each rule that these sizes break, the most basic first."""
         (m, n, k), (rows, cols) = self.tile, self.thread
         tile = f"--tile {self.rung}={show(self.tile[:2] if self.template == 'naive' else self.tile)}"
         thread, threads = f"--thread-tile {self.rung}={show(self.thread)}", math.prod(self.block)
-        fewer = "a smaller tile" if self.template in ("naive", "shared") else "a smaller tile or a larger thread tile"
-        for holds, fault in (
-            (self.template != "shared" or m == n == k, f"{tile} is not square. Give one side, as in --tile 2=16."),
-            (m % rows == 0 and n % cols == 0, f"{tile} is not a whole number of thread tiles of {show(self.thread)}."),
-            (
-                self.template != "vectors" or rows % _VECTOR == cols % _VECTOR == 0,
-                f"{thread} must be multiples of 4, because threads read four floats at a time.",
-            ),
-            (
-                self.template != "vectors" or (m % 16 == 0 and k % 8 == 0),
-                f"in {tile}, M must be a multiple of 16 and K of 8, because a warp fetches 16 x 8 of A at a time.",
-            ),
-            (
-                threads <= MAX_THREADS_PER_BLOCK,
-                f"{tile} needs {threads:,} threads, and a block has at most {MAX_THREADS_PER_BLOCK:,}. Use {fewer}.",
-            ),
-            (
-                rows * cols <= _MOST_ACCUMULATORS,
-                f"{thread} is {rows * cols:,} accumulators. Use at most {_MOST_ACCUMULATORS}.",
-            ),
-            (
-                self.smem_bytes <= _STATIC_SMEM_BYTES,
-                f"{tile} needs {self.smem_bytes:,} bytes of shared memory, and {_STATIC_SMEM_BYTES:,} can be declared. "
-                "Use a smaller tile.",
-            ),
-            (k <= _MOST_DEPTH, f"{tile} is too deep to unroll. Use a K of at most {_MOST_DEPTH}."),
-            (
-                problem["m"] <= m * _GRID_ROWS,
-                f"M is at most {m * _GRID_ROWS:,}, as a grid is {_GRID_ROWS:,} blocks tall. Use a taller --tile.",
-            ),
-        ):
-            if not holds:
-                raise Refused(f"for rung {self.rung}, {fault}", "tile")
+        if self.template == "shared" and not m == n == k:
+            yield f"{tile} is not square. Give one side, as in --tile 2=16."
+        if m % rows or n % cols:
+            yield f"{tile} is not a whole number of thread tiles of {show(self.thread)}."
+        if self.template == "vectors" and (rows % _VECTOR or cols % _VECTOR):
+            yield f"{thread} must be multiples of 4, because threads read four floats at a time."
+        if self.template == "vectors" and (m % 16 or k % 8):
+            yield f"in {tile}, M must be a multiple of 16 and K of 8, because a warp fetches 16 x 8 of A at a time."
+        if threads > MAX_THREADS_PER_BLOCK:
+            fewer = "a smaller tile or a larger thread tile" if self._has_thread_tile else "a smaller tile"
+            yield f"{tile} needs {threads:,} threads, and a block has at most {MAX_THREADS_PER_BLOCK:,}. Use {fewer}."
+        if rows * cols > _MOST_ACCUMULATORS:
+            yield f"{thread} is {rows * cols:,} accumulators a thread. Use at most {_MOST_ACCUMULATORS}."
+        if self.smem_bytes > _STATIC_SMEM_BYTES:
+            needs = f"{tile} needs {self.smem_bytes:,} bytes of shared memory"
+            yield f"{needs}, and {_STATIC_SMEM_BYTES:,} can be declared. Use a smaller tile."
+        if k > _MOST_DEPTH:
+            yield f"{tile} is too deep to unroll. Use a K of at most {_MOST_DEPTH}."
+        if problem["m"] > m * _GRID_ROWS:
+            yield f"M is at most {m * _GRID_ROWS:,}, as a grid is {_GRID_ROWS:,} blocks tall. Use a taller --tile."
 
     def source(self, arch: str) -> Source:
         tile = {"naive": self.tile[:2], "shared": self.tile[:1]}.get(self.template, self.tile)
         command = f"cutgen ladder --rungs {self.rung} --tile {self.rung}={show(tile)}"
-        if self.template in ("registers", "vectors"):
+        if self._has_thread_tile:
             command += f" --thread-tile {self.rung}={show(self.thread)}"
         # A second block computes while the first waits for its loads, if the registers of both fit.
         two_fit = 2 * math.prod(self.block) * (math.prod(self.thread) + _SPARE_REGISTERS) <= REGISTERS_PER_SM

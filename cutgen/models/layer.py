@@ -89,18 +89,14 @@ class Layer:
             return str(error)
         return None
 
-    @property
-    def _default_out_dtype(self) -> str:
-        dtype = self.options["dtype"]
-        return "int32" if (dtype, self.fused.epilogue) == ("int8", "acc") else default_out_dtype(dtype)
-
     def to_json(self) -> dict[str, Any]:
-        options, spec = self._gemm_options, self.fused
+        options, spec, dtype = self._gemm_options, self.fused, self.options["dtype"]
+        usual_out_dtype = "int32" if (dtype, spec.epilogue) == ("int8", "acc") else default_out_dtype(dtype)
         return {
             **{name: getattr(self, name) for name in ("name", "n", "k", "count", "groups", "top_k", "runs_in")},
             "dtype": options["dtype"],
             "b_dtype": options.get("b_dtype", options["dtype"]),
-            "out_dtype": options.get("out_dtype", self._default_out_dtype),
+            "out_dtype": options.get("out_dtype", usual_out_dtype),
             "sparse": self.is_sparse,
             "scales": self.quantised and self.quantised.scales,
             **{name: options.get(name) for name in SCHEME_OPTIONS},

@@ -13,7 +13,7 @@ from cutgen.families.pipeline import Builder
 from cutgen.pytorch.patch import build_in_order
 from cutgen.pytorch.quantised import Kernels, Product, chains
 from cutgen.pytorch.schemes import GROUP, Scheme
-from cutgen.pytorch.simulation import Block, Matrix, Quantised
+from cutgen.pytorch.simulation import Matrix, Quantised
 from cutgen.runtime.kernel import Kernel
 
 
@@ -42,14 +42,6 @@ def _product(decode: Kernel, prefill: Kernel) -> Product:
     return product
 
 
-def _quantiser(kernel: Kernel, block: Block) -> Callable[[torch.Tensor], Quantised]:
-    def quantiser(x: torch.Tensor) -> Quantised:
-        codes, scales = kernel(x)
-        return Quantised(codes, scales, None, block)
-
-    return quantiser
-
-
 def requests(needs: Sequence[Need], scheme: Scheme, tokens: int) -> list[dict[str, Any]]:
     """Returns the options of each layer's kernels, for one token and for all, and then of any activation quantiser."""
     kernels = [options_for(need, scheme) | {"shape": (m, need.n, need.k)} for need in needs for m in (1, tokens)]
@@ -69,4 +61,11 @@ def build(
         raise Refused(f"no kernel here runs all the model's layers in {scheme.b_dtype}: {error}") from None
     kernels = [Kernel(artifact) for artifact in build_in_order(recipes, builder, on_progress)]
     products = {need: _product(kernels[2 * index], kernels[2 * index + 1]) for index, need in enumerate(needs)}
-    return Kernels(products, scheme.activation_block and _quantiser(kernels[-1], scheme.activation_block))
+    if not (block := scheme.activation_block):
+        return Kernels(products, None)
+
+    def quantiser(x: torch.Tensor) -> Quantised:
+        codes, scales = kernels[-1](x)
+        return Quantised(codes, scales, None, block)
+
+    return Kernels(products, quantiser)

@@ -48,7 +48,7 @@ rots, the same carbon goes back into the air, and the energy that was stored in 
 """
 
 
-def _load(loader: Any, source: str, **options: Any) -> Any:
+def _load(loader: Any, source: str, **options: object) -> Any:
     """Loads a config, a tokenizer or a model, and never runs code from the model's folder."""
     try:
         return loader.from_pretrained(source, trust_remote_code=False, **options)

@@ -8,6 +8,7 @@ import pytest
 from huggingface_hub.errors import LocalEntryNotFoundError
 
 from tests.configs import FP8_BLOCKS, LLAMA, write_model
+from tests.tiny_models import fetch_or_skip
 
 OFFLINE = LocalEntryNotFoundError("not in the cache")
 
@@ -66,3 +67,12 @@ def test_a_failing_hub_is_not_called_a_misspelling(cli, hub):
     hub.failure = http_error(503)
     status, text = cli("plan", "org/small")
     assert (status, "HTTP 503" in text) == (3, True)
+
+
+def test_a_test_skips_with_the_reason_when_its_model_cannot_be_had(monkeypatch):
+    def refuse(name):
+        raise OSError(f"403 Forbidden:\n{name}")
+
+    monkeypatch.setattr(pytest.importorskip("transformers").AutoModelForCausalLM, "from_pretrained", refuse)
+    with pytest.raises(pytest.skip.Exception, match=r"needs some/model .*: 403 Forbidden: some/model"):
+        fetch_or_skip("some/model")

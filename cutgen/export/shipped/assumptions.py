@@ -31,12 +31,9 @@ class Assumption:
         self.forward, self.stock_forward = kind.forward, self.stock.forward
         self.role = module._fusion.role if self.stock is not kind and module._fusion else None
         self.replaced, self.hooked = f"{label} was replaced or wrapped.", f"{label} has hooks, or its own forward."
+        training = f"{label} is in training mode."
         self.settings = tuple(
-            (
-                name,
-                _comparable(value),
-                f"{label} is in training mode." if name == "training" else f"{prefix}{name} has changed.",
-            )
+            (name, _comparable(value), training if name == "training" else f"{prefix}{name} has changed.")
             for name, value in _directly_under(prefix, settings).items()
         )
         self.length = len(module) if isinstance(module, torch.nn.Sequential) else None

@@ -12,7 +12,9 @@ from .assumptions import Assumption, has_global_hooks
 from .probes import is_intercepted
 from .products import Product, merge, with_own_storage
 
-Forward = Callable[..., Any]
+Forward = Callable[..., object]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 
 _APART = "a merged weight or bias was replaced. Call undo() and patch again to merge the new one."
 
@@ -25,13 +27,13 @@ def patched_class(stock: Any) -> type[torch.nn.Module]:
 
     # A wrapper such as accelerate's may keep this function after an undo, or bind it to a copy, so it uses no super().
     @wraps(stock.forward)
-    def forward(self: torch.nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: torch.nn.Module, *args: object, **kwargs: object) -> object:
         fusion = getattr(self, "_fusion", None)
         if fusion is None:
             return stock.forward(self, *args, **kwargs)
         return fusion.forward(self, stock.forward, args, kwargs)
 
-    def _apply(self: torch.nn.Module, *args: Any, **kwargs: Any) -> torch.nn.Module:
+    def _apply(self: torch.nn.Module, *args: object, **kwargs: object) -> torch.nn.Module:
         fusion = self._fusion
         before = fusion and fusion.addresses(self)
         stock._apply(self, *args, **kwargs)
@@ -134,7 +136,7 @@ class Fusion:
         self.latest_reason = reason = self.product.why_not_now(x, residual)
         return self.product.run(x, residual, parameters) if reason is None else None
 
-    def forward(self, module: torch.nn.Module, stock: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, module: torch.nn.Module, stock: Forward, args: Args, kwargs: Kwargs) -> object:
         result = None
         if len(args) + len(kwargs) == 1:
             result = self.fused(module, args[0] if args else next(iter(kwargs.values())))
@@ -193,7 +195,7 @@ class Attention(Fusion):
         super().__init__(product, linears)
         self.keeps_input, self.call = keeps_input, _Call()
 
-    def forward(self, module: torch.nn.Module, stock: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, module: torch.nn.Module, stock: Forward, args: Args, kwargs: Kwargs) -> object:
         if self.why_not(module) is not None:
             return stock(module, *args, **kwargs)
         self.call.layers = self.layers(module)
@@ -271,7 +273,7 @@ class Block(Fusion):
                     return f"self_attn.{name} has hooks, or its own forward."
         return reason
 
-    def forward(self, module: torch.nn.Module, stock: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def forward(self, module: torch.nn.Module, stock: Forward, args: Args, kwargs: Kwargs) -> object:
         if self.why_not(module) is not None:
             return stock(module, *args, **kwargs)
         given = {**self.defaults, **{self.parameters[i]: value for i, value in enumerate(args)}, **kwargs}
@@ -282,7 +284,7 @@ class Block(Fusion):
         total = mlp._fusion.fused(mlp, normed, stream) if self.closes_mlp else None
         return stream + mlp(normed) if total is None else total
 
-    def _attend(self, attention: torch.nn.Module, residual: torch.Tensor, given: dict[str, Any]) -> torch.Tensor:
+    def _attend(self, attention: torch.nn.Module, residual: torch.Tensor, given: Kwargs) -> torch.Tensor:
         if not self.closes_attention:
             return residual + attention(**given)[0]
         call = attention._modules["o_proj"]._fusion.call
