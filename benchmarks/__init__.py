@@ -1,1 +1,1 @@
-"""cutgen against cuBLAS on the standard shapes. Run `python -m benchmarks`; docs/benchmarks.md has the method."""
+"""Times cutgen against cuBLAS on standard shapes. Run `python -m benchmarks`; docs/benchmarks.md has the method."""

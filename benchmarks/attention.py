@@ -1,22 +1,18 @@
-"""Races attention against PyTorch's kernels and the memory ceiling, and prints Markdown tables."""
+"""Times attention against PyTorch's kernels and the memory ceiling, and prints Markdown tables."""
 
-import math
-import sys
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
 import cutgen
-from benchmarks.command import json_flag, save
+from benchmarks.autotuned import Sweeps, Winner, open_sweeps
+from benchmarks.command import benchmark, compile_only_flag, json_flag, save, top_flag
 from benchmarks.flex import tuned_flex
-from benchmarks.race import FINAL_ROUNDS, against_forms
-from benchmarks.tables import exit_on_error, header, reached, row
-from cutgen.core.options import show
-from cutgen.families.attention import ATTENTION
-from cutgen.gpu.profile import Profile, profile
-from cutgen.gpu.worker import Worker
+from benchmarks.tables import header, reached, row
+from cutgen.families import family
+from cutgen.gpu import trials
 
 PREFILL = {"shape": "4096x4096", "batch": 4}
 PAGED = {"paged": True, "kv_heads": 8}
@@ -25,7 +21,7 @@ MANY, LONG = PAGED | {"shape": "1x8192", "batch": 32}, PAGED | {"shape": "1x1310
 
 @dataclass(frozen=True)
 class Entry:
-    """A floor and a goal are ratios to the fastest peer; or, for decode, shares of the memory ceiling."""
+    """A floor and a goal are ratios to the fastest baseline. For decode, they are shares of the memory ceiling."""
 
     name: str
     options: dict[str, Any]
@@ -55,42 +51,45 @@ SETS = {
 }
 
 
-def measure(worker: Worker, kind: str, entry: Entry) -> tuple[Profile, str]:
-    """Prints one row. Returns the profile, and which target it reached."""
-    kernel = cutgen.build(family="attention", verify=False, **entry.options)  # a race checks its own result
-    found = worker.call(profile, kernel.artifact)
-    if kind == "scores":  # `profile` has FlexAttention in its default mode
-        seconds, peers = worker.call(against_forms, kernel.artifact, kernel.problem, tuned_flex, FINAL_ROUNDS)
-        ((name, theirs),) = peers.items()
-        default, tuned = found.ratio or math.inf, theirs / seconds
-        click.echo(f"{found.baseline or found.why_no_baseline}: {default:.2f}; {name}: {tuned:.2f}", err=True)
-        if tuned < default:
-            found = replace(found, baseline=name, baseline_seconds=theirs, ratio=tuned)
-    figure = found.share_of_ceiling if kind == "decode" else found.ratio or 0.0
-    verdict = reached(figure, *entry.targets) if entry.targets else ""
-    speed = f"{found.tb_per_second:.2f} TB/s" if kind == "decode" else f"{found.tflops:.0f} TFLOP/s"
-    peer = (found.baseline, f"{found.ratio:.2f}") if found.ratio else (found.why_no_baseline, "")
-    work = f"{entry.name}, {ATTENTION.describe(kernel.problem)}"
-    share = f"{found.share_of_ceiling:.2f}"
-    row(work, show(kernel.config.tile), f"{found.seconds * 1e6:.1f}", speed, share, *peer, verdict)
-    return found, verdict
+def _measure(sweeps: Sweeps, kind: str, entry: Entry, winner: Winner, ceilings: dict[str, float]) -> dict[str, Any]:
+    """Prints one row, and returns its figures."""
+    attention, problem, timing = family("attention"), cutgen.Kernel(winner.artifact).problem, sweeps.time(winner)
+    ratio = timing.against() / timing.seconds if timing.baselines else None
+    if kind == "scores":  # the family's baseline is FlexAttention in its default mode
+        tuned = sweeps.time(winner, tuned_flex)
+        tuned_ratio = tuned.against() / tuned.seconds
+        click.echo(f"default FlexAttention: {ratio or timing.why_no_baseline}; autotuned: {tuned_ratio:.2f}", err=True)
+        if not ratio or tuned_ratio < ratio:
+            timing, ratio = tuned, tuned_ratio
+    flop_rate, byte_rate = attention.flops(problem) / timing.seconds, timing.bytes / timing.seconds
+    share = max(flop_rate / ceilings["flops_16bit"], byte_rate / ceilings["bytes_per_second"])
+    verdict = reached(share if kind == "decode" else ratio or 0.0, *entry.targets) if entry.targets else ""
+    result = {"set": kind, **asdict(entry), "card": sweeps.card, "problem": problem.to_json(), **timing.to_json()}
+    speed = f"{byte_rate / 1e12:.2f} TB/s" if kind == "decode" else f"{flop_rate / 1e12:.0f} TFLOP/s"
+    baseline = (result["baseline"], f"{ratio:.2f}") if ratio else (timing.why_no_baseline, "")
+    work = f"{entry.name}, {attention.describe(problem)}"
+    row(work, winner, f"{timing.seconds * 1e6:.1f}", speed, f"{share:.2f}", *baseline, verdict)
+    rates = {"tflops": flop_rate / 1e12, "tb_per_second": byte_rate / 1e12, "share_of_ceiling": share}
+    return result | rates | {"ratio": ratio, "reaches": verdict}
 
 
-@click.command()
+@benchmark
 @click.argument("sets", nargs=-1, type=click.Choice(list(SETS)))
+@top_flag
+@compile_only_flag
 @json_flag
-def main(sets: tuple[str, ...], json_path: Path | None) -> None:
-    """Runs the named sets, or all. Exits with 1 if a floor is missed."""
-    results = []
-    with exit_on_error(), Worker() as worker:
-        for kind in sets or SETS:
-            header("Work", "Tile", "µs", "Speed", "Of the ceiling", "Fastest peer", "Ratio", "Reaches")
-            for entry in SETS[kind]:
-                found, verdict = measure(worker, kind, entry)
-                results.append({"set": kind, **asdict(entry), **asdict(found), "reaches": verdict})
-    click.echo(f"\n{results[0]['card']}, whose memory reads at {results[0]['ceiling_tb_per_second']:.2f} TB/s.")
-    save(json_path, results=results)
-    sys.exit(any(result["reaches"] == "NEITHER" for result in results))
+def main(sets: tuple[str, ...], top: int | None, compile_only: bool, json_path: Path | None) -> bool:
+    """Time attention on SETS, by default all."""
+    chosen, results = {kind: SETS[kind] for kind in sets or SETS}, []
+    requests = {repr(entry): {"family": "attention", **entry.options} for own in chosen.values() for entry in own}
+    with open_sweeps(requests, top, compile_only) as sweeps:
+        ceilings = sweeps.runner.gpus.run(0, trials.ceilings)
+        for kind, entries in chosen.items():
+            header("Work", "Winner", "µs", "Speed", "Of the ceiling", "Fastest baseline", "Ratio", "Reaches")
+            results += [_measure(sweeps, kind, entry, sweeps.winners(repr(entry))[0], ceilings) for entry in entries]
+    click.echo(f"\n{sweeps.card}, whose memory reads at {ceilings['bytes_per_second'] / 1e12:.2f} TB/s.")
+    save(json_path, ceilings=ceilings, results=results)
+    return all(result["reaches"] != "NEITHER" for result in results)
 
 
 if __name__ == "__main__":

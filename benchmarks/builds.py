@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 
 
 def _run(folder: str, *args: str) -> tuple[float, int]:
-    """A whole command's seconds, and the peak bytes of its largest process."""
+    """Returns a whole command's seconds, and the peak bytes of its largest process."""
     environment = {
         **os.environ,
         "CUTGEN_CACHE": folder,

@@ -1,4 +1,4 @@
-"""One decode step of transformers' Llama, compiled and captured three ways. Runs in a GPU worker."""
+"""Compiles and captures one decode step of transformers' Llama in three ways. It runs in a GPU worker."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ _captured: dict[str, tuple[Any, Any]] = {}  # each graph, and what it reads
 
 
 class _Cache:
-    """One layer's keys and values. A step writes the last position, and attends to them all."""
+    """Holds one layer's keys and values. A step writes the last position, and attends to them all."""
 
     def __init__(self, torch: Any, shape: tuple[int, ...]) -> None:
         self.keys, self.values = (torch.randn(shape, dtype=torch.bfloat16) for _ in range(2))
@@ -28,7 +28,7 @@ class _Cache:
 
 
 def _on_cublas(torch: Any, tuned: Path) -> dict[Any, Any]:
-    """The tuned operations as plain PyTorch, which gives cuBLAS the patch's merged weights."""
+    """Returns the tuned operations as plain PyTorch, which gives cuBLAS the patch's merged weights."""
     functional = torch.nn.functional
 
     def gated(x: Any, weight: Any) -> Any:
@@ -112,8 +112,8 @@ def prepare(tuned: Path, batch: int) -> None:
             raise cutgen.WrongResult(f"the {name} model's logits have a cosine similarity of {cosine} to the stock's.")
 
 
-def race(rounds: int) -> dict[str, float]:
-    """Median seconds, in alternation."""
+def time_steps(rounds: int) -> dict[str, float]:
+    """Returns each captured step's median seconds, timed in alternation."""
     import torch
 
     events: dict[str, list[Any]] = {name: [] for name in _captured}

@@ -1,4 +1,4 @@
-"""What exporting costs: host time from C and from PyTorch, the kernels' own time, and a whole decode step."""
+"""Measures what exporting costs: host time from C and PyTorch, the kernels' own time, and a whole decode step."""
 
 import ctypes
 import importlib
@@ -19,11 +19,13 @@ import click
 
 import cutgen
 from benchmarks import decode_step
-from benchmarks.tables import exit_on_error, header, reached, row
+from benchmarks.autotuned import ROUNDS
+from benchmarks.command import benchmark
+from benchmarks.tables import header, reached, row
 from cutgen import export
 from cutgen.core.signature import Tensor
 from cutgen.core.spec import Problem
-from cutgen.gpu.bench import Race
+from cutgen.gpu.bench import Timer
 from cutgen.gpu.device import Graph, Stream, synchronize
 from cutgen.gpu.kernel import LoadedKernel, Module, find_device_for
 from cutgen.gpu.worker import Worker
@@ -36,7 +38,7 @@ from cutgen.jit.toolchain import find_host_compiler
 NAME = "tuned_llama"
 HOST_LAYER, HOST_M = "qkv_proj", 16
 CALLS = 200  # few enough that the driver's queue never fills, so the host never waits for the GPU
-HOST_ROUNDS, ROUNDS = 101, 31
+HOST_ROUNDS = 101
 BATCHES = (1, 16)
 
 
@@ -52,7 +54,7 @@ def _function(scratch: Path, layer: str) -> Any:
 
 
 def _host_times(loops: Mapping[str, Callable[[], float]]) -> dict[str, float]:
-    """Median microseconds, with the loops in alternation and the GPU idle at the start of each."""
+    """Returns median microseconds, with the loops in alternation and the GPU idle at the start of each."""
     times: dict[str, list[float]] = {name: [] for name in loops}
     for _ in range(HOST_ROUNDS):
         for name, loop in loops.items():
@@ -63,9 +65,9 @@ def _host_times(loops: Mapping[str, Callable[[], float]]) -> dict[str, float]:
     return {name: 1e6 * statistics.median(own) for name, own in times.items()}
 
 
-def _host_row(title: str, ours: float, peer: str, theirs: float, floor: float, goal: float) -> bool:
+def _host_row(title: str, ours: float, baseline: str, theirs: float, floor: float, goal: float) -> bool:
     verdict = reached(-ours / theirs, -floor, -goal)
-    row(title, f"{ours:.2f}", peer, f"{theirs:.2f}", f"{ours / theirs:.2f}", floor, goal, verdict)
+    row(title, f"{ours:.2f}", baseline, f"{theirs:.2f}", f"{ours / theirs:.2f}", floor, goal, verdict)
     return verdict != "NEITHER"
 
 
@@ -122,13 +124,13 @@ def torch_host(tuned: Path, scratch: Path) -> bool:
 
 def _exported_ratio(layer: cutgen.TunedLayer, m: int, function: Any) -> float:
     device, problem = find_device_for("sm_90a"), Problem.gemm(m, layer.n, layer.k)
-    with device.current(), Race(device, layer.spec, problem) as race:
-        profiled, workload = race.kernel(LoadedKernel(layer.kernel_for(m).artifact, device)), race.workload
+    with device.current(), Timer(device, layer.spec, problem) as timer:
+        profiled, workload = timer.kernel(LoadedKernel(layer.kernel_for(m).artifact, device)), timer.workload
         output, wanted = workload.buffers["out"], workload.buffers["out"].download()
 
-        def record(count: int = race.launches) -> None:
+        def record(count: int = timer.launches) -> None:
             for i in range(count):
-                if function(_arguments(problem, workload.tensors(i)), None, 0, race.stream.handle):
+                if function(_arguments(problem, workload.tensors(i)), None, 0, timer.stream.handle):
                     raise cutgen.KernelFailed(f"the exported {layer.name} failed at M = {m}.")
 
         output.fill(0)
@@ -137,8 +139,8 @@ def _exported_ratio(layer: cutgen.TunedLayer, m: int, function: Any) -> float:
         synchronize()
         if (output.download() != wanted).any():
             raise cutgen.WrongResult(f"the exported {layer.name} gives other bits at M = {m}.")
-        with Graph(race.stream, record) as exported:
-            times = race.time({"profiled": profiled, "exported": exported.replay}, ROUNDS)
+        with Graph(timer.stream, record) as exported:
+            times = timer.time({"profiled": profiled, "exported": exported.replay}, ROUNDS)
     return times["profiled"] / times["exported"]
 
 
@@ -159,7 +161,7 @@ def decode(tuned: Path, scratch: Path) -> bool:
     with ExitStack() as stack, ThreadPoolExecutor() as pool:
         workers = {batch: stack.enter_context(Worker(timeout=600)) for batch in BATCHES}
         list(pool.map(lambda batch: workers[batch].call(decode_step.prepare, tuned, batch), BATCHES))
-        times = {batch: worker.call(decode_step.race, ROUNDS) for batch, worker in workers.items()}
+        times = {batch: worker.call(decode_step.time_steps, ROUNDS) for batch, worker in workers.items()}
     header("Batch", "Stock, ms", "Merged weights, ms", "Patched, ms", "Ratio", "Floor", "Goal", "Reached")
     verdicts = []
     for batch, own in times.items():
@@ -174,17 +176,16 @@ def decode(tuned: Path, scratch: Path) -> bool:
 PARTS = {"c-host": c_host, "torch-host": torch_host, "kernels": kernels, "decode": decode}
 
 
-@click.command()
+@benchmark
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--tuned", type=click.Path(path_type=Path), default="generated/benchmark/tuned", help="Of Llama-3.1-8B.")
-def main(parts: tuple[str, ...], tuned: Path) -> None:
-    """Run PARTS, by default all, on the folder from `benchmarks.tuning tune`. Exits with 1 if a floor is missed."""
-    with exit_on_error():
-        click.echo((device := find_device_for("sm_90a")).name)
-        with TemporaryDirectory() as scratch, device.current():
-            export.to_torch(tuned, NAME, scratch)
-            met = [PARTS[part](tuned, Path(scratch)) for part in parts or PARTS]
-    sys.exit(not all(met))
+def main(parts: tuple[str, ...], tuned: Path) -> bool:
+    """Run PARTS, by default all, on the folder from `benchmarks.tuning tune`."""
+    click.echo((device := find_device_for("sm_90a")).name)
+    with TemporaryDirectory() as scratch, device.current():
+        export.to_torch(tuned, NAME, scratch)
+        met = [PARTS[part](tuned, Path(scratch)) for part in parts or PARTS]
+    return all(met)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Races attention against FlexAttention at its best: autotuned, and with the same approximate tanh."""
+"""Makes a baseline of FlexAttention at its best: autotuned, and with the same approximate tanh."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ _AUTOTUNED = "max-autotune-no-cudagraphs"
 
 
 def _approximate_tanh(torch: Any) -> Any:
-    """An operator that Inductor turns into the GPU's one instruction. PyTorch has no public way to ask for it."""
+    """Returns an operator that Inductor lowers to tanh.approx, which PyTorch has no public way to ask for."""
     from torch._inductor import lowering, virtualized
 
     operator = torch.library.custom_op(

@@ -1,8 +1,7 @@
-"""Races the fp32 kernel and the exported `solve` against cuBLAS, and prints Markdown tables."""
+"""Times the fp32 kernel and the exported `solve` against cuBLAS, and prints Markdown tables."""
 
 import ctypes
 import subprocess
-import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
@@ -11,15 +10,15 @@ from typing import Any
 import click
 
 import cutgen
-from benchmarks.command import compile_only_flag
-from benchmarks.tables import exit_on_error, header, reached, row
+from benchmarks.command import benchmark, compile_only_flag
+from benchmarks.tables import header, reached, row
 from cutgen.core.detection import default_arch
 from cutgen.core.options import show
 from cutgen.core.signature import Tensor
 from cutgen.core.spec import Problem
 from cutgen.export import leetgpu
-from cutgen.families.gemm import GEMM
-from cutgen.gpu.bench import Race
+from cutgen.families import family
+from cutgen.gpu.bench import Timer
 from cutgen.gpu.device import Device, get_device
 from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.ladder import time_together
@@ -36,7 +35,7 @@ FP32 = [(layout, CUBE) for layout in ("rcr", "rrr", "crr", "ccr")] + [
 ]
 SOLVE = [CUBE, (2048,) * 3, (1024,) * 3, (4095, 4097, 4093)]
 
-# `solve` itself takes no stream, and a race captures one.
+# `solve` itself takes no stream, and a Timer captures one.
 _ON_STREAM = """
 extern "C" void solve_on(cudaStream_t stream, half* a, half* b, half* c, int m, int n, int k) {
   run({a, b, c, m, n, k, 1, 0}, stream);
@@ -45,7 +44,7 @@ extern "C" void solve_on(cudaStream_t stream, half* a, half* b, half* c, int m, 
 
 
 class Solve:
-    """The compiled file, with as much of a LoadedKernel as a Race uses."""
+    """Wraps the compiled file in as much of a LoadedKernel as a Timer uses."""
 
     def __init__(self, library: Path) -> None:
         self._call = ctypes.CDLL(str(library)).solve_on
@@ -68,24 +67,26 @@ def compile_solve(device: Device, folder: Path) -> Path:
     return library
 
 
-def race_solve(library: Path, problem: Problem, ordinal: int) -> tuple[float, float]:
-    """Our seconds and cuBLAS's. It runs in the GPU worker, and checks the result first."""
-    device, spec = get_device(ordinal), GEMM.make_spec({"dtype": "fp16", "layout": "rrr"})
+def time_solve(library: Path, problem: Problem, ordinal: int) -> tuple[float, float]:
+    """Returns our seconds and cuBLAS's. It runs in the GPU worker, and checks the result first."""
+    device, spec = get_device(ordinal), family("gemm").make_spec({"dtype": "fp16", "layout": "rrr"})
     kernel: Any = Solve(library)
-    with device.current(), Race(device, spec, problem) as race:
-        times = race.time({"solve": race.kernel(kernel), **race.baselines()})
+    with device.current(), Timer(device, spec, problem) as timer:
+        times = timer.time({"solve": timer.kernel(kernel), **timer.baselines()})
     return times.pop("solve"), min(times.values())
 
 
 def _report(name: str, layout: str, shape: tuple[int, ...], ours: float, theirs: float) -> float:
-    tera = GEMM.flops(Problem.gemm(*shape)) / 1e12
+    tera = family("gemm").flops(Problem.gemm(*shape)) / 1e12
     figures = f"{ours * 1e6:.1f}", f"{tera / ours:.1f}", f"{theirs * 1e6:.1f}", f"{theirs / ours:.3f}"
     row(name, layout, show(shape), *figures)
     return theirs / ours
 
 
-def _run(compile_only: bool) -> bool:
-    """Returns whether both floors were met. Nothing is tuned: each fp32 kernel is what `build` picks for the shape."""
+@benchmark
+@compile_only_flag
+def main(compile_only: bool) -> bool:
+    """Time true fp32 and `solve` against cuBLAS. Nothing is tuned: each fp32 kernel is what `build` picks."""
     device = None if compile_only else find_device_for(default_arch().name)
     built = [cutgen.build(dtype="fp32", layout=layout, shape=shape, verify=False).artifact for layout, shape in FP32]
     if not device:
@@ -95,15 +96,15 @@ def _run(compile_only: bool) -> bool:
     ratios: dict[tuple[str, tuple[int, ...]], list[float]] = {}
     with Worker() as worker, TemporaryDirectory() as folder:
         for (layout, shape), artifact in zip(FP32, built, strict=True):
-            found = worker.call(time_together, {"": artifact}, Problem.gemm(*shape), True, device.ordinal)
-            if not found.baseline_seconds:
-                raise cutgen.MachineLacks(f"there is no cuBLAS to race: {found.why_no_baseline}")
+            timings = worker.call(time_together, {"": artifact}, Problem.gemm(*shape), True, device.ordinal)
+            if not timings.baseline_seconds:
+                raise cutgen.MachineLacks(f"there is no cuBLAS to compare with: {timings.why_no_baseline}")
             name = f"fp32, {show(artifact.recipe.config.tile)}"
-            ratio = _report(name, layout, shape, found.seconds[""], found.baseline_seconds)
+            ratio = _report(name, layout, shape, timings.seconds[""], timings.baseline_seconds)
             ratios.setdefault(("fp32", shape), []).append(ratio)
         library = compile_solve(device, Path(folder))
         for shape in SOLVE:
-            times = worker.call(race_solve, library, Problem.gemm(*shape), device.ordinal)
+            times = worker.call(time_solve, library, Problem.gemm(*shape), device.ordinal)
             ratios["solve", shape] = [_report("solve", "rrr", shape, *times)]
     header("Work", "Lowest ratio at 4096x4096x4096", "Floor", "Goal", "Reached")
     for name, (floor, goal) in FLOORS_AND_GOALS.items():
@@ -112,15 +113,7 @@ def _run(compile_only: bool) -> bool:
     return all(min(ratios[name, CUBE]) >= floor for name, (floor, _) in FLOORS_AND_GOALS.items())
 
 
-@click.command()
-@compile_only_flag
-def main(compile_only: bool) -> None:
-    """Race true fp32 and `solve` against cuBLAS. Exits with 1 if a floor is missed."""
-    with exit_on_error():
-        sys.exit(not _run(compile_only))
-
-
 if __name__ == "__main__":
-    from benchmarks import ladder  # the worker finds race_solve by this name, and not in __main__
+    from benchmarks import ladder  # the worker finds time_solve by this name, and not in __main__
 
     ladder.main()

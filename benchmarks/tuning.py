@@ -1,4 +1,4 @@
-"""How long tuning takes, how its result does between the sizes that it tried, and how well the cost model ranks."""
+"""Measures how long tuning takes, its speed between the sizes that it tried, and how well the cost model ranks."""
 
 import json
 import os
@@ -13,8 +13,9 @@ from pathlib import Path
 import click
 
 import cutgen
-from benchmarks.command import save
-from benchmarks.tables import exit_on_error, header, reached, row
+from benchmarks.autotuned import ROUNDS
+from benchmarks.command import benchmark, save
+from benchmarks.tables import header, reached, row
 from cutgen.core.options import show
 from cutgen.core.spec import Problem
 from cutgen.families.pipeline import core_count
@@ -23,6 +24,7 @@ from cutgen.gpu.kernel import find_device_for
 from cutgen.gpu.worker import Worker
 from cutgen.store.results import Results
 from cutgen.tune import setup, sweep
+from cutgen.tune.autotuner import Autotuner
 from cutgen.tune.record import point_of, results_of, speed_options
 from cutgen.tune.report.analysis import describe
 from cutgen.tune.runner import kernel_of
@@ -43,11 +45,10 @@ RANKED_SHAPES = (
     *((256, 6144, 4096), (1024, 4096, 14336), (4096, 4096, 4096)),
 )
 FIRST = 16
-ROUNDS = 31
 
 
 def time_tune(folder: Path) -> bool:
-    """The whole command, with nothing in cutgen's cache or PyTorch's."""
+    """Times the whole command, with nothing in cutgen's cache or PyTorch's."""
     model = folder / "llama-3.1-8b"
     if model.exists():
         raise cutgen.Refused(f"{model} exists, so the run would not be cold. Choose another -o.")
@@ -64,6 +65,7 @@ def time_tune(folder: Path) -> bool:
         check=True,
     )
     seconds, results = time.perf_counter() - started, Results.open(folder / "tuned")
+    click.echo(results.card)
     header("Cores", "Seconds", "Trials", "Kernels kept", "Floor", "Goal", "Reached")
     verdict = reached(-seconds, -480, -120)
     row(core_count(), f"{seconds:.0f}", len(results.trials), results.kernels, 480, 120, verdict)
@@ -72,16 +74,17 @@ def time_tune(folder: Path) -> bool:
 
 def try_held_out(folder: Path) -> bool:
     """Times the tuned folder's own choice at each M. The floor is against cuBLAS followed by one elementwise kernel."""
-    tried = {heat.m for heat in Results.open(folder / "tuned").trials}
+    tried = {trial.m for trial in Results.open(folder / "tuned").trials}
     if seen := tried.intersection(HELD_OUT):
         raise cutgen.Refused(f"the tune tried M = {sorted(seen)}, so they are not held out.")
-    ordinal, unfused, best, records = find_device_for("sm_90a").ordinal, [], [], []
+    device, unfused, best, records = find_device_for("sm_90a"), [], [], []
+    click.echo(device.name)
     header("Layer", *map(str, HELD_OUT))
     with Worker() as worker:
         for name, layer in cutgen.Tuned.load(folder / "tuned").items():
             for m in HELD_OUT:
-                artifact = layer.kernel_for(m).artifact
-                timed = worker.call(trials.final, ordinal, [artifact], Problem.gemm(m, layer.n, layer.k), ROUNDS, True)
+                artifact, problem = layer.kernel_for(m).artifact, Problem.gemm(m, layer.n, layer.k)
+                timed = worker.call(trials.retime, device.ordinal, [artifact], problem, ROUNDS, True)
                 if not timed["baselines"]:
                     raise cutgen.MachineLacks(timed["why_no_baseline"])
                 ratios = {form: seconds / timed["seconds"][0] for form, seconds in timed["baselines"].items()}
@@ -89,7 +92,7 @@ def try_held_out(folder: Path) -> bool:
                 best.append(min(ratios.values()))
                 records.append({"layer": name, "m": m, "options": speed_options(artifact.recipe), **timed})
             pairs = list(zip(unfused, best, strict=True))[-len(HELD_OUT) :]
-            row(name, *(f"{plain:.2f}" + f" ({fused:.2f})" * (fused != plain) for plain, fused in pairs))
+            row(name, *(f"{plain:.2f}" if fused == plain else f"{plain:.2f} ({fused:.2f})" for plain, fused in pairs))
             save(folder / "held-out.json", results=records)
     mean, lowest = statistics.geometric_mean(unfused), min(unfused)
     verdict = "goal" if mean >= 1.15 and lowest >= 1 else "floor" if mean >= 1.04 and lowest >= 0.92 else "NEITHER"
@@ -102,57 +105,56 @@ def try_held_out(folder: Path) -> bool:
 
 def rank(folder: Path, compile_only: bool) -> bool:
     """Sets the winner of the first candidates, and the pick of `--shape` alone, beside the winner of all."""
-    field = sweep.enter({"shape": RANKED_SHAPES, "constant_b": True}, everything=True)
-    settings = setup.Settings(folder / "exhaustive", baseline=False)
+    space = sweep.search_space({"shape": RANKED_SHAPES, "constant_b": True}, everything=True)
+    settings = setup.Settings(folder / "exhaustive")
     defaults = [cutgen.check(shape=shape, constant_b=True).accepted() for shape in RANKED_SHAPES]
     if compile_only:
-        setup.compile_only(settings, field.recipes + defaults)
+        setup.compile_only(settings, space.recipes + defaults)
         return True
-    with setup.open_contest(settings, field.recipes) as contest:
-        winners = []
+    with setup.open_runner(settings, space.recipes) as runner:
+        autotuner, winners = Autotuner(runner, baseline=False), []
         for count in (FIRST, None):
-            contest.heats(recipe for own in field.candidates.values() for recipe in own[:count])
-            contest.finals(field.candidates)
-            winners.append([winner for cell in field.candidates if (winner := contest.winner(cell))])
-        contest.heats(defaults)
+            autotuner.first_pass(recipe for own in space.candidates.values() for recipe in own[:count])
+            autotuner.retime(space.candidates)
+            winners.append([winner for task in space.candidates if (winner := autotuner.winner(task))])
+        autotuner.first_pass(defaults)
         groups = list(zip(winners[1], winners[0], defaults, strict=True))
-        passed = contest.verify(recipe for group in groups for recipe in group)
-        if not passed or not (timed := contest.compare([*dict.fromkeys(group)] for group in groups)):
+        passed = autotuner.verify(recipe for group in groups for recipe in group)
+        if not passed or not (timed := autotuner.compare([*dict.fromkeys(group)] for group in groups)):
             raise cutgen.KernelFailed("a winner failed. Run this again, and the next takes its place.")
+        click.echo(runner.gpus.card.name)
         header("Shape", "Kernels", "Trials", "Winner", "us", f"First {FIRST}", "`--shape` alone")
         shares, points, layers = [], [], {}
-        for shape, (cell, own), group in zip(RANKED_SHAPES, field.candidates.items(), groups, strict=True):
+        for shape, (task, own), group in zip(RANKED_SHAPES, space.candidates.items(), groups, strict=True):
             distinct = tuple(dict.fromkeys(group))
             times = dict(zip(distinct, timed[distinct]["seconds"], strict=True))
             shares.append([min(times.values()) / times[recipe] for recipe in group[1:]])
-            ran = [recipe for recipe in own if recipe in contest.trials]
+            ran = [recipe for recipe in own if recipe in autotuner.trials]
             best = describe(speed_options(group[0])), f"{times[group[0]] * 1e6:.1f}"
             row(show(shape), len(set(map(kernel_of, ran))), len(ran), *best, *(f"{share:.3f}" for share in shares[-1]))
-            layers[cell] = show(shape[1:])
-            points.append(point_of(layers[cell], 1, group[0], timed[distinct]))
-        failures = sum(bool(trial.failure) for trial in contest.trials.values())
-        results_of("exhaustive", contest, settings, points, layers, len(points), {}, []).save(settings.folder)
+            layers[task] = show(shape[1:])
+            points.append(point_of(layers[task], 1, group[0], timed[distinct]))
+        failures = sum(bool(trial.failure) for trial in autotuner.trials.values())
+        results_of("exhaustive", autotuner, settings, points, layers, len(points), {}, []).save(settings.folder)
     first, default = (statistics.geometric_mean(column) for column in zip(*shares, strict=True))
     header(f"First {FIRST}", "`--shape` alone", "Failed trials", "Floor", "Goal", "Reached")
     row(f"{first:.3f}", f"{default:.3f}", failures, "0.95", "0.99", verdict := reached(first, 0.95, 0.99))
     return verdict != "NEITHER"
 
 
-@click.command()
+@benchmark
 @click.argument("parts", nargs=-1, type=click.Choice(["tune", "held-out", "ranking"]))
 @click.option("-o", "folder", type=click.Path(path_type=Path), default="generated/benchmark", help="For the runs.")
 @click.option("--compile-only", is_flag=True, help="Fill the cache for `ranking`, and stop; needs no GPU.")
-def main(parts: tuple[str, ...], folder: Path, compile_only: bool) -> None:
-    """Run PARTS, by default all. `held-out` reads what `tune` wrote. Exits with 1 if a floor is missed."""
+def main(parts: tuple[str, ...], folder: Path, compile_only: bool) -> bool:
+    """Run PARTS, by default all. `held-out` reads what `tune` wrote."""
     runs: dict[str, Callable[[Path], bool]] = {
         "tune": time_tune,
         "held-out": try_held_out,
         "ranking": partial(rank, compile_only=compile_only),
     }
-    with exit_on_error():
-        click.echo("" if compile_only else find_device_for("sm_90a").name)
-        met = [runs[part](folder) for part in (["ranking"] if compile_only else parts or runs)]
-    sys.exit(not all(met))
+    met = [runs[part](folder) for part in (["ranking"] if compile_only else parts or runs)]
+    return all(met)
 
 
 if __name__ == "__main__":

@@ -46,9 +46,9 @@ def cli(tmp_path, monkeypatch, capsys):
 def lab(monkeypatch):
     """Sweeps and tunes in this process then run on a simulation."""
     from cutgen.tune import setup
-    from tests.simulation import Lab
+    from tests.simulation import SimulatedExecutor
 
-    pretend = Lab()
+    pretend = SimulatedExecutor()
     monkeypatch.setattr(setup, "_compilers", lambda *_: pretend)
     monkeypatch.setattr(setup, "_gpus", lambda *_: pretend)
     return pretend

@@ -1,6 +1,6 @@
 """A pretend GPU, whose times are the cost model's with a fixed error for each kernel.
 
-`Lab` replaces the compilers and the GPUs inside one process. `install` goes deeper: with fake_driver.c, real kernels
+`SimulatedExecutor` replaces the compilers and the GPUs inside one process. `install` goes deeper: with fake_driver.c, real kernels
 are compiled, loaded and planned in real worker processes, and only results and times are made up.
 """
 
@@ -13,7 +13,7 @@ from pathlib import Path
 from cutgen.core.files import seal
 from cutgen.families import family
 from cutgen.jit.artifact import CUBIN, PLANNER, SOURCE, Artifact, Report
-from cutgen.tune.lab import Card
+from cutgen.tune.executors import Card
 
 VERIFICATION = {"card": "Pretend", "cases": 18, "elements": 1, "largest_error": 0.0, "cosine": 1.0}
 
@@ -23,7 +23,17 @@ def true_seconds(recipe, problem):
     return family(recipe.spec.family).seconds(recipe, problem) * error
 
 
-class Lab:
+def opposed_seconds(recipe, problem):
+    """Returns a time that is longer wherever the cost model's is shorter."""
+    return 1e-8 / family(recipe.spec.family).seconds(recipe, problem)
+
+
+def unrelated_seconds(recipe, problem):
+    """Returns a time that owes nothing to the cost model, nor to the same kernel's time at another size."""
+    return random.Random(repr((recipe.config, recipe.launch, problem))).uniform(1e-5, 1e-4)
+
+
+class SimulatedExecutor:
     """`fail(stage, recipe)` may raise. `log` has the stage, slot and recipes of each job."""
 
     def __init__(self, gpus=1, card="Pretend", toolchain="first"):
@@ -33,6 +43,10 @@ class Lab:
         self.fail = lambda stage, recipe: None
         self.seconds = true_seconds
         self.bits = lambda recipe: "same"
+        self.rounds = set()  # of each timing beside a baseline
+
+    def baselines(self, recipe, seconds, forms=None):
+        return {"cuBLAS": seconds * (0.95 if recipe.problem["m"] == 64 else 1.1)}
 
     @property
     def shared_count(self):
@@ -51,16 +65,20 @@ class Lab:
         stage = job.__name__
         if stage in ("warm_baselines", "ceilings"):
             return {"bytes_per_second": 3e12, "flops_16bit": 8e14}
-        recipes, problem = [a.recipe for a in (args[0] if stage == "final" else args[:1])], args[1]
+        recipes, problem = [a.recipe for a in (args[0] if stage == "retime" else args[:1])], args[1]
         self.log.append((stage, slot, tuple(recipes)))
         for recipe in recipes:
             self.fail(stage, recipe)
         times = [self.seconds(recipe, problem) for recipe in recipes]
-        if stage == "final":
+        if stage == "retime":
+            if args[3]:
+                self.rounds.add(args[2])
             moved = 2 * (problem["m"] * (problem["n"] + problem["k"]) + problem["n"] * problem["k"])
-            baselines = {"cuBLAS": times[0] * (0.95 if problem["m"] == 64 else 1.1)} if args[3] else {}
+            baselines = self.baselines(recipes[0], times[0], *args[4:]) if args[3] else {}
             return {"seconds": times, "baselines": baselines, "why_no_baseline": None, "bytes": moved}
-        return {"heat": {"seconds": times[0]}, "prove": VERIFICATION}.get(stage) or {"bits": self.bits(recipes[0])}
+        return {"first_pass": {"seconds": times[0]}, "verification": VERIFICATION}.get(stage) or {
+            "bits": self.bits(recipes[0])
+        }
 
     def close(self):
         pass
@@ -71,7 +89,7 @@ def install():
     from cutgen.families.comparison import Accuracy
     from cutgen.gpu import bench, verify, workload
 
-    real_capture, real_time = bench.Race.capture, bench.Race.time
+    real_capture, real_time = bench.Timer.capture, bench.Timer.time
 
     def capture(self, kernel, launch=None):
         graph = real_capture(self, kernel, launch)
@@ -83,11 +101,11 @@ def install():
         kernels = {name: replay.__self__.kernel for name, replay in replays.items()}
         time.sleep(float(os.environ.get("SIMULATION_DELAY", 0)))
         with Path(os.environ["SIMULATION_LOG"]).open("a") as log:
-            entrants = [repr(kernel.artifact.recipe) for kernel in kernels.values()]
-            print(json.dumps([os.getppid(), self._device.ordinal, rounds, entrants]), file=log)
+            candidates = [repr(kernel.artifact.recipe) for kernel in kernels.values()]
+            print(json.dumps([os.getppid(), self._device.ordinal, rounds, candidates]), file=log)
         return {name: true_seconds(kernel.artifact.recipe, self.workload.problem) for name, kernel in kernels.items()}
 
-    bench.Race.capture, bench.Race.time, bench.WEIGHT_BYTES = capture, timed, 0
+    bench.Timer.capture, bench.Timer.time, bench.WEIGHT_BYTES = capture, timed, 0
     workload.Workload.check = lambda *_: Accuracy(1, 0.0, 1.0)
     workload.Workload.check_all_written = lambda _: None
     verify.verify_cases = lambda *_: []

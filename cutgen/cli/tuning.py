@@ -151,17 +151,17 @@ def sweep(names: tuple[str, ...], **flags: Any) -> None:
     if flags["output"] and len(entries) > 1:
         raise Refused("-o applies to one sweep, and there are several. Name one.")
     everything = flags["exhaustive"] or bool(flags["budget"])
-    fields = [
-        sweeping.enter(call.project.options(entry, call.options, "sweeps"), flags["top"], everything)
+    spaces = [
+        sweeping.search_space(call.project.options(entry, call.options, "sweeps"), flags["top"], everything)
         for entry in entries
     ]
     documents = []
-    for entry, field in zip(entries, fields, strict=True):
-        name = entry or f"sweep_{hashlib.sha256(repr(sorted(map(repr, field.candidates))).encode()).hexdigest()[:6]}"
-        facts = {"name": name, "valid": field.valid, "pruned": field.pruned, "notes": field.notes}
-        run = partial(sweeping.sweep, field, title=name)
+    for entry, space in zip(entries, spaces, strict=True):
+        name = entry or f"sweep_{hashlib.sha256(repr(sorted(map(repr, space.candidates))).encode()).hexdigest()[:6]}"
+        facts = {"name": name, "valid": space.valid, "pruned": space.pruned, "notes": space.notes}
+        run = partial(sweeping.sweep, space, title=name)
         documents.append(
-            _carry_out(call, name, flags["budget"] or math.inf, field.recipes, len(field.candidates), facts, run)
+            _carry_out(call, name, flags["budget"] or math.inf, space.recipes, len(space.candidates), facts, run)
         )
         call.started = time.monotonic()
     if call.as_json:
@@ -201,8 +201,8 @@ def tune(model: str, **flags: Any) -> None:
     unless given. The same command resumes a stopped run.
     """
     from cutgen import models
-    from cutgen.tune import grid
     from cutgen.tune import model as tuning
+    from cutgen.tune.grid import by_expected_gain
 
     call = Invocation(flags)
     plan = models.plan(model, flags["tp"], flags["dtype"])
@@ -226,7 +226,7 @@ def tune(model: str, **flags: Any) -> None:
         calls,
     )
     budget = flags["budget"] or tuning.DEFAULT_BUDGET
-    courses = tuning.lay_out(plan, goal, budget, choices)
+    grids = tuning.grids_for(plan, goal, budget, choices)
     # Runs that would write different tables get different folders.
     traits = [plan.name, *[f"tp{plan.tp}"] * (plan.tp > 1), *[plan.layers[0].options["dtype"]] * bool(flags["dtype"])]
     traits += ["invariant"] * goal.batch_invariant + sorted(wanted) + list(chip.values())
@@ -234,8 +234,8 @@ def tune(model: str, **flags: Any) -> None:
     asked = [layer for layer in plan.calls if not calls or layer.name in calls]
     skipped = [f"{layer.name} is left out: {layer.not_covered}" for layer in asked if layer.not_covered]
     facts = {"name": name, "notes": plan.notes + skipped}
-    reported = sum(stop.is_anchor for course in courses for stop in course.stops)
-    run = partial(tuning.tune, plan, courses, goal)
-    document = _carry_out(call, name, budget, grid.by_promise(courses), reported, facts, run)
+    reported = sum(point.is_anchor for grid in grids for point in grid.points)
+    run = partial(tuning.tune, plan, grids, goal)
+    document = _carry_out(call, name, budget, by_expected_gain(grids), reported, facts, run)
     if call.as_json:
         output.print_json({"ok": True, **document})

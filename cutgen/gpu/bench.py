@@ -13,6 +13,7 @@ from cutgen.core.errors import MachineLacks
 from cutgen.core.signature import Argument, Tensor
 from cutgen.core.spec import Launch, Problem, Spec
 from cutgen.families import family
+from cutgen.families.peers import Baseline
 from cutgen.gpu.device import Device, Graph, Stream, synchronize
 from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.worker import progress
@@ -20,6 +21,7 @@ from cutgen.gpu.workload import Workload
 
 K = TypeVar("K", bound=Hashable)
 Replay = Callable[[], object]
+Baselines = Callable[[Spec, Any], Mapping[str, Baseline]]  # as a family's `baselines`, which takes the torch module
 
 WEIGHT_BYTES = 400_000_000  # several times any L2, so that every launch reads its weights from memory
 ROUNDS = 15
@@ -41,7 +43,7 @@ def _torch() -> Any:
     return torch
 
 
-class Race(ExitStack):
+class Timer(ExitStack):
     """Captures each contender as a graph of launches on one Workload, and alternates their replays."""
 
     def __init__(self, device: Device, spec: Spec, problem: Problem, sample_rows: int = 64) -> None:
@@ -69,19 +71,19 @@ class Race(ExitStack):
 
         return Graph(self.stream, record)
 
-    def baselines_or_reason(self, wanted: bool) -> tuple[dict[str, Replay], str | None]:
+    def baselines_or_reason(self, wanted: bool, forms: Baselines | None = None) -> tuple[dict[str, Replay], str | None]:
         if not wanted:
             return {}, "it was turned off."
         try:
-            return self.baselines(), None
+            return self.baselines(forms), None
         except MachineLacks as error:
             return {}, str(error)
         except RuntimeError as error:  # PyTorch's own failures must not cost the user our time
             return {}, f"PyTorch failed: {str(error).strip().splitlines()[0]}"
 
-    def baselines(self, spec: Spec | None = None, forms: Callable[[Spec, Any], Any] | None = None) -> dict[str, Replay]:
-        """The vendor's forms of the workload, or of another Spec with the same arguments. `forms` gives others."""
-        torch, spec = _torch(), spec or self.workload.spec
+    def baselines(self, forms: Baselines | None = None) -> dict[str, Replay]:
+        """Captures the family's baselines, or those that `forms` gives in their place."""
+        torch, spec = _torch(), self.workload.spec
         arguments = self.workload.signature.arguments
         replays: dict[str, Replay] = {}
         with torch.cuda.device(self._device.ordinal), torch.no_grad():

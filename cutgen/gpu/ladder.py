@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cutgen.core.spec import Problem
-from cutgen.gpu.bench import ROUNDS, Race
+from cutgen.gpu.bench import ROUNDS, Timer
 from cutgen.gpu.ceilings import measure_ceilings, peak_flops
 from cutgen.gpu.device import get_device
 from cutgen.gpu.kernel import LoadedKernel
@@ -30,17 +30,17 @@ class Timings:
 
 def time_together(artifacts: Mapping[str, Artifact], problem: Problem, baseline: bool, ordinal: int) -> Timings:
     spec, device = next(iter(artifacts.values())).recipe.spec, get_device(ordinal)
-    with device.current(), Race(device, spec, problem) as race:
+    with device.current(), Timer(device, spec, problem) as timer:
         kernels = {name: LoadedKernel(artifact, device) for name, artifact in artifacts.items()}
-        progress("preparing to time", race.flops * len(kernels))
-        replays = {name: race.kernel(kernel) for name, kernel in kernels.items()}
-        peers, why_not = race.baselines_or_reason(baseline)
-        times = race.time(replays | peers, 1, warm_up=0)
-        if rounds := min(int(_TIMING_SECONDS / (sum(times.values()) * race.launches)), ROUNDS):
-            times = race.time(replays | peers, rounds, warm_up=rounds // 5)
-        tensors = race.workload.tensors()
+        progress("preparing to time", timer.flops * len(kernels))
+        replays = {name: timer.kernel(kernel) for name, kernel in kernels.items()}
+        baselines, why_not = timer.baselines_or_reason(baseline)
+        times = timer.time(replays | baselines, 1, warm_up=0)
+        if rounds := min(int(_TIMING_SECONDS / (sum(times.values()) * timer.launches)), ROUNDS):
+            times = timer.time(replays | baselines, rounds, warm_up=rounds // 5)
+        tensors = timer.workload.tensors()
         blocks = {name: kernel.plan(problem, tensors, (256, 1 << 62)).tiles for name, kernel in kernels.items()}
-    best = min(peers, key=times.__getitem__, default=None)
+    best = min(baselines, key=times.__getitem__, default=None)
     progress("measuring the card's ceilings")
     return Timings(
         seconds={name: times[name] for name in kernels},

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from cutgen.core.errors import Refused
 from cutgen.core.spec import Problem
 from cutgen.families import family
-from cutgen.gpu.bench import Race
+from cutgen.gpu.bench import Timer
 from cutgen.gpu.ceilings import is_rated, measure_ceilings, peak_flops
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.worker import progress
@@ -44,13 +44,13 @@ def profile(artifact: Artifact, problem: Problem | None = None, baseline: bool =
     if not kind.flops(problem):
         raise Refused(f"{kind.describe(problem)} has no work to time. Give a --shape without a zero.")
     progress(f"timing {kind.describe(problem)}", kind.flops(problem))
-    with device.current(), Race(device, recipe.spec, problem) as race:
+    with device.current(), Timer(device, recipe.spec, problem) as timer:
         kernel = LoadedKernel(artifact, device)
-        ours = race.kernel(kernel)
-        peers, why_not = race.baselines_or_reason(baseline)
-        times = race.time({"cutgen": ours, **peers})
-        plan = kernel.plan(problem, race.workload.tensors(), (256, 1 << 62))
-        flops, moved = race.flops, race.workload.bytes_moved
+        ours = timer.kernel(kernel)
+        baselines, why_not = timer.baselines_or_reason(baseline)
+        times = timer.time({"cutgen": ours, **baselines})
+        plan = kernel.plan(problem, timer.workload.tensors(), (256, 1 << 62))
+        flops, moved = timer.flops, timer.workload.bytes_moved
     ceilings = measure_ceilings(device)
     peak = peak_flops(device, recipe.spec.dtype, recipe.spec.accumulate) * kind.TENSOR_RATE
     floors = {"compute": flops / peak, "memory": moved / ceilings.bytes_per_second}

@@ -9,7 +9,7 @@ from typing import Any
 from cutgen.core.errors import MachineLacks
 from cutgen.core.spec import Problem, Spec
 from cutgen.families import family
-from cutgen.gpu.bench import Race
+from cutgen.gpu.bench import Baselines, Timer
 from cutgen.gpu.ceilings import is_rated, measure_ceilings
 from cutgen.gpu.device import Device, get_device
 from cutgen.gpu.kernel import LoadedKernel
@@ -21,56 +21,63 @@ from cutgen.jit.artifact import Artifact
 _SAMPLE_ROWS = 32
 _LONG_REPLAY_SECONDS = 4e-3  # one replay this long already averages out the noise
 
-# Heats on one Problem come in runs, so its arguments stay on the GPU until another is asked for.
-_tracks: dict[tuple[Device, Spec, Problem], Race] = {}
+# Trials on one Problem come in runs, so its arguments stay on the GPU until another is asked for.
+_timers: dict[tuple[Device, Spec, Problem], Timer] = {}
 
 
-def _clear_tracks() -> None:
-    while _tracks:
-        (device, _, _), track = _tracks.popitem()
+def _clear_timers() -> None:
+    while _timers:
+        (device, _, _), timer = _timers.popitem()
         with device.current():
-            track.close()
+            timer.close()
 
 
 @contextmanager
-def _track(device: Device, spec: Spec, problem: Problem) -> Iterator[Race]:
+def _timer(device: Device, spec: Spec, problem: Problem) -> Iterator[Timer]:
     kind = family(spec.family)
     progress(f"running {kind.describe(problem)}", kind.flops(problem) // 100)
     with device.current():
-        if (device, spec, problem) not in _tracks:
-            _clear_tracks()
-            _tracks[device, spec, problem] = Race(device, spec, problem, _SAMPLE_ROWS)
-        yield _tracks[device, spec, problem]
+        if (device, spec, problem) not in _timers:
+            _clear_timers()
+            _timers[device, spec, problem] = Timer(device, spec, problem, _SAMPLE_ROWS)
+        yield _timers[device, spec, problem]
 
 
-def heat(ordinal: int, artifact: Artifact, problem: Problem, give_up_above: float) -> dict[str, Any]:
+def first_pass(ordinal: int, artifact: Artifact, problem: Problem, give_up_above: float) -> dict[str, Any]:
     """Checks a sample of the output, then times briefly: once only, if that shows the kernel to be far too slow."""
     device = get_device(ordinal)
-    with _track(device, artifact.recipe.spec, problem) as track, track.capture(LoadedKernel(artifact, device)) as graph:
-        seconds = track.time({0: graph.replay}, rounds=1, warm_up=1)[0]
-        if seconds < give_up_above and seconds * track.launches < _LONG_REPLAY_SECONDS:
-            seconds = track.time({0: graph.replay}, rounds=3, warm_up=1)[0]
+    with _timer(device, artifact.recipe.spec, problem) as timer, timer.capture(LoadedKernel(artifact, device)) as graph:
+        seconds = timer.time({0: graph.replay}, rounds=1, warm_up=1)[0]
+        if seconds < give_up_above and seconds * timer.launches < _LONG_REPLAY_SECONDS:
+            seconds = timer.time({0: graph.replay}, rounds=3, warm_up=1)[0]
     return {"seconds": seconds}
 
 
-def final(ordinal: int, artifacts: Sequence[Artifact], problem: Problem, rounds: int, baseline: bool) -> dict[str, Any]:
+def retime(
+    ordinal: int,
+    artifacts: Sequence[Artifact],
+    problem: Problem,
+    rounds: int,
+    baseline: bool,
+    forms: Baselines | None = None,
+) -> dict[str, Any]:
     """Times kernels in alternation, and with `baseline` the vendor's library among them."""
     device = get_device(ordinal)
-    with _track(device, artifacts[0].recipe.spec, problem) as track, ExitStack() as graphs:
-        ours = [graphs.enter_context(track.capture(LoadedKernel(artifact, device))).replay for artifact in artifacts]
-        peers, why_not = track.baselines_or_reason(baseline)
-        times = track.time({str(index): replay for index, replay in enumerate(ours)} | peers, rounds)
+    with _timer(device, artifacts[0].recipe.spec, problem) as timer, ExitStack() as graphs:
+        ours = [graphs.enter_context(timer.capture(LoadedKernel(artifact, device))).replay for artifact in artifacts]
+        baselines, why_not = timer.baselines_or_reason(baseline, forms)
+        times = timer.time({str(index): replay for index, replay in enumerate(ours)} | baselines, rounds)
         return {
             "seconds": [times[str(index)] for index in range(len(ours))],
-            "baselines": {name: times[name] for name in peers},
+            "baselines": {name: times[name] for name in baselines},
             "why_no_baseline": why_not,
-            "bytes": track.workload.bytes_moved,
+            "bytes": timer.workload.bytes_moved,
         }
 
 
-def prove(ordinal: int, artifact: Artifact, problem: Problem) -> dict[str, Any]:
+def verification(ordinal: int, artifact: Artifact, problem: Problem) -> dict[str, Any]:
     """The whole verification, as `cutgen verify` runs it."""
-    _clear_tracks()
+    _clear_timers()
     return asdict(verify(artifact, problem, ordinal))
 
 
@@ -90,12 +97,12 @@ def ceilings(ordinal: int) -> dict[str, Any]:
     return asdict(measure_ceilings(device)) | ({"flops_are_rated": 1.0} if is_rated(device, "bf16") else {})
 
 
-def warm_baselines(ordinal: int, cells: Sequence[tuple[Spec, Problem]]) -> dict[str, Any]:
+def warm_baselines(ordinal: int, tasks: Sequence[tuple[Spec, Problem]]) -> dict[str, Any]:
     """Loads PyTorch and its compiler while the first kernels compile, when the GPU has nothing else to do."""
-    for spec, problem in cells:
+    for spec, problem in tasks:
         try:
-            with _track(get_device(ordinal), spec, problem) as track:
-                track.baselines_or_reason(True)
+            with _timer(get_device(ordinal), spec, problem) as timer:
+                timer.baselines_or_reason(True)
         except MachineLacks:
             break
     return {}

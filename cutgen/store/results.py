@@ -41,7 +41,7 @@ class Point:
     sizes: dict[str, int] = field(default_factory=dict)  # the Problem's others, such as the number of experts
 
     @property
-    def peer(self) -> str:
+    def baseline_library(self) -> str:
         """Whose the baseline is."""
         is_blas = "cuBLAS" in self.baseline if self.baseline else not self.sizes
         return "cuBLAS" if is_blas else "PyTorch"
@@ -52,11 +52,11 @@ class Point:
 
     @property
     def advice(self) -> str:
-        return "" if self.ratio is None else f"keep {self.peer}" if self.ratio < 1 else "use cutgen"
+        return "" if self.ratio is None else f"keep {self.baseline_library}" if self.ratio < 1 else "use cutgen"
 
 
 @dataclass(frozen=True)
-class Heat:
+class TrialRecord:
     """One Trial, with the options that it tried."""
 
     layer: str
@@ -87,7 +87,7 @@ class Results:
     kernels: int
     layers: dict[str, dict[str, Any]]
     points: list[Point]
-    trials: list[Heat]
+    trials: list[TrialRecord]
     not_tuned: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -107,7 +107,7 @@ class Results:
         return read_stored(path / FILE_NAME if path.is_dir() else path, "results", FORMAT, parse)
 
 
-def to_json(value: Results | Heat) -> dict[str, Any]:
+def to_json(value: Results | TrialRecord) -> dict[str, Any]:
     """Leaves out empty `sizes`, so that the first release still reads a GEMM's results."""
     return asdict(value, dict_factory=lambda pairs: {name: own for name, own in pairs if own or name != "sizes"})
 

@@ -14,7 +14,7 @@ from cutgen.core.spec import Recipe
 from cutgen.families.pipeline import Builder
 from cutgen.jit.artifact import Artifact
 from cutgen.jit.cache import Cache
-from cutgen.tune.lab import Gpu, commonest_toolchain, find_gpus, key_of, of_one_model
+from cutgen.tune.executors import Gpu, commonest_toolchain, find_gpus, key_of, most_common_model
 
 if TYPE_CHECKING:
     from cutgen.gpu.worker import Worker
@@ -198,7 +198,7 @@ class ClusterGpus:
     def __init__(self, cluster: Cluster, notice: Callable[[str], object]) -> None:
         self._cluster = cluster
         distinct = {gpu.uuid: gpu for offer in cluster.offers().values() for gpu in offer.gpus}
-        gpus = of_one_model(list(distinct.values()), notice)
+        gpus = most_common_model(list(distinct.values()), notice)
         self.count, self.card = len(gpus), gpus[0].card
         self.shared_count = self.count
         self._own = [gpu.uuid for gpu in gpus]

@@ -9,7 +9,7 @@ from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.families import checking, family
 from cutgen.families.base import Choices
 from cutgen.models.layer import Layer
-from cutgen.tune.contest import Cell, cell_of
+from cutgen.tune.autotuner import Task, task_of
 from cutgen.tune.runner import kernel_of
 
 ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
@@ -33,40 +33,40 @@ def steps_between(low: int, high: int) -> Iterator[int]:
 
 
 @dataclass(frozen=True)
-class Stop:
+class GridPoint:
     """One layer at one M, on one routing. Anchors are searched deepest, and reported.
 
     `weight` is its share of the model's time.
     """
 
-    cell: Cell
+    task: Task
     is_anchor: bool
     weight: float
     candidates: list[Recipe]
 
     @property
     def m(self) -> int:
-        return self.cell[1]["m"]
+        return self.task[1]["m"]
 
 
 @dataclass(frozen=True)
-class Course:
-    """A layer's stops, by rising M. `rivals` are the anchors' best kernels that are not batch-invariant."""
+class LayerGrid:
+    """A layer's points, by rising M. `unconstrained` are the anchors' best kernels that are not batch-invariant."""
 
     layer: Layer
     spec: Spec
-    stops: list[Stop]
-    rivals: dict[Cell, list[Recipe]]
+    points: list[GridPoint]
+    unconstrained: dict[Task, list[Recipe]]
 
-    def cell(self, m: int) -> Cell:
+    def task(self, m: int) -> Task:
         """On even routing."""
-        return self.cells(m)[0]
+        return self.tasks(m)[0]
 
-    def cells(self, m: int) -> list[Cell]:
-        return _cells(self.spec, self.layer, m)
+    def tasks(self, m: int) -> list[Task]:
+        return _tasks(self.spec, self.layer, m)
 
 
-def _cells(spec: Spec, layer: Layer, m: int) -> list[Cell]:
+def _tasks(spec: Spec, layer: Layer, m: int) -> list[Task]:
     """One for each routing. A dispatch table cannot see the routing, so one kernel must serve them all."""
     routings = [{"skew": skew} for skew in _SKEWS] if layer.groups > 1 else [{}]
     sizes = {"shape": (m, layer.n, layer.k), **layer.sizes}
@@ -89,7 +89,7 @@ def _ranked(spec: Spec, layer: Layer, anchors: Sequence[int], choices: Choices) 
     for m in sorted({*anchors, *steps_between(1, max(anchors))}):
         # Between anchors, other tile orders are tried only where they won nearby.
         listed = choices if m in anchors else {**choices, "raster": [None]}
-        found[m] = family(spec.family).space(spec, _cells(spec, layer, m)[0][1], listed).recipes
+        found[m] = family(spec.family).space(spec, _tasks(spec, layer, m)[0][1], listed).recipes
     return found
 
 
@@ -97,15 +97,15 @@ def _worth_compiling(space: dict[int, list[Recipe]], anchors: Sequence[int], dep
     """Each anchor's first candidates, and a few of each step where the kernel for the next M up is a poor fit."""
     above = None
     for m, recipes in reversed(space.items()):
-        problem = cell_of(recipes[0])[1]
+        problem = task_of(recipes[0])[1]
         if m in anchors or not above or _seconds(above, problem) > _WORTH_A_KERNEL * _seconds(recipes[0], problem):
             yield from recipes[: depth if m in anchors else max(depth // _DEPTH_PER_NEW_KERNEL, 1)]
             above = recipes[0]
 
 
-def lay_out(
+def make_grids(
     layers: Sequence[Layer], anchors: Sequence[int], depth: int, promises: Mapping[str, bool], choices: Choices
-) -> list[Course]:
+) -> list[LayerGrid]:
     """Depends on nothing but its arguments, so that a cache filled on one machine serves the same run on another."""
     given = {name: values[0] for name, values in choices.items()}
     specs = [checking.check({**layer.kernel_options, **promises, **given}).accepted().spec for layer in layers]
@@ -117,30 +117,32 @@ def lay_out(
         for recipe in _worth_compiling(space, marked, depth)
     }
     total = sum(map(_size, layers))
-    courses = []
+    grids = []
     for layer, spec, space, marked in zip(layers, specs, spaces, own_anchors, strict=True):
-        stops, rivals, below = [], {}, 0.5
+        points, unconstrained, below = [], {}, 0.5
         for m, recipes in space.items():
-            # Batch sizes are taken to be spread evenly over log M. An anchor's kernels also serve the stops near it.
+            # Batch sizes are taken to be spread evenly over log M. An anchor's kernels also serve the points near it.
             reach = 1.0 if m in marked else min(math.log2(m / below), 1.0)
-            cells = _cells(spec, layer, m)
-            weight = reach * _size(layer) / total / len(cells)
+            tasks = _tasks(spec, layer, m)
+            weight = reach * _size(layer) / total / len(tasks)
             shared = list(islice((recipe for recipe in recipes if kernel_of(recipe) in compiled), depth))
-            stops += [Stop(cell, m in marked, weight, [replace(r, problem=cell[1]) for r in shared]) for cell in cells]
+            points += [
+                GridPoint(task, m in marked, weight, [replace(r, problem=task[1]) for r in shared]) for task in tasks
+            ]
             if spec.batch_invariant and m in marked:
-                free = family(spec.family).space(replace(spec, batch_invariant=False), stops[-1].cell[1], choices)
-                rivals[stops[-1].cell] = [r for r in free.recipes[:depth] if (r.launch.split_k or 1) > 1]
+                free = family(spec.family).space(replace(spec, batch_invariant=False), points[-1].task[1], choices)
+                unconstrained[points[-1].task] = [r for r in free.recipes[:depth] if (r.launch.split_k or 1) > 1]
             below = m
-        courses.append(Course(layer, spec, stops, rivals))
-    return courses
+        grids.append(LayerGrid(layer, spec, points, unconstrained))
+    return grids
 
 
-def by_promise(courses: Sequence[Course]) -> list[Recipe]:
+def by_expected_gain(grids: Sequence[LayerGrid]) -> list[Recipe]:
     """Every anchor's first candidates, and then the rest by the time that they might save the model."""
     places: dict[Recipe, tuple[bool, float]] = {}
-    for course in courses:
-        for stop in course.stops:
-            for rank, recipe in [*enumerate(stop.candidates), *enumerate(course.rivals.get(stop.cell, ()))]:
-                place = not (stop.is_anchor and rank < _RUN), -stop.weight / (1 + rank // _RUN) ** 2
+    for grid in grids:
+        for point in grid.points:
+            for rank, recipe in [*enumerate(point.candidates), *enumerate(grid.unconstrained.get(point.task, ()))]:
+                place = not (point.is_anchor and rank < _RUN), -point.weight / (1 + rank // _RUN) ** 2
                 places[recipe] = min(place, places.get(recipe, place))
     return sorted(places, key=places.__getitem__)

@@ -1,4 +1,4 @@
-"""Writes down what a contest found."""
+"""Writes down what a autotuner found."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -8,8 +8,8 @@ from typing import Any
 from cutgen.core.options import OPTIONS, show
 from cutgen.core.spec import Problem, Recipe
 from cutgen.families import family
-from cutgen.store.results import SHAPE, Heat, Point, Results
-from cutgen.tune.contest import Cell, Contest, cell_of
+from cutgen.store.results import SHAPE, Point, Results, TrialRecord
+from cutgen.tune.autotuner import Autotuner, Task, task_of
 from cutgen.tune.runner import Result
 from cutgen.tune.setup import Settings
 
@@ -31,7 +31,7 @@ def other_sizes(problem: Problem) -> dict[str, int]:
 
 def point_of(layer: str, count: int, recipe: Recipe, timed: Result) -> Point:
     """`recipe` was the first entrant of the comparison `timed`."""
-    (spec, problem), kind = cell_of(recipe), family(recipe.spec.family)
+    (spec, problem), kind = task_of(recipe), family(recipe.spec.family)
     baselines = timed["baselines"]
     best = min(baselines, key=baselines.__getitem__, default=None)
     return Point(
@@ -57,36 +57,36 @@ def point_of(layer: str, count: int, recipe: Recipe, timed: Result) -> Point:
 
 def results_of(
     title: str,
-    contest: Contest,
+    autotuner: Autotuner,
     settings: Settings,
     points: Sequence[Point],
-    layers: Mapping[Cell, str],
+    layers: Mapping[Task, str],
     kernels: int,
     not_tuned: Mapping[str, str],
     notes: Sequence[str],
 ) -> Results:
-    """Keeps every failure, and the times of the cells in `layers`."""
+    """Keeps every failure, and the times of the tasks in `layers`."""
     heats = []
-    for recipe, trial in contest.trials.items():
-        if trial.failure or cell_of(recipe) in layers:
+    for recipe, trial in autotuner.trials.items():
+        if trial.failure or task_of(recipe) in layers:
             m, n, k, batch = (trial.problem[size] for size in SHAPE)
-            layer, options = layers.get(cell_of(recipe), ""), speed_options(recipe)
+            layer, options = layers.get(task_of(recipe), ""), speed_options(recipe)
             outcome = trial.seconds, trial.failure, trial.message
-            heats.append(Heat(layer, m, n, k, batch, options, *outcome, other_sizes(trial.problem)))
-    examples = {cell_of(recipe): recipe for recipe in contest.trials}.values()
-    card, ceilings = contest.runner.gpus.card, contest.ceilings()
+            heats.append(TrialRecord(layer, m, n, k, batch, options, *outcome, other_sizes(trial.problem)))
+    examples = {task_of(recipe): recipe for recipe in autotuner.trials}.values()
+    card, ceilings = autotuner.runner.gpus.card, autotuner.ceilings()
     # A record from before other chips were served has neither key.
-    foreign = {passed["code"] for passed in contest.verifications.values() if not passed.get("on_own_chip", True)}
+    foreign = {passed["code"] for passed in autotuner.verifications.values() if not passed.get("on_own_chip", True)}
     notes = [*notes, *(f"What ran is the {code}. Another chip may rank the kernels otherwise." for code in foreign)]
     return Results(
         title=title,
         card=card.name,
         driver=card.driver,
-        toolchain=contest.runner.compilers.toolchain,
+        toolchain=autotuner.runner.compilers.toolchain,
         ceilings={} if "failure" in ceilings else ceilings,
         seconds=round(time.monotonic() - settings.started, 1),
         kernels=kernels,
-        layers={layers[cell_of(recipe)]: _spec_options(recipe) for recipe in examples if cell_of(recipe) in layers},
+        layers={layers[task_of(recipe)]: _spec_options(recipe) for recipe in examples if task_of(recipe) in layers},
         points=list(points),
         trials=heats,
         not_tuned=dict(not_tuned),

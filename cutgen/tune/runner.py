@@ -12,14 +12,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, Self
+from typing import Any
 
 from cutgen.core.errors import KernelFailed, Refused
 from cutgen.core.spec import Config, Recipe, Spec
 from cutgen.families import family
 from cutgen.jit.artifact import Artifact
+from cutgen.tune.executors import Compilers, Gpus, NotCompiled, key_of
 from cutgen.tune.journal import Journal
-from cutgen.tune.lab import Compilers, Gpus, NotCompiled, key_of
 
 Result = dict[str, Any]  # with `failure` and `message` if a kernel failed or was refused
 Kernel = tuple[Spec, Config]
@@ -61,10 +61,7 @@ class Runner:
         self.compiling = ThreadPoolExecutor(compilers.count, initializer=_yield_to_timing)
         self.running = ThreadPoolExecutor(gpus.shared_count)
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         for pool in (self.compiling, self.running):
             pool.shutdown(wait=False, cancel_futures=True)
 

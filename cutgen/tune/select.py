@@ -15,18 +15,18 @@ _SOLVER_SECONDS = 10
 
 def _solve(costs: Sequence[Mapping[K, float]], weights: Sequence[float], price: float, limit: float) -> set[K] | None:
     """Minimises the weighted loss plus a price for each kernel. A variable is a kernel kept, or a kernel's use."""
-    kernels = {kernel: index for index, kernel in enumerate(dict.fromkeys(k for cell in costs for k in cell))}
-    uses = [(cell, kernel, cost) for cell, own in enumerate(costs) for kernel, cost in own.items()]
+    kernels = {kernel: index for index, kernel in enumerate(dict.fromkeys(k for task in costs for k in task))}
+    uses = [(task, kernel, cost) for task, own in enumerate(costs) for kernel, cost in own.items()]
     entries = [(0, index, 1) for index in kernels.values()]  # row 0: the kernels kept
-    for number, (cell, kernel, _) in enumerate(uses):
+    for number, (task, kernel, _) in enumerate(uses):
         use, row = len(kernels) + number, 1 + len(costs) + number
-        entries += [(1 + cell, use, 1), (row, use, 1), (row, kernels[kernel], -1)]  # one a cell; only if kept
+        entries += [(1 + task, use, 1), (row, use, 1), (row, kernels[kernel], -1)]  # one a task; only if kept
     rows, columns, values = np.array(entries, np.int32).T
     low = [0] + [1] * len(costs) + [-math.inf] * len(uses)
     high = [limit] + [1] * len(costs) + [0] * len(uses)
     total = sum(weights)
     solution = milp(
-        [price] * len(kernels) + [weights[cell] / total * math.log(cost) for cell, _, cost in uses],
+        [price] * len(kernels) + [weights[task] / total * math.log(cost) for task, _, cost in uses],
         constraints=LinearConstraint(coo_array((values.astype(float), (rows, columns))), low, high),
         integrality=[1] * len(kernels) + [0] * len(uses),
         bounds=Bounds(0, 1),
@@ -36,13 +36,13 @@ def _solve(costs: Sequence[Mapping[K, float]], weights: Sequence[float], price: 
 
 
 def within(costs: Sequence[Mapping[K, float]], weights: Sequence[float], tolerance: float) -> set[K]:
-    """The fewest kernels that serve every cell within `tolerance`. A cost is a time over the cell's best."""
-    close = [{kernel: cost for kernel, cost in cell.items() if cost <= 1 + tolerance} for cell in costs]
+    """The fewest kernels that serve every task within `tolerance`. A cost is a time over the task's best."""
+    close = [{kernel: cost for kernel, cost in task.items() if cost <= 1 + tolerance} for task in costs]
     # No gain within the tolerance is worth a kernel.
     chosen = _solve(close, weights, 2 * math.log1p(tolerance) + 1e-3, math.inf)
-    return chosen or {min(cell, key=cell.__getitem__) for cell in costs}
+    return chosen or {min(task, key=task.__getitem__) for task in costs}
 
 
 def at_most(costs: Sequence[Mapping[K, float]], weights: Sequence[float], limit: int) -> set[K] | None:
-    """The kernels that lose least, or None if so few cannot serve every cell."""
+    """The kernels that lose least, or None if so few cannot serve every task."""
     return _solve(costs, weights, 1e-6, limit)

@@ -15,8 +15,7 @@ from cutgen.families import family
 from cutgen.families.pipeline import Builder, core_count, free_memory
 from cutgen.tune import journal
 from cutgen.tune.cluster import Cluster, ClusterCompilers, ClusterGpus
-from cutgen.tune.contest import Contest
-from cutgen.tune.lab import Compilers, Gpus, LocalCompilers, LocalGpus, find_gpus
+from cutgen.tune.executors import Compilers, Gpus, LocalCompilers, LocalGpus, find_gpus
 from cutgen.tune.runner import Runner, kernel_of
 
 # For forecasts.
@@ -84,7 +83,7 @@ def _gpus(settings: Settings, cluster: Cluster | None, arch: str, nvcc_version: 
 
 
 @contextmanager
-def open_contest(settings: Settings, recipes: Sequence[Recipe]) -> Iterator[Contest]:
+def open_runner(settings: Settings, recipes: Sequence[Recipe]) -> Iterator[Runner]:
     arch = recipes[0].config.arch
     with ExitStack() as stack:
         cluster = _connect(settings, arch, stack)
@@ -94,8 +93,8 @@ def open_contest(settings: Settings, recipes: Sequence[Recipe]) -> Iterator[Cont
             settings.folder.mkdir(parents=True, exist_ok=True)
         setting = {**asdict(gpus.card), "toolchain": compilers.toolchain["id"]}
         log = stack.enter_context(journal.Journal(settings.folder / journal.FILE_NAME, setting))
-        runner = stack.enter_context(Runner(compilers, gpus, log, settings.update))
-        yield Contest(runner, settings.baseline)
+        runner = stack.enter_context(closing(Runner(compilers, gpus, log, settings.update)))
+        yield runner
         for reason in set(runner.not_compiled.values()):
             settings.notice(f"{len(runner.not_compiled)} kernels were left out: {reason}")
 
@@ -121,7 +120,7 @@ def compile_only(settings: Settings, recipes: Sequence[Recipe]) -> dict[str, Any
 
 
 def forecast(settings: Settings, recipes: Sequence[Recipe], reported: int, only_compiles: bool) -> dict[str, Any]:
-    """The work in a run with an empty journal on one GPU, of which `reported` cells are compared with the vendor."""
+    """The work in a run with an empty journal on one GPU, of which `reported` tasks are compared with the vendor."""
     toolchain, kernels = settings.builder.toolchain(), _distinct(recipes)
     sources = [family(recipe.spec.family).source(recipe) for recipe in kernels]
     toolchain_id = None if isinstance(toolchain, str) else toolchain.id

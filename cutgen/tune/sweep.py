@@ -17,21 +17,21 @@ from cutgen.families.base import Choices, faults_of
 from cutgen.jit.artifact import check_destination
 from cutgen.store import dispatch, results
 from cutgen.store.results import Results
-from cutgen.tune.contest import Cell, cell_of
+from cutgen.tune.autotuner import Autotuner, Task, task_of
 from cutgen.tune.record import point_of, results_of
 from cutgen.tune.runner import kernel_of
-from cutgen.tune.setup import Settings, open_contest
+from cutgen.tune.setup import Settings, open_runner
 
 DEFAULT_TOP = 16
 MAX_COMBINATIONS = 20_000
-_RACING_SHARE = 0.85
+_FIRST_PASS_SHARE = 0.85
 
 
 @dataclass(frozen=True)
-class Field:
+class SearchSpace:
     """Each shape's candidates in the order to try them. `valid` counts those before the cut, and `pruned` by rule."""
 
-    candidates: dict[Cell, list[Recipe]]
+    candidates: dict[Task, list[Recipe]]
     valid: int
     pruned: dict[str, int]
     notes: list[str]
@@ -66,7 +66,7 @@ def _why_not(fixed: Mapping[str, Any], choices: Choices, name: str | None = None
     return faults[0].message if faults else "it does not suit these shapes."
 
 
-def enter(raw: Mapping[str, object], top: int | None = None, everything: bool = False) -> Field:
+def search_space(raw: Mapping[str, object], top: int | None = None, everything: bool = False) -> SearchSpace:
     """Any option but those of the Spec may be a list."""
     fixed = {name: value for name, value in raw.items() if name in OPTIONS and OPTIONS[name].part == "spec"}
     choices = parse_lists({name: value for name, value in raw.items() if name not in fixed})
@@ -100,40 +100,38 @@ def enter(raw: Mapping[str, object], top: int | None = None, everything: bool = 
         for value in values
         if value is not None and (name, value) not in used
     ]
-    return Field(candidates, valid, dict(pruned), notes)
+    return SearchSpace(candidates, valid, dict(pruned), notes)
 
 
-def _names(cells: Sequence[Cell]) -> dict[Cell, str]:
+def _names(tasks: Sequence[Task]) -> dict[Task, str]:
     """Of the winners' folders. Where a description leaves out a size that differs, the name has them all."""
-    texts = {cell: family(cell[0].family).describe(cell[1]) for cell in cells}
-    if len(set(texts.values())) < len(cells):
-        texts = {cell: " ".join(f"{name}{size}" for name, size in cell[1].sizes) for cell in cells}
-    return {cell: re.sub(r"\W+", "-", text).strip("-") for cell, text in texts.items()}
+    texts = {task: family(task[0].family).describe(task[1]) for task in tasks}
+    if len(set(texts.values())) < len(tasks):
+        texts = {task: " ".join(f"{name}{size}" for name, size in task[1].sizes) for task in tasks}
+    return {task: re.sub(r"\W+", "-", text).strip("-") for task, text in texts.items()}
 
 
-def sweep(field: Field, settings: Settings, title: str) -> Results:
+def sweep(space: SearchSpace, settings: Settings, title: str) -> Results:
     """Writes each shape's winner into a folder named after the shape."""
-    cells, recipes = list(field.candidates), field.recipes
+    tasks, recipes = list(space.candidates), space.recipes
     Folder(settings.folder).check([results.FILE_NAME])
     if (settings.folder / dispatch.FILE_NAME).exists():
         raise Refused(f"{settings.folder} holds a tuned model. It is left alone; choose another folder with -o.")
-    names = _names(cells)
+    names = _names(tasks)
     for name in names.values():
         check_destination(settings.folder / name)
-    with open_contest(settings, recipes) as contest:
-        contest.heats(recipes, settings.deadline(_RACING_SHARE))
+    with open_runner(settings, recipes) as runner:
+        autotuner = Autotuner(runner, settings.baseline)
+        autotuner.first_pass(recipes, settings.deadline(_FIRST_PASS_SHARE))
         timed = None
         while timed is None:
-            contest.ensure(field.candidates)
-            contest.finals(cells)
-            winners = [winner for cell in cells if (winner := contest.winner(cell))]
-            if len(winners) == len(cells) and contest.verify(winners):
-                timed = contest.compare([winner] for winner in winners)
+            winners = autotuner.verified_winners(space.candidates)
+            timed = autotuner.compare([winner] for winner in winners)
         for winner in winners:
-            contest.runner.artifact(winner).save(settings.folder / names[cell_of(winner)])
-        layers = {cell: f"{cell[1]['n']}x{cell[1]['k']}" for cell in cells}
-        points = [point_of(layers[cell_of(winner)], 1, winner, timed[(winner,)]) for winner in winners]
-        notes = field.notes + contest.untried_notes(recipes)
-        measured = results_of(title, contest, settings, points, layers, len(set(map(kernel_of, winners))), {}, notes)
+            runner.artifact(winner).save(settings.folder / names[task_of(winner)])
+        layers = {task: f"{task[1]['n']}x{task[1]['k']}" for task in tasks}
+        points = [point_of(layers[task_of(winner)], 1, winner, timed[(winner,)]) for winner in winners]
+        notes = space.notes + autotuner.untried_notes(recipes)
+        measured = results_of(title, autotuner, settings, points, layers, len(set(map(kernel_of, winners))), {}, notes)
         measured.save(settings.folder)
         return measured

@@ -45,13 +45,13 @@ class Machine:
     def run(self, *args, **settings):
         return finish(self.start(*args, **settings))
 
-    def heats(self):
-        """The process that asked, the GPU and the recipe, for each heat's first timing."""
+    def first_passes(self):
+        """The process that asked, the GPU and the recipe, for each candidate's first timing."""
         lines = [json.loads(line) for line in self._log.read_text().splitlines(keepends=True) if line.endswith("\n")]
-        return [(parent, gpu, entrants[0]) for parent, gpu, rounds, entrants in lines if rounds == 1]
+        return [(parent, gpu, candidates[0]) for parent, gpu, rounds, candidates in lines if rounds == 1]
 
-    def wait_for_heats(self, count, process):
-        while len(self.heats()) < count:
+    def wait_for_first_passes(self, count, process):
+        while len(self.first_passes()) < count:
             assert process.poll() is None
             time.sleep(0.02)
 
@@ -70,13 +70,13 @@ def machine(tmp_path, fake_driver):
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGKILL, -9), (signal.SIGINT, 130)])
 def test_a_killed_sweep_resumes(machine, how, status):
     first = machine.start(*SWEEP, SIMULATION_DELAY="0.2")
-    machine.wait_for_heats(4, first)
+    machine.wait_for_first_passes(4, first)
     os.killpg(first.pid, how)
     assert finish(first)[0] == status
-    assert len(machine.heats()) < 16
+    assert len(machine.first_passes()) < 16
     status, result = machine.run(*SWEEP)
     assert (status, result["trials"], result["failures"]) == (0, 16, [])
-    assert len(machine.heats()) <= 17  # only the one in flight ran again
+    assert len(machine.first_passes()) <= 17  # only the one in flight ran again
     assert cutgen.load(machine.folder / "out/16x256x2048").launch.split_k == int(
         result["points"][0]["options"]["split_k"]
     )
@@ -95,14 +95,14 @@ def test_compile_on_one_machine_and_time_on_another(machine, tmp_path):
     status, result = machine.run(*SWEEP, **no_compiler)
     assert (status, result["trials"]) == (0, 16)
     status, result = machine.run(*SWEEP, "--stages", "6", **no_compiler)  # what is missing is left out
-    assert (status, result["trials"], len(machine.heats())) == (0, 16, 16)
+    assert (status, result["trials"], len(machine.first_passes())) == (0, 16, 16)
 
 
 def test_several_gpus_share_the_trials(machine):
     assert machine.run(*SWEEP, "--gpus", "0,2", FAKE_GPUS="3", SIMULATION_DELAY="0.2")[0] == 0
-    assert ({gpu for _, gpu, _ in machine.heats()}, len(machine.heats())) == ({0, 2}, 16)
+    assert ({gpu for _, gpu, _ in machine.first_passes()}, len(machine.first_passes())) == ({0, 2}, 16)
     assert machine.run(*SWEEP, FAKE_NAME="NVIDIA Other")[1]["card"] == "NVIDIA Other"
-    assert len(machine.heats()) == 32
+    assert len(machine.first_passes()) == 32
 
 
 @pytest.fixture
@@ -140,12 +140,12 @@ def test_a_dask_worker_killed_while_timing(machine, cluster, tmp_path):
     client, workers = cluster
     flags = "--scheduler", client.scheduler.address
     process = machine.start(*SWEEP, *flags, CUTGEN_CACHE=str(tmp_path / "ours"), **NO_LOCAL_HELP)
-    machine.wait_for_heats(4, process)
-    os.kill(machine.heats()[-1][0], signal.SIGKILL)
+    machine.wait_for_first_passes(4, process)
+    os.kill(machine.first_passes()[-1][0], signal.SIGKILL)
     status, result = finish(process)
     assert (status, result["trials"], result["failures"]) == (0, 16, [])
-    assert {parent for parent, _, _ in machine.heats()} == {worker.pid for worker in workers}
-    assert sum(count - 1 for count in Counter(recipe for _, _, recipe in machine.heats()).values()) <= 1
+    assert {parent for parent, _, _ in machine.first_passes()} == {worker.pid for worker in workers}
+    assert sum(count - 1 for count in Counter(recipe for _, _, recipe in machine.first_passes()).values()) <= 1
 
 
 def test_a_dask_worker_killed_while_compiling(machine, cluster, tmp_path):

@@ -4,7 +4,7 @@ import pytest
 
 import cutgen
 from cutgen import export
-from cutgen.tune.lab import LocalCompilers
+from cutgen.tune.executors import LocalCompilers
 from tests.configs import LLAMA, write_model
 from tests.exports import import_from
 from tests.gpu.broken import FAULT, HANG, NOTHING, with_main
@@ -25,7 +25,7 @@ def test_kernels_that_fault_hang_or_are_wrong_cost_one_trial_each(cli, monkeypat
     monkeypatch.setenv("CUTGEN_TIMEOUT", "8")
     status, result = cli(*SWEEP, "--stages", "3-6", "--split-k", "1,2", "--no-baseline", "--json")
     assert status == 0, result
-    failures = sorted((heat["options"]["stages"], heat["failure"]) for heat in result["failures"])
+    failures = sorted((trial["options"]["stages"], trial["failure"]) for trial in result["failures"])
     assert failures == [("3", "KernelFailed"), ("4", "KernelHung"), ("5", "WrongResult")]
     assert cutgen.load("out/16x2048x2048").config.stages == 6
 

@@ -15,7 +15,7 @@ import pytest
 import cutgen
 from cutgen.core.errors import Refused
 from cutgen.core.files import Folder, digest, sealed_json
-from tests.simulation import Lab
+from tests.simulation import SimulatedExecutor
 
 SWEEP = ("sweep", "--shape", "16x256x2048", "--top", "2", "-o", "out")
 DAMAGE = (None, "x", -1, 1.5, [], [[]], {})
@@ -106,7 +106,7 @@ def damaged(document):
 
 def test_a_damaged_manifest_is_refused_or_harmless(tmp_path):
     recipe = cutgen.check(shape="16x256x2048", bias=True).accepted()
-    artifact = Lab().build(recipe)
+    artifact = SimulatedExecutor().build(recipe)
     cutgen.Kernel(replace(artifact, name="kernel")).save(tmp_path)
     manifest, refusals = json.loads((tmp_path / "manifest.json").read_text()), 0
     del manifest["checksum"]  # as the first release wrote it

@@ -13,7 +13,7 @@ from cutgen.families.norm import NORM
 from cutgen.families.norm.baseline import in_torch
 from cutgen.families.norm.compute import rows_of
 from cutgen.gpu.samples import Sample
-from cutgen.tune.sweep import enter
+from cutgen.tune.sweep import search_space
 from tests import catalog
 from tests.norms import KERNELS
 
@@ -58,7 +58,7 @@ def test_the_shape_chooses_the_chunks(shape, stages):
 
 
 def test_a_sweep_races_every_count_of_chunks():
-    field = enter({"family": "norm", "residual": True, "shape": ["16x4096", "4096x7168"]})
+    field = search_space({"family": "norm", "residual": True, "shape": ["16x4096", "4096x7168"]})
     assert [sorted(r.config.stages for r in recipes) for recipes in field.candidates.values()] == [[1, 2, 3, 4]] * 2
 
 

@@ -9,8 +9,8 @@ from xml.etree import ElementTree
 
 import pytest
 
-from cutgen.store.results import Heat, Results
-from cutgen.tune.lab import Card
+from cutgen.store.results import Results, TrialRecord
+from cutgen.tune.executors import Card
 from cutgen.tune.report import page
 from cutgen.tune.report.analysis import Analysis
 from tests.simulation import true_seconds
@@ -75,12 +75,12 @@ def test_an_effect_is_the_best_with_a_value_against_the_best_of_all(run):
     stored = Results.open(run())
     options = stored.points[0].options
     times = {(1, "3"): (2.0, 4.0), (1, "4"): (1.0,), (2, "3"): (1.0,), (2, "4"): (1.25,)}
-    heats = [
-        Heat("x", m, 8, 8, 1, options | {"stages": stages}, t, None, "")
+    trials = [
+        TrialRecord("x", m, 8, 8, 1, options | {"stages": stages}, t, None, "")
         for (m, stages), ts in times.items()
         for t in ts
     ]
-    effects = Analysis(Results(**vars(stored) | {"trials": heats})).effects
+    effects = Analysis(Results(**vars(stored) | {"trials": trials})).effects
     assert [(effect.value, effect.speed**2, effect.wins) for effect in effects] == [
         ("4", pytest.approx(0.8), 1),
         ("3", pytest.approx(0.5), 1),

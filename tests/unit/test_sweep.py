@@ -15,16 +15,16 @@ from cutgen.core.options import parse_lists
 from cutgen.core.spec import Problem
 from cutgen.families.gemm import GEMM
 from cutgen.tune import sweep
+from cutgen.tune.executors import Card, Gpu, most_common_model
 from cutgen.tune.journal import Journal
-from cutgen.tune.lab import Card, Gpu, of_one_model
-from tests.simulation import true_seconds
+from tests.simulation import opposed_seconds, true_seconds, unrelated_seconds
 
 SHAPE = "256x4096x4096"
 RUN = ("sweep", "--shape", SHAPE, "-o", "out")
 
 
 def candidates(**options):
-    return sweep.enter({"shape": SHAPE, **options}).recipes
+    return sweep.search_space({"shape": SHAPE, **options}).recipes
 
 
 def fastest(recipes):
@@ -80,7 +80,7 @@ def test_batch_invariant_candidates_never_split_k():
     assert "stream-k" not in {recipe.config.schedule for recipe in recipes}
 
 
-def test_every_listed_combination_is_raced():
+def test_every_listed_combination_is_timed():
     tiles = [(128, n, 64) for n in range(64, 257, 32)]
     found = candidates(tile=tiles, swizzle="1,2,4", mainloop="cute", swap="off")
     assert {(r.config.tile, r.launch.swizzle) for r in found} == {(tile, n) for tile in tiles for n in (1, 2, 4)}
@@ -136,16 +136,16 @@ def test_the_fastest_wins_and_is_verified_and_timed_again(cli, lab):
     assert status == 0, result
     best = fastest(candidates())
     assert cutgen.load("out/" + SHAPE).artifact.recipe == best
-    assert [stage for stage, _, recipes in lab.log if best in recipes][-2:] == ["prove", "final"]
+    assert [stage for stage, _, recipes in lab.log if best in recipes][-2:] == ["verification", "retime"]
     assert (result["trials"], result["points"][0]["seconds"]) == (16, true_seconds(best, best.problem))
 
 
-def test_a_lucky_heat_does_not_win(cli, lab):
+def test_a_lucky_first_pass_does_not_win(cli, lab):
     best = fastest(candidates())
     lucky = max(candidates(), key=lambda recipe: true_seconds(recipe, recipe.problem))
     lab.seconds = lambda recipe, problem: (
         true_seconds(best, problem) * 0.99
-        if (recipe, lab.log[-1][0]) == (lucky, "heat")
+        if (recipe, lab.log[-1][0]) == (lucky, "first_pass")
         else true_seconds(recipe, problem)
     )
     assert cli(*RUN)[0] == 0
@@ -155,12 +155,12 @@ def test_a_lucky_heat_does_not_win(cli, lab):
 def test_launch_choices_share_a_kernel(cli, lab):
     fixed = ["--mainloop", "cute", "--tile", "128x128x64", "--cluster", "2x1", "--schedule", "pingpong"]
     assert cli(*RUN, *fixed, "--raster", "m,n", "--swizzle", "1,2,4,8", "--pdl", "on,off")[0] == 0
-    assert (len(lab.built), stages(lab)["heat"]) == (1, 16)
+    assert (len(lab.built), stages(lab)["first_pass"]) == (1, 16)
 
 
 @pytest.mark.parametrize(
     ("stage", "error"),
-    [("compile", CompileFailed), ("heat", KernelHung), ("final", KernelFailed), ("prove", WrongResult)],
+    [("compile", CompileFailed), ("first_pass", KernelHung), ("retime", KernelFailed), ("verification", WrongResult)],
 )
 def test_a_failure_costs_one_trial(cli, lab, stage, error):
     best = fastest(candidates())
@@ -173,7 +173,7 @@ def test_a_failure_costs_one_trial(cli, lab, stage, error):
     for _ in range(2):  # and the journal remembers it
         status, result = cli(*RUN, "--json")
         assert status == 0, result
-        assert [(heat["failure"], heat["message"]) for heat in result["failures"]] == [(error.__name__, "planted")]
+        assert [(trial["failure"], trial["message"]) for trial in result["failures"]] == [(error.__name__, "planted")]
         others = [recipe for recipe in candidates() if recipe.config != best.config]
         assert cutgen.load("out/" + SHAPE).artifact.recipe == fastest(others)
         lab.fail = lambda *_: None
@@ -181,7 +181,7 @@ def test_a_failure_costs_one_trial(cli, lab, stage, error):
 
 def test_no_winner_if_nothing_verifies(cli, lab):
     def fail(stage, recipe):
-        if stage == "prove":
+        if stage == "verification":
             raise WrongResult("planted")
 
     lab.fail = fail
@@ -216,15 +216,15 @@ def test_other_settings_are_never_mixed_in(cli, lab, change):
     lab.seconds = lambda recipe, problem: 2 * true_seconds(recipe, problem)
     best = fastest(candidates())
     assert cli(*RUN, "--json")[1]["points"][0]["seconds"] == 2 * true_seconds(best, best.problem)
-    assert stages(lab)["heat"] == 32
+    assert stages(lab)["first_pass"] == 32
 
 
 def test_a_spent_budget_still_gives_a_verified_winner_and_the_next_run_goes_on(cli, lab):
     status, result = cli(*RUN, "--budget", "0.000001s", "--top", "9", "--json")
-    assert (status, stages(lab)["heat"], stages(lab)["prove"]) == (0, 1, 1)
+    assert (status, stages(lab)["first_pass"], stages(lab)["verification"]) == (0, 1, 1)
     assert "left 8 candidates untried" in result["summary"][-1]
     cli(*RUN, "--budget", "1h", "--top", "9")
-    assert stages(lab)["heat"] == 9
+    assert stages(lab)["first_pass"] == 9
 
 
 def test_timing_overlaps_compiling_and_gpus_work_side_by_side(cli, lab):
@@ -234,7 +234,7 @@ def test_timing_overlaps_compiling_and_gpus_work_side_by_side(cli, lab):
     def rendezvous(stage, recipe):
         if stage == "compile" and recipe.config == last:
             assert met.wait(20)
-        if stage == "heat" and not met.is_set():
+        if stage == "first_pass" and not met.is_set():
             together.wait(20)
             met.set()
             time.sleep(0.01)
@@ -246,7 +246,7 @@ def test_timing_overlaps_compiling_and_gpus_work_side_by_side(cli, lab):
 
 def test_only_one_model_of_card_is_used():
     cards, notices = [Card(name, 132, "13.0") for name in ("H100", "H200", "H200")], []
-    chosen = of_one_model([Gpu(index, str(index), card) for index, card in enumerate(cards)], notices.append)
+    chosen = most_common_model([Gpu(index, str(index), card) for index, card in enumerate(cards)], notices.append)
     assert ([gpu.ordinal for gpu in chosen], notices[0][:4]) == ([1, 2], "H100")
 
 
@@ -266,7 +266,7 @@ def test_a_folder_in_use_or_not_ours_is_refused(cli, lab):
 
 def test_a_failed_verification_bars_a_kernel_from_later_runs_with_other_launches(cli, lab):
     def fail(stage, recipe):
-        if (stage, recipe.config.stages) == ("prove", 4):
+        if (stage, recipe.config.stages) == ("verification", 4):
             raise WrongResult("planted")
 
     lab.fail = fail
@@ -291,3 +291,17 @@ def test_a_familys_own_sizes_multiply_and_stay_in_the_results(cli, lab):
     assert "kv_heads" in Path("out/report.csv").read_text().splitlines()[0]
     status, text = cli("sweep", "--shape", "16x512x512", "--heads", "8,16")
     assert (status, "does not take --heads" in text) == (2, True)
+
+
+@pytest.mark.parametrize("seconds", [opposed_seconds, unrelated_seconds])
+def test_a_wrong_cost_model_costs_only_the_candidates_that_were_not_tried(cli, lab, seconds):
+    lab.seconds, winners = seconds, []
+    for flags, limits in ((), {}), (("--top", "64"), {"top": 64}), (("--exhaustive",), {"everything": True}):
+        status, result = cli(*RUN, *flags, "--json")
+        tried = sweep.search_space({"shape": SHAPE}, **limits).recipes
+        assert (status, result["trials"]) == (0, len(tried))
+        winner = cutgen.load("out/" + SHAPE).artifact.recipe
+        assert ("verification", (winner,)) in [(stage, recipes) for stage, _, recipes in lab.log]
+        winners.append(seconds(winner, winner.problem))
+        assert winners[-1] == result["points"][0]["seconds"] == min(seconds(r, r.problem) for r in tried)
+    assert winners[0] >= winners[1] > winners[2]

@@ -19,7 +19,7 @@ from cutgen.families.gemm.form import Form
 from cutgen.store.dispatch import Dispatch
 from cutgen.tune import grid, select
 from tests.configs import LLAMA, SPARSITY, write_model
-from tests.simulation import true_seconds
+from tests.simulation import opposed_seconds, true_seconds, unrelated_seconds
 
 RUN = ("tune", "model", "--m", "1,16,64,256,1024", "--top", "8", "-o", "out", "--json")
 
@@ -45,12 +45,12 @@ def test_every_m_gets_a_verified_kernel_near_the_best(tune, lab):
     tuned = cutgen.load("out")
     assert list(tuned) == ["qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"]
     assert len(result["points"]) == 25
-    proved = {(r.spec, r.config, r.launch) for stage, _, (r, *_) in lab.log if stage == "prove"}
+    verified = {(r.spec, r.config, r.launch) for stage, _, (r, *_) in lab.log if stage == "verification"}
     for layer in tuned.values():
         assert not layer.spec.constant_b
         for m in (0, 1, 3, 27, 100, 420, 900, 10**6):
             kernel = layer.kernel_for(m)
-            assert (kernel.spec, kernel.config, kernel.launch) in proved
+            assert (kernel.spec, kernel.config, kernel.launch) in verified
         for m in (3, 27, 100, 420, 900):
             problem = Problem.gemm(m, layer.n, layer.k)
             best = min(true_seconds(recipe, problem) for recipe in GEMM.space(layer.spec, problem, {}).recipes)
@@ -81,9 +81,9 @@ def test_a_call_goes_to_the_kernel_for_its_rows(tune, monkeypatch):
 
 def test_fewer_kernels_reuse_the_journal_and_replace_the_old_ones(tune, lab):
     exact = tune("--tolerance", "0%")["kernels"]
-    heats = sum(stage == "heat" for stage, _, _ in lab.log)
+    timed = sum(stage == "first_pass" for stage, _, _ in lab.log)
     loose = tune("--tolerance", "10%")
-    assert sum(stage == "heat" for stage, _, _ in lab.log) < 1.1 * heats
+    assert sum(stage == "first_pass" for stage, _, _ in lab.log) < 1.1 * timed
     assert all(point["seconds"] <= 1.1 * point["fastest_seconds"] for point in loose["points"])
     assert exact > loose["kernels"] > 4
     for limit in (4, 3):
@@ -145,7 +145,7 @@ def test_a_kernel_that_fails_verification_is_replaced(tune, lab):
     bad = cutgen.load("first")["down_proj"].kernel_for(16).config
 
     def fail(stage, recipe):
-        if (stage, recipe.config) == ("prove", bad):
+        if (stage, recipe.config) == ("verification", bad):
             raise WrongResult("planted")
 
     lab.fail = fail
@@ -171,7 +171,7 @@ def test_a_spent_budget_still_covers_every_layer(tune, lab):
 
 def test_the_budget_goes_where_the_model_spends_its_time(cli):
     Path("two.csv").write_text("name,n,k,count\nrare,4096,2048,1\ncommon,2048,4096,40\n")
-    order = grid.by_promise(grid.lay_out(models.plan("two.csv").layers, (), 16, {}, {}))
+    order = grid.by_expected_gain(grid.make_grids(models.plan("two.csv").layers, (), 16, {}, {}))
     assert {recipe.problem["n"] for recipe in order[: 2 * 4 * len(grid.ANCHORS)]} == {2048, 4096}
     assert {recipe.problem["n"] for recipe in order[2 * 4 * len(grid.ANCHORS) :][:100]} == {2048}
 
@@ -285,3 +285,22 @@ def test_a_sparse_checkpoint_is_tuned_with_the_sparse_family(tune):
     write_model(LLAMA | {"quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": SPARSITY}})
     tune("--layer", "gate_up_proj", "--layer", "lm_head")
     assert [layer.spec.family for layer in cutgen.load("out").values()] == ["sparse", "gemm"]
+
+
+@pytest.mark.parametrize("seconds", [opposed_seconds, unrelated_seconds])
+@pytest.mark.parametrize("limit", [None, 2])
+def test_a_wrong_cost_model_still_gives_verified_kernels_chosen_by_their_times(tune, lab, seconds, limit):
+    lab.seconds = seconds
+    result = tune("--layer", "o_proj", *(("--max-kernels", limit) if limit else ()))
+    layer = cutgen.load("out")["o_proj"]
+    verified = {(r.config, r.launch) for stage, _, (r, *_) in lab.log if stage == "verification"}
+    assert {(k.config, k.launch) for k in map(layer.kernel_for, range(1100))} <= verified
+    tried = {}
+    for recipe in (recipes[0] for stage, _, recipes in lab.log if stage == "first_pass"):
+        tried.setdefault(recipe.problem["m"], {})[recipe.config, recipe.launch] = seconds(recipe, recipe.problem)
+    kept = {layer.kernel_for(m).config for m in tried}
+    assert len(kept) == result["kernels"] <= (limit or math.inf)
+    for m, times in tried.items():
+        eligible = [time for (config, _), time in times.items() if not limit or config in kept]
+        assert times[layer.kernel_for(m).config, layer.kernel_for(m).launch] <= 1.01 * min(eligible), m
+    assert all(point["fastest_seconds"] == min(tried[point["m"]].values()) for point in result["points"])

@@ -9,7 +9,7 @@ from typing import Any
 
 from cutgen.core.errors import Refused
 from cutgen.core.text import counted
-from cutgen.store.results import Heat, Point, Results, mean_of, to_json
+from cutgen.store.results import Point, Results, TrialRecord, mean_of, to_json
 
 FORMAT = 1
 REGIMES = {"M up to 64": 64, "M from 65 to 512": 512, "M above 512": float("inf")}
@@ -42,7 +42,7 @@ class Effect:
     wins: int
 
 
-def _place(item: Point | Heat) -> tuple[Any, ...]:
+def _place(item: Point | TrialRecord) -> tuple[Any, ...]:
     return item.layer, item.m, item.n, item.k, item.batch, *sorted(item.sizes.items())
 
 
@@ -92,7 +92,7 @@ class Analysis:
     other_name: str = ""
 
     def __post_init__(self) -> None:
-        if self.other and not any(map(self.twin, self.run.points)):
+        if self.other and not any(map(self.counterpart, self.run.points)):
             raise Refused(
                 f"{self.other_name} has no layer and shape in common with this run, so there is nothing to compare."
             )
@@ -111,24 +111,25 @@ class Analysis:
         return {name: sorted(points, key=lambda point: (point.batch, point.m)) for name, points in found.items()}
 
     @cached_property
-    def peer(self) -> str:
+    def baseline_library(self) -> str:
         return (
-            " and ".join(sorted({point.peer for point in self.run.points if point.baseline})) or self.run.points[0].peer
+            " and ".join(sorted({point.baseline_library for point in self.run.points if point.baseline}))
+            or self.run.points[0].baseline_library
         )
 
     @cached_property
-    def _twins(self) -> dict[tuple[Any, ...], Point]:
+    def _counterparts(self) -> dict[tuple[Any, ...], Point]:
         """By layer and shape; and by shape alone, since a sweep's layers have no names."""
         points = self.other.points if self.other else []
         return {_place(point)[1:]: point for point in points} | {_place(point): point for point in points}
 
-    def twin(self, point: Point) -> Point | None:
-        return self._twins.get(_place(point)) or self._twins.get(_place(point)[1:])
+    def counterpart(self, point: Point) -> Point | None:
+        return self._counterparts.get(_place(point)) or self._counterparts.get(_place(point)[1:])
 
     def gain(self, point: Point) -> float | None:
         """This run's speed over the other's."""
-        twin = self.twin(point)
-        return twin.seconds / point.seconds if twin else None
+        counterpart = self.counterpart(point)
+        return counterpart.seconds / point.seconds if counterpart else None
 
     @cached_property
     def model_ratios(self) -> dict[int, float]:
@@ -147,8 +148,8 @@ class Analysis:
     @cached_property
     def effects(self) -> list[Effect]:
         cells: dict[tuple[Any, ...], list[tuple[float, dict[str, str]]]] = defaultdict(list)
-        for heat in self.run.trials:
-            cells[_place(heat)] += [(heat.seconds, heat.options)] if heat.seconds else []
+        for trial in self.run.trials:
+            cells[_place(trial)] += [(trial.seconds, trial.options)] if trial.seconds else []
         speeds: dict[tuple[int, int, str], list[float]] = defaultdict(list)
         for place, timed in cells.items():
             regime = next(index for index, limit in enumerate(REGIMES.values()) if place[1] <= limit)
@@ -164,8 +165,8 @@ class Analysis:
         ]
 
     @property
-    def failures(self) -> list[Heat]:
-        return [heat for heat in self.run.trials if heat.failure]
+    def failures(self) -> list[TrialRecord]:
+        return [trial for trial in self.run.trials if trial.failure]
 
     def headlines(self) -> list[str]:
         run, points = self.run, self.run.points
@@ -175,13 +176,15 @@ class Analysis:
         ]
         if ratios := [point.ratio for point in points if point.ratio]:
             spread = f" as a geometric mean, from {min(ratios):.2f}x to {max(ratios):.2f}x" * (len(ratios) > 1)
-            lines.append(f"Against {self.peer}: {mean_of(ratios):.3f}x{spread}.")
+            lines.append(f"Against {self.baseline_library}: {mean_of(ratios):.3f}x{spread}.")
         lines += [
-            f"No comparison with {self.peer}: {why}" for why in dict.fromkeys(p.why_no_baseline for p in points) if why
+            f"No comparison with {self.baseline_library}: {why}"
+            for why in dict.fromkeys(p.why_no_baseline for p in points)
+            if why
         ]
         for name, own in self.layers.items():
             if spans := _spans(own):
-                lines.append(f"{name}: keep {own[0].peer} at M = {spans}.")
+                lines.append(f"{name}: keep {own[0].baseline_library} at M = {spans}.")
         for field, what in (
             ("fastest_seconds", "Keeping fewer kernels"),
             ("unconstrained_seconds", "Batch invariance"),
@@ -215,10 +218,10 @@ class Analysis:
             "advice": point.advice,
         }
         if self.other:
-            twin = self.twin(point)
+            counterpart = self.counterpart(point)
             found |= {
-                "other_seconds": twin and twin.seconds,
-                "other_ratio": twin and twin.ratio,
+                "other_seconds": counterpart and counterpart.seconds,
+                "other_ratio": counterpart and counterpart.ratio,
                 "gain": self.gain(point),
             }
         return found

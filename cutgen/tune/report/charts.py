@@ -39,7 +39,7 @@ def svg(size: tuple[float, float], draw: Callable[[Any], object]) -> bytes:
 
 
 def speed_up(
-    ratios: Sequence[tuple[int, float]], others: Sequence[tuple[int, float]] = (), peer: str = "cuBLAS"
+    ratios: Sequence[tuple[int, float]], others: Sequence[tuple[int, float]] = (), baseline_library: str = "cuBLAS"
 ) -> bytes:
     """Each is an M and the speed-up there."""
 
@@ -49,11 +49,11 @@ def speed_up(
             axes.plot(*zip(*others, strict=True), "o--", color=_OTHER, markersize=3, label="the other run")
         axes.plot(*zip(*ratios, strict=True), "o-", color=_OURS, markersize=4, label="this run" if others else None)
         if slower := [(m, ratio) for m, ratio in ratios if ratio < 1]:
-            axes.plot(*zip(*slower, strict=True), "v", color=_LOSS, markersize=7, label=f"keep {peer}")
+            axes.plot(*zip(*slower, strict=True), "v", color=_LOSS, markersize=7, label=f"keep {baseline_library}")
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter(PLAIN)
         low, high = axes.get_ylim()
-        axes.set(xlabel="M", ylabel=f"speed-up over {peer}", ylim=(min(low, 0.9), max(high, 1.1)))
+        axes.set(xlabel="M", ylabel=f"speed-up over {baseline_library}", ylim=(min(low, 0.9), max(high, 1.1)))
         if others or slower:
             axes.legend()
 

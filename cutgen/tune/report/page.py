@@ -28,14 +28,14 @@ def to_html(analysis: Analysis) -> str:
 
     layers = []
     for name, points in analysis.layers.items():
-        twins = [twin for point in points if (twin := analysis.twin(point))]
-        ratios = ([(point.m, point.ratio) for point in own if point.ratio] for own in (points, twins))
+        counterparts = [counterpart for point in points if (counterpart := analysis.counterpart(point))]
+        ratios = ([(point.m, point.ratio) for point in own if point.ratio] for own in (points, counterparts))
         layers.append(
             {
                 "heading": tables.heading(name, *points),
                 "rows": [tables.cells(analysis, point) for point in points],
                 "baselines": sorted({point.baseline for point in points if point.baseline}),
-                "chart": chart("speed_up", *ratios, points[0].peer),
+                "chart": chart("speed_up", *ratios, points[0].baseline_library),
             }
         )
     effects: dict[str, list[dict[str, Any]]] = {}
@@ -46,12 +46,12 @@ def to_html(analysis: Analysis) -> str:
     context = {
         "run": analysis.run,
         "headlines": analysis.headlines() + [NO_CHARTS] * (not can_draw()),
-        "model_chart": chart("speed_up", list(analysis.model_ratios.items()), (), analysis.peer),
-        "peer": analysis.peer,
+        "model_chart": chart("speed_up", list(analysis.model_ratios.items()), (), analysis.baseline_library),
+        "baseline_library": analysis.baseline_library,
         "layers": layers,
         "roofline": chart("roofline", analysis),
         "effects": effects,
-        "failures": [(heat, describe(heat.options)) for heat in analysis.failures[:_FAILURES_SHOWN]],
+        "failures": [(trial, describe(trial.options)) for trial in analysis.failures[:_FAILURES_SHOWN]],
         "failure_count": len(analysis.failures),
     }
     return render("report.html.j2", context)

@@ -25,10 +25,13 @@ def cells(analysis: Analysis, point: Point) -> dict[str, str]:
         "TFLOP/s": f"{point.flops / point.seconds / 1e12:.0f}",
         "TB/s": f"{point.bytes / point.seconds / 1e12:.2f}",
     }
-    found |= {f"{analysis.peer} us": _micros(point.baseline_seconds), "Speed-up": _times(point.ratio)}
+    found |= {f"{analysis.baseline_library} us": _micros(point.baseline_seconds), "Speed-up": _times(point.ratio)}
     if analysis.other:
-        twin = analysis.twin(point)
-        found |= {"Other us": _micros(twin.seconds if twin else None), "Gain": _times(analysis.gain(point))}
+        counterpart = analysis.counterpart(point)
+        found |= {
+            "Other us": _micros(counterpart.seconds if counterpart else None),
+            "Gain": _times(analysis.gain(point)),
+        }
     return found | {"Kernel": describe(point.options), "Advice": point.advice if (point.ratio or 1) < 1 else ""}
 
 

@@ -102,7 +102,7 @@ def find_gpus(arch: str, nvcc_version: str) -> list[Gpu]:
     return [Gpu(device.ordinal, device.uuid, Card(device.name, device.sm_count, version)) for device in devices]
 
 
-def of_one_model(gpus: Sequence[Gpu], notice: Callable[[str], object]) -> list[Gpu]:
+def most_common_model(gpus: Sequence[Gpu], notice: Callable[[str], object]) -> list[Gpu]:
     """Those of the commonest model."""
     card = Counter(gpu.card for gpu in gpus).most_common(1)[0][0]
     for other in dict.fromkeys(gpu.card for gpu in gpus if gpu.card != card):
@@ -117,7 +117,7 @@ class LocalGpus:
         usable = [gpu.ordinal for gpu in found]
         if missing := [ordinal for ordinal in chosen if ordinal not in usable]:
             raise Refused(f"--gpus names GPU {missing[0]}, but the usable ones are {', '.join(map(str, usable))}.")
-        self._gpus = of_one_model([gpu for gpu in found if gpu.ordinal in (chosen or usable)], notice)
+        self._gpus = most_common_model([gpu for gpu in found if gpu.ordinal in (chosen or usable)], notice)
         self.count, self.card = len(self._gpus), self._gpus[0].card
         # Verifying is mostly the host's float64 reference, so several processes may share a card for it.
         self.shared_count = self.count * min(max(core_count() // (2 * self.count), 1), _MOST_SHARERS)
