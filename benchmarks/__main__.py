@@ -2,16 +2,15 @@
 
 import statistics
 from collections.abc import Sequence
-from pathlib import Path
+from typing import Any
 
 import click
 
-from benchmarks.autotuned import COLUMNS, Timing, open_sweeps, summarise
-from benchmarks.builds import time_builds
-from benchmarks.command import benchmark, compile_only_flag, json_flag, save, top_flag
+from benchmarks.autotuned import Timing, summarise, time_sets
+from benchmarks.builds import print_build_times
+from benchmarks.command import benchmark, sweep_flags
 from benchmarks.suite import PROMISE_MARGIN, SETS
 from benchmarks.tables import header, row
-from cutgen.core.options import show
 
 
 def _price_promise(promised: Sequence[Timing], unpromised: Sequence[Timing]) -> bool:
@@ -24,29 +23,14 @@ def _price_promise(promised: Sequence[Timing], unpromised: Sequence[Timing]) -> 
 
 @benchmark
 @click.argument("sets", nargs=-1, type=click.Choice([*SETS, "builds"]))
-@top_flag
-@compile_only_flag
-@json_flag
-def main(sets: tuple[str, ...], top: int | None, compile_only: bool, json_path: Path | None) -> bool:
+@sweep_flags
+def main(sets: tuple[str, ...], **flags: Any) -> bool:
     """Time cutgen against cuBLAS on SETS, by default all that use the GPU."""
     if "builds" in sets:
-        header("Command", "Seconds", "Largest process, MB")
-        for command, (seconds, peak) in time_builds().items():
-            row(command, f"{seconds:.2f}", f"{peak / 1e6:.0f}")
-    if not (requests := {name: SETS[name].request(mainloop="cute") for name in sets or SETS if name != "builds"}):
+        print_build_times()
+    if not (chosen := {name: SETS[name].with_defaults(mainloop="cute") for name in sets or SETS if name != "builds"}):
         return True
-    timings: dict[str, list[Timing]] = {name: [] for name in requests}
-    rows = []
-    with open_sweeps(requests, top, compile_only) as sweeps:
-        click.echo(sweeps.card)
-        header("Set", "Shape", *COLUMNS)
-        for name in requests:
-            for shape, winner in zip(SETS[name].shapes, sweeps.winners(name), strict=True):
-                timings[name].append(timing := sweeps.time(winner, SETS[name].baselines))
-                row(name, show(shape), *timing.cells())
-                rows.append({"set": name, "shape": shape, **timing.to_json()})
-                save(json_path, card=sweeps.card, results=rows)
-    all_met = summarise({name: (own, SETS[name].target, "") for name, own in timings.items()})
+    all_met = summarise(chosen, timings := time_sets(chosen, **flags))
     if {"decode", "decode-unpromised"} <= timings.keys():
         all_met &= _price_promise(timings["decode"], timings["decode-unpromised"])
     return all_met

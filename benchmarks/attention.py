@@ -8,8 +8,8 @@ import click
 
 import cutgen
 from benchmarks.autotuned import Sweeps, Winner, open_sweeps
-from benchmarks.command import benchmark, compile_only_flag, json_flag, save, top_flag
-from benchmarks.flex import tuned_flex
+from benchmarks.baselines import tuned_flex
+from benchmarks.command import benchmark, save, sweep_flags
 from benchmarks.tables import header, reached, row
 from cutgen.families import family
 from cutgen.gpu import trials
@@ -64,7 +64,7 @@ def _measure(sweeps: Sweeps, kind: str, entry: Entry, winner: Winner, ceilings: 
     flop_rate, byte_rate = attention.flops(problem) / timing.seconds, timing.bytes / timing.seconds
     share = max(flop_rate / ceilings["flops_16bit"], byte_rate / ceilings["bytes_per_second"])
     verdict = reached(share if kind == "decode" else ratio or 0.0, *entry.targets) if entry.targets else ""
-    result = {"set": kind, **asdict(entry), "card": sweeps.card, "problem": problem.to_json(), **timing.to_json()}
+    result = {"set": kind, **asdict(entry), "card": sweeps.card, **timing.to_json()}
     speed = f"{byte_rate / 1e12:.2f} TB/s" if kind == "decode" else f"{flop_rate / 1e12:.0f} TFLOP/s"
     baseline = (result["baseline"], f"{ratio:.2f}") if ratio else (timing.why_no_baseline, "")
     work = f"{entry.name}, {attention.describe(problem)}"
@@ -75,9 +75,7 @@ def _measure(sweeps: Sweeps, kind: str, entry: Entry, winner: Winner, ceilings: 
 
 @benchmark
 @click.argument("sets", nargs=-1, type=click.Choice(list(SETS)))
-@top_flag
-@compile_only_flag
-@json_flag
+@sweep_flags
 def main(sets: tuple[str, ...], top: int | None, compile_only: bool, json_path: Path | None) -> bool:
     """Time attention on SETS, by default all."""
     chosen, results = {kind: SETS[kind] for kind in sets or SETS}, []

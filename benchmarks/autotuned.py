@@ -1,7 +1,7 @@
 """Chooses each benchmark's kernels as `cutgen sweep` does, and times the winners beside their baselines."""
 
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -11,8 +11,11 @@ from typing import Any
 
 import click
 
-from benchmarks.tables import Target, header, row
+from benchmarks.command import save
+from benchmarks.suite import Set, Shape
+from benchmarks.tables import header, row
 from cutgen.core.errors import MachineLacks
+from cutgen.core.options import show
 from cutgen.gpu import trials
 from cutgen.gpu.bench import Baselines
 from cutgen.jit.artifact import Artifact
@@ -23,7 +26,7 @@ from cutgen.tune.report.analysis import describe
 from cutgen.tune.runner import Runner
 
 ROUNDS = 31
-Options = Mapping[str, Any]  # a sweep's, so `shape` may be a list
+COLUMNS = ("Winner", "cutgen, us", "Baseline, us", "Ratio", "Without PDL")
 
 
 @dataclass(frozen=True)
@@ -56,19 +59,17 @@ class Timing:
             raise MachineLacks(f"there is no baseline to compare with: {self.why_no_baseline}")
         return min(seconds for name, seconds in self.baselines.items() if name.startswith(prefix))
 
-    def cells(self) -> list[str]:
-        """Returns a table's cells under the headings of COLUMNS."""
-        times = (f"{seconds * 1e6:.2f}" for seconds in (self.seconds, self.against()))
-        ratios = (f"{self.against() / seconds:.3f}" for seconds in (self.seconds, self.seconds_without_pdl))
-        return [str(self.winner), *times, *ratios]
+    def cells(self, prefix: str = "") -> list[str]:
+        """Returns a table's cells under the headings of COLUMNS, against the baselines with this prefix."""
+        ours, theirs = self.seconds, self.against(prefix)
+        ratios = (f"{theirs / seconds:.3f}" for seconds in (ours, self.seconds_without_pdl))
+        return [str(self.winner), f"{ours * 1e6:.2f}", f"{theirs * 1e6:.2f}", *ratios]
 
     def to_json(self) -> dict[str, Any]:
         winner, best = self.winner, min(self.baselines, key=self.baselines.__getitem__, default=None)
         fastest = {"baseline": best, "baseline_seconds": best and self.against()}
-        return vars(self) | fastest | {"winner": str(winner), "code": winner.code, "trials": winner.trials}
-
-
-COLUMNS = ("Winner", "cutgen, us", "Baseline, us", "Ratio", "Without PDL")
+        kernel = {"winner": str(winner), "code": winner.code, "trials": winner.trials}
+        return vars(self) | fastest | kernel | winner.artifact.recipe.to_json()
 
 
 class Sweeps:
@@ -85,9 +86,8 @@ class Sweeps:
         winners = []
         for recipe in autotuner.verified_winners(space.candidates):
             tried = [trial for trial in autotuner.trials.values() if trial.problem == recipe.problem]
-            for trial in tried:
-                if trial.failure:
-                    click.echo(f"{trial.failure}: {trial.kernel}: {trial.message}", err=True)
+            for trial in (trial for trial in tried if trial.failure):
+                click.echo(f"{trial.failure}: {trial.kernel}: {trial.message}", err=True)
             code = autotuner.verifications[replace(recipe, problem=None)].get("code", "")
             winners.append(Winner(self.runner.artifact(recipe), code, list(map(asdict, tried))))
         return winners
@@ -103,8 +103,8 @@ class Sweeps:
 
 
 @contextmanager
-def open_sweeps(requests: Mapping[str, Options], top: int | None, compile_only: bool) -> Iterator[Sweeps]:
-    """Compiles every sweep's candidates. With `compile_only`, the command then ends."""
+def open_sweeps(requests: Mapping[str, Mapping[str, Any]], top: int | None, compile_only: bool) -> Iterator[Sweeps]:
+    """Compiles the candidates of every sweep, given by its options. With `compile_only`, the command then ends."""
     spaces = {name: sweep.search_space(options, top) for name, options in requests.items()}
     recipes = [recipe for space in spaces.values() for recipe in space.recipes]
     click.echo(f"building the kernels of {len(recipes)} candidates...", err=True)
@@ -114,20 +114,43 @@ def open_sweeps(requests: Mapping[str, Options], top: int | None, compile_only: 
             failures = setup.compile_only(settings, recipes)["failures"]
             for failure in failures:
                 settings.notice(f"{failure['kernel']}: {failure['message']}")
-            raise SystemExit(bool(failures))
+            raise SystemExit(1 if failures else 0)
         with setup.open_runner(settings, recipes) as runner:
             wait([runner.build(recipe) for recipe in recipes])  # so that no compiler runs during a timing
             yield Sweeps(runner, spaces)
 
 
-def summarise(groups: Mapping[str, tuple[Sequence[Timing], Target | None, str]]) -> bool:
-    """Prints each group's geometric mean against the baselines with a prefix. Returns whether every floor was met."""
+def time_sets(
+    sets: Mapping[str, Set],
+    top: int | None,
+    compile_only: bool,
+    json_path: Path | None,
+    **extras: Callable[[Sweeps, Shape, Timing], float | None],
+) -> dict[str, list[Timing]]:
+    """Prints and saves a row for each shape of each set. Each of `extras` gives one more figure for a row."""
+    timings: dict[str, list[Timing]] = {name: [] for name in sets}
+    rows = []
+    with open_sweeps({name: own.request for name, own in sets.items()}, top, compile_only) as sweeps:
+        click.echo(sweeps.card)
+        header("Set", "Shape", *COLUMNS, *(key.replace("_", " ").capitalize() for key in extras))
+        for name, own in sets.items():
+            for shape, winner in zip(own.shapes, sweeps.winners(name), strict=True):
+                timings[name].append(timing := sweeps.time(winner, own.baselines))
+                figures = {key: extra(sweeps, shape, timing) for key, extra in extras.items()}
+                row(name, show(shape), *timing.cells(own.against), *(f"{x:.2f}" if x else "" for x in figures.values()))
+                rows.append({"set": name, "shape": shape, **timing.to_json(), **figures})
+                save(json_path, card=sweeps.card, results=rows)
+    return timings
+
+
+def summarise(sets: Mapping[str, Set], timings: Mapping[str, Sequence[Timing]]) -> bool:
+    """Prints each set's geometric mean beside its target, and returns whether every floor was met."""
     header("Set", "Ratio", "Lowest", "Without PDL", "Floor", "Goal", "Reached")
     verdicts = []
-    for name, (timings, target, prefix) in groups.items():
-        ratios = [timing.against(prefix) / timing.seconds for timing in timings]
-        serial = statistics.geometric_mean(timing.against(prefix) / timing.seconds_without_pdl for timing in timings)
-        figures = (f"{figure:.3f}" for figure in (statistics.geometric_mean(ratios), min(ratios), serial))
-        verdicts.append(target.cells(*ratios) if target else ["", "", ""])
-        row(name, *figures, *verdicts[-1])
+    for name, own in sets.items():
+        ratios = [timing.against(own.against) / timing.seconds for timing in timings[name]]
+        serial = [timing.against(own.against) / timing.seconds_without_pdl for timing in timings[name]]
+        figures = statistics.geometric_mean(ratios), min(ratios), statistics.geometric_mean(serial)
+        verdicts.append(own.target.cells(*ratios) if own.target else ["", "", ""])
+        row(f"{name}, against {own.against}" if own.against else name, *(f"{x:.3f}" for x in figures), *verdicts[-1])
     return not any("NEITHER" in cells for cells in verdicts)

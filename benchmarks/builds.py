@@ -6,15 +6,13 @@ import sys
 import time
 from tempfile import TemporaryDirectory
 
+from benchmarks.tables import header, row
+from cutgen.gpu.worker import child_environment
 
-def _run(folder: str, *args: str) -> tuple[float, int]:
-    """Returns a whole command's seconds, and the peak bytes of its largest process."""
-    environment = {
-        **os.environ,
-        "CUTGEN_CACHE": folder,
-        "CUTGEN_NO_COMPILE": "0",
-        "PYTHONPATH": os.pathsep.join(sys.path),
-    }
+
+def _run(title: str, folder: str, *args: str) -> None:
+    """Prints a whole command's seconds, and the peak memory of its largest process."""
+    environment = child_environment() | {"CUTGEN_CACHE": folder, "CUTGEN_NO_COMPILE": "0"}
     command = [sys.executable, "-m", "cutgen", *args, "--tile", "128x256x64"]
     started = time.perf_counter()
     quiet = subprocess.DEVNULL
@@ -22,14 +20,13 @@ def _run(folder: str, *args: str) -> tuple[float, int]:
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise subprocess.CalledProcessError(os.waitstatus_to_exitcode(status), command)
-    return time.perf_counter() - started, usage.ru_maxrss << 10
+    row(title, f"{time.perf_counter() - started:.2f}", f"{(usage.ru_maxrss << 10) / 1e6:.0f}")
 
 
-def time_builds() -> dict[str, tuple[float, int]]:
+def print_build_times() -> None:
+    header("Command", "Seconds", "Largest process, MB")
     with TemporaryDirectory() as folder:
-        return {
-            "check": _run(folder, "check"),
-            "cold build, cute": _run(folder, "build", "--no-run", "--mainloop", "cute"),
-            "cold build, builder": _run(folder, "build", "--no-run", "--mainloop", "builder"),
-            "cache hit": _run(folder, "build", "--no-run", "--mainloop", "builder"),
-        }
+        _run("check", folder, "check")
+        _run("cold build, cute", folder, "build", "--no-run", "--mainloop", "cute")
+        _run("cold build, builder", folder, "build", "--no-run", "--mainloop", "builder")
+        _run("cache hit", folder, "build", "--no-run", "--mainloop", "builder")

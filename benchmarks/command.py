@@ -10,14 +10,16 @@ from typing import Any
 import click
 
 import cutgen
+from cutgen.cli.flags import together
 
-FORMAT = 1
+FORMAT = 2
 
 compile_only_flag = click.option("--compile-only", is_flag=True, help="Fill the cache and stop; needs no GPU.")
 top_flag = click.option("--top", type=click.IntRange(1), help="Try this many candidates, in place of a sweep's 16.")
-json_flag = click.option(
+_json_flag = click.option(
     "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also save every time here."
 )
+sweep_flags = together(top_flag, compile_only_flag, _json_flag)
 
 
 def benchmark(run: Callable[..., bool]) -> click.Command:

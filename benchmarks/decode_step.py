@@ -1,6 +1,7 @@
 """Compiles and captures one decode step of transformers' Llama in three ways. It runs in a GPU worker."""
 
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import cutgen
@@ -19,7 +20,7 @@ _captured: dict[str, tuple[Any, Any]] = {}  # each graph, and what it reads
 class _Cache:
     """Holds one layer's keys and values. A step writes the last position, and attends to them all."""
 
-    def __init__(self, torch: Any, shape: tuple[int, ...]) -> None:
+    def __init__(self, torch: ModuleType, shape: tuple[int, ...]) -> None:
         self.keys, self.values = (torch.randn(shape, dtype=torch.bfloat16) for _ in range(2))
         self.position = torch.tensor([CONTEXT - 1])
 
@@ -27,7 +28,7 @@ class _Cache:
         return self.keys.index_copy_(2, self.position, key), self.values.index_copy_(2, self.position, value)
 
 
-def _on_cublas(torch: Any, tuned: Path) -> dict[Any, Any]:
+def _on_cublas(torch: ModuleType, tuned: Path) -> dict[Any, Any]:
     """Returns the tuned operations as plain PyTorch, which gives cuBLAS the patch's merged weights."""
     functional = torch.nn.functional
 
@@ -43,7 +44,7 @@ def _on_cublas(torch: Any, tuned: Path) -> dict[Any, Any]:
     return {schema_of(operation): forms[operation.spec.epilogue] for operation in collect("", tuned).operations}
 
 
-def _stepper(torch: Any, model: Any, batch: int) -> Any:
+def _stepper(torch: ModuleType, model: Any, batch: int) -> Any:
     config, layers = model.config, list(model.model.layers)
     shape = batch, config.num_key_value_heads, CONTEXT, config.hidden_size // config.num_attention_heads
     with torch.device(model.device):

@@ -1,15 +1,16 @@
-"""Times the grouped kernels against torch._grouped_mm, and prints a Markdown table."""
+"""Times the grouped kernels against torch._grouped_mm, and prints Markdown tables."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
-import cutgen
-from benchmarks.autotuned import COLUMNS, open_sweeps
+from benchmarks.autotuned import summarise, time_sets
 from benchmarks.command import FORMAT, benchmark, compile_only_flag, top_flag
 from benchmarks.suite import Set
-from benchmarks.tables import Target, header, row
+from benchmarks.tables import Target
 
 _LAYER: dict[str, Any] = {"routing": "layer", "activation": "swiglu", "top_k": 8}
 
@@ -38,22 +39,14 @@ WORK = {
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 def main(names: tuple[str, ...], top: int | None, compile_only: bool, as_json: bool) -> bool:
     """Time expert GEMMs and layers against PyTorch."""
-    requests, results, all_met = {name: WORK[name].request() for name in names or WORK}, [], True
-    with open_sweeps(requests, top, compile_only) as sweeps:
-        if not as_json:
-            click.echo(f"{sweeps.card}, cutgen {cutgen.__version__}")
-            header("Work", *COLUMNS, "Floor", "Goal", "Reached")
-        for name in requests:
-            (winner,), target = sweeps.winners(name), WORK[name].target
-            timing, problem = sweeps.time(winner), cutgen.Kernel(winner.artifact).problem
-            ratio = timing.against() / timing.seconds
-            all_met &= not target or ratio >= target.floor
-            result = {"name": name, "problem": problem.to_json(), "kernel": str(winner), **timing.to_json()}
-            results.append(result | {"ratio": ratio, "floor_and_goal": target and target[:2]})
-            if not as_json:
-                row(name, *timing.cells(), *(target.cells(ratio) if target else ("", "", "")))
+    chosen, results = {name: WORK[name] for name in names or WORK}, []
+    with redirect_stdout(sys.stderr if as_json else sys.stdout):
+        all_met = summarise(chosen, timings := time_sets(chosen, top, compile_only, None))
+    for name, (timing,) in timings.items():
+        ratio, target = timing.against() / timing.seconds, WORK[name].target
+        results.append({"name": name, **timing.to_json(), "ratio": ratio, "floor_and_goal": target and target[:2]})
     if as_json:
-        click.echo(json.dumps({"format": FORMAT, "card": sweeps.card, "results": results}, indent=1))
+        click.echo(json.dumps({"format": FORMAT, "card": timing.winner.trials[0]["card"], "results": results}))
     return all_met
 
 

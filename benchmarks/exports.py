@@ -66,6 +66,7 @@ def _host_times(loops: Mapping[str, Callable[[], float]]) -> dict[str, float]:
 
 
 def _host_row(title: str, ours: float, baseline: str, theirs: float, floor: float, goal: float) -> bool:
+    header("Call", "us", "Against", "us", "Ratio", "Floor", "Goal", "Reached")
     verdict = reached(-ours / theirs, -floor, -goal)
     row(title, f"{ours:.2f}", baseline, f"{theirs:.2f}", f"{ours / theirs:.2f}", floor, goal, verdict)
     return verdict != "NEITHER"
@@ -94,7 +95,6 @@ def c_host(tuned: Path, scratch: Path) -> bool:
             }
         )
         synchronize()
-    header("Call", "us", "Against", "us", "Ratio", "Floor", "Goal", "Reached")
     is_met = _host_row("C, repeated", times["repeated"], "cuLaunchKernelEx", times["bare"], 1.5, 1.1)
     unseen = f"{times['unseen']:.2f}", "cuLaunchKernelEx", f"{times['bare']:.2f}"
     row("C, new arguments", *unseen, f"{times['unseen'] / times['bare']:.2f}", "", "", "")
@@ -118,7 +118,6 @@ def torch_host(tuned: Path, scratch: Path) -> bool:
         return (time.perf_counter() - started) / CALLS
 
     times = _host_times({"ours": partial(loop, ours, weight), "mm": partial(loop, torch.mm, weight.T)})
-    header("Call", "us", "Against", "us", "Ratio", "Floor", "Goal", "Reached")
     return _host_row("PyTorch, eager", times["ours"], "torch.mm", times["mm"], 2, 1)
 
 

@@ -4,13 +4,14 @@ import statistics
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import click
 
 import cutgen
 from benchmarks.autotuned import ROUNDS, open_sweeps
-from benchmarks.command import benchmark, compile_only_flag, json_flag, save, top_flag
+from benchmarks.command import benchmark, save, sweep_flags
 from benchmarks.tables import Target, header, row
 from cutgen.families.peers import static_compiler
 from cutgen.gpu.bench import alternate, replay_on
@@ -21,6 +22,7 @@ HIDDEN, INNER, EPS = 4096, 14336, 1e-5
 TOKENS = (16, 4096)
 TARGET = Target(1.08, 1.35)
 COPIES = 3  # of the weights, which are 176 MB
+E4M3_MAX, CHECKED_ROWS = 448, 16
 LEAST_COSINE = 0.995  # with the block in fp32; FP8 activations cost the rest
 
 _BLOCKS: dict[str, Any] = {"dtype": "e4m3", "scale_a": "1x128", "scale_b": "128x128", "constant_b": True}
@@ -40,12 +42,12 @@ def _ours(kernels: Sequence[cutgen.Kernel], x: Any, w: dict[str, Any]) -> Any:
     return down(inner, w["down"].T, a_scale=scales, b_scale=w["down_blocks"].T, residual=x)
 
 
-def _baseline(torch: Any, kind: str) -> Block:
+def _baseline(torch: ModuleType, kind: str) -> Block:
     """Returns the block in PyTorch, with the same block scales as ours or with scales for rows and columns."""
 
     def quantised(values: Any) -> tuple[Any, Any]:
         groups = values.unflatten(-1, (-1, 128 if kind == "blocks" else values.shape[-1]))
-        scales = groups.abs().amax(-1).clamp(min=1e-10) / 448
+        scales = groups.abs().amax(-1).clamp(min=1e-10) / E4M3_MAX
         stored = (groups / scales[..., None]).flatten(-2).to(torch.float8_e4m3fn)
         return stored, scales.T.contiguous().T if kind == "blocks" else scales
 
@@ -65,31 +67,31 @@ def _baseline(torch: Any, kind: str) -> Block:
     return lambda x, w: product(second(product(first(x, w["norm"]), w, "up")), w, "down").add_(x)
 
 
-def _weights(torch: Any) -> dict[str, Any]:
-    """Each 128 rows share a scale, so that both kinds of scale describe the same weights."""
+def _weights(torch: ModuleType) -> dict[str, Any]:
+    """Returns weights whose scales are shared by 128 rows, so that both kinds of scale describe them."""
     weights = {"norm": (1 + torch.randn(HIDDEN, device="cuda") / 8).bfloat16()}
     for name, (n, k) in {"up": (2 * INNER, HIDDEN), "down": (HIDDEN, INNER)}.items():
         scales = (0.5 + torch.rand(n // 128, 1, device="cuda")) / 64 / k**0.5
-        weights[name] = (64 * torch.randn(n, k, device="cuda")).clamp(-448, 448).to(torch.float8_e4m3fn)
+        weights[name] = (64 * torch.randn(n, k, device="cuda")).clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn)
         weights[f"{name}_blocks"] = scales.expand(-1, k // 128).contiguous()
         weights[f"{name}_rows"] = scales.repeat_interleave(128, 0)
     return weights
 
 
-def _added_in_fp32(torch: Any, x: Any, w: dict[str, Any]) -> Any:
+def _added_in_fp32(torch: ModuleType, x: Any, w: dict[str, Any]) -> Any:
     normed = torch.nn.functional.rms_norm(x.float(), (HIDDEN,), w["norm"].float(), EPS)
     gate, up = (normed @ (w["up"].float() * w["up_rows"]).T).chunk(2, -1)
     return (torch.nn.functional.silu(gate) * up) @ (w["down"].float() * w["down_rows"]).T
 
 
 def _time_block(
-    torch: Any, stream: Stream, m: int, best: Sequence[cutgen.Kernel], weights: Sequence[dict[str, Any]]
+    torch: ModuleType, stream: Stream, m: int, best: Sequence[cutgen.Kernel], weights: Sequence[dict[str, Any]]
 ) -> dict[str, float]:
     x, passes = torch.randn(m, HIDDEN, device="cuda").bfloat16(), COPIES * (1 if m > 256 else 8)
-    wanted = _added_in_fp32(torch, x[-16:], weights[0]).flatten()
+    wanted = _added_in_fp32(torch, x[-CHECKED_ROWS:], weights[0]).flatten()
 
     def captured(block: Block) -> Callable[[], object]:
-        added = block(x, weights[0])[-16:].float() - x[-16:]
+        added = block(x, weights[0])[-CHECKED_ROWS:].float() - x[-CHECKED_ROWS:]
         if not (cosine := float(torch.cosine_similarity(added.flatten(), wanted, 0))) >= LEAST_COSINE:
             raise cutgen.WrongResult(f"at M = {m}, a block's cosine similarity with fp32 is {cosine:.4f}.")
         graph = torch.cuda.CUDAGraph()
@@ -120,9 +122,7 @@ def time_blocks(kernels: Mapping[int, Sequence[cutgen.Kernel]]) -> dict[int, dic
 
 
 @benchmark
-@top_flag
-@compile_only_flag
-@json_flag
+@sweep_flags
 def main(top: int | None, compile_only: bool, json_path: Path | None) -> bool:
     """Time the block at decode and prefill sizes."""
     with open_sweeps({name: {"arch": "sm_90a", **own} for name, own in SWEEPS.items()}, top, compile_only) as sweeps:
@@ -135,8 +135,8 @@ def main(top: int | None, compile_only: bool, json_path: Path | None) -> bool:
         row(m, *(f"{time * 1e6:.1f}" for time in times.values()), f"{ratios[-1]:.3f}")
     save(json_path, card=sweeps.card, results=results)
     header("Ratio", "Floor", "Goal", "Reached")
-    row(f"{(mean := statistics.geometric_mean(ratios)):.3f}", *TARGET.cells(mean))
-    return mean >= TARGET.floor
+    row(f"{statistics.geometric_mean(ratios):.3f}", *(cells := TARGET.cells(*ratios)))
+    return "NEITHER" not in cells
 
 
 if __name__ == "__main__":

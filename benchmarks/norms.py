@@ -1,14 +1,13 @@
 """Times the norm kernel against torch.compile, at decode and prefill sizes."""
 
-from pathlib import Path
 from typing import Any
 
 import click
 
-from benchmarks.autotuned import COLUMNS, Timing, open_sweeps, summarise
-from benchmarks.command import benchmark, compile_only_flag, json_flag, save, top_flag
-from benchmarks.tables import Target, header, row
-from cutgen.core.options import show
+from benchmarks.autotuned import summarise, time_sets
+from benchmarks.command import benchmark, sweep_flags
+from benchmarks.suite import Set
+from benchmarks.tables import Target
 
 WORKS: dict[str, dict[str, Any]] = {
     "rms": {"norm": "rms"},
@@ -18,29 +17,17 @@ WORKS: dict[str, dict[str, Any]] = {
     "1x128": {"scale_out": "1x128"},
 }
 # Prefill's rows are several times L2.
-SIZES = {"decode": ((16, 4096), Target(1.05, 1.50)), "prefill": ((16384, 4096), Target(0.98, 1.10))}
+SIZES = {"decode": Set([(16, 4096)], Target(1.05, 1.50)), "prefill": Set([(16384, 4096)], Target(0.98, 1.10))}
 
 
 @benchmark
 @click.argument("works", nargs=-1, type=click.Choice(list(WORKS)))
-@top_flag
-@compile_only_flag
-@json_flag
-def main(works: tuple[str, ...], top: int | None, compile_only: bool, json_path: Path | None) -> bool:
+@sweep_flags
+def main(works: tuple[str, ...], **flags: Any) -> bool:
     """Time the norm kernel against torch.compile on WORKS, by default all."""
-    common = {"family": "norm", "arch": "sm_90a", "shape": [shape for shape, _ in SIZES.values()]}
-    requests, rows = {work: common | WORKS[work] for work in works or WORKS}, []
-    timings: dict[str, list[Timing]] = {size: [] for size in SIZES}
-    with open_sweeps(requests, top, compile_only) as sweeps:
-        click.echo(sweeps.card)
-        header("Work", "Shape", *COLUMNS)
-        for work in requests:
-            for (size, (shape, _)), winner in zip(SIZES.items(), sweeps.winners(work), strict=True):
-                timings[size].append(timing := sweeps.time(winner))
-                row(work, show(shape), *timing.cells())
-                rows.append({"work": work, "shape": shape, **timing.to_json()})
-    save(json_path, card=sweeps.card, results=rows)
-    return summarise({size: (timings[size], target, "") for size, (_, target) in SIZES.items()})
+    both = Set([size.shapes[0] for size in SIZES.values()], options={"family": "norm"})
+    timings = time_sets({work: both.with_defaults(**WORKS[work]) for work in works or WORKS}, **flags)
+    return summarise(SIZES, {size: [own[index] for own in timings.values()] for index, size in enumerate(SIZES)})
 
 
 if __name__ == "__main__":

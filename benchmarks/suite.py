@@ -1,14 +1,11 @@
 """Lists the standard shapes, and the speed that each set of them must reach."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-import cutgen
+from benchmarks.baselines import tanh_gelu
 from benchmarks.tables import Target
-from cutgen.core.spec import Spec
-from cutgen.families import family
-from cutgen.families.peers import Baseline
 from cutgen.gpu.bench import Baselines
 
 Shape = tuple[int, ...]
@@ -35,12 +32,17 @@ class Set:
     against: str = ""
     baselines: Baselines | None = None  # in place of the family's own
 
-    def request(self, **defaults: Any) -> dict[str, Any]:
-        return {"arch": "sm_90a", "shape": list(self.shapes), **defaults, **self.options}
+    @property
+    def request(self) -> dict[str, Any]:
+        return {"arch": "sm_90a", "shape": list(self.shapes), **self.options}
+
+    def with_defaults(self, **options: Any) -> "Set":
+        return replace(self, options=options | self.options)
 
 
-_TANH: dict[str, Any] = {"bias": True, "activation": "gelu_tanh"}
+_TANH = {"bias": True, "activation": "gelu_tanh"}
 _WEIGHTS = {"constant_b": True}
+_SWIGLU = {"activation": "swiglu", **_WEIGHTS}
 _ROWS = {"dtype": "e4m3", "scale_a": "row", "scale_b": "col", **_WEIGHTS}
 _BLOCKS = {**_ROWS, "scale_a": "1x128", "scale_b": "128x128"}
 _FAST = {**_ROWS, "accumulate": "fast"}
@@ -48,21 +50,14 @@ _BUILDER = {"mainloop": "builder"}
 _DECODE = shapes_of((1, 16), LLAMA_8B + LLAMA_70B_TP8)
 
 
-def tanh_baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
-    """Returns the baselines of GELU's tanh form, which is the only form that cuBLASLt fuses."""
-    return family(spec.family).baselines(cutgen.check(**_TANH).accepted().spec, torch)
-
-
 SETS = {
-    "large": Set([*dict.fromkeys([*CUBES, *shapes_of((1024, 4096))])], Target(0.99, 1.05)),
+    "large": Set(sorted({*CUBES, *shapes_of((1024, 4096))}), Target(0.99, 1.05)),
     "middle": Set(shapes_of((64, 256)), Target(1.02, 1.15, 0.93), _WEIGHTS),
     "decode": Set(_DECODE, Target(1.08, 1.25, 0.98), _WEIGHTS),
     "decode-unpromised": Set(_DECODE, Target(1.08 / PROMISE_MARGIN, 1.25, 0.98 / PROMISE_MARGIN)),
-    "swiglu": Set(
-        shapes_of((16, 256, 4096), LLAMA_8B[2:3]), Target(1.04, 1.15, 1.00), {"activation": "swiglu", **_WEIGHTS}
-    ),
+    "swiglu": Set(shapes_of((16, 256, 4096), LLAMA_8B[2:3]), Target(1.04, 1.15, 1.00), _SWIGLU),
     "gelu-tanh": Set(GELU, Target(1.15, 1.25, 1.08), _TANH),
-    "gelu-erf": Set(GELU, Target(1.05, 1.25), {"bias": True, "activation": "gelu"}, baselines=tanh_baselines),
+    "gelu-erf": Set(GELU, Target(1.05, 1.25), {"bias": True, "activation": "gelu"}, baselines=tanh_gelu),
     "fp8-decode": Set(shapes_of((16,)), Target(1.08, 1.30), _ROWS),
     "fp8-fast-decode": Set(shapes_of((16,)), Target(1.08, 1.30), _FAST),
     "fp8": Set(shapes_of((4096,)), Target(0.98, 1.15), _ROWS),

@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
 import click
@@ -44,7 +43,7 @@ RANKED_SHAPES = (
     *((1, 6144, 4096), (16, 4096, 14336), (64, 4096, 4096)),
     *((256, 6144, 4096), (1024, 4096, 14336), (4096, 4096, 4096)),
 )
-FIRST = 16
+CACHES = ("CUTGEN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
 def time_tune(folder: Path) -> bool:
@@ -54,9 +53,7 @@ def time_tune(folder: Path) -> bool:
         raise cutgen.Refused(f"{model} exists, so the run would not be cold. Choose another -o.")
     model.mkdir(parents=True)
     (model / "config.json").write_text(json.dumps(LLAMA_8B))
-    caches = {
-        name: str(model.absolute() / name) for name in ("CUTGEN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
-    }
+    caches = {name: str(model.absolute() / name) for name in CACHES}
     started = time.perf_counter()
     subprocess.run(
         [sys.executable, "-m", "cutgen", "tune", model, "--constant-b", "-o", folder / "tuned"],
@@ -103,7 +100,7 @@ def try_held_out(folder: Path) -> bool:
     return verdict != "NEITHER"
 
 
-def rank(folder: Path, compile_only: bool) -> bool:
+def rank(folder: Path, compile_only: bool = False) -> bool:
     """Sets the winner of the first candidates, and the pick of `--shape` alone, beside the winner of all."""
     space = sweep.search_space({"shape": RANKED_SHAPES, "constant_b": True}, everything=True)
     settings = setup.Settings(folder / "exhaustive")
@@ -113,7 +110,7 @@ def rank(folder: Path, compile_only: bool) -> bool:
         return True
     with setup.open_runner(settings, space.recipes) as runner:
         autotuner, winners = Autotuner(runner, baseline=False), []
-        for count in (FIRST, None):
+        for count in (sweep.DEFAULT_TOP, None):
             autotuner.first_pass(recipe for own in space.candidates.values() for recipe in own[:count])
             autotuner.retime(space.candidates)
             winners.append([winner for task in space.candidates if (winner := autotuner.winner(task))])
@@ -123,7 +120,7 @@ def rank(folder: Path, compile_only: bool) -> bool:
         if not passed or not (timed := autotuner.compare([*dict.fromkeys(group)] for group in groups)):
             raise cutgen.KernelFailed("a winner failed. Run this again, and the next takes its place.")
         click.echo(runner.gpus.card.name)
-        header("Shape", "Kernels", "Trials", "Winner", "us", f"First {FIRST}", "`--shape` alone")
+        header("Shape", "Kernels", "Trials", "Winner", "us", f"First {sweep.DEFAULT_TOP}", "`--shape` alone")
         shares, points, layers = [], [], {}
         for shape, (task, own), group in zip(RANKED_SHAPES, space.candidates.items(), groups, strict=True):
             distinct = tuple(dict.fromkeys(group))
@@ -137,7 +134,7 @@ def rank(folder: Path, compile_only: bool) -> bool:
         failures = sum(bool(trial.failure) for trial in autotuner.trials.values())
         results_of("exhaustive", autotuner, settings, points, layers, len(points), {}, []).save(settings.folder)
     first, default = (statistics.geometric_mean(column) for column in zip(*shares, strict=True))
-    header(f"First {FIRST}", "`--shape` alone", "Failed trials", "Floor", "Goal", "Reached")
+    header(f"First {sweep.DEFAULT_TOP}", "`--shape` alone", "Failed trials", "Floor", "Goal", "Reached")
     row(f"{first:.3f}", f"{default:.3f}", failures, "0.95", "0.99", verdict := reached(first, 0.95, 0.99))
     return verdict != "NEITHER"
 
@@ -148,12 +145,8 @@ def rank(folder: Path, compile_only: bool) -> bool:
 @click.option("--compile-only", is_flag=True, help="Fill the cache for `ranking`, and stop; needs no GPU.")
 def main(parts: tuple[str, ...], folder: Path, compile_only: bool) -> bool:
     """Run PARTS, by default all. `held-out` reads what `tune` wrote."""
-    runs: dict[str, Callable[[Path], bool]] = {
-        "tune": time_tune,
-        "held-out": try_held_out,
-        "ranking": partial(rank, compile_only=compile_only),
-    }
-    met = [runs[part](folder) for part in (["ranking"] if compile_only else parts or runs)]
+    runs: dict[str, Callable[[Path], bool]] = {"tune": time_tune, "held-out": try_held_out, "ranking": rank}
+    met = [rank(folder, compile_only)] if compile_only else [runs[part](folder) for part in parts or runs]
     return all(met)
 
 

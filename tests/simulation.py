@@ -1,7 +1,7 @@
 """A pretend GPU, whose times are the cost model's with a fixed error for each kernel.
 
-`SimulatedExecutor` replaces the compilers and the GPUs inside one process. `install` goes deeper: with fake_driver.c, real kernels
-are compiled, loaded and planned in real worker processes, and only results and times are made up.
+`SimulatedExecutor` replaces the compilers and the GPUs inside one process. `install` goes deeper: with fake_driver.c,
+real kernels are compiled, loaded and planned in real worker processes, and only results and times are made up.
 """
 
 import json
@@ -65,7 +65,7 @@ class SimulatedExecutor:
         stage = job.__name__
         if stage in ("warm_baselines", "ceilings"):
             return {"bytes_per_second": 3e12, "flops_16bit": 8e14}
-        recipes, problem = [a.recipe for a in (args[0] if stage == "retime" else args[:1])], args[1]
+        recipes, problem = [artifact.recipe for artifact in args[0]], args[1]
         self.log.append((stage, slot, tuple(recipes)))
         for recipe in recipes:
             self.fail(stage, recipe)
@@ -91,8 +91,8 @@ def install():
 
     real_capture, real_time = bench.Timer.capture, bench.Timer.time
 
-    def capture(self, kernel, launch=None):
-        graph = real_capture(self, kernel, launch)
+    def capture(self, kernel):
+        graph = real_capture(self, kernel)
         graph.kernel = kernel
         return graph
 

@@ -1,4 +1,4 @@
-"""The commands that race kernels: sweep and tune."""
+"""Defines the commands that autotune kernels: sweep and tune."""
 
 import hashlib
 import math
@@ -35,6 +35,8 @@ if TYPE_CHECKING:
     from cutgen.store.results import Results
     from cutgen.tune.setup import Settings
 
+_LONGEST_BUDGET, _LONGEST_NAME = 40, 100  # characters
+_MOST_TOLERANCE, _MOST_BARE_TOLERANCE = 10, 0.25
 _UNITS = {"h": 3600, "m": 60, "s": 1}
 _UNIT = r"(\d+\.?\d*|\.\d+) *(?:(h)(?:ours?|rs?)?|(m)(?:in(?:ute)?s?)?|(s)(?:ec(?:ond)?s?)?) *"
 
@@ -43,7 +45,7 @@ def _budget(_: click.Context, __: click.Parameter, text: str | None) -> float | 
     if text is None:
         return None
     word = re.sub(r"^([\d.]+)$", r"\1s", text.strip().lower())
-    if re.fullmatch(f"(?:{_UNIT})+", word[:40]) and len(word) <= 40:
+    if re.fullmatch(f"(?:{_UNIT})+", word[:_LONGEST_BUDGET]) and len(word) <= _LONGEST_BUDGET:
         seconds = sum(float(number) * _UNITS["".join(units)] for number, *units in re.findall(_UNIT, word))
         if seconds > 0:
             return seconds
@@ -51,11 +53,11 @@ def _budget(_: click.Context, __: click.Parameter, text: str | None) -> float | 
 
 
 def _tolerance(_: click.Context, __: click.Parameter, text: str) -> float:
-    """Without a percent sign, only a small fraction is unambiguous."""
+    """Parses a tolerance. Without a percent sign, only a small fraction is unambiguous."""
     with suppress(ValueError):
         percent = text.strip().endswith("%")
         value = float(text.strip().removesuffix("%")) / (100 if percent else 1)
-        if 0 <= value <= (10 if percent else 0.25):
+        if 0 <= value <= (_MOST_TOLERANCE if percent else _MOST_BARE_TOLERANCE):
             return value
     raise Refused(f"--tolerance cannot be {quoted(text)}. Give a percentage such as 2%.")
 
@@ -64,9 +66,8 @@ def _numbers(least: int) -> Callable[[click.Context, click.Parameter, Sequence[s
     def parse(_: click.Context, flag: click.Parameter, texts: Sequence[str]) -> list[int]:
         words = [word for text in texts for word in re.split(r"[,; ]+", text.strip(",; "))]
         if not all(re.fullmatch(r"[0-9]{1,10}", word) and least <= int(word) <= MAX_SIZE for word in words):
-            raise Refused(
-                f"{flag.opts[0]} cannot be {quoted(' '.join(texts))}. List whole numbers from {least}, with commas."
-            )
+            given = quoted(" ".join(texts))
+            raise Refused(f"{flag.opts[0]} cannot be {given}. List whole numbers from {least}, with commas.")
         return sorted(set(map(int, words)))
 
     return parse
@@ -104,10 +105,8 @@ def _carry_out(
     from cutgen.tune.report.analysis import Analysis
 
     flags, folder = call.flags, call.folder(name)
-    settings = setup.Settings(
-        folder, budget, call.builder(), flags["jobs"], flags["gpus"], flags["scheduler"], not flags["no_baseline"]
-    )
-    settings = replace(settings, notice=output.notice, started=call.started)
+    machines = flags["jobs"], flags["gpus"], flags["scheduler"], not flags["no_baseline"]
+    settings = setup.Settings(folder, budget, call.builder(), *machines, notice=output.notice, started=call.started)
     if flags["dry_run"]:
         document = facts | setup.forecast(settings, recipes, reported, flags["compile_only"])
         lines = output.forecast_lines(document)
@@ -118,7 +117,7 @@ def _carry_out(
         lines += [f"{failure['kernel']}: {failure['message']}" for failure in document["failures"]] + facts["notes"]
         lines.append("Copy that folder to the machine with the GPU, and run the same command without --compile-only.")
     else:
-        with output.working(f"racing {len(recipes):,} candidates") as update:
+        with output.working(f"timing {len(recipes):,} candidates") as update:
             analysis = Analysis(run(replace(settings, update=update)))
         document = {**analysis.to_json(), "dir": folder}
         lines = [f"The kernels are in {folder}. `cutgen report {output.typed(folder)}` draws the results."]
@@ -135,10 +134,16 @@ def _carry_out(
 @click.option("--exhaustive", is_flag=True, help="Try every valid candidate.")
 @_run_flags
 def sweep(names: tuple[str, ...], **flags: Any) -> None:
-    """Race configurations on the given shapes, and keep each shape's fastest verified kernel.
+    """Time configurations on the given shapes, and keep each shape's fastest verified kernel.
 
     Options that affect only speed take lists, as in --tile 128x256x64,128x128x64 --stages 3-5; those left out range
     over cutgen's own space. NAME is a [sweeps.NAME] table in cutgen.toml. The same command resumes a stopped run.
+
+    \b
+    Examples:
+      cutgen sweep --shape 256x4096x4096 --bias
+      cutgen sweep --shape 4096x4096x4096 --tile 128x256x64,128x128x64 --stages 3-5
+      cutgen sweep --family attention --shape 4096x4096 --exhaustive --dry-run
     """
     from cutgen.tune import sweep as sweeping
 
@@ -151,18 +156,14 @@ def sweep(names: tuple[str, ...], **flags: Any) -> None:
     if flags["output"] and len(entries) > 1:
         raise Refused("-o applies to one sweep, and there are several. Name one.")
     everything = flags["exhaustive"] or bool(flags["budget"])
-    spaces = [
-        sweeping.search_space(call.project.options(entry, call.options, "sweeps"), flags["top"], everything)
-        for entry in entries
-    ]
-    documents = []
+    requests = (call.project.options(entry, call.options, "sweeps") for entry in entries)
+    spaces = [sweeping.search_space(options, flags["top"], everything) for options in requests]
+    documents, budget = [], flags["budget"] or math.inf
     for entry, space in zip(entries, spaces, strict=True):
         name = entry or f"sweep_{hashlib.sha256(repr(sorted(map(repr, space.candidates))).encode()).hexdigest()[:6]}"
         facts = {"name": name, "valid": space.valid, "pruned": space.pruned, "notes": space.notes}
         run = partial(sweeping.sweep, space, title=name)
-        documents.append(
-            _carry_out(call, name, flags["budget"] or math.inf, space.recipes, len(space.candidates), facts, run)
-        )
+        documents.append(_carry_out(call, name, budget, space.recipes, len(space.candidates), facts, run))
         call.started = time.monotonic()
     if call.as_json:
         output.print_json({"ok": True, **(documents[0] if len(documents) == 1 else {"sweeps": documents})})
@@ -170,22 +171,11 @@ def sweep(names: tuple[str, ...], **flags: Any) -> None:
 
 @click.command()
 @model_flags
-@click.option(
-    "--m",
-    "anchors",
-    metavar="1,16,...",
-    multiple=True,
-    callback=_numbers(1),
-    help="The M to search deepest and to report.",
-)
+@click.option("--m", metavar="1,16,...", multiple=True, callback=_numbers(1), help="M to search deepest and report.")
 @click.option("--layer", "layers", metavar="NAME", multiple=True, help="Tune only these layers.")
 @click.option("--max-kernels", type=click.IntRange(1), help="Keep at most this many compiled kernels.")
 @click.option(
-    "--tolerance",
-    metavar="2%",
-    default="1%",
-    callback=_tolerance,
-    help="Speed to give up for fewer kernels. Default: 1%.",
+    "--tolerance", metavar="2%", default="1%", callback=_tolerance, help="Speed to trade for fewer kernels. Default 1%."
 )
 @click.option("--batch-invariant", is_flag=True, help="Keep a row's bits independent of M, and report the cost.")
 @click.option("--constant-b", is_flag=True, help="Promise that no kernel still in flight writes a weight.")
@@ -199,6 +189,11 @@ def tune(model: str, **flags: Any) -> None:
 
     MODEL is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes. The budget is 5m
     unless given. The same command resumes a stopped run.
+
+    \b
+    Examples:
+      cutgen tune Qwen/Qwen3-8B --tp 2 --budget 5m
+      cutgen tune config.json --layer o_proj --m 1,16,256 --constant-b
     """
     from cutgen import models
     from cutgen.tune import model as tuning
@@ -216,21 +211,15 @@ def tune(model: str, **flags: Any) -> None:
         if unknown := [name for name in wanted if name not in known]:
             raise Refused(f"{plan.name} has no layer {quoted(unknown[0])}. {suggest(unknown[0], known)}")
         calls = [layer.runs_in or layer.name for layer in plan.layers if {layer.name, layer.runs_in} & set(wanted)]
-    goal = tuning.Goal(
-        flags["anchors"],
-        flags["tolerance"],
-        flags["max_kernels"],
-        flags["batch_invariant"],
-        flags["top"],
-        flags["constant_b"],
-        calls,
-    )
+    wishes = {name: flags[name] for name in ("tolerance", "max_kernels", "batch_invariant", "top", "constant_b")}
+    goal = tuning.Goal(flags["m"], layers=calls, **wishes)
     budget = flags["budget"] or tuning.DEFAULT_BUDGET
     grids = tuning.grids_for(plan, goal, budget, choices)
     # Runs that would write different tables get different folders.
-    traits = [plan.name, *[f"tp{plan.tp}"] * (plan.tp > 1), *[plan.layers[0].options["dtype"]] * bool(flags["dtype"])]
-    traits += ["invariant"] * goal.batch_invariant + sorted(wanted) + list(chip.values())
-    name = re.sub(r"[^A-Za-z0-9_.-]+", "_", "-".join(traits)).strip(".")[:100] or "model"
+    dtype = plan.layers[0].options["dtype"] if flags["dtype"] else ""
+    traits = [plan.name, f"tp{plan.tp}" if plan.tp > 1 else "", dtype, "invariant" if goal.batch_invariant else ""]
+    traits += [*sorted(wanted), *chip.values()]
+    name = re.sub(r"[^A-Za-z0-9_.-]+", "_", "-".join(filter(None, traits))).strip(".")[:_LONGEST_NAME] or "model"
     asked = [layer for layer in plan.calls if not calls or layer.name in calls]
     skipped = [f"{layer.name} is left out: {layer.not_covered}" for layer in asked if layer.not_covered]
     facts = {"name": name, "notes": plan.notes + skipped}

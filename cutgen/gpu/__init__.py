@@ -1,1 +1,1 @@
-"""Everything that touches the GPU. Nothing else imports cuda-python."""
+"""Holds everything that touches the GPU. Nothing else imports cuda-python."""

@@ -4,6 +4,7 @@ import ctypes
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,17 +15,12 @@ from cutgen.gpu.device import Buffer, StreamMemory, get_device, synchronize
 
 
 class Form(NamedTuple):
-    """All of an array but its address. Strides count elements."""
+    """Holds all of an array but its address. Strides count elements."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: object  # the library's own, which prints as its name
     device: int
-
-
-def packed_strides(shape: Sequence[int], row_major: bool = True) -> tuple[int, ...]:
-    *batch, rows, cols = shape
-    return *[rows * cols] * len(batch), *((cols, 1) if row_major else (1, rows))
 
 
 def _element_strides(name: str, array: Any) -> tuple[int, ...]:
@@ -51,7 +47,7 @@ _DLPACK_GPU = (2, 13)  # device memory, managed memory
 
 
 class DLPack:
-    """Any GPU array. There is no allocator or current stream to borrow, so the caller gives `out` and `stream`."""
+    """Reads any GPU array. It has no allocator or stream to borrow, so the caller gives `out` and `stream`."""
 
     def read(self, name: str, array: Any, stream: int | None) -> tuple[int, Form]:
         if not hasattr(array, "__dlpack__"):
@@ -74,13 +70,13 @@ class DLPack:
         raise Refused("for arrays that are not torch's, CuPy's or numpy's, pass out= and stream=.")
 
     def workspace(self, size: int, device: int, stream: int) -> tuple[int, object]:
-        """An address, and an object that frees it, in stream order, once dropped."""
+        """Returns an address, and an object that frees it in stream order once dropped."""
         memory = StreamMemory(get_device(device), size, stream)
         return memory.address, memory
 
 
 class Torch(DLPack):
-    def __init__(self, torch: Any) -> None:
+    def __init__(self, torch: ModuleType) -> None:
         self._torch = torch
 
     def read(self, name: str, array: Any, stream: int | None) -> tuple[int, Form]:
@@ -108,7 +104,7 @@ class Torch(DLPack):
 
 
 class CuPy(DLPack):
-    def __init__(self, cupy: Any) -> None:
+    def __init__(self, cupy: ModuleType) -> None:
         self._cupy = cupy
 
     def read(self, name: str, array: Any, stream: int | None) -> tuple[int, Form]:
@@ -143,7 +139,7 @@ def _numpy_dtype(array_name: str) -> Any:
 
 
 def library_of(array: object) -> DLPack:
-    """Looks only at libraries that the caller has already imported."""
+    """Returns the adapter for an array's library. It looks only at libraries that the caller has imported."""
     if (torch := sys.modules.get("torch")) and isinstance(array, torch.Tensor):
         return Torch(torch)
     if (cupy := sys.modules.get("cupy")) and isinstance(array, cupy.ndarray):
@@ -152,12 +148,12 @@ def library_of(array: object) -> DLPack:
 
 
 class HostCopies(DLPack, ExitStack):
-    """numpy arrays, copied to one GPU for the length of a call, in whatever order the kernel wants."""
+    """Copies numpy arrays to one GPU for the length of a call, in whatever order the kernel wants."""
 
     def __init__(self, device: int, row_major: dict[str, bool], outputs: Sequence[str] = ("out",)) -> None:
         super().__init__()
         self._device, self._row_major, self._outputs = device, row_major, outputs
-        self._copies: dict[str, tuple[Any, Buffer]] = {}
+        self._copies: dict[str, tuple[np.ndarray, Buffer]] = {}
         self.enter_context(get_device(device).current())
 
     def read(self, name: str, array: Any, stream: int | None) -> tuple[int, Form]:
@@ -182,7 +178,7 @@ class HostCopies(DLPack, ExitStack):
     def workspace(self, size: int, device: int, stream: int) -> tuple[int, object]:
         return self.enter_context(Buffer(size)).address, None
 
-    def copy_back(self, out: Any, name: str = "out") -> None:
+    def copy_back(self, out: np.ndarray, name: str = "out") -> None:
         synchronize()
         packed, buffer = self._copies[name]
         result = buffer.download().view(packed.dtype).reshape(packed.shape)

@@ -6,12 +6,13 @@ import statistics
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import MachineLacks
-from cutgen.core.signature import Argument, Tensor
-from cutgen.core.spec import Launch, Problem, Spec
+from cutgen.core.signature import Argument
+from cutgen.core.spec import Problem, Spec
 from cutgen.families import family
 from cutgen.families.peers import Baseline
 from cutgen.gpu.device import Device, Graph, Stream, synchronize
@@ -19,15 +20,20 @@ from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.worker import progress
 from cutgen.gpu.workload import Workload
 
+if TYPE_CHECKING:
+    import torch
+
 K = TypeVar("K", bound=Hashable)
 Replay = Callable[[], object]
-Baselines = Callable[[Spec, Any], Mapping[str, Baseline]]  # as a family's `baselines`, which takes the torch module
+Baselines = Callable[[Spec, ModuleType], Mapping[str, Baseline]]  # as a family's `baselines`; it gets torch
 
 WEIGHT_BYTES = 400_000_000  # several times any L2, so that every launch reads its weights from memory
 ROUNDS = 15
+TUNED_SPEED_UP = 100  # over the slowest kernel that a worker's time limit allows for
 
 _GRAPH_SECONDS = 1.5e-3  # long enough that starting a graph is noise
 _MAX_LAUNCHES = 128
+_USUAL_FLOPS, _USUAL_BANDWIDTH, _LAUNCH_SECONDS = 7e14, 4e12, 2e-6  # of an H200; they only size the graph
 _TORCH_SECONDS = 600  # a cold import, or torch.compile
 
 
@@ -44,7 +50,7 @@ def _torch() -> Any:
 
 
 class Timer(ExitStack):
-    """Captures each contender as a graph of launches on one Workload, and alternates their replays."""
+    """Captures each kernel or baseline as a graph of launches on one Workload, and alternates their replays."""
 
     def __init__(self, device: Device, spec: Spec, problem: Problem, sample_rows: int = 64) -> None:
         super().__init__()
@@ -52,18 +58,18 @@ class Timer(ExitStack):
         self.flops = family(spec.family).flops(problem)
         self.workload = self.enter_context(Workload(spec, problem, WEIGHT_BYTES, sample_rows))
         self.stream = self.enter_context(Stream())
-        guess = max(self.flops / 7e14, self.workload.bytes_moved / 4e12, 2e-6)
+        guess = max(self.flops / _USUAL_FLOPS, self.workload.bytes_moved / _USUAL_BANDWIDTH, _LAUNCH_SECONDS)
         wanted, copies = min(int(_GRAPH_SECONDS / guess) + 1, _MAX_LAUNCHES), self.workload.copies
         self.launches = -(-wanted // copies) * copies
 
-    def kernel(self, kernel: LoadedKernel, launch: Launch | None = None) -> Replay:
-        """A contender that lasts as long as the race."""
-        return self.enter_context(self.capture(kernel, launch)).replay
+    def kernel(self, kernel: LoadedKernel) -> Replay:
+        """Captures a kernel in a graph that lasts as long as the Timer, and returns its replay."""
+        return self.enter_context(self.capture(kernel)).replay
 
-    def capture(self, kernel: LoadedKernel, launch: Launch | None = None) -> Graph:
-        """Checks the result, then captures."""
-        self.workload.check(kernel, launch)
-        steps = [self.workload.steps(kernel, launch, self.stream.handle, i) for i in range(self.workload.copies)]
+    def capture(self, kernel: LoadedKernel) -> Graph:
+        """Checks a kernel's result, and then captures its launches."""
+        self.workload.check(kernel)
+        steps = [self.workload.steps(kernel, self.stream.handle, i) for i in range(self.workload.copies)]
 
         def record() -> None:
             for i in range(self.launches):
@@ -84,14 +90,11 @@ class Timer(ExitStack):
     def baselines(self, forms: Baselines | None = None) -> dict[str, Replay]:
         """Captures the family's baselines, or those that `forms` gives in their place."""
         torch, spec = _torch(), self.workload.spec
-        arguments = self.workload.signature.arguments
+        workload, arguments = self.workload, self.workload.signature.arguments
         replays: dict[str, Replay] = {}
         with torch.cuda.device(self._device.ordinal), torch.no_grad():
             stream = torch.cuda.ExternalStream(self.stream.handle)
-            copies = [
-                {a.name: self._as_torch(torch, a, t) for a, t in zip(arguments, self.workload.tensors(i), strict=True)}
-                for i in range(self.workload.copies)
-            ]
+            copies = [{a.name: self._as_torch(torch, a, copy) for a in arguments} for copy in range(workload.copies)]
             for name, baseline in (forms or family(spec.family).baselines)(spec, torch).items():
                 self.callback(id, baseline)  # keeps it alive, with any packed weights that its graph reads
                 progress(f"preparing {name}", self.flops, _TORCH_SECONDS)
@@ -105,7 +108,8 @@ class Timer(ExitStack):
                 replays[name] = partial(replay_on, torch, stream, graph)
         return replays
 
-    def _as_torch(self, torch: Any, argument: Argument, tensor: Tensor) -> Any:
+    def _as_torch(self, torch: ModuleType, argument: Argument, copy: int) -> "torch.Tensor":
+        tensor = self.workload.tensor(argument, copy)
         if argument.is_scalar:
             return torch.full((), tensor.value, device="cuda")
         buffer, dtype = self.workload.buffers[argument.name], DTYPES[argument.dtype]
@@ -117,14 +121,14 @@ class Timer(ExitStack):
         return whole if shape[0] > 1 else whole[0]
 
     def time(self, replays: Mapping[K, Replay], rounds: int = ROUNDS, warm_up: int = 3) -> dict[K, float]:
-        """Each contender's median seconds for one launch."""
-        progress("timing", self.flops * self.launches * (warm_up + rounds) * len(replays) // 100)
+        """Returns each replay's median seconds for one launch."""
+        progress("timing", self.flops * self.launches * (warm_up + rounds) * len(replays) // TUNED_SPEED_UP)
         times = alternate(self.stream, replays, rounds, warm_up)
         return {key: seconds / self.launches for key, seconds in times.items()}
 
 
 def alternate(stream: Stream, replays: Mapping[K, Replay], rounds: int = ROUNDS, warm_up: int = 3) -> dict[K, float]:
-    """Each contender's median seconds for one replay.
+    """Returns each replay's median seconds.
 
     The card throttles with its recent load, so the order is shuffled every round. The first rounds only warm up.
     """
@@ -135,6 +139,6 @@ def alternate(stream: Stream, replays: Mapping[K, Replay], rounds: int = ROUNDS,
     return {key: statistics.median(s for k, s in timed if k == key) for key in replays}
 
 
-def replay_on(torch: Any, stream: Any, graph: Any) -> None:
+def replay_on(torch: ModuleType, stream: "torch.cuda.Stream", graph: "torch.cuda.CUDAGraph") -> None:
     with torch.cuda.stream(stream):
         graph.replay()

@@ -1,4 +1,4 @@
-"""A call from Python: matches arrays to a Signature, and launches."""
+"""Carries out a call from Python: it matches the arrays to a Signature, and launches."""
 
 import numbers
 from collections.abc import Mapping
@@ -17,13 +17,15 @@ from cutgen.core.spellings import MAX_SIZE
 from cutgen.families import family
 from cutgen.gpu.arrays import DLPack, Form, HostCopies, library_of
 from cutgen.gpu.device import clear, get_device
-from cutgen.gpu.kernel import LoadedKernel, Steps, find_device
+from cutgen.gpu.kernel import LoadedKernel, Steps, Workspace, find_device
 from cutgen.jit.artifact import Artifact
+
+_REMEMBERED_CALLS = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class Match:
-    """What the arrays' forms imply, whatever their addresses."""
+    """Holds what the arrays' forms imply, whatever their addresses."""
 
     problem: Problem
     device: int
@@ -47,7 +49,7 @@ def _strides(argument: Argument, form: Form | None, sizes: Mapping[str, int], is
 
 
 def match(signature: Signature, forms: tuple[Form | None, ...], keywords: tuple[tuple[str, int], ...] = ()) -> Match:
-    """The operands give the sizes, and every array must then fit. The planner checks strides and addresses."""
+    """Reads the sizes from the operands, and checks that every array fits. The planner checks the strides."""
     given = {argument.name: form for argument, form in zip(signature.arguments, forms, strict=True) if form}
     devices = {form.device: name for name, form in given.items()}
     if len(devices) > 1:
@@ -81,20 +83,18 @@ class Caller:
         self._names = {argument.name for argument in signature.arguments} | dict(signature.keywords).keys()
         self._outputs = [(signature.arguments.index(output), output.name) for output in signature.outputs]
         self.positional = [argument.name for argument in signature.positional]
-        self._match = lru_cache(1024)(lambda forms, keywords: match(signature, forms, keywords))
+        self._match = lru_cache(_REMEMBERED_CALLS)(lambda forms, keywords: match(signature, forms, keywords))
         self._kernel = lru_cache(None)(lambda device: LoadedKernel(artifact, get_device(device)))
-        self._steps = lru_cache(1024)(self._plan)
+        self._steps = lru_cache(_REMEMBERED_CALLS)(self._plan)
 
-    def _plan(
-        self, found: Match, places: tuple[int | str, ...], stream: int, workspace: tuple[int, int]
-    ) -> Steps | int:
-        """The steps, or the bytes of workspace that they need. A place is an address, or a scalar's value in hex."""
+    def _plan(self, matched: Match, places: tuple[int | str, ...], stream: int, workspace: Workspace) -> Steps | int:
+        """Returns the steps, or the workspace bytes that they need. A place is an address, or a scalar in hex."""
         tensors = [
             Tensor(value=float.fromhex(place)) if isinstance(place, str) else Tensor(place, *strides)
-            for place, strides in zip(places, found.strides, strict=True)
+            for place, strides in zip(places, matched.strides, strict=True)
         ]
-        kernel = self._kernel(found.device)
-        plan = kernel.plan(found.problem, tensors, workspace)
+        kernel = self._kernel(matched.device)
+        plan = kernel.plan(matched.problem, tensors, workspace)
         return plan.workspace_bytes if plan.workspace_bytes > workspace[1] else kernel.bind(plan, workspace[0], stream)
 
     def __call__(self, given: Mapping[str, Any], stream: Any) -> Any:
@@ -115,7 +115,7 @@ class Caller:
             return results
 
     def _unpacked(self, given: Mapping[str, Any]) -> Mapping[str, Any]:
-        """A packed weight checks that it suits the Spec, and stands for several arguments."""
+        """Replaces each packed weight with the arguments that it stands for, once it is seen to suit the Spec."""
         for name in self.positional:
             if unpack := getattr(type(given.get(name)), "__cutgen_arguments__", None):
                 parts = unpack(given[name], self._artifact.recipe.spec, self._options)
@@ -123,23 +123,20 @@ class Caller:
                     raise Refused(f"{name} already holds {twice[0]}. Leave {twice[0]}= out.")
                 # Its arrays are padded, so they would fit a K that is slightly off.
                 depth, first = getattr(given[name], "k", None), self.positional[0]
-                if (
-                    depth is not None
-                    and (shape := tuple(getattr(given.get(first), "shape", ())))
-                    and shape[-1] != depth
-                ):
+                shape = tuple(getattr(given.get(first), "shape", ()))
+                if depth is not None and shape and shape[-1] != depth:
                     raise Refused(f"{first} has shape {shape}, but {name} was packed with K = {depth}.")
                 given = {**given, **parts}
         return given
 
     def _keywords(self, given: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
-        found = []
+        sizes = []
         for name, default in self._signature.keywords:
             value = default if given.get(name) is None else given[name]
             if not isinstance(value, numbers.Integral) or not 0 <= int(value) <= MAX_SIZE:
                 raise Refused(f"this kernel needs {name}=, a whole number from 0 to {MAX_SIZE}.")
-            found.append((name, int(value)))
-        return tuple(found)
+            sizes.append((name, int(value)))
+        return tuple(sizes)
 
     def _run(self, library: DLPack, given: Mapping[str, Any], stream: int | None) -> Any:
         places: list[int | str] = []
@@ -155,21 +152,21 @@ class Caller:
                 place, form = library.read(argument.name, value, stream)
             places.append(place)
             forms.append(form)
-        found = self._match(tuple(forms), self._keywords(given))
-        stream = library.stream(found.device) if stream is None else stream
+        matched = self._match(tuple(forms), self._keywords(given))
+        stream = library.stream(matched.device) if stream is None else stream
         results, padded = [], []
-        for (index, name), fresh in zip(self._outputs, found.fresh, strict=True):
+        for (index, name), fresh in zip(self._outputs, matched.fresh, strict=True):
             if (out := given.get(name)) is None:
-                out = library.empty(fresh.shape, fresh.strides, str(fresh.dtype), found.device, stream)
+                out = library.empty(fresh.shape, fresh.strides, str(fresh.dtype), matched.device, stream)
                 places[index] = address = library.read(name, out, stream)[0]
                 if self._signature.arguments[index].has_padding:
                     padded.append((address, out.nbytes))
             results.append(out)
-        with get_device(found.device).current():
-            steps = self._steps(found, tuple(places), stream, (0, 0))
+        with get_device(matched.device).current():
+            steps = self._steps(matched, tuple(places), stream, (0, 0))
             if isinstance(steps, int):
-                address, _held_until_queued = library.workspace(steps, found.device, stream)
-                steps = self._steps(found, tuple(places), stream, (address, steps))
+                address, _held_until_queued = library.workspace(steps, matched.device, stream)
+                steps = self._steps(matched, tuple(places), stream, (address, steps))
             assert isinstance(steps, Steps)
             for address, size in padded:
                 clear(address, size, stream)
@@ -179,6 +176,6 @@ class Caller:
     def _check_optional(self, argument: Argument, given: Mapping[str, Any]) -> None:
         switch = given.get(argument.unread_if_zero or "")
         if (argument.role != "output" or argument.updated) and not (isinstance(switch, numbers.Real) and switch == 0):
-            packer = self._signature.packed_by * (argument.role == "weight")
-            hint = f" Pass the weight as {packer} returns it." * bool(packer)
+            packer = self._signature.packed_by
+            hint = f" Pass the weight as {packer} returns it." if packer and argument.role == "weight" else ""
             raise Refused(f"this kernel needs {argument.name}= ({argument.dtype}, {argument.extents}).{hint}")

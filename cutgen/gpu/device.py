@@ -1,4 +1,4 @@
-"""The CUDA driver: devices, memory, streams and graphs."""
+"""Wraps the CUDA driver's devices, memory, streams and graphs."""
 
 import ctypes
 import weakref
@@ -24,7 +24,7 @@ _ADVICE = {
 }
 
 
-def call(function: Any, *args: Any) -> Any:
+def call(function: Callable[..., Any], *args: object) -> Any:
     """Calls the driver, and returns its one result or raises."""
     status, *results = function(*args)
     if status:
@@ -44,7 +44,7 @@ def driver_library() -> ctypes.CDLL:
 
 @cache
 def driver_version() -> tuple[int, int]:
-    """The newest CUDA that the driver supports."""
+    """Returns the newest CUDA version that the driver supports."""
     driver_library()
     version = call(driver.cuDriverGetVersion)
     return version // 1000, version % 1000 // 10
@@ -56,13 +56,18 @@ def device_count() -> int:
     return int(call(driver.cuDeviceGetCount))
 
 
+def attribute(device: driver.CUdevice, name: str) -> int:
+    key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(call(driver.cuDeviceGetAttribute, key, device))
+
+
 @dataclass(frozen=True)
 class Device:
     ordinal: int
     name: str
     capability: tuple[int, int]
     sm_count: int
-    handle: Any = field(compare=False, repr=False)
+    handle: driver.CUdevice = field(compare=False, repr=False)
 
     @property
     def chip(self) -> str:
@@ -70,17 +75,16 @@ class Device:
 
     @property
     def top_clock(self) -> float:
-        """In hertz."""
-        attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
-        return 1e3 * int(call(driver.cuDeviceGetAttribute, attribute, self.handle))
+        """Returns the highest clock, in hertz."""
+        return 1e3 * attribute(self.handle, "CLOCK_RATE")
 
     @property
     def uuid(self) -> str:
         return bytes(call(driver.cuDeviceGetUuid, self.handle).bytes).hex()
 
     @cached_property
-    def context(self) -> Any:
-        """The primary context, which the frameworks use too."""
+    def context(self) -> driver.CUcontext:
+        """Returns the primary context, which the frameworks use too."""
         return call(driver.cuDevicePrimaryCtxRetain, self.handle)
 
     def current(self) -> "_Current":
@@ -88,7 +92,7 @@ class Device:
 
 
 class _Current:
-    def __init__(self, context: Any) -> None:
+    def __init__(self, context: driver.CUcontext) -> None:
         self._context = context
 
     def __enter__(self) -> None:
@@ -103,12 +107,9 @@ def get_device(ordinal: int = 0) -> Device:
     if ordinal >= (count := device_count()):
         raise MachineLacks(f"There is no GPU {ordinal}: the driver sees {count}.")
     handle = call(driver.cuDeviceGet, ordinal)
-    major, minor, sm_count = (
-        call(driver.cuDeviceGetAttribute, getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), handle)
-        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-    )
+    major, minor = (attribute(handle, f"COMPUTE_CAPABILITY_{part}") for part in ("MAJOR", "MINOR"))
     name = call(driver.cuDeviceGetName, 256, handle).split(b"\0")[0].decode().strip()
-    return Device(ordinal, name, (major, minor), sm_count, handle)
+    return Device(ordinal, name, (major, minor), attribute(handle, "MULTIPROCESSOR_COUNT"), handle)
 
 
 @contextmanager
@@ -140,33 +141,27 @@ def _seconds_between(start: int, end: int) -> float:
 
 
 class _Resource:
-    """Released on leaving a `with`. Errors then are ignored, because after a fault every call fails."""
-
-    def release(self) -> None:
-        raise NotImplementedError
+    """Is released on leaving a `with`. Errors then are ignored, because after a fault every call fails."""
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.release()
-
 
 class Buffer(_Resource):
-    """Device memory in the current context. Its copies go through the default stream."""
+    """Owns device memory in the current context. Its copies go through the default stream."""
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.address = int(call(driver.cuMemAlloc, max(size, 1)))
 
-    def release(self) -> None:
+    def __exit__(self, *_: object) -> None:
         driver.cuMemFree(self.address)
 
-    def upload(self, array: Any, offset: int = 0) -> None:
+    def upload(self, array: np.ndarray, offset: int = 0) -> None:
         if array.nbytes:
             call(driver.cuMemcpyHtoD, self.address + offset, array.ctypes.data, array.nbytes)
 
-    def download(self, offset: int = 0, size: int | None = None) -> Any:
+    def download(self, offset: int = 0, size: int | None = None) -> np.ndarray:
         host = np.empty(self.size - offset if size is None else size, np.uint8)
         if host.size:
             call(driver.cuMemcpyDtoH, host.ctypes.data, self.address + offset, host.size)
@@ -176,7 +171,7 @@ class Buffer(_Resource):
         if self.size:
             call(driver.cuMemsetD8, self.address, byte, self.size)
 
-    def repeat(self, pattern: Any) -> None:
+    def repeat(self, pattern: np.ndarray) -> None:
         """Fills the buffer with copies of a host array, doubling them on the device."""
         self.upload(pattern[: self.size // pattern.itemsize])
         done = pattern.nbytes
@@ -185,12 +180,12 @@ class Buffer(_Resource):
             done *= 2
 
     @property
-    def __cuda_array_interface__(self) -> dict[str, Any]:
+    def __cuda_array_interface__(self) -> dict[str, object]:
         return {"shape": (self.size,), "typestr": "|u1", "data": (self.address, False), "version": 3}
 
 
 class StreamMemory:
-    """Device memory that is allocated in a stream's order, and freed in it once this object is dropped."""
+    """Owns device memory that is allocated in a stream's order, and freed in it once this object is dropped."""
 
     def __init__(self, device: Device, size: int, stream: int) -> None:
         with device.current():
@@ -207,7 +202,7 @@ class Stream(_Resource):
     def __init__(self) -> None:
         self.handle = int(call(driver.cuStreamCreate, int(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
-    def release(self) -> None:
+    def __exit__(self, *_: object) -> None:
         driver.cuStreamDestroy(self.handle)
 
     def time(self, actions: Sequence[Callable[[], object]]) -> list[float]:
@@ -226,7 +221,7 @@ class Stream(_Resource):
 
 
 class Graph(_Resource):
-    """Whatever `record` launches on the stream, captured for replay."""
+    """Captures whatever `record` launches on the stream, for replay."""
 
     def __init__(self, stream: Stream, record: Callable[[], object]) -> None:
         self._stream = stream.handle
@@ -241,5 +236,5 @@ class Graph(_Resource):
     def replay(self) -> None:
         call(driver.cuGraphLaunch, self._executable, self._stream)
 
-    def release(self) -> None:
+    def __exit__(self, *_: object) -> None:
         driver.cuGraphExecDestroy(self._executable)

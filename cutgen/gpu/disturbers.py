@@ -1,4 +1,4 @@
-"""Kernels that run beside or before the one under test, so that its races show as wrong results."""
+"""Runs kernels beside or before the one under test, so that its races show as wrong results."""
 
 import struct
 from contextlib import ExitStack
@@ -6,7 +6,7 @@ from functools import cache
 
 from cutgen.core.arch import HOPPER, smem_limit
 from cutgen.gpu.device import Buffer, Device, Stream, synchronize
-from cutgen.gpu.kernel import Module, Steps
+from cutgen.gpu.kernel import Module, Steps, plain_run
 from cutgen.jit.planner import Run
 from cutgen.jit.render import render
 
@@ -41,16 +41,14 @@ class Disturbers(ExitStack):
 
     def beside_busy_neighbour(self, steps: Steps, seconds: float) -> None:
         """Runs the steps to their end while another stream's kernel keeps each SM's shared memory busy."""
-        params = struct.pack("II", self._lines - 1, int(seconds * 1e9))
-        grid, block = (self._device.sm_count, 1, 1), (_NEIGHBOUR_THREADS, 1, 1)
-        neighbour = Run("busy_neighbour", grid, block, (1, 1, 1), self._lines * _LINE_BYTES, False, params)
+        params, smem_bytes = struct.pack("II", self._lines - 1, int(seconds * 1e9)), self._lines * _LINE_BYTES
+        neighbour = plain_run("busy_neighbour", self._device.sm_count, _NEIGHBOUR_THREADS, smem_bytes, params)
         self._run_after(neighbour, self._side_stream, steps)
 
     def after_late_writer(self, steps: Steps, target: Buffer, source: Buffer) -> None:
         """Runs the steps to their end after a kernel that lets them start long before it fills `target`."""
         params = struct.pack("4Q", target.address, source.address, source.size, _WRITER_DELAY_NS)
-        writer = Run("late_writer", (_WRITER_BLOCKS, 1, 1), (_WRITER_THREADS, 1, 1), (1, 1, 1), 0, False, params)
-        self._run_after(writer, self.stream, steps)
+        self._run_after(plain_run("late_writer", _WRITER_BLOCKS, _WRITER_THREADS, 0, params), self.stream, steps)
 
     def _run_after(self, disturber: Run, stream: int, steps: Steps) -> None:
         bound = Steps(self._module, [disturber], 0, stream)

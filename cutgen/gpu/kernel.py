@@ -17,6 +17,9 @@ from cutgen.jit.artifact import CUBIN, PLANNER, PTX, Artifact
 from cutgen.jit.compiler import MAIN_ENTRY
 from cutgen.jit.planner import MAX_CLUSTER, Clear, DeviceFacts, Plan, Planner, Run
 
+Workspace = tuple[int, int]  # an address and a size
+ANY_WORKSPACE = 256, 1 << 62  # always suffices, for a plan that is only read
+
 
 def check_runs_on(device: Device, arch: str, nvcc_version: str, smem_bytes: int = 0) -> str:
     """Returns what the GPU runs of such a kernel: its cubin, or its PTX."""
@@ -24,9 +27,8 @@ def check_runs_on(device: Device, arch: str, nvcc_version: str, smem_bytes: int 
     gpu = f"GPU {device.ordinal} is an {device.name} ({device.chip})"
     fix = f"Build with --arch {own.name}." if own else f"cutgen needs {AMPERE.name} or newer."
     if not (code := chip.code_for(device.capability)):
-        raise MachineLacks(
-            f"A kernel built for {arch} runs only on {chip.chips}{' and later chips' * chip.portable}, and {gpu}. {fix}"
-        )
+        chips = f"{chip.chips} and later chips" if chip.portable else chip.chips
+        raise MachineLacks(f"A kernel built for {arch} runs only on {chips}, and {gpu}. {fix}")
     if (limit := smem_limit(device.capability)) and smem_bytes > limit:
         raise MachineLacks(f"This kernel needs {smem_bytes:,} bytes of shared memory, and {gpu}, with {limit:,}. {fix}")
     # A cubin runs on any driver of its own major version or a later one. PTX needs the minor version too.
@@ -49,20 +51,25 @@ def find_device_for(arch: str, nvcc_version: str = "0") -> Device:
 
 
 def find_devices_for(arch: str, nvcc_version: str = "0", smem_bytes: int = 0) -> list[Device]:
-    """The GPUs that can run such a kernel; of its own chip, if there are any. If there is none, raises the reason."""
-    found, reasons = [], []
+    """Returns the GPUs that can run such a kernel, preferring its own chip. If none can, raises the reason."""
+    usable, reasons = [], []
     for ordinal in range(max(device_count(), 1)):
         try:
             check_runs_on(get_device(ordinal), arch, nvcc_version, smem_bytes)
-            found.append(get_device(ordinal))
+            usable.append(get_device(ordinal))
         except MachineLacks as error:
             reasons.append(error)
-    if not found:
+    if not usable:
         raise reasons[0]
-    return [device for device in found if device.capability == ARCHS[arch].capability] or found
+    return [device for device in usable if device.capability == ARCHS[arch].capability] or usable
 
 
-def _launch_config(step: Run, always_cluster: bool = False) -> Any:
+def plain_run(entry: str, blocks: int, threads: int, smem_bytes: int, params: bytes) -> Run:
+    """Returns a one-dimensional launch with no cluster and no PDL."""
+    return Run(entry, (blocks, 1, 1), (threads, 1, 1), (1, 1, 1), smem_bytes, False, params)
+
+
+def _launch_config(step: Run, always_cluster: bool = False) -> driver.CUlaunchConfig:
     attributes = []
     if always_cluster or step.cluster != (1, 1, 1):
         attributes.append(driver.CUlaunchAttribute())
@@ -84,15 +91,15 @@ def _launch_config(step: Run, always_cluster: bool = False) -> Any:
 
 
 class Module:
-    """A cubin, or PTX, loaded in the current context for the life of the process."""
+    """Loads a cubin or PTX in the current context, for the life of the process."""
 
     def __init__(self, image: bytes) -> None:
         with outside_capture():
             self._handle = call(driver.cuModuleLoadData, image + b"\0")
-        self._functions: dict[str, Any] = {}
+        self._functions: dict[str, driver.CUfunction] = {}
 
-    def function(self, name: str, smem_bytes: int = 0, prefers_smem: bool = False) -> Any:
-        """The first call for an entry point sets its limit on dynamic shared memory, and whether L1 gives way to it."""
+    def function(self, name: str, smem_bytes: int = 0, prefers_smem: bool = False) -> driver.CUfunction:
+        """Returns an entry point. The first call sets its limit on shared memory, and whether L1 gives way to it."""
         if name not in self._functions:
             with outside_capture():
                 function = call(driver.cuModuleGetFunction, self._handle, name.encode())
@@ -106,7 +113,7 @@ class Module:
 
 
 class Steps:
-    """Planned steps, bound to a stream and ready to be queued any number of times."""
+    """Binds planned steps to a stream, ready to be queued any number of times."""
 
     def __init__(self, module: Module, steps: Sequence[Clear | Run], workspace: int, stream: int) -> None:
         self._calls: list[tuple[Any, ...]] = []
@@ -129,13 +136,13 @@ class Steps:
 
 
 class LoadedKernel:
-    """An Artifact on one device. Its methods need that device to be current."""
+    """Loads an Artifact on one device. Its methods need that device to be current."""
 
     def __init__(self, artifact: Artifact, device: Device) -> None:
         arch = artifact.recipe.config.arch
         code = check_runs_on(device, arch, artifact.toolchain["nvcc"], artifact.report.smem_bytes)
         # What really runs, for whoever reports a result.
-        self.code = f"{arch} {code}" + f", compiled by the driver for {device.chip}" * (code == "PTX")
+        self.code = f"{arch} PTX, compiled by the driver for {device.chip}" if code == "PTX" else f"{arch} {code}"
         self.artifact, self.device = artifact, device
         self.signature = family(artifact.recipe.spec.family).signature(artifact.recipe.spec)
         self.on_own_chip = device.capability == ARCHS[arch].capability
@@ -143,11 +150,7 @@ class LoadedKernel:
         self._planner, self._module, self._facts = _load(artifact.files[PLANNER], image, device)
 
     def plan(
-        self,
-        problem: Problem,
-        tensors: Sequence[Tensor],
-        workspace: tuple[int, int] = (0, 0),
-        launch: Launch | None = None,
+        self, problem: Problem, tensors: Sequence[Tensor], workspace: Workspace = (0, 0), launch: Launch | None = None
     ) -> Plan:
         launch = launch or self.artifact.recipe.launch
         return self._planner.plan(self.signature, problem, tensors, launch, self._facts, workspace)
@@ -165,9 +168,8 @@ def _load(planner_library: bytes, image: bytes, device: Device) -> tuple[Planner
         module = Module(image)
         function = module.function(MAIN_ENTRY, planner.smem_bytes)
         if device.capability < HOPPER.capability:  # no clusters, but a lone block counts as one
-            blocks = call(
-                driver.cuOccupancyMaxActiveBlocksPerMultiprocessor, function, planner.threads, planner.smem_bytes
-            )
+            occupancy = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor
+            blocks = call(occupancy, function, planner.threads, planner.smem_bytes)
             facts.resident_clusters[1] = blocks * device.sm_count
             return planner, module, facts
         for size in range(1, MAX_CLUSTER + 1):

@@ -7,16 +7,17 @@ from cutgen.core.spec import Problem
 from cutgen.gpu.bench import ROUNDS, Timer
 from cutgen.gpu.ceilings import measure_ceilings, peak_flops
 from cutgen.gpu.device import get_device
-from cutgen.gpu.kernel import LoadedKernel
+from cutgen.gpu.kernel import ANY_WORKSPACE, LoadedKernel
 from cutgen.gpu.worker import progress
 from cutgen.jit.artifact import Artifact
 
 _TIMING_SECONDS = 3  # a naive kernel on a large problem gets fewer rounds
+_ROUNDS_PER_WARM_UP = 5
 
 
 @dataclass(frozen=True)
 class Timings:
-    """`seconds`, `blocks` and `code` have an entry for each kernel."""
+    """Holds times from one run. `seconds`, `blocks` and `code` have an entry for each kernel."""
 
     seconds: dict[str, float]
     blocks: dict[str, int]
@@ -37,9 +38,9 @@ def time_together(artifacts: Mapping[str, Artifact], problem: Problem, baseline:
         baselines, why_not = timer.baselines_or_reason(baseline)
         times = timer.time(replays | baselines, 1, warm_up=0)
         if rounds := min(int(_TIMING_SECONDS / (sum(times.values()) * timer.launches)), ROUNDS):
-            times = timer.time(replays | baselines, rounds, warm_up=rounds // 5)
+            times = timer.time(replays | baselines, rounds, warm_up=rounds // _ROUNDS_PER_WARM_UP)
         tensors = timer.workload.tensors()
-        blocks = {name: kernel.plan(problem, tensors, (256, 1 << 62)).tiles for name, kernel in kernels.items()}
+        blocks = {name: kernel.plan(problem, tensors, ANY_WORKSPACE).tiles for name, kernel in kernels.items()}
     best = min(baselines, key=times.__getitem__, default=None)
     progress("measuring the card's ceilings")
     return Timings(

@@ -1,15 +1,18 @@
-"""Hardware counters, from Nsight Compute."""
+"""Reads hardware counters with Nsight Compute."""
 
 import csv
-import json
-import os
+import pickle
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from cutgen.core.errors import KernelFailed, KernelHung, MachineLacks
-from cutgen.core.spec import Problem, Recipe
+from cutgen.core.spec import Problem
 from cutgen.gpu.kernel import LoadedKernel, find_device
+from cutgen.gpu.worker import child_environment
 from cutgen.gpu.workload import Workload
 from cutgen.jit.artifact import Artifact
 from cutgen.jit.compiler import MAIN_ENTRY
@@ -23,12 +26,26 @@ METRICS = {
     "bank_conflicts": "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum",
 }
 _TIMEOUT = 300
+_CALL_PICKLE = "import pathlib, pickle, sys; pickle.loads(pathlib.Path(sys.argv[1]).read_bytes())()"
 
 
 def find_ncu() -> Path:
-    if found := find_cuda_program("ncu"):
-        return found
+    if ncu := find_cuda_program("ncu"):
+        return ncu
     raise MachineLacks("--ncu needs Nsight Compute's ncu on PATH or under CUDA_HOME. The full CUDA toolkit has it.")
+
+
+def run_under(ncu: Path, flags: Sequence[str], function: Callable[..., object], *args: object, advice: str) -> str:
+    """Calls a function in another Python under ncu, which leaves the clocks alone, and returns what both print."""
+    command = [str(ncu), "--clock-control", "none", "--csv", *flags, sys.executable, "-P", "-c", _CALL_PICKLE]
+    with NamedTemporaryFile() as job:
+        Path(job.name).write_bytes(pickle.dumps(partial(function, *args)))
+        env = child_environment() | {"LC_ALL": "C.UTF-8"}
+        try:
+            done = subprocess.run([*command, job.name], capture_output=True, text=True, timeout=_TIMEOUT, env=env)
+        except subprocess.TimeoutExpired:
+            raise KernelHung(f"ncu did not finish in {_TIMEOUT} s. {advice}") from None
+    return done.stdout + done.stderr
 
 
 def parse(output: str) -> dict[str, float]:
@@ -47,25 +64,12 @@ def parse(output: str) -> dict[str, float]:
 
 
 def read_counters(artifact: Artifact, problem: Problem) -> dict[str, float]:
-    """Profiles one launch of the kernel stored in the Artifact's folder, leaving the clocks alone."""
-    command = [str(find_ncu()), "--clock-control", "none", "--csv", "--kernel-name", MAIN_ENTRY, "--launch-count", "1"]
-    command += ["--metrics", ",".join(METRICS.values()), sys.executable, "-P", "-m", __name__]
-    command += [str(artifact.folder), json.dumps({**artifact.recipe.to_json(), "problem": problem.to_json()})]
-    environment = {**os.environ, "LC_ALL": "C.UTF-8", "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_TIMEOUT, env=environment, check=False)
-    except subprocess.TimeoutExpired:
-        raise KernelHung(f"ncu did not finish in {_TIMEOUT} s. Try a smaller --shape.") from None
-    return parse(done.stdout + done.stderr)
+    """Returns the counters of one launch of a kernel."""
+    flags = ["--kernel-name", MAIN_ENTRY, "--launch-count", "1", "--metrics", ",".join(METRICS.values())]
+    return parse(run_under(find_ncu(), flags, _launch_once, artifact, problem, advice="Try a smaller --shape."))
 
 
-def _launch_once(folder: str, recipe_json: str) -> None:
-    artifact, recipe = Artifact.open(Path(folder)), Recipe.from_json(json.loads(recipe_json))
+def _launch_once(artifact: Artifact, problem: Problem) -> None:
     device = find_device(artifact)
-    assert recipe.problem
-    with device.current(), Workload(recipe.spec, recipe.problem) as workload:
-        workload.check(LoadedKernel(artifact, device), recipe.launch)
-
-
-if __name__ == "__main__":
-    _launch_once(*sys.argv[1:])
+    with device.current(), Workload(artifact.recipe.spec, problem) as workload:
+        workload.check(LoadedKernel(artifact, device))

@@ -1,4 +1,4 @@
-"""One kernel's time on one problem, against the card's ceilings and the vendor's library."""
+"""Times one kernel on one problem, against the card's ceilings and the vendor's library."""
 
 from dataclasses import dataclass
 
@@ -7,14 +7,14 @@ from cutgen.core.spec import Problem
 from cutgen.families import family
 from cutgen.gpu.bench import Timer
 from cutgen.gpu.ceilings import is_rated, measure_ceilings, peak_flops
-from cutgen.gpu.kernel import LoadedKernel, find_device
+from cutgen.gpu.kernel import ANY_WORKSPACE, LoadedKernel, find_device
 from cutgen.gpu.worker import progress
 from cutgen.jit.artifact import Artifact
 
 
 @dataclass(frozen=True)
 class Profile:
-    """`bound` is compute or memory. A `ratio` above 1 means that this kernel is the faster."""
+    """Holds a kernel's speed. `bound` is compute or memory, and a `ratio` above 1 means that cutgen is faster."""
 
     card: str
     problem: dict[str, int]
@@ -49,7 +49,7 @@ def profile(artifact: Artifact, problem: Problem | None = None, baseline: bool =
         ours = timer.kernel(kernel)
         baselines, why_not = timer.baselines_or_reason(baseline)
         times = timer.time({"cutgen": ours, **baselines})
-        plan = kernel.plan(problem, timer.workload.tensors(), (256, 1 << 62))
+        plan = kernel.plan(problem, timer.workload.tensors(), ANY_WORKSPACE)
         flops, moved = timer.flops, timer.workload.bytes_moved
     ceilings = measure_ceilings(device)
     peak = peak_flops(device, recipe.spec.dtype, recipe.spec.accumulate) * kind.TENSOR_RATE

@@ -1,4 +1,4 @@
-"""Test data laid out in one block of memory, and the check of what a kernel left there. Needs no GPU."""
+"""Lays test data out in one block of memory, and checks what a kernel left there. It needs no GPU."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,19 +6,22 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import WrongResult
-from cutgen.core.signature import Argument, Tensor
+from cutgen.core.signature import Argument, Signature, Tensor
 from cutgen.core.spec import Spec
 from cutgen.families import family
-from cutgen.families.base import Case
+from cutgen.families.base import Case, Expected, Reader
 from cutgen.families.comparison import POISON, Accuracy, judge, poison_of, positions_of, readable
 
 GUARD_BYTES = 4096
+_SLOT_ALIGNMENT = 256  # as the driver aligns an allocation
+_VECTOR_BYTES, _LEAST_STEP = 16, 8  # a padded line is whole vectors, and a multiple of this many elements
 
 
-def random_values(rng: np.random.Generator, argument: Argument, shape: Any, spread: float) -> Any:
+def random_values(rng: Generator, argument: Argument, shape: int | tuple[int, ...], spread: float) -> np.ndarray:
     dtype = DTYPES[argument.dtype].numpy
     if argument.role == "index":  # the family arranges these
         return np.zeros(shape, dtype)
@@ -28,19 +31,29 @@ def random_values(rng: np.random.Generator, argument: Argument, shape: Any, spre
     return values.astype(dtype)
 
 
+def compare_part(
+    signature: Signature, part: Expected, values: np.ndarray, positions: Any, read_after: Reader, where: str
+) -> Accuracy:
+    """Checks part of an output against its bounds. Only the main output's error counts towards the accuracy."""
+    scales = part.scales(read_after) if part.scales else None
+    if part.name == signature.output.name:
+        return judge(values, part.bounds, where, positions, scales)
+    return Accuracy(judge(values, part.bounds, f"{where}, in {part.name}", positions, scales).elements, 0.0, 1.0)
+
+
 @dataclass(frozen=True)
 class _Slot:
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # batch, row and column, in elements; then 1 for an inner axis
-    dtype: Any
+    dtype: np.dtype
 
-    def view(self, memory: Any) -> Any:
+    def view(self, memory: np.ndarray) -> np.ndarray:
         return np.ndarray(self.shape, self.dtype, memory, self.offset, [s * self.dtype.itemsize for s in self.strides])
 
 
 class Sample:
-    """Every argument of one Case, between guard bands in `memory`."""
+    """Holds every argument of one Case, between guard bands in `memory`."""
 
     def __init__(self, spec: Spec, case: Case, seed: int = 0) -> None:
         self.spec, self.case = spec, case
@@ -63,7 +76,7 @@ class Sample:
     def _place(self, argument: Argument, start: int) -> tuple[_Slot, int]:
         case, dtype = self.case, DTYPES[argument.dtype].numpy
         batch, rows, cols, *inner = self.signature.full_shape(argument, case.problem)
-        step, gap = max(8, 16 // dtype.itemsize), int(case.placement != "packed")
+        step, gap = max(_LEAST_STEP, _VECTOR_BYTES // dtype.itemsize), int(case.placement != "packed")
 
         def pitch_for(length: int) -> int:
             padded = (length + 3 * step - 1) // step * step
@@ -72,18 +85,18 @@ class Sample:
         row_major = argument.row_major if argument.rows and argument.cols else argument.rows is None
         lines, length = (rows, cols) if row_major else (cols, rows)
         unit = inner[0] if inner else 1
-        if argument.inner and (argument.inner.size or unit * dtype.itemsize > 16):  # one packed vector has no gaps
+        if argument.inner and (argument.inner.size or unit * dtype.itemsize > _VECTOR_BYTES):  # one vector has no gaps
             unit = pitch_for(unit)
         pitch = (length + gap) * unit if inner else pitch_for(length)
         belongs_to_weight = argument.role == "weight" or not argument.rows or argument.rows.size == "k"
         shared = not argument.axes or (case.shared_weight and belongs_to_weight and not argument.stack)
         batch, batch_stride = 1 if shared else batch, (lines + gap) * pitch
-        offset = start + dtype.itemsize * (case.placement == "unaligned")
+        offset = start + dtype.itemsize if case.placement == "unaligned" else start
         strides = (0 if shared else batch_stride, *((pitch, unit) if row_major else (unit, pitch)), *[1] * len(inner))
         end = offset + batch * batch_stride * dtype.itemsize + GUARD_BYTES
-        return _Slot(offset, (batch, rows, cols, *inner), strides, dtype), -(-end // 256) * 256
+        return _Slot(offset, (batch, rows, cols, *inner), strides, dtype), -(-end // _SLOT_ALIGNMENT) * _SLOT_ALIGNMENT
 
-    def _fill(self, rng: np.random.Generator) -> None:
+    def _fill(self, rng: Generator) -> None:
         switches = {argument.unread_if_zero for argument in self.signature.arguments}
         largest = 1 if self.spec.accumulate == "fp16" else 2  # so that a long sum stays exact
         for argument in self.signature.arguments:
@@ -104,45 +117,45 @@ class Sample:
                 view[...] = random_values(rng, argument, view.shape, self._family.spread(self.case.problem))
         self._family.arrange(self.spec, self.case, {name: self.view(name) for name in self._slots}, rng)
 
-    def view(self, name: str, memory: Any = None) -> Any:
-        """An argument in its full shape, in this sample's memory or in a copy of it."""
+    def view(self, name: str, memory: np.ndarray | None = None) -> np.ndarray:
+        """Returns an argument in its full shape, from this sample's memory or from a copy of it."""
         return self._slots[name].view(self.memory if memory is None else memory)
 
-    def only_constants(self) -> Any:
+    def only_constants(self) -> np.ndarray:
         """Returns `memory` as it may be before the previous kernel ends: poison, but for what --constant-b covers."""
         memory = np.full_like(self.memory, POISON)
         for name in self.signature.constants if self.spec.constant_b else ():
             self.view(name, memory)[...] = self.view(name)
         return memory
 
-    def read(self, name: str, /, *index: Any, memory: Any = None) -> Any:
-        """A `Reader`."""
+    def read(self, name: str, /, *index: Any, memory: np.ndarray | None = None) -> Any:
+        """Returns part of an argument, as a `Reader` does."""
         view = self.view(name, memory)
         return readable(view[np.ix_(*positions_of(view.shape, index))], self._arguments[name].role)
 
-    def values(self) -> Mapping[str, Any]:
+    def values(self) -> Mapping[str, np.ndarray]:
         return {a.name: self.read(a.name) for a in self.signature.arguments if a.role != "output"}
 
     def tensors(self, address: int) -> list[Tensor]:
-        """The arguments, once `memory` has been copied to `address`."""
-        found = []
+        """Returns the arguments as they lie once `memory` has been copied to `address`."""
+        tensors = []
         for argument in self.signature.arguments:
             slot = self._slots[argument.name]
             batch_stride, row_stride, col_stride = slot.strides[:3]
             if argument.is_scalar and self.case.scalars != "pointers":
-                found.append(Tensor(value=float(self.view(argument.name)[0, 0, 0])))
+                tensors.append(Tensor(value=float(self.view(argument.name)[0, 0, 0])))
             else:
-                found.append(Tensor(address + slot.offset, row_stride, col_stride, batch_stride))
-        return found
+                tensors.append(Tensor(address + slot.offset, row_stride, col_stride, batch_stride))
+        return tensors
 
     def __str__(self) -> str:
         case = self.case
         traits = [self._family.describe(case.problem), "integers" if case.integers else "random", case.placement]
-        traits += ["shared weight"] * case.shared_weight + ["in place"] * bool(self._aliases)
-        traits += [f"scalars as {case.scalars}"] * (case.scalars != "values") + [case.flavour] * bool(case.flavour)
-        return ", ".join(traits)
+        optional = {"shared weight": case.shared_weight, "in place": self._aliases}
+        optional |= {f"scalars as {case.scalars}": case.scalars != "values", case.flavour: case.flavour}
+        return ", ".join(traits + [words for words, applies in optional.items() if applies])
 
-    def judge(self, after: Any) -> Accuracy:
+    def judge(self, after: np.ndarray) -> Accuracy:
         """Checks `memory` as a kernel left it: the outputs are right, and nothing else has changed."""
         restored, parts = after.copy(), []
         for part in self._family.expected(self.spec, self.case.problem, self.read, None):
@@ -158,11 +171,8 @@ class Sample:
                 f"{self}: {changed.size:,} bytes outside the output were written, "
                 f"the first {changed[0] - slot.offset:,} bytes from the start of {name}."
             )
-        results = []
+        results, read_after = [], partial(self.read, memory=after)
         for part, positions in parts:
             got = np.ascontiguousarray(self.view(part.name, after)[np.ix_(*positions)])
-            scales = part.scales(partial(self.read, memory=after)) if part.scales else None
-            is_main = part.name == self.signature.output.name
-            found = judge(got, part.bounds, str(self) + f", in {part.name}" * (not is_main), positions, scales)
-            results.append(found if is_main else Accuracy(found.elements, 0.0, 1.0))
+            results.append(compare_part(self.signature, part, got, positions, read_after, str(self)))
         return Accuracy.worst_of(results)

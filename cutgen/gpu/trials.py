@@ -1,4 +1,4 @@
-"""The jobs that a sweep sends to a GPU worker. Each takes the GPU's ordinal first."""
+"""Defines the jobs that the autotuner sends to a GPU worker. Each takes the GPU's ordinal first."""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ from typing import Any
 from cutgen.core.errors import MachineLacks
 from cutgen.core.spec import Problem, Spec
 from cutgen.families import family
-from cutgen.gpu.bench import Baselines, Timer
+from cutgen.gpu.bench import TUNED_SPEED_UP, Baselines, Timer
 from cutgen.gpu.ceilings import is_rated, measure_ceilings
 from cutgen.gpu.device import Device, get_device
 from cutgen.gpu.kernel import LoadedKernel
@@ -35,7 +35,7 @@ def _clear_timers() -> None:
 @contextmanager
 def _timer(device: Device, spec: Spec, problem: Problem) -> Iterator[Timer]:
     kind = family(spec.family)
-    progress(f"running {kind.describe(problem)}", kind.flops(problem) // 100)
+    progress(f"running {kind.describe(problem)}", kind.flops(problem) // TUNED_SPEED_UP)
     with device.current():
         if (device, spec, problem) not in _timers:
             _clear_timers()
@@ -43,9 +43,9 @@ def _timer(device: Device, spec: Spec, problem: Problem) -> Iterator[Timer]:
         yield _timers[device, spec, problem]
 
 
-def first_pass(ordinal: int, artifact: Artifact, problem: Problem, give_up_above: float) -> dict[str, Any]:
+def first_pass(ordinal: int, artifacts: Sequence[Artifact], problem: Problem, give_up_above: float) -> dict[str, Any]:
     """Checks a sample of the output, then times briefly: once only, if that shows the kernel to be far too slow."""
-    device = get_device(ordinal)
+    (artifact,), device = artifacts, get_device(ordinal)
     with _timer(device, artifact.recipe.spec, problem) as timer, timer.capture(LoadedKernel(artifact, device)) as graph:
         seconds = timer.time({0: graph.replay}, rounds=1, warm_up=1)[0]
         if seconds < give_up_above and seconds * timer.launches < _LONG_REPLAY_SECONDS:
@@ -75,19 +75,19 @@ def retime(
         }
 
 
-def verification(ordinal: int, artifact: Artifact, problem: Problem) -> dict[str, Any]:
-    """The whole verification, as `cutgen verify` runs it."""
+def verification(ordinal: int, artifacts: Sequence[Artifact], problem: Problem) -> dict[str, Any]:
+    """Runs the whole verification, as `cutgen verify` does."""
     _clear_timers()
-    return asdict(verify(artifact, problem, ordinal))
+    return asdict(verify(artifacts[0], problem, ordinal))
 
 
-def fingerprint(ordinal: int, artifact: Artifact, problem: Problem) -> dict[str, Any]:
-    """A hash of the whole output on seeded inputs, which kernels share only if they agree bit for bit."""
-    device = get_device(ordinal)
+def fingerprint(ordinal: int, artifacts: Sequence[Artifact], problem: Problem) -> dict[str, Any]:
+    """Returns a hash of the whole output on seeded inputs, which kernels share only if they agree bit for bit."""
+    (artifact,), device = artifacts, get_device(ordinal)
     progress("comparing bits")
     with device.current(), Workload(artifact.recipe.spec, problem) as workload:
         workload.check(LoadedKernel(artifact, device))
-        outputs = [workload.buffers[output.name].download() for output in workload.signature.outputs]
+        outputs = [workload.buffers[output.name].download().tobytes() for output in workload.signature.outputs]
     return {"bits": hashlib.sha256(b"".join(outputs)).hexdigest()}
 
 

@@ -1,7 +1,6 @@
-"""Runs a kernel on its family's cases and on one large problem, and judges what it does."""
+"""Runs a kernel on its family's cases and on one large problem, and compares the outputs with the reference."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,7 @@ _MOST_REPEATS, _REPEATED_BYTES = 16, 128 << 20  # of a large problem's outputs, 
 
 @dataclass(frozen=True)
 class Verification:
-    """A pass. The error and the cosine are the worst over the cases with random data.
+    """Records a pass. The error and the cosine are the worst over the cases with random data.
 
     `code` is what ran, such as "sm_80 PTX, compiled by the driver for sm_90". `on_own_chip` says that the card is the
     chip which the kernel was built for. `disturbed_runs` counts the repeats that looked for races.
@@ -48,7 +47,7 @@ def _waits_itself(kernel: LoadedKernel, launch: Launch | None) -> bool:
     return (launch or kernel.artifact.recipe.launch).pdl and kernel.device.capability >= HOPPER.capability
 
 
-def run_sample(kernel: LoadedKernel, sample: Sample, launch: Launch | None = None) -> Any:
+def run_sample(kernel: LoadedKernel, sample: Sample, launch: Launch | None = None) -> np.ndarray:
     """Runs a sample alone and then disturbed, and returns its memory afterwards, which must be the same each time.
 
     The first run finds garbage in the workspace, and each later one finds what the last left there.
@@ -91,7 +90,7 @@ def _repeat_beside_neighbour(kernel: LoadedKernel, workload: Workload) -> int:
     alone = [output.download() for output in outputs]
     count = min(_REPEATED_BYTES // max(sum(output.size for output in outputs), 1) + 1, _MOST_REPEATS)
     with Disturbers(kernel.device, kernel.artifact.report.smem_bytes) as disturb:
-        steps = workload.steps(kernel, None, disturb.stream)
+        steps = workload.steps(kernel, disturb.stream)
         for _ in range(count):
             disturb.beside_busy_neighbour(steps, _LARGE_RUN_SECONDS)
             if not all(np.array_equal(output.download(), bits) for output, bits in zip(outputs, alone, strict=True)):
@@ -113,7 +112,7 @@ def verify_cases(kernel: LoadedKernel, launch: Launch | None = None) -> list[Acc
 
 
 def verify(artifact: Artifact, problem: Problem | None = None, ordinal: int | None = None) -> Verification:
-    """Raises WrongResult, naming the case and the first bad element."""
+    """Verifies a kernel, or raises WrongResult with the case and the first bad element."""
     recipe, device = artifact.recipe, find_device(artifact) if ordinal is None else get_device(ordinal)
     kind = family(recipe.spec.family)
     problem = problem or recipe.problem or kind.default_problem(recipe)

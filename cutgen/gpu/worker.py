@@ -8,9 +8,10 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import ParamSpec, TypeVar
 
 from cutgen.core.errors import CutgenError, KernelFailed, KernelHung, Refused
 
@@ -25,7 +26,7 @@ _parent: Connection | None = None
 
 
 def progress(doing: str, flops: int = 0, extra_seconds: float = 0) -> None:
-    """In a worker, says what is starting and restarts the clock, allowing more time for more work."""
+    """Tells a worker's parent what is starting, and restarts the clock with more time for more work."""
     if _parent:
         _parent.send(("progress", (doing, flops / _SLOWEST_FLOPS + extra_seconds)))
 
@@ -37,8 +38,13 @@ def _timeout() -> float:
         raise Refused("CUTGEN_TIMEOUT must be a number of seconds.") from None
 
 
-class Worker:
-    """One process serves calls until a kernel fails, and the next call then starts a fresh one."""
+def child_environment() -> dict[str, str]:
+    """Returns an environment in which another Python imports the same modules as this one."""
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path)}
+
+
+class Worker(AbstractContextManager["Worker"]):
+    """Serves calls in one process until a kernel fails. The next call then starts a fresh process."""
 
     def __init__(self, on_progress: Callable[[str], object] | None = None, timeout: float | None = None) -> None:
         self._on_progress = on_progress
@@ -55,11 +61,7 @@ class Worker:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # standard output may be one JSON document
                 # Several workers may verify at once, and a BLAS thread for each core in each would only contend.
-                env={
-                    "OPENBLAS_NUM_THREADS": "1",
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join(path or "." for path in sys.path),
-                },
+                env={"OPENBLAS_NUM_THREADS": "1", **child_environment()},
             )
         return process, ours
 
@@ -103,9 +105,6 @@ class Worker:
             process.kill()
             process.wait()
 
-    def __enter__(self) -> Self:
-        return self
-
     def __exit__(self, *_: object) -> None:
         self.close()
 
@@ -116,7 +115,7 @@ def serve(descriptor: int) -> None:
     _parent = connection = Connection(descriptor)
     threading.Thread(target=_exit_with_parent, args=(descriptor,), daemon=True).start()
     while True:
-        reply: tuple[str, Any]
+        reply: tuple[str, object]
         try:
             function, args, kwargs = connection.recv()
         except EOFError:
@@ -131,7 +130,7 @@ def serve(descriptor: int) -> None:
 
 
 def _exit_with_parent(descriptor: int) -> None:
-    """A hung kernel must not hold the GPU after the parent has been killed."""
+    """Ends this process when the parent does, so that a hung kernel does not hold the GPU."""
     watcher = select.poll()
     watcher.register(descriptor, select.POLLHUP)
     watcher.poll()

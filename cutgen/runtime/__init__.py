@@ -1,1 +1,1 @@
-"""What Python programs call: a Kernel, and a Tuned model's layers."""
+"""Holds what Python programs call: a Kernel, and a Tuned model's layers."""

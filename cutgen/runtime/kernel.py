@@ -1,4 +1,4 @@
-"""A built kernel, as Python sees it."""
+"""Makes a built kernel callable from Python."""
 
 import os
 from dataclasses import replace
@@ -18,9 +18,11 @@ if TYPE_CHECKING:
     from cutgen.gpu.profile import Profile
     from cutgen.gpu.verify import Verification
 
+_MOST_LISTED = 8  # values in a refusal
+
 
 class Kernel:
-    """A built kernel. `build` and `load` return one, and it first touches the GPU when it is used."""
+    """Runs a built kernel. `build` and `load` return one, and it first touches the GPU when it is used."""
 
     def __init__(self, artifact: Artifact) -> None:
         self.artifact = artifact
@@ -44,7 +46,7 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<cutgen.Kernel {self.artifact.name}: {self.spec.epilogue or self.spec.family}>"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Kernel"], tuple[Artifact]]:
         return Kernel, (self.artifact,)
 
     @cached_property
@@ -54,9 +56,9 @@ class Kernel:
         return Caller(self.artifact)
 
     def __call__(self, *operands: Any, out: Any = None, stream: Any = None, **inputs: Any) -> Any:
-        """For a GEMM, `kernel(a, b)` with the epilogue's inputs by name. `b` is K x N: pass a Linear's `weight.T`.
+        """Launches the kernel: a GEMM as `kernel(a, b)`, with the epilogue's inputs by name.
 
-        A kernel with several outputs returns a tuple, which starts with `out`.
+        `b` is K x N, so pass a Linear's `weight.T`. Several outputs come back as a tuple that starts with `out`.
         """
         names = self._caller.positional
         if len(operands) > len(names) or not inputs.keys().isdisjoint(names[: len(operands)]):
@@ -64,21 +66,19 @@ class Kernel:
         return self._caller({**dict(zip(names, operands, strict=False)), "out": out, **inputs}, stream)
 
     def with_options(self, **options: Unpack[KernelOptions]) -> "Kernel":
-        """The same compiled kernel with other launch choices, or another default shape to verify and time."""
+        """Returns the same compiled kernel with other launch choices, or another shape to verify and time."""
         parsed, recipe = parse_options(options), self.artifact.recipe
         launch: dict[str, Any] = {}
         for name in (name for name, value in options.items() if value is not None):
+            flag = OPTIONS[name].flag
             if OPTIONS[name].part in ("spec", "config"):
-                raise Refused(
-                    f"{OPTIONS[name].flag} is compiled in, so it cannot change on a built kernel. Build another."
-                )
+                raise Refused(f"{flag} is compiled in, so it cannot change on a built kernel. Build another.")
             if (allowed := self.artifact.supports.get(name)) is None:
                 continue
             if name in parsed and parsed[name] not in allowed:
-                listed = ", ".join(map(show, allowed)) if len(allowed) <= 8 else f"{allowed[0]} to {allowed[-1]}"
-                raise Refused(
-                    f"this kernel cannot run with {OPTIONS[name].flag} {show(parsed[name])}. It takes: {listed}."
-                )
+                is_long = len(allowed) > _MOST_LISTED
+                listed = f"{allowed[0]} to {allowed[-1]}" if is_long else ", ".join(map(show, allowed))
+                raise Refused(f"this kernel cannot run with {flag} {show(parsed[name])}. It takes: {listed}.")
             launch[name] = parsed.get(name, True in allowed if name == "pdl" else None)
         problem = family_for(parsed, self.spec.family).problem_of(parsed, self.spec) or recipe.problem
         recipe = replace(recipe, launch=replace(recipe.launch, **launch), problem=problem)
@@ -86,11 +86,11 @@ class Kernel:
 
     @property
     def problem(self) -> Problem:
-        """The size that `verify` and `profile` use."""
+        """Returns the size that `verify` and `profile` use."""
         return self.artifact.recipe.problem or family(self.spec.family).default_problem(self.artifact.recipe)
 
     def why_not_runnable(self) -> str | None:
-        """Why no GPU here can run this kernel, or None if one can."""
+        """Returns why no GPU here can run this kernel, or None if one can."""
         from cutgen.gpu.kernel import find_device
 
         try:

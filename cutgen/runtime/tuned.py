@@ -1,4 +1,4 @@
-"""A tuned model, as Python sees it: each layer is one callable that dispatches on M."""
+"""Makes each layer of a tuned model one callable that dispatches on M."""
 
 import math
 import os
@@ -21,7 +21,7 @@ class NoSuchLayer(Refused, KeyError):
 
 
 class TunedLayer:
-    """Called like a Kernel. `n`, `k` and `sizes` are what it was tuned for; others are right, and may be slower."""
+    """Is called like a Kernel. It was tuned for `n`, `k` and `sizes`; other sizes are right, but may be slower."""
 
     def __init__(self, name: str, route: Route, artifacts: Mapping[str, Artifact], constant_b: bool) -> None:
         self.name, self.n, self.k, self.sizes, self._route = name, route.n, route.k, route.sizes, route
@@ -29,9 +29,7 @@ class TunedLayer:
         for row in route.rows:
             unsized = replace(artifacts[row.kernel].recipe, problem=None)
             kernel = Kernel(replace(artifacts[row.kernel], recipe=unsized))
-            launch: dict[str, Any] = {
-                key: "auto" if value is None else value for key, value in vars(row.launch).items()
-            }
+            launch: dict[str, Any] = {key: "auto" if own is None else own for key, own in vars(row.launch).items()}
             if kernel.spec.constant_b and not (route.constant_b or constant_b):
                 launch["pdl"] = False  # it would read B early, on a promise that the user never made
             self._kernels.append(kernel.with_options(**launch))
@@ -47,13 +45,13 @@ class TunedLayer:
         return self._kernels[self._route.index(m)]
 
     def __call__(self, a: Any, b: Any, *others: Any, out: Any = None, stream: Any = None, **inputs: Any) -> Any:
-        """M counts every row of `a`, over its batch too."""
+        """Launches the kernel for this M, which counts every row of `a`, over its batch too."""
         m = math.prod(getattr(a, "shape", ())[:-1])
         return self.kernel_for(m)(a, b, *others, out=out, stream=stream, **inputs)
 
 
 class Tuned(Mapping[str, TunedLayer]):
-    """The layers by name. `not_tuned` names the model's others, with the reasons."""
+    """Maps names to tuned layers. `not_tuned` names the model's other layers, with the reasons."""
 
     def __init__(self, table: Dispatch, artifacts: Mapping[str, Artifact], constant_b: bool = False) -> None:
         self.card, self.not_tuned = table.card, table.not_tuned

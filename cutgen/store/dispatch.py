@@ -1,4 +1,4 @@
-"""A tuned folder's table: for each layer, which kernel and launch serve each M."""
+"""Stores a tuned folder's table, which says for each layer which kernel and launch serve each M."""
 
 import bisect
 from dataclasses import asdict, dataclass, field
@@ -32,7 +32,7 @@ class Row:
 
 @dataclass(frozen=True)
 class Route:
-    """One layer's rows. The first starts at 1, and the last has no end. It was tuned for `n`, `k` and `sizes`.
+    """Holds one layer's rows, tuned for `n`, `k` and `sizes`. The first starts at 1, and the last has no end.
 
     `constant_b` says that the user made that promise. Format 1 has no such key, and its kernels assume it unasked.
     """

@@ -1,4 +1,4 @@
-"""What a sweep or a tune measured, as stored in its folder. Reports are made from this alone."""
+"""Stores what a sweep or a tune measured in its folder. Reports are made from this alone."""
 
 import math
 import statistics
@@ -18,7 +18,7 @@ SHAPE = ("m", "n", "k", "batch")
 
 @dataclass(frozen=True)
 class Point:
-    """The kernel chosen for one layer at one M, with times from a fresh set of rounds."""
+    """Records the kernel chosen for one layer at one M, with times from a fresh set of rounds."""
 
     layer: str
     m: int
@@ -42,9 +42,17 @@ class Point:
 
     @property
     def baseline_library(self) -> str:
-        """Whose the baseline is."""
+        """Returns the name of the library that the baseline belongs to."""
         is_blas = "cuBLAS" in self.baseline if self.baseline else not self.sizes
         return "cuBLAS" if is_blas else "PyTorch"
+
+    @property
+    def tflops(self) -> float:
+        return self.flops / self.seconds / 1e12
+
+    @property
+    def tb_per_second(self) -> float:
+        return self.bytes / self.seconds / 1e12
 
     @property
     def ratio(self) -> float | None:
@@ -57,7 +65,7 @@ class Point:
 
 @dataclass(frozen=True)
 class TrialRecord:
-    """One Trial, with the options that it tried."""
+    """Records one Trial, with the options that it tried."""
 
     layer: str
     m: int
@@ -73,7 +81,7 @@ class TrialRecord:
 
 @dataclass(frozen=True)
 class Results:
-    """`ceilings` has the card's bytes_per_second and flops_16bit. `seconds` is the last run's wall time.
+    """Records one run. `ceilings` has the card's bytes_per_second and flops_16bit, and `seconds` is wall time.
 
     `layers` has the options that give each layer's Spec.
     """
@@ -108,11 +116,11 @@ class Results:
 
 
 def to_json(value: Results | TrialRecord) -> dict[str, Any]:
-    """Leaves out empty `sizes`, so that the first release still reads a GEMM's results."""
+    """Returns the fields without empty `sizes`, so that the first release still reads a GEMM's results."""
     return asdict(value, dict_factory=lambda pairs: {name: own for name, own in pairs if own or name != "sizes"})
 
 
 def mean_of(ratios: Iterable[float | None]) -> float | None:
-    """The geometric mean of those that are known."""
+    """Returns the geometric mean of the ratios that are known."""
     known = [ratio for ratio in ratios if ratio]
     return statistics.geometric_mean(known) if known else None

@@ -1,4 +1,4 @@
-"""What `build`, `verify` and `profile` found, kept in the kernel's folder as evidence for an export."""
+"""Keeps the results of `build`, `verify` and `profile` in the kernel's folder, as evidence for an export."""
 
 import hashlib
 from dataclasses import asdict
@@ -16,7 +16,7 @@ Run = dict[str, Any]
 
 
 def code_of(artifact: Artifact) -> str:
-    """A hash of all that runs. Evidence about a folder's earlier kernel says nothing about the one there now."""
+    """Returns a hash of all that runs, so that evidence about a folder's earlier kernel is never reused."""
     code = b"".join(content for name, content in sorted(artifact.files.items()) if name != SOURCE)
     return hashlib.sha256(code).hexdigest()[:24]
 
@@ -32,18 +32,18 @@ def _of_code(artifact: Artifact) -> list[Run]:
 
 
 def results_of(artifact: Artifact, stage: str) -> list[dict[str, Any]]:
-    """The results of one stage that this code passed with these launch choices, oldest first."""
+    """Returns the results of one stage that this code passed with these launch choices, oldest first."""
     wanted = stage, asdict(artifact.recipe.launch), True
     return [run["result"] for run in _of_code(artifact) if (run["stage"], run["launch"], run["passed"]) == wanted]
 
 
 def failures_of(artifact: Artifact) -> list[str]:
-    """What this code got wrong, with any launch choices."""
+    """Returns what this code got wrong, with any launch choices."""
     return [str(run["result"].get("error")) for run in _of_code(artifact) if not run["passed"]]
 
 
 def record(artifact: Artifact, problem: Problem, stage: str, result: dict[str, Any], passed: bool = True) -> None:
-    """`stage` is verification or profile. A run replaces the earlier one of the same stage, launch and size."""
+    """Records a verification or a profile, in place of an earlier one of the same stage, launch and size."""
     what = {"code": code_of(artifact), "launch": asdict(artifact.recipe.launch), "problem": problem.to_json()}
     what["stage"] = stage
     others = [run for run in _of_code(artifact) if any(run[key] != value for key, value in what.items())]

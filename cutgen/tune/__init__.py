@@ -1,1 +1,1 @@
-"""Races kernels: on given shapes (`sweep`), or on every layer of a model (`model`)."""
+"""Holds the autotuner, which works on given shapes (`sweep`) or on every layer of a model (`model`)."""

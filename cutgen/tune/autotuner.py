@@ -1,4 +1,4 @@
-"""The stages of a race, and how each candidate stands: first, finals, verification and the reported comparison."""
+"""Ranks candidates in stages: a first pass, re-timing of the leaders, verification and the reported comparison."""
 
 import math
 from collections import defaultdict
@@ -6,20 +6,21 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib import metadata
-from typing import Any
 
 from cutgen.core.errors import KernelFailed, MachineLacks, Refused
 from cutgen.core.spec import Problem, Recipe, Spec, Trial
 from cutgen.families import family
+from cutgen.families.pipeline import name_of
 from cutgen.gpu import trials
 from cutgen.tune.runner import Job, Result, Runner, kernel_of
 
-Task = tuple[Spec, Problem]
+Task = tuple[Spec, Problem]  # one thing to find a kernel for
+Timings = dict[tuple[Recipe, ...], Result]  # by the group of candidates that were timed together
 
 _MOST_RETIMED = 4
-_RETIMING_MARGIN = 1.05  # a heat is this rough
-_GIVE_UP_MARGIN = 1.2
-_BEHIND_THE_WINNER = 1.001
+_RETIMING_MARGIN = 1.05  # the first pass is this rough
+_GIVE_UP_MARGIN = 1.2  # a candidate this much slower than the best is timed only once
+_BEHIND_THE_WINNER = 1.001  # the least cost of a candidate that was left out of the re-timing
 _RETIMING_ROUNDS = 7
 _REPORTED_ROUNDS = 15
 
@@ -29,13 +30,22 @@ def task_of(recipe: Recipe) -> Task:
     return recipe.spec, recipe.problem
 
 
+def on_task(recipe: Recipe, task: Task) -> Recipe:
+    return replace(recipe, problem=task[1])
+
+
+def estimate(recipe: Recipe) -> float:
+    """Returns the cost model's seconds for a recipe on its own problem."""
+    return family(recipe.spec.family).seconds(recipe, task_of(recipe)[1])
+
+
 @cache
 def _torch_version() -> str | None:
-    return next((found.version for found in metadata.distributions(name="torch")), None)
+    return next((package.version for package in metadata.distributions(name="torch")), None)
 
 
 class Autotuner:
-    """A kernel that fails anywhere is out everywhere. One that a planner refuses is out only there."""
+    """Ranks each task's candidates. A kernel that fails is out everywhere; one that a planner refuses, only there."""
 
     def __init__(self, runner: Runner, baseline: bool) -> None:
         self.runner, self._baseline = runner, baseline
@@ -46,11 +56,9 @@ class Autotuner:
         self._warm = not baseline
 
     def _note(self, recipe: Recipe, result: Result) -> None:
-        kind, task = family(recipe.spec.family), task_of(recipe)
+        task, card = task_of(recipe), self.runner.gpus.card.name
         outcome = {name: result[name] for name in ("seconds", "failure", "message") if name in result}
-        self.trials[recipe] = Trial(
-            kind.default_name(recipe), recipe.launch, task[1], self.runner.gpus.card.name, **outcome
-        )
+        self.trials[recipe] = Trial(name_of(recipe), recipe.launch, task[1], card, **outcome)
         if "failure" not in result:
             self._first_times[task][recipe] = result["seconds"]
             return
@@ -65,14 +73,13 @@ class Autotuner:
         return {recipe: time for recipe, time in self._first_times[task].items() if self.runner.is_eligible(recipe)}
 
     def _first_pass_job(self, recipe: Recipe) -> Job:
-        def arguments(artifacts: list[Any]) -> tuple[Any, ...]:
-            best = min(self._times(task_of(recipe)).values(), default=math.inf)
-            return artifacts[0], recipe.problem, best * _GIVE_UP_MARGIN
+        def give_up_above() -> tuple[float]:
+            return (min(self._times(task_of(recipe)).values(), default=math.inf) * _GIVE_UP_MARGIN,)
 
-        return Job("heat", (recipe,), trials.first_pass, arguments, partial(self._note, recipe))
+        return Job("heat", (recipe,), trials.first_pass, partial(self._note, recipe), give_up_above)
 
     def _fail(self, recipe: Recipe, failure: Result) -> None:
-        """Journals a failure in place of the heat's time, so that a later run with this candidate meets it first."""
+        """Journals a failure in place of the first pass's time, so that a later run meets it first."""
         self.runner.record(self._first_pass_job(recipe), failure)
 
     def first_pass(self, recipes: Iterable[Recipe], deadline: float = math.inf, title: str = "first pass") -> None:
@@ -80,11 +87,11 @@ class Autotuner:
         warm_up = None
         if untried and not self._warm:
             tasks, self._warm = list({recipe.spec: task_of(recipe) for recipe in reversed(untried)}.values()), True
-            warm_up = Job("warm", (), trials.warm_baselines, lambda _: (tasks,), bool, is_lasting=lambda _: False)
+            warm_up = Job("warm", (), trials.warm_baselines, bool, lambda: (tasks,), is_lasting=lambda _: False)
         self.runner.perform(title, map(self._first_pass_job, untried), deadline, warm_up)
 
     def ensure_one_works(self, candidates: Mapping[Task, Sequence[Recipe]]) -> None:
-        """Whatever the budget, tries each task's candidates until one works."""
+        """Tries each task's candidates until one works, whatever the budget."""
         while empty := [task for task in candidates if not self._times(task)]:
             following = []
             for task in empty:
@@ -101,21 +108,21 @@ class Autotuner:
                 raise error(f"{where}. The first failure, {trial.kernel}: {trial.message}")
         raise MachineLacks(f"{where}: {self.runner.not_compiled[kernel_of(candidates[0])]}")
 
-    def _retiming_job(self, recipes: Sequence[Recipe], rounds: int, baseline: bool, into: dict[Any, Result]) -> Job:
+    def _retiming_job(self, recipes: Sequence[Recipe], rounds: int, baseline: bool, into: Timings) -> Job:
         return Job(
             "comparison" if rounds == _REPORTED_ROUNDS else "final",
             tuple(recipes),
             trials.retime,
-            lambda artifacts: (artifacts, recipes[0].problem, rounds, baseline),
             partial(into.__setitem__, tuple(recipes)),
+            lambda: (rounds, baseline),
             {"torch": _torch_version()} if baseline else {},
             # A missing or failing PyTorch may be mended before the next run.
             lambda result: not baseline or bool(result.get("baselines")),
         )
 
     def _find_fault(self, failed: Iterable[Sequence[Recipe]]) -> None:
-        """Runs each kernel of a failed race alone, to find the one at fault."""
-        alone: dict[Any, Result] = {}
+        """Runs each kernel of a failed group alone, to find the one at fault."""
+        alone: Timings = {}
         jobs = (self._retiming_job([recipe], _RETIMING_ROUNDS, False, alone) for group in failed for recipe in group)
         self.runner.perform("finding a fault", jobs)
         for (recipe,), result in alone.items():
@@ -125,24 +132,23 @@ class Autotuner:
     def retime(self, tasks: Iterable[Task], deadline: float = math.inf, most: int = _MOST_RETIMED) -> None:
         """Times each task's leaders again, in alternation and for long enough that the card throttles."""
         groups: list[list[Recipe]] = []
-        results: dict[tuple[Recipe, ...], Result] = {}
+        results: Timings = {}
         for task in tasks:
             times = self._times(task)
             leaders = sorted(times, key=lambda recipe: (times[recipe], repr(recipe)))[:most]
             leaders = [recipe for recipe in leaders if times[recipe] <= times[leaders[0]] * _RETIMING_MARGIN]
             if leaders and set(leaders) != set(self._retimed.get(task, ())):
                 self._retimed.pop(task, None)
-                groups += [leaders] * (len(leaders) > 1)
-        self.runner.perform(
-            "re-timing", (self._retiming_job(group, _RETIMING_ROUNDS, False, results) for group in groups), deadline
-        )
+                groups.append(leaders)
+        jobs = (self._retiming_job(group, _RETIMING_ROUNDS, False, results) for group in groups if len(group) > 1)
+        self.runner.perform("re-timing", jobs, deadline)
         for group, result in results.items():
             if "failure" not in result:
                 self._retimed[task_of(group[0])] = dict(zip(group, result["seconds"], strict=True))
         self._find_fault(group for group, result in results.items() if "failure" in result)
 
     def ranking(self, task: Task) -> dict[Recipe, float]:
-        """Each working candidate's time over the winner's, best first. A retimed counts for more than a heat."""
+        """Returns each working candidate's time over the winner's, best first. Re-timing overrules the first pass."""
         first = self._times(task)
         retimed = {recipe: time for recipe, time in self._retimed.get(task, {}).items() if recipe in first}
         best = min(first.values(), default=0.0)
@@ -156,7 +162,7 @@ class Autotuner:
     def verify(self, recipes: Iterable[Recipe]) -> bool:
         """Runs the whole verification once for each kernel and launch. Returns whether all passed."""
 
-        def heard(recipe: Recipe, result: Result) -> None:
+        def on_result(recipe: Recipe, result: Result) -> None:
             if "failure" in result:
                 self._fail(recipe, {**result, "failure": result["failure"].replace("Refused", "KernelFailed")})
             else:
@@ -165,14 +171,11 @@ class Autotuner:
         cheapest: dict[Recipe, Recipe] = {}
         for recipe in sorted(recipes, key=lambda recipe: family(recipe.spec.family).flops(task_of(recipe)[1])):
             cheapest.setdefault(replace(recipe, problem=None), recipe)
-
-        def job(recipe: Recipe) -> Job:
-            hear = partial(heard, recipe)
-            return Job(
-                "verification", (recipe,), trials.verification, lambda a: (a[0], recipe.problem), hear, is_timed=False
-            )
-
-        jobs = (job(recipe) for bare, recipe in cheapest.items() if bare not in self.verifications)
+        jobs = (
+            Job("verification", (recipe,), trials.verification, partial(on_result, recipe), is_timed=False)
+            for bare, recipe in cheapest.items()
+            if bare not in self.verifications
+        )
         self.runner.perform("verifying", jobs)
         return all(bare in self.verifications and self.runner.is_eligible(bare) for bare in cheapest)
 
@@ -186,10 +189,10 @@ class Autotuner:
                 return winners
 
     def agree_in_bits(self, recipes: Iterable[Recipe], problem: Problem) -> bool:
-        """Whether kernels of one Spec give the same bits. Those that differ from most are disqualified."""
+        """Returns whether kernels of one Spec give the same bits, and disqualifies those that differ from most."""
         hashes: dict[Recipe, Result] = {}
         jobs = (
-            Job("bits", (recipe,), trials.fingerprint, lambda a: (a[0], problem), partial(hashes.__setitem__, recipe))
+            Job("bits", (recipe,), trials.fingerprint, partial(hashes.__setitem__, recipe))
             for recipe in dict.fromkeys(replace(recipe, problem=problem) for recipe in recipes)
         )
         self.runner.perform("comparing bits", jobs)
@@ -201,10 +204,10 @@ class Autotuner:
             self._note(recipe, {"failure": "WrongResult", "message": message})
         return not odd
 
-    def compare(self, groups: Iterable[Sequence[Recipe]]) -> dict[tuple[Recipe, ...], Result] | None:
-        """Fresh times to report, beside the vendor's. None if a kernel failed, so that the choice is void."""
+    def compare(self, groups: Iterable[Sequence[Recipe]]) -> Timings | None:
+        """Returns fresh times to report, beside the baseline's. Returns None if a kernel failed."""
         wanted = list(dict.fromkeys(map(tuple, groups)))
-        results: dict[tuple[Recipe, ...], Result] = {}
+        results: Timings = {}
         jobs = (self._retiming_job(group, _REPORTED_ROUNDS, self._baseline, results) for group in wanted)
         self.runner.perform("comparing with the baseline" if self._baseline else "timing the winners", jobs)
         if failed := {group: result["message"] for group, result in results.items() if "failure" in result}:
@@ -212,22 +215,20 @@ class Autotuner:
             if any(self.has_failed(recipe) for group in failed for recipe in group):
                 return None
             # The kernels work alone, so the fault was the baseline's.
-            self.runner.perform(
-                "timing", (self._retiming_job(group, _REPORTED_ROUNDS, False, results) for group in failed)
-            )
+            jobs = (self._retiming_job(group, _REPORTED_ROUNDS, False, results) for group in failed)
+            self.runner.perform("timing", jobs)
             for group, message in failed.items():
                 if "failure" in results[group]:
-                    raise KernelFailed(
-                        f"timing {self.trials[group[0]].kernel} failed twice: {results[group]['message']}"
-                    )
+                    kernel = self.trials[group[0]].kernel
+                    raise KernelFailed(f"timing {kernel} failed twice: {results[group]['message']}")
                 results[group]["why_no_baseline"] = message
         return results if len(results) == len(wanted) else None
 
     def untried_notes(self, recipes: Iterable[Recipe]) -> list[str]:
         left = sum(recipe not in self.trials and self.runner.is_eligible(recipe) for recipe in recipes)
-        return [f"The budget left {left} candidates untried. The same command goes on."] * bool(left)
+        return [f"The budget left {left} candidates untried. The same command goes on."] if left else []
 
     def ceilings(self) -> Result:
-        found: Result = {}
-        self.runner.perform("measuring the card", [Job("ceilings", (), trials.ceilings, lambda _: (), found.update)])
-        return found
+        ceilings: Result = {}
+        self.runner.perform("measuring the card", [Job("ceilings", (), trials.ceilings, ceilings.update)])
+        return ceilings

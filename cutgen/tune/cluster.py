@@ -1,4 +1,4 @@
-"""Compilers and GPUs on a Dask cluster. A worker that dies costs its jobs in flight, which run again elsewhere."""
+"""Compiles and times on a Dask cluster. The jobs in flight on a worker that dies run again elsewhere."""
 
 import threading
 import time
@@ -25,12 +25,13 @@ _CONNECT_SECONDS = 10
 _POLL_SECONDS = 1.0
 _PATIENCE_SECONDS = 60  # for a worker to start or to come back
 _ATTEMPTS = 5
+_INSTALL = "Install it there."
 _RESUME = "Nothing is lost: the same command resumes."
 
 
 @dataclass(frozen=True)
 class Offer:
-    """What one Dask worker has."""
+    """Lists the toolchain and the GPUs of one Dask worker."""
 
     toolchain: dict[str, str] | None
     gpus: list[Gpu]
@@ -38,10 +39,7 @@ class Offer:
 
 # These run on the workers.
 
-
-@cache
-def _builder() -> Builder:
-    return Builder()
+_builder = cache(Builder)
 
 
 @cache
@@ -54,8 +52,8 @@ def _gpu_worker(ordinal: int) -> tuple["Worker", threading.Lock]:
 def _offer(arch: str) -> Offer:
     toolchain, gpus = None, []
     with suppress(MachineLacks):
-        found = _builder().toolchain()
-        toolchain = None if isinstance(found, str) else found.to_json()
+        compilers = _builder().toolchain()
+        toolchain = None if isinstance(compilers, str) else compilers.to_json()
     with suppress(MachineLacks):
         gpus = find_gpus(arch, "0")
     return Offer(toolchain, gpus)
@@ -71,8 +69,8 @@ def _run(ordinal: int, job: Callable[..., dict[str, Any]], *args: Any) -> dict[s
         return worker.call(job, ordinal, *args)
 
 
-def _outcome(function: Callable[..., Any], *args: Any) -> Any:
-    """A kernel's failure is a result, so that Dask neither logs nor retries it."""
+def _outcome(function: Callable[..., T], *args: object) -> T | CutgenError:
+    """Returns the function's result or its CutgenError, so that Dask neither logs nor retries a kernel's failure."""
     try:
         return function(*args)
     except CutgenError as error:
@@ -96,7 +94,7 @@ class Cluster:
             raise MachineLacks(f"no Dask scheduler answered at {address}. Check that it is running.") from None
 
     def threads(self) -> dict[str, int]:
-        """Of each live worker."""
+        """Returns each live worker's number of threads."""
         if self._closed.is_set():
             raise MachineLacks("the run has stopped.")
         try:
@@ -112,13 +110,11 @@ class Cluster:
                     if isinstance(offer, Offer):
                         self._offers[address] = offer
                     elif not isinstance(offer, OSError):  # that is only a worker that has just died
-                        raise MachineLacks(
-                            f"the Dask worker {address} cannot run cutgen ({offer!r}). Install it there."
-                        )
+                        raise MachineLacks(f"the Dask worker {address} cannot run cutgen ({offer!r}). {_INSTALL}")
             return {address: self._offers[address] for address in sorted(live) if address in self._offers}
 
-    def _ask(self, addresses: list[str]) -> dict[str, Any]:
-        def offer(arch: str) -> Any:  # local, so that it is sent whole and a missing cutgen is an ImportError
+    def _ask(self, addresses: list[str]) -> dict[str, object]:
+        def offer(arch: str) -> Offer:  # local, so that it is sent whole and a missing cutgen is an ImportError
             from cutgen.tune.cluster import _offer
 
             return _offer(arch)
@@ -130,23 +126,22 @@ class Cluster:
 
     def wait_for(self, find: Callable[[], T], what: str) -> T:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not (found := find()):
+        while not (workers := find()):
             if time.monotonic() > deadline:
                 raise MachineLacks(f"for {_PATIENCE_SECONDS} s the Dask cluster had no worker with {what}. {_RESUME}")
             self._closed.wait(_POLL_SECONDS)
-        return found
+        return workers
 
-    def attempt(self, workers: list[str], priority: int, function: Callable[..., Any], *args: Any) -> Any:
-        """The function's result, or None if the workers were lost first."""
+    def attempt(self, workers: list[str], priority: int, function: Callable[..., T], *args: object) -> T | None:
+        """Returns the function's result, or None if the workers were lost first."""
         future = self._client.submit(_outcome, function, *args, workers=workers, priority=priority, pure=False)
         try:
             while True:
-                try:
-                    result = future.result(_POLL_SECONDS)
+                with suppress(TimeoutError):
+                    result: T | CutgenError = future.result(_POLL_SECONDS)
                     break
-                except TimeoutError:
-                    if not self.threads().keys() & workers:  # Dask would wait for those addresses for ever
-                        return None
+                if not self.threads().keys() & workers:  # Dask would wait for those addresses for ever
+                    return None
         except (self._dask.KilledWorker, CancelledError, OSError):
             return None
         finally:
@@ -161,13 +156,13 @@ class Cluster:
 
 
 class ClusterCompilers:
-    """The workers that have the commonest toolchain. What they build is kept in the local cache too."""
+    """Compiles on the workers that have the most common toolchain, and keeps the kernels in the local cache too."""
 
     def __init__(self, cluster: Cluster, cache: Cache, jobs: int | None, notice: Callable[[str], object]) -> None:
         self._cluster, self._cache = cluster, cache
-        found = [offer.toolchain for offer in cluster.offers().values() if offer.toolchain]
-        self.toolchain = commonest_toolchain(found)
-        if others := len(found) - found.count(self.toolchain):
+        toolchains = [offer.toolchain for offer in cluster.offers().values() if offer.toolchain]
+        self.toolchain = commonest_toolchain(toolchains)
+        if others := len(toolchains) - toolchains.count(self.toolchain):
             notice(f"{others} of the workers will not compile: their toolchain is not that of the rest.")
         threads = cluster.threads()
         self.count = jobs or max(1, sum(threads.get(address, 0) for address in self._workers()))
@@ -178,8 +173,7 @@ class ClusterCompilers:
     def _compile(self, recipe: Recipe) -> Artifact:
         for _attempt in range(_ATTEMPTS):
             workers = self._cluster.wait_for(self._workers, "this toolchain")
-            artifact: Artifact | None = self._cluster.attempt(workers, 0, _compile, recipe)
-            if artifact:
+            if artifact := self._cluster.attempt(workers, 0, _compile, recipe):
                 return artifact
         raise MachineLacks(f"{_ATTEMPTS} Dask workers died compiling one kernel. Give them more memory. {_RESUME}")
 
@@ -193,23 +187,20 @@ class ClusterCompilers:
 
 
 class ClusterGpus:
-    """Each card runs one job at a time, however many workers can see it."""
+    """Runs one job at a time on each card, however many workers can see it."""
 
     def __init__(self, cluster: Cluster, notice: Callable[[str], object]) -> None:
         self._cluster = cluster
         distinct = {gpu.uuid: gpu for offer in cluster.offers().values() for gpu in offer.gpus}
         gpus = most_common_model(list(distinct.values()), notice)
-        self.count, self.card = len(gpus), gpus[0].card
-        self.shared_count = self.count
-        self._own = [gpu.uuid for gpu in gpus]
+        self.count = self.shared_count = len(gpus)
+        self.card, self._own = gpus[0].card, [gpu.uuid for gpu in gpus]
         self._locks: dict[str, threading.Lock] = {}
 
     def _live(self) -> dict[str, tuple[str, int]]:
-        """The address and ordinal of each card."""
-        offers = self._cluster.offers().items()
-        return {
-            gpu.uuid: (address, gpu.ordinal) for address, offer in offers for gpu in offer.gpus if gpu.card == self.card
-        }
+        """Returns the worker's address and the ordinal of each card."""
+        gpus = ((address, gpu) for address, offer in self._cluster.offers().items() for gpu in offer.gpus)
+        return {gpu.uuid: (address, gpu.ordinal) for address, gpu in gpus if gpu.card == self.card}
 
     def run(self, slot: int, job: Callable[..., dict[str, Any]], *args: Any) -> dict[str, Any]:
         for _attempt in range(_ATTEMPTS):
@@ -217,10 +208,9 @@ class ClusterGpus:
             uuid = self._own[slot] if self._own[slot] in live else sorted(live)[slot % len(live)]
             address, ordinal = live[uuid]
             with self._locks.setdefault(uuid, threading.Lock()):
-                result: dict[str, Any] | None = self._cluster.attempt([address], 1, _run, ordinal, job, *args)
-            if result is not None:
-                return result
+                if (result := self._cluster.attempt([address], 1, _run, ordinal, job, *args)) is not None:
+                    return result
         raise MachineLacks(f"{_ATTEMPTS} Dask workers died during one measurement. {_RESUME}")
 
     def close(self) -> None:
-        """The workers keep their GPU processes for the next run."""
+        """Does nothing, since the workers keep their GPU processes for the next run."""

@@ -1,4 +1,4 @@
-"""The compilers and GPUs that a run uses. These are the local ones; cluster.py has Dask's."""
+"""Defines the executors that compile and time a run's kernels. These are the local ones; cluster.py has Dask's."""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
@@ -20,7 +20,7 @@ class NotCompiled(MachineLacks):
 
 @dataclass(frozen=True)
 class Card:
-    """What must be equal for two GPUs' times to be compared."""
+    """Holds what must be equal for two GPUs' times to be compared."""
 
     name: str
     sms: int
@@ -35,7 +35,7 @@ class Gpu:
 
 
 class Compilers(Protocol):
-    """`build` may be called from `count` threads at once, and gives kernels of one toolchain."""
+    """Builds kernels with one toolchain. `build` may be called from `count` threads at once."""
 
     count: int
     toolchain: dict[str, str]
@@ -44,7 +44,7 @@ class Compilers(Protocol):
 
 
 class Gpus(Protocol):
-    """Cards of one model. A slot runs one job at a time, and each below `count` has a card to itself.
+    """Runs jobs on cards of one model. A slot runs one job at a time, and each below `count` has its own card.
 
     Jobs that time nothing may use all the slots below `shared_count`.
     """
@@ -68,7 +68,7 @@ def commonest_toolchain(toolchains: Sequence[dict[str, str]]) -> dict[str, str]:
 
 
 class LocalCompilers:
-    """With no compiler, takes the toolchain that has most of `wanted` in the cache, and no other's kernels."""
+    """Compiles here. With no compiler, it uses the one toolchain that has most of `wanted` in the cache."""
 
     def __init__(self, builder: Builder, jobs: int | None, wanted: Collection[Recipe]) -> None:
         self._builder, self._compilers = builder, builder.toolchain()
@@ -93,7 +93,7 @@ class LocalCompilers:
 
 
 def find_gpus(arch: str, nvcc_version: str) -> list[Gpu]:
-    """Every GPU here that can run such a kernel. There is at least one."""
+    """Returns every GPU here that can run such a kernel, and raises if there is none."""
     from cutgen.gpu.device import driver_version
     from cutgen.gpu.kernel import find_devices_for
 
@@ -103,7 +103,7 @@ def find_gpus(arch: str, nvcc_version: str) -> list[Gpu]:
 
 
 def most_common_model(gpus: Sequence[Gpu], notice: Callable[[str], object]) -> list[Gpu]:
-    """Those of the commonest model."""
+    """Returns the GPUs of the most common model, so that their timings compare."""
     card = Counter(gpu.card for gpu in gpus).most_common(1)[0][0]
     for other in dict.fromkeys(gpu.card for gpu in gpus if gpu.card != card):
         notice(f"{other.name} (CUDA {other.driver}) is left idle: its times do not compare with {card.name}'s.")
@@ -111,13 +111,13 @@ def most_common_model(gpus: Sequence[Gpu], notice: Callable[[str], object]) -> l
 
 
 class LocalGpus:
-    def __init__(self, found: Sequence[Gpu], chosen: Sequence[int], notice: Callable[[str], object]) -> None:
+    def __init__(self, present: Sequence[Gpu], chosen: Sequence[int], notice: Callable[[str], object]) -> None:
         from cutgen.gpu.worker import Worker
 
-        usable = [gpu.ordinal for gpu in found]
+        usable = [gpu.ordinal for gpu in present]
         if missing := [ordinal for ordinal in chosen if ordinal not in usable]:
             raise Refused(f"--gpus names GPU {missing[0]}, but the usable ones are {', '.join(map(str, usable))}.")
-        self._gpus = most_common_model([gpu for gpu in found if gpu.ordinal in (chosen or usable)], notice)
+        self._gpus = most_common_model([gpu for gpu in present if gpu.ordinal in (chosen or usable)], notice)
         self.count, self.card = len(self._gpus), self._gpus[0].card
         # Verifying is mostly the host's float64 reference, so several processes may share a card for it.
         self.shared_count = self.count * min(max(core_count() // (2 * self.count), 1), _MOST_SHARERS)

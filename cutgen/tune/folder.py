@@ -27,7 +27,7 @@ def _is_for(route: Route, recipe: Recipe, layer: Layer) -> bool:
 
 
 class TunedFolder:
-    """A folder into which the layers named by `tuned_now` will go. Opening it refuses one that would lose anything."""
+    """Receives the layers named by `tuned_now`. Opening it refuses a folder that would lose anything."""
 
     def __init__(self, path: Path, plan: Plan, tuned_now: Collection[str]) -> None:
         self._path, self._layers = path, {layer.name: layer for layer in plan.calls}

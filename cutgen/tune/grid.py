@@ -1,31 +1,32 @@
-"""The values of M at which a layer is tuned, and the order in which a budget is spent on them."""
+"""Chooses the values of M at which a layer is tuned, and the order in which a budget is spent on them."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from cutgen.core.spec import Problem, Recipe, Spec
+from cutgen.core.spec import Recipe, Spec
 from cutgen.families import checking, family
 from cutgen.families.base import Choices
 from cutgen.models.layer import Layer
-from cutgen.tune.autotuner import Task, task_of
+from cutgen.tune.autotuner import Task, estimate, on_task, task_of
 from cutgen.tune.runner import kernel_of
 
 ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 # A tiled kernel's time rises in steps, so between anchors M is sampled at the top of each: (up to M, step).
 _STEPS = ((64, 8), (256, 16), (512, 32), (1024, 64), (2048, 128), (4096, 256), (8192, 512))
+_STEP_BITS = 3  # beyond those, each doubling of M has four steps
 _WORTH_A_KERNEL = 1.02  # the gain that the cost model must expect from compiling for an M between anchors
 _DEPTH_PER_NEW_KERNEL = 6  # between anchors, few candidates may bring a kernel of their own
-_SKEWS = (0, 100)  # experts are raced on even routing, and on routing by Zipf's law
-_RUN = 4  # candidates tried together, because changing shape refills the GPU's memory
+_SKEWS = (0, 100)  # experts are timed on even routing, and on routing by Zipf's law
+_TRIED_TOGETHER = 4  # at one shape, because changing shape refills the GPU's memory
 
 
 def steps_between(low: int, high: int) -> Iterator[int]:
     m = low
     while True:
-        step = next((step for limit, step in _STEPS if m < limit), 1 << max(m.bit_length() - 3, 0))
+        step = next((step for limit, step in _STEPS if m < limit), 1 << max(m.bit_length() - _STEP_BITS, 0))
         m = (m // step + 1) * step
         if m >= high:
             return
@@ -34,7 +35,7 @@ def steps_between(low: int, high: int) -> Iterator[int]:
 
 @dataclass(frozen=True)
 class GridPoint:
-    """One layer at one M, on one routing. Anchors are searched deepest, and reported.
+    """Describes one layer at one M, on one routing. Anchors are searched deepest, and reported.
 
     `weight` is its share of the model's time.
     """
@@ -51,23 +52,19 @@ class GridPoint:
 
 @dataclass(frozen=True)
 class LayerGrid:
-    """A layer's points, by rising M. `unconstrained` are the anchors' best kernels that are not batch-invariant."""
+    """Holds a layer's points by rising M. `unconstrained` has the anchors' best kernels without batch invariance."""
 
     layer: Layer
     spec: Spec
     points: list[GridPoint]
     unconstrained: dict[Task, list[Recipe]]
 
-    def task(self, m: int) -> Task:
-        """On even routing."""
-        return self.tasks(m)[0]
-
     def tasks(self, m: int) -> list[Task]:
         return _tasks(self.spec, self.layer, m)
 
 
 def _tasks(spec: Spec, layer: Layer, m: int) -> list[Task]:
-    """One for each routing. A dispatch table cannot see the routing, so one kernel must serve them all."""
+    """Returns a task for each routing. A dispatch table cannot see the routing, so one kernel must serve them all."""
     routings = [{"skew": skew} for skew in _SKEWS] if layer.groups > 1 else [{}]
     sizes = {"shape": (m, layer.n, layer.k), **layer.sizes}
     problems = (family(spec.family).problem_of(sizes | routing, spec) for routing in routings)
@@ -75,38 +72,34 @@ def _tasks(spec: Spec, layer: Layer, m: int) -> list[Task]:
 
 
 def _size(layer: Layer) -> int:
-    """At any one M, a layer's time goes with the weights that a token meets."""
+    """Returns the count of weights that a token meets, which sets a layer's time at any one M."""
     return layer.count * layer.n * layer.k * (layer.top_k or 1)
 
 
-def _seconds(recipe: Recipe, problem: Problem) -> float:
-    return family(recipe.spec.family).seconds(recipe, problem)
-
-
 def _ranked(spec: Spec, layer: Layer, anchors: Sequence[int], choices: Choices) -> dict[int, list[Recipe]]:
-    """The whole space at each anchor and each step."""
-    found: dict[int, list[Recipe]] = {}
+    """Returns the whole search space at each anchor and each step, in the cost model's order."""
+    spaces: dict[int, list[Recipe]] = {}
     for m in sorted({*anchors, *steps_between(1, max(anchors))}):
         # Between anchors, other tile orders are tried only where they won nearby.
         listed = choices if m in anchors else {**choices, "raster": [None]}
-        found[m] = family(spec.family).space(spec, _tasks(spec, layer, m)[0][1], listed).recipes
-    return found
+        spaces[m] = family(spec.family).space(spec, _tasks(spec, layer, m)[0][1], listed).recipes
+    return spaces
 
 
 def _worth_compiling(space: dict[int, list[Recipe]], anchors: Sequence[int], depth: int) -> Iterator[Recipe]:
-    """Each anchor's first candidates, and a few of each step where the kernel for the next M up is a poor fit."""
+    """Yields each anchor's first candidates, and a few at each step where the next M's kernel is a poor fit."""
     above = None
     for m, recipes in reversed(space.items()):
-        problem = task_of(recipes[0])[1]
-        if m in anchors or not above or _seconds(above, problem) > _WORTH_A_KERNEL * _seconds(recipes[0], problem):
+        best = recipes[0]
+        if m in anchors or not above or estimate(on_task(above, task_of(best))) > _WORTH_A_KERNEL * estimate(best):
             yield from recipes[: depth if m in anchors else max(depth // _DEPTH_PER_NEW_KERNEL, 1)]
-            above = recipes[0]
+            above = best
 
 
 def make_grids(
     layers: Sequence[Layer], anchors: Sequence[int], depth: int, promises: Mapping[str, bool], choices: Choices
 ) -> list[LayerGrid]:
-    """Depends on nothing but its arguments, so that a cache filled on one machine serves the same run on another."""
+    """Returns each layer's grid. It reads only its arguments, so a cache filled on one machine serves another."""
     given = {name: values[0] for name, values in choices.items()}
     specs = [checking.check({**layer.kernel_options, **promises, **given}).accepted().spec for layer in layers]
     own_anchors = [sorted({*anchors, *layer.m} or ANCHORS) for layer in layers]
@@ -126,9 +119,7 @@ def make_grids(
             tasks = _tasks(spec, layer, m)
             weight = reach * _size(layer) / total / len(tasks)
             shared = list(islice((recipe for recipe in recipes if kernel_of(recipe) in compiled), depth))
-            points += [
-                GridPoint(task, m in marked, weight, [replace(r, problem=task[1]) for r in shared]) for task in tasks
-            ]
+            points += [GridPoint(task, m in marked, weight, [on_task(r, task) for r in shared]) for task in tasks]
             if spec.batch_invariant and m in marked:
                 free = family(spec.family).space(replace(spec, batch_invariant=False), points[-1].task[1], choices)
                 unconstrained[points[-1].task] = [r for r in free.recipes[:depth] if (r.launch.split_k or 1) > 1]
@@ -138,11 +129,12 @@ def make_grids(
 
 
 def by_expected_gain(grids: Sequence[LayerGrid]) -> list[Recipe]:
-    """Every anchor's first candidates, and then the rest by the time that they might save the model."""
+    """Returns every anchor's first candidates, and then the rest by the time that they might save the model."""
     places: dict[Recipe, tuple[bool, float]] = {}
     for grid in grids:
         for point in grid.points:
             for rank, recipe in [*enumerate(point.candidates), *enumerate(grid.unconstrained.get(point.task, ()))]:
-                place = not (point.is_anchor and rank < _RUN), -point.weight / (1 + rank // _RUN) ** 2
+                group = rank // _TRIED_TOGETHER
+                place = not (point.is_anchor and group == 0), -point.weight / (1 + group) ** 2
                 places[recipe] = min(place, places.get(recipe, place))
     return sorted(places, key=places.__getitem__)

@@ -1,11 +1,11 @@
-"""Every finished measurement of a run, in SQLite, so that a run that was stopped repeats nothing."""
+"""Keeps every finished measurement of a run in SQLite, so that a run that was stopped repeats nothing."""
 
 import json
 import sqlite3
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated, Any, Self, TypedDict
+from typing import Annotated, Any
 
 import msgspec
 
@@ -18,61 +18,36 @@ _APPLICATION = int.from_bytes(b"cutg")
 _START_AFRESH = "Move it away to start afresh."
 
 _Positive = Annotated[float, msgspec.Meta(gt=0)]
-
-
-class _Failure(TypedDict):
-    failure: str
-    message: str
-
-
-class _Heat(TypedDict):
-    seconds: _Positive
-
-
-class _Timing(TypedDict):
-    seconds: Annotated[list[_Positive], msgspec.Meta(min_length=1)]
-    baselines: dict[str, _Positive]
-    why_no_baseline: str | None
-    bytes: int
-
-
-class _Verification(TypedDict):
-    card: str
-
-
-class _Bits(TypedDict):
-    bits: str
-
-
-class _Ceilings(TypedDict):
-    bytes_per_second: _Positive
-    flops_16bit: _Positive
-
-
-# What a row of each stage must hold, unless it is a failure.
-_RESULTS: dict[str, object] = {
-    "heat": _Heat,
-    "final": _Timing,
-    "comparison": _Timing,
-    "verification": _Verification,
-    "bits": _Bits,
-    "ceilings": _Ceilings,
+_TIMING = {
+    "seconds": Annotated[list[_Positive], msgspec.Meta(min_length=1)],
+    "baselines": dict[str, _Positive],
+    "why_no_baseline": str | None,
+    "bytes": int,
 }
+# What a row must hold, by its stage. The stored names of the first pass and of re-timing are "heat" and "final".
+_FIELDS: dict[str, dict[str, Any]] = {
+    "heat": {"seconds": _Positive},
+    "final": _TIMING,
+    "comparison": _TIMING,
+    "verification": {"card": str},
+    "bits": {"bits": str},
+    "ceilings": {"bytes_per_second": _Positive, "flops_16bit": _Positive},
+    "failure": {"failure": str, "message": str},  # in any stage
+}
+_SCHEMAS = {stage: msgspec.defstruct(stage, fields.items()) for stage, fields in _FIELDS.items()}
 
 
-class Journal:
-    """A result is found only under the same `setting`, which names the card and the toolchain."""
+class Journal(AbstractContextManager["Journal"]):
+    """Stores results by stage and subject, under a `setting` that names the card and the toolchain."""
 
     def __init__(self, path: Path, setting: object) -> None:
         self._path, self._setting = path, _text(setting)
         with self._explained():
             self._database = sqlite3.connect(path, timeout=0, isolation_level=None)
-        try:
-            with self._explained():
-                self._prepare()
-        except BaseException:
-            self._database.close()
-            raise
+        with ExitStack() as on_failure, self._explained():
+            on_failure.push(self)
+            self._prepare()
+            on_failure.pop_all()
 
     def _prepare(self) -> None:
         run = self._database.execute
@@ -111,16 +86,13 @@ class Journal:
             return None
         with decoding(self._path, _START_AFRESH):
             result: dict[str, Any] = json.loads(row[0])
-            msgspec.convert(result, _Failure if "failure" in result else _RESULTS[stage])
+            msgspec.convert(result, _SCHEMAS["failure" if "failure" in result else stage])
         return result
 
     def put(self, stage: str, subject: object, result: dict[str, Any]) -> None:
         with self._explained():
             row = self._setting, stage, _text(subject), json.dumps(result)
             self._database.execute("INSERT OR REPLACE INTO results VALUES (?, ?, ?, ?)", row)
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._database.close()

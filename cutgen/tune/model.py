@@ -3,42 +3,44 @@
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from cutgen.core.errors import KernelFailed, Refused
 from cutgen.core.spec import Launch, Recipe
-from cutgen.families import family
 from cutgen.families.base import Choices
+from cutgen.families.pipeline import name_of
 from cutgen.models.layer import Plan
 from cutgen.store.dispatch import Dispatch, Route, Row
 from cutgen.store.results import Point, Results
 from cutgen.tune import select
-from cutgen.tune.autotuner import Autotuner, Task, task_of
+from cutgen.tune.autotuner import Autotuner, Task, estimate, on_task, task_of
 from cutgen.tune.folder import TunedFolder
 from cutgen.tune.grid import LayerGrid, by_expected_gain, make_grids, steps_between
 from cutgen.tune.record import point_of, results_of
 from cutgen.tune.runner import Kernel, kernel_of
 from cutgen.tune.setup import Settings, open_runner
 
+Costs = dict[Kernel, float]  # each kernel's time on one task, over the best
+
 DEFAULT_BUDGET = 300.0
-DEFAULT_TOLERANCE = 0.01
 
 # The shares of the budget by which each stage stops. The rest is for verifying and for the comparison.
 _FIRST_PASS_SHARE, _NEIGHBOURS_SHARE, _RETIMING_SHARE, _CROSSOVERS_SHARE = 0.5, 0.58, 0.66, 0.85
-_SECONDS_PER_DEPTH = DEFAULT_BUDGET / 6
+_SECONDS_PER_DEPTH, _LEAST_DEPTH, _MOST_DEPTH = DEFAULT_BUDGET / 6, 2, 128  # depth is the candidates tried at each M
 _HOPELESS = 1.4  # by the cost model, against a task's winner
 _GUESS_PENALTY, _GUESSED_ROUNDS = 1.03, 3
 _NOT_WORTH_A_ROW = 1.005
-_BITS_M = 40
+_BITS_M = 40  # where batch-invariant kernels are compared bit for bit
 
 
 @dataclass(frozen=True)
 class Goal:
-    """`m` are the anchors; without any, a layer's own or the standard ones."""
+    """Says what a tune is asked for. `m` are the anchors, by default a layer's own or the standard ones."""
 
     m: Sequence[int] = ()
-    tolerance: float = DEFAULT_TOLERANCE
+    tolerance: float = 0.01
     max_kernels: int | None = None
     batch_invariant: bool = False
     top: int | None = None
@@ -50,7 +52,7 @@ def grids_for(plan: Plan, goal: Goal, budget: float, choices: Choices) -> list[L
     calls = [layer for layer in plan.calls if not goal.layers or layer.name in goal.layers]
     if not (layers := [layer for layer in calls if not layer.not_covered]):
         raise Refused(f"no layer of {plan.name} can be tuned: {calls[0].not_covered}")
-    depth = goal.top or max(2, round(min(budget / _SECONDS_PER_DEPTH, 128)))
+    depth = goal.top or max(_LEAST_DEPTH, round(min(budget / _SECONDS_PER_DEPTH, _MOST_DEPTH)))
     promises = {"constant_b": goal.constant_b, "batch_invariant": goal.batch_invariant}
     grids = make_grids(layers, goal.m, depth, promises, choices)
     if goal.max_kernels and goal.max_kernels < (needed := len({grid.spec for grid in grids})):
@@ -61,21 +63,19 @@ def grids_for(plan: Plan, goal: Goal, budget: float, choices: Choices) -> list[L
     return grids
 
 
-def _seconds(recipe: Recipe) -> float:
-    return family(recipe.spec.family).seconds(recipe, task_of(recipe)[1])
-
-
-def _at(recipe: Recipe, task: Task) -> Recipe:
-    return replace(recipe, problem=task[1])
+def _with_guesses(costs: Costs, untried: dict[Kernel, Recipe], ranking: Iterable[Recipe]) -> Costs:
+    """Returns a task's measured costs, and the cost model's guesses for the kernels that are untried there."""
+    best = estimate(next(iter(ranking)))
+    return {kernel: _GUESS_PENALTY * max(estimate(recipe) / best, 1) for kernel, recipe in untried.items()} | costs
 
 
 class _ModelTuner:
     def __init__(self, autotuner: Autotuner, grids: Sequence[LayerGrid], goal: Goal, settings: Settings) -> None:
         self._autotuner, self._grids, self._goal, self._settings = autotuner, grids, goal, settings
         self._anchors = {point.task: point.candidates for grid in grids for point in grid.points if point.is_anchor}
-        self._weights: dict[Task, float] = {}
+        self._weights: dict[Task, float] = defaultdict(float)
         for point in (point for grid in grids for point in grid.points):
-            self._weights[point.task] = self._weights.get(point.task, 0) + point.weight
+            self._weights[point.task] += point.weight
 
     def search(self) -> None:
         autotuner, deadline = self._autotuner, self._settings.deadline
@@ -84,26 +84,29 @@ class _ModelTuner:
         # The cost model is rough, and what won nearby is the other good guess.
         for _ in range(2):
             autotuner.first_pass(self._neighbours(), deadline(_NEIGHBOURS_SHARE), "trying neighbours' winners")
-        tasks = sorted(self._weights, key=self._weights.__getitem__, reverse=True)
-        autotuner.retime([task for task in tasks if task in self._anchors], deadline(_RETIMING_SHARE))
-        autotuner.retime([task for task in tasks if task not in self._anchors], deadline(_RETIMING_SHARE), most=2)
+        self._retime(self._weights, deadline(_RETIMING_SHARE))
+
+    def _retime(self, tasks: Iterable[Task], deadline: float) -> None:
+        ordered = sorted(tasks, key=self._weights.__getitem__, reverse=True)
+        self._autotuner.retime([task for task in ordered if task in self._anchors], deadline)
+        self._autotuner.retime([task for task in ordered if task not in self._anchors], deadline, most=2)
 
     def _neighbours(self) -> list[Recipe]:
-        found = []
+        neighbours = []
         for grid in self._grids:
             winners = [winner for point in grid.points if (winner := self._autotuner.winner(point.task))]
             for index, own in enumerate(winners):
-                nearby = (_at(other, task_of(own)) for other in winners[max(index - 1, 0) : index + 3])
-                found += [recipe for recipe in nearby if _seconds(recipe) < _HOPELESS * _seconds(own)]
-        return found
+                nearby = (on_task(other, task_of(own)) for other in winners[max(index - 1, 0) : index + 3])
+                neighbours += [recipe for recipe in nearby if estimate(recipe) < _HOPELESS * estimate(own)]
+        return neighbours
 
     def _rankings(self) -> dict[Task, dict[Recipe, float]]:
-        """Of each layer at each M, by its first routing's task."""
+        """Returns the ranking of each layer at each M, keyed by its first routing's task."""
         by_m = dict.fromkeys(tuple(grid.tasks(point.m)) for grid in self._grids for point in grid.points)
         return {tasks[0]: ranking for tasks in by_m if (ranking := self._overall(tasks))}
 
     def _kernels(self) -> set[Kernel]:
-        """Under a limit, a kernel's time where it has not run is guessed, and measured if the choice rests on it."""
+        """Returns the kernels to keep. Under a limit, unmeasured times are guessed, then measured if relied on."""
         limit, guessed_rounds = self._goal.max_kernels, 0
         while True:
             self._autotuner.ensure_one_works(self._anchors)
@@ -115,61 +118,45 @@ class _ModelTuner:
                 return chosen
             if guessed_rounds >= _GUESSED_ROUNDS and (measured := select.at_most(costs, weights, limit)):
                 return measured
-            guesses = self._guesses(rankings, chosen)
-            guessed = [
-                {k: cost for k, (cost, _) in own.items()} | known for own, known in zip(guesses, costs, strict=True)
-            ]
+            pool = {kernel_of(r): r for own in rankings.values() for r in own if kernel_of(r) in chosen}.values()
+            untried = [self._untried(task, pool) for task in rankings]
+            guessed = list(map(_with_guesses, costs, untried, rankings.values()))
             if not (chosen := select.at_most(guessed, weights, limit) or set()):
                 raise KernelFailed(f"no {limit} working kernels serve every layer. Raise --max-kernels.")
             relied_on = []
-            for own, known, task in zip(guesses, costs, guessed, strict=True):
-                if (best := min((kernel for kernel in task if kernel in chosen), key=task.__getitem__)) not in known:
-                    relied_on.append(own[best][1])
+            for own, known, recipes in zip(guessed, costs, untried, strict=True):
+                if (best := min((kernel for kernel in own if kernel in chosen), key=own.__getitem__)) not in known:
+                    relied_on.append(recipes[best])
             if not relied_on:
                 return chosen
             self._autotuner.first_pass(relied_on, title="trying fewer kernels")
+            # A guess may turn out to be the fastest, and an earlier re-timing would otherwise still outrank it.
+            self._retime(map(task_of, relied_on), self._settings.deadline(_CROSSOVERS_SHARE))
             guessed_rounds += 1
 
-    def _guesses(
-        self, rankings: dict[Task, dict[Recipe, float]], pool: set[Kernel]
-    ) -> list[dict[Kernel, tuple[float, Recipe]]]:
-        """For each task, the cost and recipe of each kernel of the pool that is untried there."""
-        examples = {kernel_of(r): r for own in rankings.values() for r in own if kernel_of(r) in pool}
-        guesses = []
-        for task, own in rankings.items():
-            best = _seconds(next(iter(own)))
-            untried = (
-                Recipe(example.spec, example.config, Launch(pdl=example.launch.pdl), task[1])
-                for example in examples.values()
-                if example.spec == task[0]
-            )
-            guesses.append(
-                {
-                    kernel_of(recipe): (_GUESS_PENALTY * max(_seconds(recipe) / best, 1), recipe)
-                    for recipe in untried
-                    if recipe not in self._autotuner.trials
-                }
-            )
-        return guesses
+    def _untried(self, task: Task, pool: Iterable[Recipe]) -> dict[Kernel, Recipe]:
+        """Returns a recipe for each kernel of the pool that could serve this task, and is untried there."""
+        recipes = (Recipe(r.spec, r.config, Launch(pdl=r.launch.pdl), task[1]) for r in pool if r.spec == task[0])
+        return {kernel_of(recipe): recipe for recipe in recipes if recipe not in self._autotuner.trials}
 
     def _overall(self, tasks: Sequence[Task]) -> dict[Recipe, float]:
-        """One M's rankings over its routings, by the first's recipes. One untried on a routing is last there."""
+        """Ranks one M's candidates over all its routings. One that is untried on a routing counts as last there."""
         if len(tasks) == 1:
             return self._autotuner.ranking(tasks[0])
         rankings = {task: ranking for task in tasks if (ranking := self._autotuner.ranking(task))}
         costs = {
-            _at(recipe, tasks[0]): statistics.geometric_mean(
-                own.get(_at(recipe, task), max(own.values())) for task, own in rankings.items()
+            on_task(recipe, tasks[0]): statistics.geometric_mean(
+                own.get(on_task(recipe, task), max(own.values())) for task, own in rankings.items()
             )
             for ranking in rankings.values()
             for recipe in ranking
-            if not any(self._autotuner.has_failed(_at(recipe, task)) for task in tasks)
+            if not any(self._autotuner.has_failed(on_task(recipe, task)) for task in tasks)
         }
         best = min(costs.values(), default=1.0)
         return {recipe: costs[recipe] / best for recipe in sorted(costs, key=costs.__getitem__)}
 
     def _picks(self, grid: LayerGrid, kernels: set[Kernel]) -> dict[int, Recipe]:
-        """Each measured M's recipe. From the top down, one is kept while it is as good as the best."""
+        """Returns each measured M's recipe. From the top down, one is kept while it is as good as the best."""
         picks: dict[int, Recipe] = {}
         above = None
         for m in sorted({point.m for point in grid.points}, reverse=True):
@@ -177,35 +164,35 @@ class _ModelTuner:
             costs = {r: cost for r, cost in self._overall(tasks).items() if kernel_of(r) in kernels}
             if costs:
                 best = next(iter(costs))
-                kept = above and _at(above, tasks[0])
+                kept = above and on_task(above, tasks[0])
                 allowed = min(costs[best] * _NOT_WORTH_A_ROW, max(costs[best], 1 + self._goal.tolerance))
                 picks[m] = above = kept if kept and costs.get(kept, math.inf) <= allowed else best
         return dict(sorted(picks.items()))
 
     def _find_crossovers(self, picks: list[dict[int, Recipe]]) -> None:
-        """Where neighbouring picks differ and steps lie between them, races the two there, by bisection."""
+        """Bisects the steps between neighbouring picks that differ, and times the two picks at each."""
         deadline, settled = self._settings.deadline(_CROSSOVERS_SHARE), set()
         while True:
-            pairings = []
+            pairings, candidates = [], []
             for index, (grid, own) in enumerate(zip(self._grids, picks, strict=True)):
                 for (low, lower), (high, upper) in itertools.pairwise(sorted(own.items())):
                     between = list(steps_between(low, high))
-                    if between and _at(lower, task_of(upper)) != upper and (index, low, high) not in settled:
+                    if between and on_task(lower, task_of(upper)) != upper and (index, low, high) not in settled:
                         settled.add((index, low, high))
                         tasks = grid.tasks(between[len(between) // 2])
-                        pairings.append((own, tasks, [_at(side, task) for task in tasks for side in (lower, upper)]))
+                        sides = [on_task(side, task) for task in tasks for side in (lower, upper)]
+                        pairings.append((own, tasks, sides))
+                        candidates += sides
             if not pairings:
                 return
-            self._autotuner.first_pass(
-                [recipe for _, _, pair in pairings for recipe in pair], deadline, "finding crossovers"
-            )
+            self._autotuner.first_pass(candidates, deadline, "finding crossovers")
             self._autotuner.retime([task for _, tasks, _ in pairings for task in tasks], deadline, most=2)
-            for own, tasks, pair in pairings:
-                if len(ranked := [recipe for recipe in self._overall(tasks) if recipe in pair]) == 2:
+            for own, tasks, sides in pairings:
+                if len(ranked := [recipe for recipe in self._overall(tasks) if recipe in sides]) == 2:
                     own[tasks[0][1]["m"]] = ranked[0]
 
     def choose(self) -> tuple[list[dict[int, Recipe]], list[Point]]:
-        """Starts again whenever a chosen kernel fails."""
+        """Returns each layer's picks and the points to report. It starts again whenever a chosen kernel fails."""
         autotuner = self._autotuner
         while True:
             kernels = self._kernels()
@@ -227,11 +214,9 @@ class _ModelTuner:
         for grid, own in zip(self._grids, picks, strict=True):
             for point in (point for point in grid.points if point.is_anchor):
                 unconstrained = grid.unconstrained.get(point.task)
-                winner, free_winner = (
-                    autotuner.winner(point.task),
-                    autotuner.winner(task_of(unconstrained[0])) if unconstrained else None,
-                )
-                group = tuple(dict.fromkeys(filter(None, (_at(own[point.m], point.task), winner, free_winner))))
+                winner = autotuner.winner(point.task)
+                free_winner = autotuner.winner(task_of(unconstrained[0])) if unconstrained else None
+                group = tuple(dict.fromkeys(filter(None, (on_task(own[point.m], point.task), winner, free_winner))))
                 entries.append((grid.layer, group, winner, free_winner))
         if (timed := autotuner.compare(group for _, group, _, _ in entries)) is None:
             return []
@@ -239,20 +224,18 @@ class _ModelTuner:
         for layer, group, winner, free_winner in entries:
             times: dict[Recipe | None, float] = dict(zip(group, timed[group]["seconds"], strict=True))
             free = min(times[winner], times.get(free_winner, math.inf)) if self._goal.batch_invariant else None
-            point = point_of(layer.name, layer.count, group[0], timed[group])
-            points.append(replace(point, fastest_seconds=times[winner], unconstrained_seconds=free))
+            reported = point_of(layer.name, layer.count, group[0], timed[group])
+            points.append(replace(reported, fastest_seconds=times[winner], unconstrained_seconds=free))
         return points
 
 
 def _route(autotuner: Autotuner, grid: LayerGrid, picks: dict[int, Recipe]) -> Route:
-    """A pick serves down to the measured M below it, because a kernel is never slower on fewer rows."""
+    """Returns a layer's rows. A pick serves down to the M measured below it, since fewer rows never slow a kernel."""
     rows: list[Row] = []
-    first_m = 1
-    for m, recipe in sorted(picks.items()):
-        name = family(recipe.spec.family).default_name(recipe)
+    for below, m in itertools.pairwise([0, *sorted(picks)]):
+        recipe, name = picks[m], name_of(picks[m])
         if not rows or (rows[-1].kernel, rows[-1].launch) != (name, recipe.launch):
-            rows.append(Row(first_m, name, recipe.launch, autotuner.verifications[replace(recipe, problem=None)]))
-        first_m = m + 1
+            rows.append(Row(below + 1, name, recipe.launch, autotuner.verifications[replace(recipe, problem=None)]))
     return Route(grid.layer.n, grid.layer.k, tuple(rows), grid.layer.sizes, grid.spec.constant_b)
 
 

@@ -1,4 +1,4 @@
-"""Writes down what a autotuner found."""
+"""Turns an autotuner's measurements into the stored results."""
 
 import time
 from collections.abc import Mapping, Sequence
@@ -30,7 +30,7 @@ def other_sizes(problem: Problem) -> dict[str, int]:
 
 
 def point_of(layer: str, count: int, recipe: Recipe, timed: Result) -> Point:
-    """`recipe` was the first entrant of the comparison `timed`."""
+    """Returns the point to report for `recipe`, which was the first candidate of the comparison `timed`."""
     (spec, problem), kind = task_of(recipe), family(recipe.spec.family)
     baselines = timed["baselines"]
     best = min(baselines, key=baselines.__getitem__, default=None)
@@ -41,7 +41,7 @@ def point_of(layer: str, count: int, recipe: Recipe, timed: Result) -> Point:
         k=problem["k"],
         batch=problem["batch"],
         count=count,
-        dtype=spec.dtype + f" x {spec.b_dtype}" * (spec.b_dtype != spec.dtype),
+        dtype=spec.dtype if spec.b_dtype == spec.dtype else f"{spec.dtype} x {spec.b_dtype}",
         epilogue=spec.epilogue,
         kernel=kind.default_name(recipe),
         options=speed_options(recipe),
@@ -65,14 +65,14 @@ def results_of(
     not_tuned: Mapping[str, str],
     notes: Sequence[str],
 ) -> Results:
-    """Keeps every failure, and the times of the tasks in `layers`."""
-    heats = []
+    """Returns a run's results, with every failure and the times of the tasks in `layers`."""
+    records = []
     for recipe, trial in autotuner.trials.items():
         if trial.failure or task_of(recipe) in layers:
             m, n, k, batch = (trial.problem[size] for size in SHAPE)
             layer, options = layers.get(task_of(recipe), ""), speed_options(recipe)
             outcome = trial.seconds, trial.failure, trial.message
-            heats.append(TrialRecord(layer, m, n, k, batch, options, *outcome, other_sizes(trial.problem)))
+            records.append(TrialRecord(layer, m, n, k, batch, options, *outcome, other_sizes(trial.problem)))
     examples = {task_of(recipe): recipe for recipe in autotuner.trials}.values()
     card, ceilings = autotuner.runner.gpus.card, autotuner.ceilings()
     # A record from before other chips were served has neither key.
@@ -88,7 +88,7 @@ def results_of(
         kernels=kernels,
         layers={layers[task_of(recipe)]: _spec_options(recipe) for recipe in examples if task_of(recipe) in layers},
         points=list(points),
-        trials=heats,
+        trials=records,
         not_tuned=dict(not_tuned),
         notes=list(notes),
     )

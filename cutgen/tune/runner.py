@@ -16,13 +16,15 @@ from typing import Any
 
 from cutgen.core.errors import KernelFailed, Refused
 from cutgen.core.spec import Config, Recipe, Spec
-from cutgen.families import family
+from cutgen.families.pipeline import name_of
 from cutgen.jit.artifact import Artifact
 from cutgen.tune.executors import Compilers, Gpus, NotCompiled, key_of
 from cutgen.tune.journal import Journal
 
 Result = dict[str, Any]  # with `failure` and `message` if a kernel failed or was refused
 Kernel = tuple[Spec, Config]
+
+_COMPILER_NICENESS = 10
 
 
 def kernel_of(recipe: Recipe) -> Kernel:
@@ -32,25 +34,28 @@ def kernel_of(recipe: Recipe) -> Kernel:
 def _yield_to_timing() -> None:
     """Lowers the priority that this thread's compilers inherit. A stalled GPU worker would leave gaps in its times."""
     with suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 10)
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _COMPILER_NICENESS)
 
 
 @dataclass(frozen=True)
 class Job:
-    """One measurement. `arguments` makes the function's arguments from the recipes' Artifacts, when it starts."""
+    """Describes one measurement. `stage` is its name in the journal, which keeps the first release's names.
+
+    `function` gets the recipes' Artifacts and their problem, if there are any, and then what `arguments` returns.
+    """
 
     stage: str
     recipes: tuple[Recipe, ...]
     function: Callable[..., Result]
-    arguments: Callable[[list[Artifact]], tuple[Any, ...]]
     on_result: Callable[[Result], object]
+    arguments: Callable[[], tuple[object, ...]] = tuple  # called when the job starts
     details: dict[str, Any] = field(default_factory=dict)  # whatever else tells it from other jobs
     is_lasting: Callable[[Result], bool] = lambda _: True  # whether a result belongs in the journal
     is_timed: bool = True
 
 
 class Runner:
-    """Its methods belong to one thread, which alone writes the journal and hears results."""
+    """Compiles kernels and runs jobs. Only one thread may call it, which writes the journal and receives results."""
 
     def __init__(self, compilers: Compilers, gpus: Gpus, journal: Journal, update: Callable[[str], object]) -> None:
         self.compilers, self.gpus, self._journal, self.update = compilers, gpus, journal, update
@@ -75,18 +80,14 @@ class Runner:
         return future
 
     def artifact(self, recipe: Recipe) -> Artifact:
-        name = family(recipe.spec.family).default_name(recipe)
-        return replace(self.build(recipe).result(), recipe=recipe, name=name)
+        return replace(self.build(recipe).result(), recipe=recipe, name=name_of(recipe))
 
     def _subject(self, job: Job) -> object:
-        entrants = []
         for recipe in job.recipes:
             if kernel_of(recipe) not in self._keys:
                 self._keys[kernel_of(recipe)] = key_of(recipe)
-            entrants.append(
-                [self._keys[kernel_of(recipe)], vars(recipe.launch), recipe.problem and recipe.problem.sizes]
-            )
-        return {"entrants": entrants, **job.details}
+        candidates = [[self._keys[kernel_of(r)], vars(r.launch), r.problem and r.problem.sizes] for r in job.recipes]
+        return {"entrants": candidates, **job.details}  # the key is part of the journal's format
 
     def record(self, job: Job, result: Result) -> None:
         if job.is_lasting(result):
@@ -110,7 +111,7 @@ class Runner:
 
 
 class _Batch:
-    """The state of one `perform`. Other threads only post callbacks to `events`."""
+    """Holds the state of one `perform`. Other threads only post callbacks to `events`."""
 
     def __init__(self, runner: Runner, title: str, jobs: list[Job]) -> None:
         self._runner, self._title, self._jobs = runner, title, jobs
@@ -142,13 +143,10 @@ class _Batch:
                 self._start(self._jobs[heapq.heappop(self._ready)])
             if len(self._free) == self._slots and (not self._left or remaining <= 0):
                 break
-            compiling = f", {len(self._waiting)} kernels to compile" * bool(self._waiting)
+            compiling = f", {len(self._waiting)} kernels to compile" if self._waiting else ""
             self._runner.update(f"{self._title}: {len(self._jobs) - self._left} of {len(self._jobs)}{compiling}")
-            try:
-                event = self._events.get(timeout=1)
-            except Empty:
-                continue
-            event()
+            with suppress(Empty):
+                self._events.get(timeout=1)()
         for build in self._waiting:
             build.cancel()
 
@@ -160,21 +158,20 @@ class _Batch:
 
     def _start(self, job: Job) -> None:
         runner, artifacts = self._runner, []
-        if not all(map(runner.is_eligible, job.recipes)):
+        try:
+            for recipe in job.recipes if all(map(runner.is_eligible, job.recipes)) else ():
+                artifacts.append(replace(runner.build(recipe).result(), recipe=recipe))
+        except NotCompiled as error:
+            runner.not_compiled[kernel_of(recipe)] = str(error)
+        except KernelFailed as error:
+            self._finish(job, _failure(error))
+            return
+        if len(artifacts) < len(job.recipes):
             self._left -= 1
             return
-        for recipe in job.recipes:
-            try:
-                artifacts.append(replace(runner.build(recipe).result(), recipe=recipe))
-            except NotCompiled as error:
-                runner.not_compiled[kernel_of(recipe)] = str(error)
-                self._left -= 1
-                return
-            except KernelFailed as error:
-                self._finish(job, _failure(error))
-                return
         slot = self._free.pop()
-        future = runner.running.submit(runner.gpus.run, slot, job.function, *job.arguments(artifacts))
+        kernels = (artifacts, job.recipes[0].problem) if artifacts else ()
+        future = runner.running.submit(runner.gpus.run, slot, job.function, *kernels, *job.arguments())
         self._when_done(future, partial(self._on_ran, job, slot))
 
     def _on_ran(self, job: Job, slot: int, future: Future[Result]) -> None:

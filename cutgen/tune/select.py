@@ -11,6 +11,7 @@ from scipy.sparse import coo_array
 K = TypeVar("K", bound=Hashable)
 
 _SOLVER_SECONDS = 10
+_PRICE_MARGIN, _TIE_BREAK = 1e-3, 1e-6  # prices of a kernel, in the logarithm of the time
 
 
 def _solve(costs: Sequence[Mapping[K, float]], weights: Sequence[float], price: float, limit: float) -> set[K] | None:
@@ -36,13 +37,13 @@ def _solve(costs: Sequence[Mapping[K, float]], weights: Sequence[float], price: 
 
 
 def within(costs: Sequence[Mapping[K, float]], weights: Sequence[float], tolerance: float) -> set[K]:
-    """The fewest kernels that serve every task within `tolerance`. A cost is a time over the task's best."""
+    """Returns the fewest kernels that serve every task within `tolerance`. A cost is a time over the task's best."""
     close = [{kernel: cost for kernel, cost in task.items() if cost <= 1 + tolerance} for task in costs]
     # No gain within the tolerance is worth a kernel.
-    chosen = _solve(close, weights, 2 * math.log1p(tolerance) + 1e-3, math.inf)
+    chosen = _solve(close, weights, 2 * math.log1p(tolerance) + _PRICE_MARGIN, math.inf)
     return chosen or {min(task, key=task.__getitem__) for task in costs}
 
 
 def at_most(costs: Sequence[Mapping[K, float]], weights: Sequence[float], limit: int) -> set[K] | None:
-    """The kernels that lose least, or None if so few cannot serve every task."""
-    return _solve(costs, weights, 1e-6, limit)
+    """Returns the `limit` kernels that lose least, or None if so few cannot serve every task."""
+    return _solve(costs, weights, _TIE_BREAK, limit)

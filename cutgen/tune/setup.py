@@ -1,4 +1,4 @@
-"""Turns a run's settings into compilers, GPUs and a journal; or only compiles; or only says what it would cost."""
+"""Opens the compilers, GPUs and journal of a run. It can also only compile, or only forecast the run's cost."""
 
 import math
 import time
@@ -12,24 +12,21 @@ from typing import Any
 from cutgen.core.errors import KernelFailed, MachineLacks, Refused, writing_to
 from cutgen.core.spec import Recipe
 from cutgen.families import family
-from cutgen.families.pipeline import Builder, core_count, free_memory
+from cutgen.families.pipeline import Builder, core_count, free_memory, name_of
 from cutgen.tune import journal
+from cutgen.tune.autotuner import estimate
 from cutgen.tune.cluster import Cluster, ClusterCompilers, ClusterGpus
 from cutgen.tune.executors import Compilers, Gpus, LocalCompilers, LocalGpus, find_gpus
 from cutgen.tune.runner import Runner, kernel_of
 
 # For forecasts.
-_HEAT_SECONDS, _HEAT_LAUNCHES = 0.02, 5
-_CLOSING_SECONDS = 2.0  # the finals, verifications and comparison that go with one reported time
-
-
-def _ignore(_: str) -> None:
-    pass
+_TRIAL_SECONDS, _TRIAL_LAUNCHES = 0.02, 5
+_CLOSING_SECONDS = 2.0  # the re-timing, verifications and comparison that go with one reported time
 
 
 @dataclass(frozen=True)
 class Settings:
-    """How a sweep or a tune runs. `budget` is in seconds; `update` hears of progress, and `notice` of surprises."""
+    """Says how a sweep or a tune runs. `budget` is in seconds; `update` gets progress, and `notice` warnings."""
 
     folder: Path
     budget: float = math.inf
@@ -38,8 +35,8 @@ class Settings:
     gpus: Sequence[int] = ()
     scheduler: str | None = None
     baseline: bool = True
-    update: Callable[[str], object] = _ignore
-    notice: Callable[[str], object] = _ignore
+    update: Callable[[str], object] = lambda _: None
+    notice: Callable[[str], object] = lambda _: None
     started: float = field(default_factory=time.monotonic)
 
     def deadline(self, share: float) -> float:
@@ -64,7 +61,7 @@ def _connect(settings: Settings, arch: str, stack: ExitStack) -> Cluster | None:
 
 
 def _compilers(settings: Settings, cluster: Cluster | None, recipes: Sequence[Recipe]) -> Compilers:
-    """What the cluster lacks is done here."""
+    """Returns the cluster's compilers if it has any, and otherwise this machine's."""
     if cluster and not settings.builder.no_compile and any(offer.toolchain for offer in cluster.offers().values()):
         return ClusterCompilers(cluster, settings.builder.cache, settings.jobs, settings.notice)
     return LocalCompilers(settings.builder, settings.jobs, _distinct(recipes))
@@ -77,7 +74,7 @@ def _gpus(settings: Settings, cluster: Cluster | None, arch: str, nvcc_version: 
         return LocalGpus(find_gpus(arch, nvcc_version), settings.gpus, settings.notice)
     except MachineLacks as error:
         raise MachineLacks(
-            f"timing needs a GPU{', and no worker has one' * bool(cluster)}. {error} "
+            f"timing needs a GPU{', and no worker has one' if cluster else ''}. {error} "
             "--compile-only builds the kernels here, for the same command on a machine that has one."
         ) from None
 
@@ -111,8 +108,7 @@ def compile_only(settings: Settings, recipes: Sequence[Recipe]) -> dict[str, Any
             try:
                 future.result()
             except KernelFailed as error:
-                recipe = futures[future]
-                failures.append({"kernel": family(recipe.spec.family).default_name(recipe), "message": str(error)})
+                failures.append({"kernel": name_of(futures[future]), "message": str(error)})
             settings.update(f"compiled {done} of {len(kernels)}")
     if len(failures) == len(kernels):
         raise KernelFailed(f"no kernel compiled. The first failure: {failures[0]['message']}")
@@ -120,7 +116,7 @@ def compile_only(settings: Settings, recipes: Sequence[Recipe]) -> dict[str, Any
 
 
 def forecast(settings: Settings, recipes: Sequence[Recipe], reported: int, only_compiles: bool) -> dict[str, Any]:
-    """The work in a run with an empty journal on one GPU, of which `reported` tasks are compared with the vendor."""
+    """Returns the work of a fresh run on one GPU, in which `reported` tasks are compared with the baseline."""
     toolchain, kernels = settings.builder.toolchain(), _distinct(recipes)
     sources = [family(recipe.spec.family).source(recipe) for recipe in kernels]
     toolchain_id = None if isinstance(toolchain, str) else toolchain.id
@@ -128,13 +124,7 @@ def forecast(settings: Settings, recipes: Sequence[Recipe], reported: int, only_
     cores, memory = settings.jobs or core_count(), free_memory()
     shares = (source.compile_seconds / max(1, min(cores, memory // source.compile_bytes)) for source in missing)
     compiling = max([sum(shares), *(source.compile_seconds for source in missing)])
-    racing = sum(
-        _HEAT_SECONDS + _HEAT_LAUNCHES * family(r.spec.family).seconds(r, r.problem) for r in recipes if r.problem
-    )
-    seconds = compiling if only_compiles else min(max(compiling, racing) + _CLOSING_SECONDS * reported, settings.budget)
-    return {
-        "trials": len(recipes),
-        "kernels": len(kernels),
-        "to_compile": len(missing),
-        "expected_seconds": math.ceil(seconds),
-    }
+    timing = sum(_TRIAL_SECONDS + _TRIAL_LAUNCHES * estimate(recipe) for recipe in recipes)
+    seconds = compiling if only_compiles else min(max(compiling, timing) + _CLOSING_SECONDS * reported, settings.budget)
+    counts = {"trials": len(recipes), "kernels": len(kernels), "to_compile": len(missing)}
+    return counts | {"expected_seconds": math.ceil(seconds)}

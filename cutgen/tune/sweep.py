@@ -1,4 +1,4 @@
-"""Races configurations of one Spec on given shapes."""
+"""Finds the fastest kernel of one Spec on each of some shapes."""
 
 import itertools
 import math
@@ -24,12 +24,13 @@ from cutgen.tune.setup import Settings, open_runner
 
 DEFAULT_TOP = 16
 MAX_COMBINATIONS = 20_000
-_FIRST_PASS_SHARE = 0.85
+_FIRST_PASS_SHARE = 0.85  # of the budget
+_FIRST_TURN = 4  # candidates at one shape
 
 
 @dataclass(frozen=True)
 class SearchSpace:
-    """Each shape's candidates in the order to try them. `valid` counts those before the cut, and `pruned` by rule."""
+    """Holds each shape's candidates in order. `valid` counts them before the cut, and `pruned` the rest by rule."""
 
     candidates: dict[Task, list[Recipe]]
     valid: int
@@ -38,9 +39,9 @@ class SearchSpace:
 
     @property
     def recipes(self) -> list[Recipe]:
-        """The shapes take turns, so that a budget is shared. Turns lengthen, because each refills the GPU's memory."""
-        places = {r: (rank // 4).bit_length() for own in self.candidates.values() for rank, r in enumerate(own)}
-        return sorted(places, key=places.__getitem__)
+        """Returns all candidates, with the shapes in turns that lengthen, since each refills the GPU's memory."""
+        ranks = {recipe: rank for own in self.candidates.values() for rank, recipe in enumerate(own)}
+        return sorted(ranks, key=lambda recipe: (ranks[recipe] // _FIRST_TURN).bit_length())
 
 
 def _value(recipe: Recipe, name: str) -> Any:
@@ -48,7 +49,7 @@ def _value(recipe: Recipe, name: str) -> Any:
 
 
 def _cut(recipes: list[Recipe], choices: Choices, top: int | None, everything: bool) -> list[Recipe]:
-    """With no `top` given, every combination that was listed gets at least its likeliest candidate, and first."""
+    """Returns the candidates to try. Without `top`, each listed combination's likeliest one comes first."""
     if top:
         return recipes[:top]
     firsts: dict[tuple[Any, ...], Recipe] = {}
@@ -59,7 +60,7 @@ def _cut(recipes: list[Recipe], choices: Choices, top: int | None, everything: b
 
 
 def _why_not(fixed: Mapping[str, Any], choices: Choices, name: str | None = None, value: Any = None) -> str:
-    """What `check` says of the first listed combination, or of the first with this value."""
+    """Returns what `check` says of the first listed combination, or of the first with this value."""
     options = {option: values[0] for option, values in choices.items()} | ({name: value} if name else {})
     verdict = checking.check({**fixed, **options})
     faults = faults_of(verdict.problems, verdict.warnings)
@@ -67,7 +68,7 @@ def _why_not(fixed: Mapping[str, Any], choices: Choices, name: str | None = None
 
 
 def search_space(raw: Mapping[str, object], top: int | None = None, everything: bool = False) -> SearchSpace:
-    """Any option but those of the Spec may be a list."""
+    """Returns the candidates that a sweep's options ask for. Any option but those of the Spec may be a list."""
     fixed = {name: value for name, value in raw.items() if name in OPTIONS and OPTIONS[name].part == "spec"}
     choices = parse_lists({name: value for name, value in raw.items() if name not in fixed})
     fixed["arch"] = choices.get("arch", [None])[0]  # it decides which types there are
@@ -77,9 +78,8 @@ def search_space(raw: Mapping[str, object], top: int | None = None, everything: 
     lists["shape"] = [shape for shape in lists.get("shape", ()) if shape] or [None]
     for own in (choices, lists):
         if (combinations := math.prod(map(len, own.values()))) > MAX_COMBINATIONS:
-            raise Refused(
-                f"these lists make {combinations:,} combinations, and a sweep takes {MAX_COMBINATIONS:,}. Trim them."
-            )
+            limit = f"a sweep takes {MAX_COMBINATIONS:,}"
+            raise Refused(f"these lists make {combinations:,} combinations, and {limit}. Trim them.")
     candidates, valid, pruned, used = {}, 0, Counter[str](), set()
     for values in itertools.product(*lists.values()):
         sizes = {name: value for name, value in zip(lists, values, strict=True) if value is not None}
@@ -87,13 +87,13 @@ def search_space(raw: Mapping[str, object], top: int | None = None, everything: 
             raise Refused("a sweep needs a size to time. Give --shape, such as MxNxK, as often as you like.", "shape")
         if not kind.flops(problem):
             raise Refused(f"{' '.join(to_args(sizes))} has no work to time. Give sizes without a zero.", "shape")
-        space = kind.space(spec, problem, choices)
-        if not space.recipes:
+        whole = kind.space(spec, problem, choices)
+        if not whole.recipes:
             raise Refused(f"no combination is valid. For the first, {_why_not(fixed, choices)}")
-        candidates[spec, problem] = _cut(space.recipes, choices, top, everything)
-        valid += len(space.recipes)
-        pruned.update(finding.rule for finding in space.pruned)
-        used |= {(name, _value(recipe, name)) for recipe in space.recipes for name in choices}
+        candidates[spec, problem] = _cut(whole.recipes, choices, top, everything)
+        valid += len(whole.recipes)
+        pruned.update(finding.rule for finding in whole.pruned)
+        used |= {(name, _value(recipe, name)) for recipe in whole.recipes for name in choices}
     notes = [
         f"{OPTIONS[name].flag} {show(value)} is in no candidate: {_why_not(fixed, choices, name, value)}"
         for name, values in choices.items()
@@ -104,7 +104,7 @@ def search_space(raw: Mapping[str, object], top: int | None = None, everything: 
 
 
 def _names(tasks: Sequence[Task]) -> dict[Task, str]:
-    """Of the winners' folders. Where a description leaves out a size that differs, the name has them all."""
+    """Returns the names of the winners' folders. Where two descriptions are equal, the names have every size."""
     texts = {task: family(task[0].family).describe(task[1]) for task in tasks}
     if len(set(texts.values())) < len(tasks):
         texts = {task: " ".join(f"{name}{size}" for name, size in task[1].sizes) for task in tasks}

@@ -20,7 +20,7 @@ WITHOUT_PDL = 1.25  # times as long
 
 @pytest.fixture
 def run(lab, tmp_path, monkeypatch):
-    """Returns a function that runs a benchmark, and gives its status, its tables by first heading, and its JSON.
+    """Returns a function that runs a benchmark, and gives its status, its tables, and its JSON.
 
     The family's baselines take twice as long as the kernel, and any others three times.
     """
@@ -113,7 +113,7 @@ def test_compile_only_times_nothing(run, lab, module):
 
 def test_compile_only_fails_if_a_kernel_does(run, lab):
     def fail(stage, recipe):
-        if recipe.config.tile[1] == 256:
+        if lab.built:
             raise CompileFailed("planted")
 
     lab.fail = fail
@@ -122,7 +122,7 @@ def test_compile_only_fails_if_a_kernel_does(run, lab):
 
 def test_int4(run, lab):
     status, (shapes, sets), saved = run(int4, "--top", "2", "--group-size", "64", "--zero-b", "--json", "out.json")
-    assert (status, saved["spec"]["traits"]["group_size"]) == (0, 64)
+    assert (status, saved["results"][0]["spec"]["traits"]["group_size"]) == (0, 64)
     assert column(shapes, "Against int4pack") == [("3.00",)] * 12 + [("",)] * 4
     assert column(sets, "Set", "Ratio", "Floor", "Reached") == [
         ("decode", "2.000", "1.80", "floor"),
@@ -133,7 +133,7 @@ def test_int4(run, lab):
 
 def test_sparse(run):
     status, (shapes, sets), _ = run(sparse, "--top", "2")
-    assert (status, column(shapes, "cuSPARSELt, us", "Dense cuBLAS, us")) == (0, [("200.0", "400.0")] * 12)
+    assert (status, column(shapes, "Against cusparselt", "Against dense")) == (0, [("2.00", "4.00")] * 12)
     assert column(sets, "Set", "Ratio", "Without PDL")[:2] == [
         ("large, against cuSPARSELt", "2.000", "1.600"),
         ("decode, against dense", "4.000", "3.200"),
@@ -141,7 +141,7 @@ def test_sparse(run):
 
 
 def test_experts(run):
-    status, (table,), _ = run(experts, "--top", "2")
+    status, (_, table), _ = run(experts, "--top", "2")
     assert (status, column(table, "Ratio", "Reached")) == (0, [("2.000", "goal")] * 4 + [("2.000", "")] * 4)
     (result,) = json.loads(run(experts, "layer-16", "--json")[2])["results"]
     assert (result["ratio"], result["floor_and_goal"], result["problem"]["top_k"]) == (2, [1.15, 1.5], 8)

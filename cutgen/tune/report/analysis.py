@@ -1,4 +1,4 @@
-"""What a run's numbers add up to."""
+"""Works out what a run's numbers add up to."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -14,25 +14,16 @@ from cutgen.store.results import Point, Results, TrialRecord, mean_of, to_json
 FORMAT = 1
 REGIMES = {"M up to 64": 64, "M from 65 to 512": 512, "M above 512": float("inf")}
 
-_PARAMETERS = (
-    "mainloop",
-    "swap",
-    "tile",
-    "warp_tile",
-    "stages",
-    "cluster",
-    "schedule",
-    "smem_swizzle",
-    "split_k",
-    "raster",
-    "swizzle",
-    "pdl",
-)
+_COMPILED = ("mainloop", "swap", "tile", "warp_tile", "stages", "cluster", "schedule", "smem_swizzle")
+_PARAMETERS = (*_COMPILED, "split_k", "raster", "swizzle", "pdl")
+_NAMED_IF_SET = {"split_k": "split", "raster": "raster", "swizzle": "swizzle", "smem_swizzle": "smem swizzle"}
+_NOT_THE_KERNELS = "the difference is not the kernels' alone"
+_COSTS = {"fastest_seconds": "Keeping fewer kernels", "unconstrained_seconds": "Batch invariance"}
 
 
 @dataclass(frozen=True)
 class Effect:
-    """The best kernel with this value, as a share of the best speed, averaged over the shapes where it was tried."""
+    """Gives the best speed with one value of a parameter, as a share of the best overall, averaged over shapes."""
 
     regime: str
     parameter: str
@@ -51,7 +42,7 @@ def listed(sizes: Mapping[str, int]) -> str:
 
 
 def _value(options: dict[str, str], name: str) -> str | None:
-    """None where the kernel has no such choice."""
+    """Returns a parameter's value as the report shows it, or None where the kernel has no such choice."""
     if "warp_tile" in options:
         return None if name in ("cluster", "schedule") else options[name]
     swapped = options["swap"] == "on"
@@ -60,32 +51,30 @@ def _value(options: dict[str, str], name: str) -> str | None:
         return None
     if name == "split_k" and not splits and options["schedule"] != "stream-k":
         return None
-    return options[name] + " swapped" * (name == "tile" and swapped)
+    return f"{options[name]} swapped" if name == "tile" and swapped else options[name]
 
 
 def describe(options: dict[str, str]) -> str:
-    """A kernel's choices in a few words, leaving out the usual ones."""
-    words = [options["tile"], *["builder"] * (options["mainloop"] == "builder")]
-    if warp_tile := options.get("warp_tile"):
+    """Returns a kernel's choices in a few words, leaving out the usual ones."""
+    words, warp_tile = [options["tile"]], options.get("warp_tile")
+    if options["mainloop"] == "builder":
+        words.append("builder")
+    if warp_tile:
         words.append(f"warp tile {warp_tile}")
-    else:
-        swapped = options["swap"] == "on"
-        words += ["swapped"] * swapped + [options["schedule"], options["cluster"]] * (
-            not swapped or options["cluster"] != "1x1"
-        )
+    elif options["swap"] == "on":
+        words.append("swapped")
+    if not warp_tile and (options["swap"], options["cluster"]) != ("on", "1x1"):
+        words += [options["schedule"], options["cluster"]]
     words.append(counted(int(options["stages"]), "stage"))
-    unusual = {"split_k": "split", "raster": "raster", "swizzle": "swizzle", "smem_swizzle": "smem swizzle"}
-    words += [
-        f"{word} {options[name]}"
-        for name, word in unusual.items()
-        if options[name] != "auto" and (name, options[name]) != ("split_k", "1")
-    ]
-    return ", ".join(words + ["no PDL"] * (options["pdl"] == "off" and not warp_tile))
+    for name, word in _NAMED_IF_SET.items():
+        if options[name] != "auto" and (name, options[name]) != ("split_k", "1"):
+            words.append(f"{word} {options[name]}")
+    return ", ".join([*words, "no PDL"] if options["pdl"] == "off" and not warp_tile else words)
 
 
 @dataclass(frozen=True)
 class Analysis:
-    """`other` is a second run to set beside this one, and `other_name` says where it is."""
+    """Summarises a run. `other` is a second run to set beside it, and `other_name` says where that is."""
 
     run: Results
     other: Results | None = None
@@ -93,33 +82,30 @@ class Analysis:
 
     def __post_init__(self) -> None:
         if self.other and not any(map(self.counterpart, self.run.points)):
-            raise Refused(
-                f"{self.other_name} has no layer and shape in common with this run, so there is nothing to compare."
-            )
+            problem = f"{self.other_name} has no layer and shape in common with this run"
+            raise Refused(f"{problem}, so there is nothing to compare.")
 
     @cached_property
     def layers(self) -> dict[str, list[Point]]:
-        """A layer that ran at one M with several values of a size, such as the routing's skew, is listed for each."""
-        found, values = defaultdict(list), defaultdict(set)
+        """Returns each layer's points. A layer that ran at one M on several routings is listed for each."""
+        layers, values = defaultdict(list), defaultdict(set)
         for point in self.run.points:
             for name, size in point.sizes.items():
                 values[point.layer, name, point.m, point.batch].add(size)
         varied = {key[:2] for key, sizes in values.items() if len(sizes) > 1}
         for point in self.run.points:
             own = {name: size for name, size in point.sizes.items() if (point.layer, name) in varied}
-            found[point.layer + listed(own)].append(point)
-        return {name: sorted(points, key=lambda point: (point.batch, point.m)) for name, points in found.items()}
+            layers[point.layer + listed(own)].append(point)
+        return {name: sorted(points, key=lambda point: (point.batch, point.m)) for name, points in layers.items()}
 
     @cached_property
     def baseline_library(self) -> str:
-        return (
-            " and ".join(sorted({point.baseline_library for point in self.run.points if point.baseline}))
-            or self.run.points[0].baseline_library
-        )
+        libraries = sorted({point.baseline_library for point in self.run.points if point.baseline})
+        return " and ".join(libraries) or self.run.points[0].baseline_library
 
     @cached_property
     def _counterparts(self) -> dict[tuple[Any, ...], Point]:
-        """By layer and shape; and by shape alone, since a sweep's layers have no names."""
+        """Returns the other run's points by layer and shape, and by shape alone since a sweep names no layers."""
         points = self.other.points if self.other else []
         return {_place(point)[1:]: point for point in points} | {_place(point): point for point in points}
 
@@ -127,16 +113,17 @@ class Analysis:
         return self._counterparts.get(_place(point)) or self._counterparts.get(_place(point)[1:])
 
     def gain(self, point: Point) -> float | None:
-        """This run's speed over the other's."""
+        """Returns this run's speed over the other's."""
         counterpart = self.counterpart(point)
         return counterpart.seconds / point.seconds if counterpart else None
 
     @cached_property
     def model_ratios(self) -> dict[int, float]:
-        """At each M that every layer has, the speed-up of all their GEMMs together."""
+        """Returns the speed-up of all the layers' GEMMs together, at each M that every layer has."""
         by_m: dict[int, list[Point]] = defaultdict(list)
         for point in self.run.points:
-            by_m[point.m] += [point] * bool(point.baseline_seconds)
+            if point.baseline_seconds:
+                by_m[point.m].append(point)
         forms = Counter(points[0].layer for points in self.layers.values())  # which share the layer's count
         return {
             m: sum(p.count / forms[p.layer] * (p.baseline_seconds or 0) for p in points)
@@ -147,11 +134,11 @@ class Analysis:
 
     @cached_property
     def effects(self) -> list[Effect]:
-        cells: dict[tuple[Any, ...], list[tuple[float, dict[str, str]]]] = defaultdict(list)
+        by_place: dict[tuple[Any, ...], list[tuple[float, dict[str, str]]]] = defaultdict(list)
         for trial in self.run.trials:
-            cells[_place(trial)] += [(trial.seconds, trial.options)] if trial.seconds else []
+            by_place[_place(trial)] += [(trial.seconds, trial.options)] if trial.seconds else []
         speeds: dict[tuple[int, int, str], list[float]] = defaultdict(list)
-        for place, timed in cells.items():
+        for place, timed in by_place.items():
             regime = next(index for index, limit in enumerate(REGIMES.values()) if place[1] <= limit)
             timed.sort(key=lambda trial: trial[0], reverse=True)
             for index, name in enumerate(_PARAMETERS):
@@ -175,20 +162,14 @@ class Analysis:
             f"{len(self.failures)} failed; {counted(run.kernels, 'kernel')} kept, each verified."
         ]
         if ratios := [point.ratio for point in points if point.ratio]:
-            spread = f" as a geometric mean, from {min(ratios):.2f}x to {max(ratios):.2f}x" * (len(ratios) > 1)
-            lines.append(f"Against {self.baseline_library}: {mean_of(ratios):.3f}x{spread}.")
-        lines += [
-            f"No comparison with {self.baseline_library}: {why}"
-            for why in dict.fromkeys(p.why_no_baseline for p in points)
-            if why
-        ]
+            spread = f" as a geometric mean, from {min(ratios):.2f}x to {max(ratios):.2f}x"
+            lines.append(f"Against {self.baseline_library}: {mean_of(ratios):.3f}x{spread if ratios[1:] else ''}.")
+        for why in filter(None, dict.fromkeys(point.why_no_baseline for point in points)):
+            lines.append(f"No comparison with {self.baseline_library}: {why}")
         for name, own in self.layers.items():
             if spans := _spans(own):
                 lines.append(f"{name}: keep {own[0].baseline_library} at M = {spans}.")
-        for field, what in (
-            ("fastest_seconds", "Keeping fewer kernels"),
-            ("unconstrained_seconds", "Batch invariance"),
-        ):
+        for field, what in _COSTS.items():
             costs = [(point.seconds / getattr(point, field), point) for point in points if getattr(point, field)]
             if costs and (field == "unconstrained_seconds" or any(cost != 1 for cost, _ in costs)):
                 worst, where = max(costs, key=lambda pair: pair[0])
@@ -197,34 +178,21 @@ class Analysis:
                 lines.append(f"{what} costs {average:.1%} on average, and {most}.")
         if self.other:
             gains = [gain for point in points if (gain := self.gain(point))]
-            lines.append(
-                f"Against {self.other_name}: {mean_of(gains):.3f}x over {counted(len(gains), 'shared shape')}."
-            )
-            for what, ours, theirs in (
-                ("card", run.card, self.other.card),
-                ("nvcc", run.toolchain["nvcc"], self.other.toolchain["nvcc"]),
-            ):
-                lines += [f"That run had another {what}, {theirs}, so the difference is not the kernels' alone."] * (
-                    ours != theirs
-                )
+            shared = counted(len(gains), "shared shape")
+            lines.append(f"Against {self.other_name}: {mean_of(gains):.3f}x over {shared}.")
+            ours, theirs = ({"card": own.card, "nvcc": own.toolchain["nvcc"]} for own in (run, self.other))
+            for what in (what for what in ours if ours[what] != theirs[what]):
+                lines.append(f"That run had another {what}, {theirs[what]}, so {_NOT_THE_KERNELS}.")
         return lines + [f"{name} was not tuned: {why}" for name, why in run.not_tuned.items()] + run.notes
 
     def row(self, point: Point) -> dict[str, Any]:
-        found = {
-            **asdict(point),
-            "tflops": point.flops / point.seconds / 1e12,
-            "tb_per_second": point.bytes / point.seconds / 1e12,
-            "ratio": point.ratio,
-            "advice": point.advice,
-        }
+        row = asdict(point) | {"tflops": point.tflops, "tb_per_second": point.tb_per_second}
+        row |= {"ratio": point.ratio, "advice": point.advice}
         if self.other:
-            counterpart = self.counterpart(point)
-            found |= {
-                "other_seconds": counterpart and counterpart.seconds,
-                "other_ratio": counterpart and counterpart.ratio,
-                "gain": self.gain(point),
-            }
-        return found
+            other = self.counterpart(point)
+            row |= {"other_seconds": other and other.seconds, "other_ratio": other and other.ratio}
+            row["gain"] = self.gain(point)
+        return row
 
     def to_json(self) -> dict[str, Any]:
         run = self.run
@@ -245,6 +213,6 @@ class Analysis:
 
 
 def _spans(points: Sequence[Point]) -> str:
-    """The runs of measured M at which the baseline won."""
+    """Returns the ranges of measured M at which the baseline won."""
     runs = (list(run) for slower, run in itertools.groupby(points, lambda point: (point.ratio or 1) < 1) if slower)
     return ", ".join(f"{run[0].m} to {run[-1].m}" if run[1:] else str(run[0].m) for run in runs)

@@ -1,4 +1,4 @@
-"""One self-contained HTML page: no scripts, and nothing fetched."""
+"""Renders the report as one self-contained HTML page, which has no scripts and fetches nothing."""
 
 import base64
 import importlib.util
@@ -19,7 +19,7 @@ def can_draw() -> bool:
 
 
 def to_html(analysis: Analysis) -> str:
-    def chart(name: str, *args: Any) -> str | None:
+    def chart(name: str, *args: object) -> str | None:
         if not can_draw() or not args[0]:
             return None
         from cutgen.tune.report import charts
@@ -30,14 +30,10 @@ def to_html(analysis: Analysis) -> str:
     for name, points in analysis.layers.items():
         counterparts = [counterpart for point in points if (counterpart := analysis.counterpart(point))]
         ratios = ([(point.m, point.ratio) for point in own if point.ratio] for own in (points, counterparts))
-        layers.append(
-            {
-                "heading": tables.heading(name, *points),
-                "rows": [tables.cells(analysis, point) for point in points],
-                "baselines": sorted({point.baseline for point in points if point.baseline}),
-                "chart": chart("speed_up", *ratios, points[0].baseline_library),
-            }
-        )
+        layer = {"heading": tables.heading(name, *points), "rows": [tables.cells(analysis, point) for point in points]}
+        baselines = sorted({point.baseline for point in points if point.baseline})
+        speed_up = chart("speed_up", *ratios, points[0].baseline_library)
+        layers.append({**layer, "baselines": baselines, "chart": speed_up})
     effects: dict[str, list[dict[str, Any]]] = {}
     for (regime, parameter), group in itertools.groupby(analysis.effects, lambda e: (e.regime, e.parameter)):
         commonest = sorted(group, key=lambda effect: (-effect.wins, -effect.shapes))[:_VALUES_SHOWN]
@@ -45,7 +41,7 @@ def to_html(analysis: Analysis) -> str:
         effects.setdefault(regime, []).append({"parameter": parameter, "shown": shown, "chart": chart("effect", shown)})
     context = {
         "run": analysis.run,
-        "headlines": analysis.headlines() + [NO_CHARTS] * (not can_draw()),
+        "headlines": analysis.headlines() + ([] if can_draw() else [NO_CHARTS]),
         "model_chart": chart("speed_up", list(analysis.model_ratios.items()), (), analysis.baseline_library),
         "baseline_library": analysis.baseline_library,
         "layers": layers,

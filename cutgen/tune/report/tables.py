@@ -1,8 +1,7 @@
-"""A run's main table, as cells of text for the terminal and the page, and as CSV."""
+"""Formats a run's main table, as cells of text for the terminal and the page, and as CSV."""
 
 import csv
 import io
-from typing import Any
 
 from cutgen.core.options import OPTIONS
 from cutgen.store.results import Point
@@ -10,7 +9,7 @@ from cutgen.tune.report.analysis import Analysis, describe, listed
 
 
 def _times(ratio: float | None) -> str:
-    """Never rounds a loss up to a tie."""
+    """Formats a ratio, and never rounds a loss up to a tie."""
     return "" if ratio is None else f"{min(ratio, 0.99) if ratio < 1 else ratio:.2f}"
 
 
@@ -19,30 +18,24 @@ def _micros(seconds: float | None) -> str:
 
 
 def cells(analysis: Analysis, point: Point) -> dict[str, str]:
-    """By heading. The figures come first, and `Kernel` and `Advice` last."""
-    found = {"M": str(point.m) + f" x {point.batch}" * (point.batch > 1), "us": _micros(point.seconds)}
-    found |= {
-        "TFLOP/s": f"{point.flops / point.seconds / 1e12:.0f}",
-        "TB/s": f"{point.bytes / point.seconds / 1e12:.2f}",
-    }
-    found |= {f"{analysis.baseline_library} us": _micros(point.baseline_seconds), "Speed-up": _times(point.ratio)}
+    """Returns a point's cells by heading. The figures come first, and `Kernel` and `Advice` last."""
+    row = {"M": f"{point.m} x {point.batch}" if point.batch > 1 else str(point.m), "us": _micros(point.seconds)}
+    row |= {"TFLOP/s": f"{point.tflops:.0f}", "TB/s": f"{point.tb_per_second:.2f}"}
+    row |= {f"{analysis.baseline_library} us": _micros(point.baseline_seconds), "Speed-up": _times(point.ratio)}
     if analysis.other:
-        counterpart = analysis.counterpart(point)
-        found |= {
-            "Other us": _micros(counterpart.seconds if counterpart else None),
-            "Gain": _times(analysis.gain(point)),
-        }
-    return found | {"Kernel": describe(point.options), "Advice": point.advice if (point.ratio or 1) < 1 else ""}
+        other = analysis.counterpart(point)
+        row |= {"Other us": _micros(other.seconds if other else None), "Gain": _times(analysis.gain(point))}
+    return row | {"Kernel": describe(point.options), "Advice": point.advice if (point.ratio or 1) < 1 else ""}
 
 
 def _is_chosen(size: str) -> bool:
-    """By an option. The other sizes follow from those."""
+    """Returns whether an option sets this size. The other sizes follow from those."""
     return size in OPTIONS or f"{size}_size" in OPTIONS
 
 
 def heading(name: str, first: Point, *others: Point) -> str:
-    size = f"{first.n}x{first.k}"
-    named, count = f"{name}: " * (first.layer != size), f", {first.count} in the model" * (first.count > 1)
+    named = "" if first.layer == (size := f"{first.n}x{first.k}") else f"{name}: "
+    count = f", {first.count} in the model" if first.count > 1 else ""
     shared = {key: value for key, value in first.sizes.items() if all(own.sizes.get(key) == value for own in others)}
     shared = {key: value for key, value in shared.items() if _is_chosen(key) and listed({key: value}) not in named}
     computed = ", ".join(filter(None, (first.dtype, first.epilogue)))
@@ -50,8 +43,8 @@ def heading(name: str, first: Point, *others: Point) -> str:
     return f"{named}{shape}{listed(shared)}, {computed}{count}"
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet runs text that starts like a formula."""
+def _inert(value: object) -> object:
+    """Escapes text that starts like a formula, which a spreadsheet would run."""
     return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
 
 
