@@ -1,4 +1,4 @@
-"""Generates, compiles, verifies and times fused CUTLASS and CuTe kernels."""
+"""cutgen generates, compiles, verifies and times fused CUTLASS and CuTe kernels."""
 
 from importlib import import_module
 from types import ModuleType
@@ -40,7 +40,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    """These subpackages load when they are first used."""
+    """Imports a public subpackage on its first use, so that `import cutgen` stays quick."""
     if name not in ("cute", "export", "int4", "sparse"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

@@ -1,8 +1,8 @@
-"""cutgen from Python."""
+"""These functions are cutgen's Python interface."""
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from cutgen.core.errors import os_errors
 from cutgen.core.options import KernelOptions
@@ -14,6 +14,8 @@ from cutgen.runtime.tuned import Tuned
 from cutgen.store import dispatch
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from cutgen.export.shipped.patching import Patch
     from cutgen.pytorch.fidelity import Fidelity
 
@@ -24,7 +26,7 @@ def check(**options: Unpack[KernelOptions]) -> checking.Verdict:
 
 
 def generate(**options: Unpack[KernelOptions]) -> str:
-    """The CUDA source of the kernel that the options describe."""
+    """Returns the CUDA source of the kernel that the options describe."""
     recipe = checking.check(options).accepted()
     return family(recipe.spec.family).source(recipe).text
 
@@ -61,13 +63,13 @@ def load(folder: str | os.PathLike[str], *, constant_b: bool = False) -> Kernel 
 
     `constant_b` promises that no kernel still in flight writes a weight, which a format 1 tuned folder needs for speed.
     """
-    return (
-        Tuned.load(folder, constant_b=constant_b) if Path(folder, dispatch.FILE_NAME).exists() else Kernel.load(folder)
-    )
+    if Path(folder, dispatch.FILE_NAME).exists():
+        return Tuned.load(folder, constant_b=constant_b)
+    return Kernel.load(folder)
 
 
 @os_errors()
-def patch(model: Any, tuned: str | os.PathLike[str] | None = None, *, constant_b: bool = False) -> "Patch":
+def patch(model: "nn.Module", tuned: str | os.PathLike[str] | None = None, *, constant_b: bool = False) -> "Patch":
     """Swaps a PyTorch model's linear layers and MLPs for fused kernels, in place. Print the result to see what it did.
 
     `tuned` is a folder from `cutgen tune`. Without one, kernels are chosen by the cost model, built and verified now.
@@ -90,10 +92,10 @@ def verify_model(
     """Runs text through a causal language model in fp32, as it is, and patched. Raises WrongResult, naming the first
     layer that the patch makes too far from fp32. `model` is a folder or a Hugging Face name.
 
-    With `quantise` (fp8, fp8-block, int8 or int4) the kernels are quantised, and judged against a simulation.
+    With `quantise` (fp8, fp8-block, int8 or int4) the kernels are quantised, and compared with a simulation.
     """
     from cutgen.pytorch.verify import measure
 
-    found = measure(os.fspath(model), tuned, text, dtype, Builder(), quantise=quantise)
-    found.check()
-    return found
+    fidelity = measure(os.fspath(model), tuned, text, dtype, Builder(), quantise=quantise)
+    fidelity.check()
+    return fidelity

@@ -1,4 +1,4 @@
-"""The command line: parse, call, print."""
+"""The command line parses flags, calls the library and prints the result."""
 
 import os
 import sys
@@ -9,6 +9,7 @@ from typing import NoReturn
 import click
 
 from cutgen import __version__
+from cutgen.cli.flags import SectionedCommand
 from cutgen.cli.output import print_json
 from cutgen.core.errors import CutgenError, os_errors
 
@@ -25,7 +26,7 @@ _MODULES = {
 
 
 class _Commands(click.Group):
-    """Imports a command's module when it is asked for, so that `check` does not wait for the others'."""
+    """This group imports a command's module on demand, so that `check` does not wait for the others."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted({*_MODULES, *self.commands})
@@ -33,7 +34,10 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         # For a misspelt name, all are loaded, so that click can suggest one.
         for name in [cmd_name] if cmd_name in _MODULES else _MODULES:
-            self.add_command(getattr(import_module(f"{__name__}.{_MODULES[name]}"), name))
+            command = getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+            if not isinstance(command, click.Group):
+                command = SectionedCommand(name, callback=command.callback, params=command.params, help=command.help)
+            self.add_command(command)
         return super().get_command(ctx, cmd_name)
 
 
@@ -43,6 +47,11 @@ def cli() -> None:
     """Generate, compile, verify and time fused CUTLASS and CuTe kernels.
 
     Exit status: 0 done; 1 a kernel was wrong or failed; 2 the request was refused; 3 the machine lacks something.
+
+    \b
+    Examples:
+      cutgen doctor
+      cutgen build --shape 16x28672x4096 --activation swiglu
     """
 
 

@@ -1,4 +1,4 @@
-"""Examines the machine, and says how to mend what it lacks."""
+"""`cutgen doctor` examines the machine, and says how to mend what it lacks."""
 
 import subprocess
 from collections.abc import Callable
@@ -17,7 +17,7 @@ from cutgen.jit.toolchain import find_cuda_program, find_cutlass, find_host_comp
 
 @dataclass(frozen=True)
 class Check:
-    """`needed_to` is build, run or report. When it is not `ok`, `detail` gives the cause and the fix."""
+    """A check is `needed_to` build, run or report. If it is not `ok`, its `detail` gives the cause and the fix."""
 
     name: str
     needed_to: str
@@ -26,14 +26,8 @@ class Check:
 
 
 def _compilers_agree(nvcc: str | None, ccbin: str | None) -> str:
-    command = [
-        str(find_nvcc(nvcc).path),
-        "-ccbin",
-        str(find_host_compiler(ccbin).path),
-        default_arch().gencode,
-        "-cubin",
-        "t.cu",
-    ]
+    compilers = [str(find_nvcc(nvcc).path), "-ccbin", str(find_host_compiler(ccbin).path)]
+    command = [*compilers, default_arch().gencode, "-cubin", "t.cu"]
     with TemporaryDirectory() as scratch:
         (Path(scratch) / "t.cu").write_text("#include <cuda_bf16.h>\n__global__ void t() {}\n")
         done = subprocess.run(command, cwd=scratch, capture_output=True, text=True, errors="replace", check=False)
@@ -66,7 +60,7 @@ def _gpu(nvcc_version: str, arch: str, smem_bytes: int = 0) -> str:
     from cutgen.gpu.kernel import check_runs_on, find_devices_for
 
     device = find_devices_for(arch, nvcc_version, smem_bytes)[0]
-    how = " from PTX" * (check_runs_on(device, arch, nvcc_version) == "PTX")
+    how = " from PTX" if check_runs_on(device, arch, nvcc_version) == "PTX" else ""
     return f"GPU {device.ordinal}, {device.name}, {device.sm_count} SMs, runs {arch}{how}"
 
 

@@ -1,21 +1,36 @@
-"""`cutgen verify --model`."""
+"""`cutgen verify --model` compares a patched model with an fp32 run of it."""
 
 from dataclasses import asdict
 from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+import click
+
 from cutgen.cli import output
-from cutgen.cli.flags import Invocation
+from cutgen.cli.flags import PATH_OR_NAME, Invocation, completing, together
 from cutgen.core.errors import Refused, WrongResult, reading
 from cutgen.core.options import OPTIONS
 from cutgen.core.text import decode
+from cutgen.pytorch.schemes import SCHEMES
 
 if TYPE_CHECKING:
     from cutgen.pytorch.fidelity import Fidelity
 
 _MOST_TEXT_BYTES = 1 << 26
 _USED_CHARACTERS = 1 << 16  # more than make the tokens that are run
+
+model_check_flags = together(
+    click.option("--model", type=PATH_OR_NAME, help="Check a transformers model, patched with FOLDER's tuned kernels."),
+    click.option("--text", type=click.Path(path_type=Path), help="With --model: a file of text to run through it."),
+    click.option(
+        "--quantise",
+        "--quantize",
+        metavar="SCHEME",
+        shell_complete=completing(SCHEMES),
+        help=f"With --model: show what a scheme costs: {', '.join(SCHEMES)}.",
+    ),
+)
 
 
 def _read(path: Path) -> str:
@@ -28,54 +43,50 @@ def _read(path: Path) -> str:
     return text[:_USED_CHARACTERS]
 
 
-def _rows(found: "Fidelity") -> list[dict[str, object]]:
+def _rows(report: "Fidelity") -> list[dict[str, object]]:
     rows: dict[str, dict[str, object]] = {}
-    strays: dict[str, float] = {}
-    for layer in found.layers:
+    errors: dict[str, float] = {}
+    for layer in report.layers:
         row, stage = rows.setdefault(layer.layer, {"Layer": layer.layer}), layer.stage.title()
         row[f"{stage}, stock"] = f"{layer.stock:.6f}"
         if layer.stray is not None:
             row[f"{stage}, simulated"] = f"{layer.simulated:.6f}"
-            strays[layer.layer] = max(strays.get(layer.layer, 0), layer.stray)
-        row[f"{stage}, patched"] = f"{'FAILED ' * (not layer.ok)}{layer.patched:.6f}"
-    return [row | ({"Stray": f"{strays[name]:.3%}"} if strays else {}) for name, row in rows.items()]
+            errors[layer.layer] = max(errors.get(layer.layer, 0), layer.stray)
+        row[f"{stage}, patched"] = f"{layer.patched:.6f}" if layer.ok else f"FAILED {layer.patched:.6f}"
+    return [row | ({"Error": f"{errors[name]:.3%}"} if errors else {}) for name, row in rows.items()]
 
 
 def verify_model(call: Invocation, tuned: str | None) -> int:
     from cutgen.export.shipped.summary import summarise
-    from cutgen.pytorch.schemes import SCHEMES
     from cutgen.pytorch.verify import measure
 
     if others := [OPTIONS[name].flag for name in call.options if name != "dtype"]:
         raise Refused(f"{others[0]} describes one kernel, and --model checks a model's. Drop it.")
     text, quantise = call.flags["text"] and _read(call.flags["text"]), call.flags["quantise"]
     with output.working(f"checking {call.flags['model']}") as update:
-        found = measure(call.flags["model"], tuned, text, call.options.get("dtype"), call.builder(), update, quantise)
+        report = measure(call.flags["model"], tuned, text, call.options.get("dtype"), call.builder(), update, quantise)
     error = None
     try:
-        found.check()
+        report.check()
     except WrongResult as wrong:
         error = str(wrong)
-    if call.as_json:
-        layers = [
-            {key: None if isinstance(value, float) and not isfinite(value) else value for key, value in own.items()}
-            for own in ({**asdict(layer), "ok": layer.ok} for layer in found.layers)  # JSON has no NaN
-        ]
-        failure = {"error": error, "layer": found.first_failure.layer} if found.first_failure else {}
-        verdict = {"ok": not error, "verified": not error, "warning": found.warning}
-        output.print_json({**verdict, **asdict(found), "layers": layers, **failure})
-        return int(bool(error))
-    top = found.top_token
-    simulated = f", at {top['simulated']:.1%} simulated" if found.quantise else ""
+    layers = [
+        {key: None if isinstance(value, float) and not isfinite(value) else value for key, value in own.items()}
+        for own in ({**asdict(layer), "ok": layer.ok} for layer in report.layers)  # JSON has no NaN
+    ]
+    failure = {"error": error, "layer": report.first_failure.layer} if report.first_failure else {}
+    verdict = {"ok": not error, "verified": not error, "warning": report.warning}
+    top = report.top_token
+    simulated = f", at {top['simulated']:.1%} simulated" if report.quantise else ""
     lines = [
-        f"{found.model} in {found.dtype} on {found.card}, {found.tokens} tokens",
-        *([f"Its blocks are quantised to {SCHEMES[found.quantise].summary}."] if found.quantise else []),
-        summarise(found.swapped, found.left_alone),
-        "\nCosine similarity to fp32" + "; and the kernels' largest error against the simulation" * bool(quantise),
-        output.table(_rows(found), ["Layer"]),
+        f"{report.model} in {report.dtype} on {report.card}, {report.tokens} tokens",
+        *([f"Its blocks are quantised to {SCHEMES[report.quantise].summary}."] if report.quantise else []),
+        summarise(report.swapped, report.left_alone),
+        "\nCosine similarity to fp32" + ("; and the kernels' largest error against the simulation" if quantise else ""),
+        output.table(_rows(report), ["Layer"]),
         f"\nThe top token is fp32's at {top['patched']:.1%} of positions patched{simulated}, and at "
         f"{top['stock']:.1%} stock. Patched and stock agree at {top['both']:.1%}.",
-        f"FAILED: {error}" if error else "Every layer passed." + f" But {found.warning}" * bool(found.warning),
+        f"FAILED: {error}" if error else "Every layer passed." + (f" But {report.warning}" if report.warning else ""),
     ]
-    output.echo("\n".join(lines))
+    output.result(call.as_json, {**verdict, **asdict(report), "layers": layers, **failure}, lines)
     return int(bool(error))

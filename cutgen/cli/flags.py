@@ -1,19 +1,22 @@
-"""The flags that commands share, and the kernels that a command line asks for."""
+"""This module declares the flags that commands share, and joins their values with cutgen.toml."""
 
+import textwrap
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
-from cutgen.cli.project import Project, find_project
+from cutgen.cli.project import find_project
 from cutgen.core.errors import Refused, quoted
-from cutgen.core.options import OPTIONS
+from cutgen.core.options import OPTIONS, SHARED, SUBJECTS, Option
+from cutgen.core.spellings import ClosedSet
+from cutgen.families import FAMILIES
 from cutgen.families.pipeline import Builder
 
 F = TypeVar("F", bound=Callable[..., Any])
+Completer = Callable[[click.Context, click.Parameter, str], list[str]]
 
 
 def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
@@ -24,6 +27,52 @@ def together(*decorators: Callable[[F], F]) -> Callable[[F], F]:
 
     return apply
 
+
+def completing(values: Iterable[object]) -> Completer:
+    """Returns a `shell_complete` callback. Unlike click.Choice, it lets a flag take other spellings too."""
+    return lambda _, __, typed: [str(value) for value in values if str(value).startswith(typed)]
+
+
+def values_of(name: str) -> Completer:
+    """Returns the callback that completes a kernel option. It offers nothing unless the option's set is closed."""
+    option = OPTIONS[name]
+    if not isinstance(option.parse, ClosedSet):
+        return completing(FAMILIES if name == "family" else ())
+    return completing([*option.parse.names, "auto"] if option.part in ("config", "launch") else option.parse.names)
+
+
+class _KernelFlag(click.Option):
+    """This class tells a kernel option from a command's own flag of the same name."""
+
+
+class SectionedCommand(click.Command):
+    """This command's help lists its own flags first, and then any kernel options by subject and by family."""
+
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        flags = [flag for flag in self.get_params(ctx) if isinstance(flag, click.Option)]
+        kernel = {flag.name: flag for flag in flags if isinstance(flag, _KernelFlag)}
+
+        def section(heading: str, members: Iterable[click.Option], note: str = "") -> None:
+            with formatter.section(heading):
+                if rows := [row for flag in members if (row := flag.get_help_record(ctx))]:
+                    formatter.write_dl(rows)
+                for line in textwrap.wrap(note, formatter.width - 2, break_on_hyphens=False):  # click would split flags
+                    formatter.write_text(line)
+
+        section("Options", [flag for flag in flags if not isinstance(flag, _KernelFlag)])
+        if not kernel:
+            return
+        for subject, options in SUBJECTS.items():
+            section(subject, [kernel[option.name] for option in options])
+        for name, family in FAMILIES.items():
+            taken = [option.flag for option in OPTIONS.values() if option.name in family.TAKES]
+            note = "all" if SHARED <= family.TAKES else ", ".join(taken)
+            own = [kernel[option.name] for option in family.OPTIONS]
+            section(f"With --family {name}", own, f"Shared options that it takes: {note}.")
+
+
+# The shell completes a value of this type as a path, though the value may also be a name.
+PATH_OR_NAME = click.Path(readable=False)
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 config_flag = click.option("--config", type=click.Path(path_type=Path), help="Use this cutgen.toml, not the nearest.")
@@ -39,94 +88,65 @@ def _once(_: click.Context, flag: click.Parameter, values: Sequence[str]) -> str
     return values[0] if values else None
 
 
-def _option_flags(command: F, listed: bool) -> F:
-    flags = []
-    for option in OPTIONS.values():
-        multiple = option.repeats or (listed and option.part != "spec")
-        flags.append(
-            click.option(
-                option.flag,
-                metavar=option.metavar,
-                multiple=True,
-                callback=None if multiple else _once,
-                help=option.help,
-            )
-            if option.metavar
-            else click.option(f"{option.flag}/--no-{option.flag[2:]}", default=None, help=option.help)
-        )
-    return together(*flags, config_flag, json_flag)(command)
+def _kernel_flag(option: Option, may_repeat: bool) -> Callable[[F], F]:
+    if option.metavar is None:
+        return click.option(f"{option.flag}/--no-{option.flag[2:]}", cls=_KernelFlag, default=None, help=option.help)
+    return click.option(
+        option.flag,
+        cls=_KernelFlag,
+        metavar=option.metavar,
+        multiple=True,
+        callback=None if option.repeats or may_repeat else _once,
+        shell_complete=values_of(option.name),
+        help=option.help,
+    )
 
 
-def kernel_flags(command: F) -> F:
-    return _option_flags(command, listed=False)
-
-
-def listed_kernel_flags(command: F) -> F:
-    """Those that leave the Spec alone may be repeated."""
-    return _option_flags(command, listed=True)
-
-
-def model_flags(command: F) -> F:
-    return together(
-        click.argument("model"),
-        click.option("--tp", type=click.IntRange(1, 1024), default=1, help="Tensor-parallel degree."),
-        click.option("--dtype", metavar="TYPE", help="Use this type, whatever the config and its quantisation say."),
-    )(command)
-
-
-def destination_flags(command: F) -> F:
-    return together(
-        click.option("--name", help="The kernel's name. Default: made from its options."),
-        click.option("-o", "--output", type=click.Path(path_type=Path), help="Its folder. Default: generated/NAME."),
-    )(command)
-
-
-def compiler_flags(command: F) -> F:
-    return together(
-        click.option("--nvcc", metavar="PATH", help="The nvcc to use."),
-        click.option("--ccbin", "-ccbin", metavar="PATH", help="The host compiler to use."),
-    )(command)
-
-
+kernel_flags = together(*(_kernel_flag(option, False) for option in OPTIONS.values()), config_flag, json_flag)
+# A sweep lists several values of any option that leaves the Spec alone.
+listed_kernel_flags = together(
+    *(_kernel_flag(option, option.part != "spec") for option in OPTIONS.values()), config_flag, json_flag
+)
+model_flags = together(
+    click.argument("model", type=PATH_OR_NAME),
+    click.option("--tp", type=click.IntRange(1, 1024), default=1, help="Tensor-parallel degree."),
+    click.option("--dtype", metavar="TYPE", shell_complete=values_of("dtype"), help="Use this type, not the config's."),
+)
+compiler_flags = together(
+    click.option("--nvcc", type=PATH_OR_NAME, help="The nvcc to use."),
+    click.option("--ccbin", "-ccbin", type=PATH_OR_NAME, help="The host compiler to use."),
+)
 no_compile_flag = click.option("--no-compile", is_flag=True, help="Use only the cache, whichever toolchain filled it.")
-
-
-@dataclass(frozen=True)
-class Request:
-    """One kernel that was asked for. `entry` is its name in cutgen.toml, if it is from there."""
-
-    entry: str | None
-    options: dict[str, Any]
+no_baseline_flag = click.option("--no-baseline", is_flag=True, help="Do not time cuBLAS, or PyTorch's own kernel.")
+build_flags = together(
+    compiler_flags,
+    no_compile_flag,
+    click.option("--no-run", is_flag=True, help="Only compile, even with a GPU present."),
+    no_baseline_flag,
+)
 
 
 class Invocation:
-    """A command's parsed flags, joined with cutgen.toml."""
+    """An invocation joins a command's parsed flags with cutgen.toml."""
 
     def __init__(self, flags: dict[str, Any]) -> None:
         self.flags, self.started = flags, time.monotonic()
         self.as_json: bool = flags["as_json"]
         self.options = {name: flags[name] for name in OPTIONS if flags.get(name) not in (None, ())}
-        self.project: Project = find_project(flags["config"])
-
-    def compiler(self, name: str) -> str | None:
-        return self.flags[name] or self.project.toolchain.get(name)
+        self.project = find_project(flags["config"])
+        self.nvcc, self.ccbin = (flags.get(name) or self.project.toolchain.get(name) for name in ("nvcc", "ccbin"))
 
     def builder(self) -> Builder:
-        return Builder(self.compiler("nvcc"), self.compiler("ccbin"), self.flags["no_compile"])
+        return Builder(self.nvcc, self.ccbin, self.flags["no_compile"])
 
-    def requests(self, names: Sequence[str]) -> list[Request]:
-        """The named kernels; or the one that the flags describe; or, given neither, all of cutgen.toml's."""
+    def entries(self, names: Sequence[str]) -> list[str | None]:
+        """Returns the cutgen.toml kernels that were asked for. None stands for the one that the flags describe."""
         own_place = self.flags.get("name") is not None or self.flags.get("output") is not None
         if len(set(names)) > 1 and own_place:
             raise Refused("--name and -o apply to one kernel, and several are named. Ask for one at a time.")
-        entries: Sequence[str | None] = list(dict.fromkeys(names))
-        if not entries:
-            entries = [None] if self.options or own_place or not self.project.kernels else list(self.project.kernels)
-        return [Request(entry, self.project.options(entry, self.options)) for entry in entries]
-
-    def is_one_kernel(self, names: Sequence[str]) -> bool:
-        """Whether the JSON is that kernel's own document, rather than a list under `kernels`."""
-        return len(names) == 1 or (not names and self.requests(names)[0].entry is None)
+        if names:
+            return list(dict.fromkeys(names))
+        return [None] if self.options or own_place or not self.project.kernels else list(self.project.kernels)
 
     def folder(self, name: str) -> Path:
         return self.flags.get("output") or self.project.folder(name)

@@ -1,7 +1,7 @@
-"""The commands that work on kernels: check, gen, build, verify and profile."""
+"""These commands work on kernels: check, gen, build, verify and profile."""
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -10,8 +10,16 @@ from typing import Any
 import click
 
 from cutgen.cli import output
-from cutgen.cli.fidelity import verify_model
-from cutgen.cli.flags import Invocation, Request, compiler_flags, destination_flags, kernel_flags, no_compile_flag
+from cutgen.cli.fidelity import model_check_flags, verify_model
+from cutgen.cli.flags import (
+    PATH_OR_NAME,
+    Invocation,
+    build_flags,
+    compiler_flags,
+    kernel_flags,
+    no_baseline_flag,
+    no_compile_flag,
+)
 from cutgen.core.errors import CutgenError, KernelFailed, KernelHung, MachineLacks, Refused
 from cutgen.core.files import Folder
 from cutgen.core.spec import Recipe
@@ -21,26 +29,27 @@ from cutgen.runtime.kernel import Kernel
 from cutgen.store import dispatch, runs
 
 _names = click.argument("names", nargs=-1, metavar="[NAME]...")
-_target = click.argument("target", required=False, metavar="[FOLDER|NAME]")
-_no_baseline = click.option("--no-baseline", is_flag=True, help="Do not time cuBLAS.")
+_target = click.argument("target", required=False, type=PATH_OR_NAME, metavar="[FOLDER|NAME]")
+_name = click.option("--name", help="The kernel's name. Default: made from its options.")
+_output = click.option("-o", "--output", type=click.Path(path_type=Path), help="Its folder. Default: generated/NAME.")
 
 
 @dataclass
 class Outcome:
-    """What happened to one kernel, both as JSON and as lines of text."""
+    """An outcome records what happened to one kernel, both as JSON and as lines of text."""
 
     title: str
-    document: dict[str, Any] = field(default_factory=dict)
+    document: dict[str, object] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)
     status: int = 0
 
-    def add(self, lines: list[str], **document: Any) -> None:
+    def add(self, lines: list[str], **document: object) -> None:
         self.lines += lines
         self.document |= document
 
     @contextmanager
     def catching(self) -> Iterator[None]:
-        """One kernel's failure does not hide what went before it, or stop the others."""
+        """Records a kernel's failure, so that it neither hides the earlier results nor stops the other kernels."""
         try:
             yield
         except CutgenError as error:
@@ -48,40 +57,28 @@ class Outcome:
             self.add([output.line("FAILED", str(error))], error=str(error))
 
 
-def _finish(call: Invocation, outcomes: list[Outcome], single: bool) -> int:
+def _finish(call: Invocation, outcomes: list[Outcome], names: Sequence[str] | None = None) -> int:
+    """Prints the outcomes and returns the exit status. The JSON is a list unless one kernel was asked for."""
     documents = [{"ok": not outcome.status, **outcome.document} for outcome in outcomes]
     status = min((outcome.status for outcome in outcomes if outcome.status), default=0)
-    if call.as_json:
-        output.print_json(documents[0] if single else {"ok": not status, "kernels": documents})
-    else:
-        output.echo("\n\n".join("\n".join([outcome.title, *outcome.lines]) for outcome in outcomes))
+    is_single = names is None or len(names) == 1 or call.entries(names) == [None]
+    text = "\n\n".join("\n".join([outcome.title, *outcome.lines]) for outcome in outcomes)
+    output.result(call.as_json, documents[0] if is_single else {"ok": not status, "kernels": documents}, [text])
     return status
 
 
-def accept(call: Invocation, request: Request, chosen_name: str | None) -> tuple[Recipe, str, Outcome]:
-    verdict = checking.check(request.options)
+def accept(call: Invocation, entry: str | None, chosen_name: str | None = None) -> tuple[Recipe, str, Outcome]:
+    verdict = checking.check(call.project.options(entry, call.options))
     try:
         recipe = verdict.accepted()
     except Refused as error:
-        raise (
-            Refused(f"{call.project.path}: in [kernels.{request.entry}], {error}") if request.entry else error
-        ) from None
-    name = pipeline.name_of(recipe, request.entry if chosen_name is None else chosen_name)
+        raise (Refused(f"{call.project.path}: in [kernels.{entry}], {error}") if entry else error) from None
+    name = pipeline.name_of(recipe, entry if chosen_name is None else chosen_name)
     document = {"name": name, **recipe.to_json(), "warnings": verdict.to_json()["warnings"]}
     return recipe, name, Outcome(name, document, output.recipe_lines(recipe) + output.warning_lines(verdict))
 
 
-def _accept_all(
-    call: Invocation, names: Sequence[str], check_folder: Callable[[Path], None]
-) -> list[tuple[Recipe, str, Outcome]]:
-    """Refuses the whole command before any work starts."""
-    accepted = [accept(call, request, call.flags.get("name")) for request in call.requests(names)]
-    for _, name, _ in accepted:
-        check_folder(call.folder(name))
-    return accepted
-
-
-def _record(kernel: Kernel, stage: str, result: dict[str, Any], passed: bool = True) -> None:
+def _record(kernel: Kernel, stage: str, result: dict[str, object], passed: bool = True) -> None:
     try:
         runs.record(kernel.artifact, kernel.problem, stage, result, passed)
     except CutgenError as error:
@@ -116,53 +113,67 @@ def check(names: tuple[str, ...], **flags: Any) -> int:
     """Say whether a kernel is valid, why not, and the nearest that is.
 
     Needs neither nvcc nor a GPU. NAME is a kernel in cutgen.toml; with no NAME and no options, all of them.
+
+    \b
+    Examples:
+      cutgen check --tile 128x256x64 --stages 4
+      cutgen check --family attention --head-dim 256 --json
     """
     call, outcomes = Invocation(flags), []
-    for request in call.requests(names):
-        verdict = checking.check(request.options)
-        title = (f"{request.entry}: " if request.entry else "") + ("valid" if verdict.ok else "not valid")
-        document = {"name": request.entry, **verdict.to_json()}
-        outcomes.append(
-            Outcome(title, document, output.verdict_lines(verdict), 0 if verdict.ok else Refused.exit_status)
-        )
-    return _finish(call, outcomes, call.is_one_kernel(names))
+    for entry in call.entries(names):
+        verdict = checking.check(call.project.options(entry, call.options))
+        title = (f"{entry}: " if entry else "") + ("valid" if verdict.ok else "not valid")
+        status = 0 if verdict.ok else Refused.exit_status
+        outcomes.append(Outcome(title, {"name": entry, **verdict.to_json()}, output.verdict_lines(verdict), status))
+    return _finish(call, outcomes, names)
 
 
 @click.command()
 @_names
 @kernel_flags
-@destination_flags
+@_name
+@_output
 def gen(names: tuple[str, ...], **flags: Any) -> int:
     """Write a kernel's CUDA source.
 
     NAME is a kernel in cutgen.toml; with no NAME and no options, all of them.
+
+    \b
+    Examples:
+      cutgen gen --mainloop cute --epilogue "gelu(acc + bias)" -o bias_gelu
     """
     call = Invocation(flags)
-    accepted = _accept_all(call, names, lambda folder: Folder(folder).check([SOURCE]))
+    accepted = [accept(call, entry, flags["name"]) for entry in call.entries(names)]
+    for _, name, _ in accepted:  # a refusal comes before anything is written
+        Folder(call.folder(name)).check([SOURCE])
     for recipe, name, outcome in accepted:
         source = pipeline.write_source(family(recipe.spec.family).source(recipe).text, call.folder(name))
         outcome.add([output.line("source", str(source))], dir=source.parent, source=source)
-    return _finish(call, [outcome for _, _, outcome in accepted], call.is_one_kernel(names))
+    return _finish(call, [outcome for _, _, outcome in accepted], names)
 
 
 @click.command()
 @_names
 @kernel_flags
-@destination_flags
-@compiler_flags
-@no_compile_flag
-@click.option(
-    "-j", "--jobs", type=click.IntRange(1), help="Most compilers at once. Default: what cores and memory allow."
-)
-@click.option("--no-run", is_flag=True, help="Only compile, even with a GPU present.")
-@_no_baseline
+@_name
+@_output
+@build_flags
+@click.option("-j", "--jobs", type=click.IntRange(1), help="Most compilers at once. Default: as many as fit.")
 def build(names: tuple[str, ...], **flags: Any) -> int:
     """Compile a kernel and, with a matching GPU, verify and time it.
 
     NAME is a kernel in cutgen.toml; with no NAME and no options, all of them.
+
+    \b
+    Examples:
+      cutgen build --shape 16x28672x4096 --activation swiglu
+      cutgen build --dtype e4m3 --scale-a row --scale-b col --shape 16x4096x4096
+      cutgen build --family attention --paged --shape 1x8192 --batch 32
     """
     call = Invocation(flags)
-    accepted = _accept_all(call, names, check_destination)
+    accepted = [accept(call, entry, flags["name"]) for entry in call.entries(names)]
+    for _, name, _ in accepted:  # a refusal comes before any compile
+        check_destination(call.folder(name))
     kernels: dict[int, Kernel] = {}
     started = time.perf_counter()
     with output.working(f"building {accepted[0][1] if len(accepted) == 1 else f'{len(accepted)} kernels'}") as update:
@@ -180,16 +191,14 @@ def build(names: tuple[str, ...], **flags: Any) -> int:
     for index, kernel in sorted(kernels.items()):
         outcome = accepted[index][2]
         if reason := "--no-run was given." if flags["no_run"] else kernel.why_not_runnable():
-            outcome.add(
-                [output.line("not run", f"The kernel was neither verified nor timed. {reason}")], not_run=reason
-            )
-            continue
-        with outcome.catching():
-            _run(kernel, outcome, True, all(kernel.problem.to_json().values()), not flags["no_baseline"])
-    for index, kernel in kernels.items():
+            text = f"The kernel was neither verified nor timed. {reason}"
+            outcome.add([output.line("not run", text)], not_run=reason)
+        else:
+            with outcome.catching():
+                _run(kernel, outcome, True, all(kernel.problem.to_json().values()), not flags["no_baseline"])
         if support := output.chip_support(kernel.artifact):
-            accepted[index][2].add([output.line(kernel.config.arch, support)], support=support)
-    return _finish(call, [outcome for _, _, outcome in accepted], call.is_one_kernel(names))
+            outcome.add([output.line(kernel.config.arch, support)], support=support)
+    return _finish(call, [outcome for _, _, outcome in accepted], names)
 
 
 def _add_built(outcome: Outcome, built: pipeline.Built, folder: Path, seconds: float) -> None:
@@ -207,21 +216,18 @@ def _add_built(outcome: Outcome, built: pipeline.Built, folder: Path, seconds: f
 
 
 def _runnable(call: Invocation, target: str | None) -> tuple[Kernel, Outcome]:
-    """The stored kernel in a folder, or the one that cutgen.toml or the options describe."""
+    """Opens the kernel in a folder, or builds the one that cutgen.toml or the options describe."""
     if target is not None and not call.project.names_kernel(target):
         if Path(target, dispatch.FILE_NAME).exists():
             raise Refused(f"{target} is a tuned model. Name one of the kernels in {Path(target, dispatch.KERNELS)}.")
         kernel = Kernel.load(target).with_options(**call.options)
-        recipe = kernel.artifact.recipe
-        outcome = Outcome(
-            kernel.artifact.name, {"name": kernel.artifact.name, **recipe.to_json()}, output.recipe_lines(recipe)
-        )
         if reason := kernel.why_not_runnable():
             raise MachineLacks(reason)
-        return kernel, outcome
+        recipe, name = kernel.artifact.recipe, kernel.artifact.name
+        return kernel, Outcome(name, {"name": name, **recipe.to_json()}, output.recipe_lines(recipe))
     from cutgen.gpu.kernel import find_device_for
 
-    recipe, name, outcome = accept(call, Request(target, call.project.options(target, call.options)), None)
+    recipe, name, outcome = accept(call, target)
     find_device_for(recipe.config.arch)  # before a minute of compiling
     with output.working(f"building {name}"):
         return Kernel(call.builder().build(recipe, name).artifact), outcome
@@ -232,13 +238,15 @@ def _runnable(call: Invocation, target: str | None) -> tuple[Kernel, Outcome]:
 @kernel_flags
 @compiler_flags
 @no_compile_flag
-@click.option("--model", metavar="FOLDER|NAME", help="Check a transformers model, patched with FOLDER's tuned kernels.")
-@click.option("--text", type=click.Path(path_type=Path), help="With --model: a file of text to run through it.")
-@click.option(
-    "--quantise", "--quantize", metavar="SCHEME", help="With --model: show what fp8, fp8-block, int8 or int4 costs."
-)
+@model_check_flags
 def verify(target: str | None, **flags: Any) -> int:
-    """Check a kernel's results on the GPU against float64, or a whole model's against fp32."""
+    """Check a kernel's results on the GPU against float64, or a whole model's against fp32.
+
+    \b
+    Examples:
+      cutgen verify generated/bias_gelu --shape 100x3072x768
+      cutgen verify --model HuggingFaceTB/SmolLM2-135M-Instruct --quantise fp8
+    """
     call = Invocation(flags)
     if flags["model"] is not None:
         return verify_model(call, target)
@@ -250,7 +258,7 @@ def verify(target: str | None, **flags: Any) -> int:
     outcome.add([], verified=False)
     with outcome.catching():
         _run(kernel, outcome, verify=True, profile=False)
-    return _finish(call, [outcome], single=True)
+    return _finish(call, [outcome])
 
 
 @click.command()
@@ -258,10 +266,16 @@ def verify(target: str | None, **flags: Any) -> int:
 @kernel_flags
 @compiler_flags
 @no_compile_flag
-@_no_baseline
+@no_baseline_flag
 @click.option("--ncu", "with_ncu", is_flag=True, help="Add hardware counters from Nsight Compute.")
 def profile(target: str | None, **flags: Any) -> int:
-    """Time a kernel against the card's ceilings and cuBLAS."""
+    """Time a kernel against the card's ceilings and cuBLAS.
+
+    \b
+    Examples:
+      cutgen profile generated/bias_gelu --ncu
+      cutgen profile --family norm --residual --shape 16x4096
+    """
     from cutgen.gpu import ncu
 
     call = Invocation(flags)
@@ -274,4 +288,4 @@ def profile(target: str | None, **flags: Any) -> int:
             with output.working("reading counters"):
                 counters = ncu.read_counters(kernel.artifact, kernel.problem)
             outcome.add(output.counter_lines(counters), ncu=counters)
-    return _finish(call, [outcome], single=True)
+    return _finish(call, [outcome])

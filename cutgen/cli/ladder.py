@@ -1,4 +1,4 @@
-"""The ladder command."""
+"""The `ladder` command builds and times a series of GEMM kernels, from naive to wgmma."""
 
 import textwrap
 from pathlib import Path
@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from cutgen.cli import output
-from cutgen.cli.flags import Invocation, compiler_flags, config_flag, json_flag, no_compile_flag
+from cutgen.cli.flags import Invocation, build_flags, config_flag, json_flag, values_of
 from cutgen.core.arch import ARCHS, HOPPER
 from cutgen.core.detection import default_arch
 from cutgen.core.options import OPTIONS, parse_options, show
@@ -52,39 +52,39 @@ def _lines(ladder: Ladder, folder: Path) -> list[str]:
     lines.append(filled("key", _KEY))
     if verified := [row.rung for row in ladder.rows if row.verified]:
         lines.append(output.line("verified", f"against float64: rung {', '.join(verified)}"))
-    for dtype, peer in ladder.peers.items():
-        if peer.seconds:
-            what = f"{peer.baseline} in {dtype}" + ", with TF32 off" * (dtype == "fp32")
-            lines.append(output.line("baseline", f"{what}: {peer.seconds * 1e6:.1f} us, {peer.tflops:.1f} TFLOP/s"))
+    for dtype, timed in ladder.peers.items():
+        if timed.seconds:
+            what = f"{timed.baseline} in {dtype}" + (", with TF32 off" if dtype == "fp32" else "")
+            lines.append(output.line("baseline", f"{what}: {timed.seconds * 1e6:.1f} us, {timed.tflops:.1f} TFLOP/s"))
     foreign = [row for row in ladder.rows if row.code and not row.code.startswith(f"{ladder.arch} cubin")]
     for code in dict.fromkeys(row.code for row in foreign):
         lines.append(output.line("code", f"rung {', '.join(r.rung for r in foreign if r.code == code)}: {code}"))
     lines += [filled("note", note) for note in ladder.notes()]
     lines += [output.line("FAILED", f"rung {row.rung}: {row.error}") for row in ladder.rows if row.error]
     lines.append(output.line("sources", str(folder)))
-    return lines + [output.line("roofline", str(ladder.plot))] * bool(ladder.plot)
+    return [*lines, output.line("roofline", str(ladder.plot))] if ladder.plot else lines
 
 
 @click.command()
 @click.option("--shape", metavar="MxNxK", default="4096x4096x4096", show_default=True, help="Size to time.")
 @click.option("--rungs", metavar="LIST", help="Only these, such as 1,2 or 3-5. They are 1 to 5, 6a, 6b and 6c.")
-@click.option(
-    "--tile", multiple=True, metavar="[RUNG=]MxNxK", help="A block's tile, such as 2=16. With no rung: 3, 4 and 5."
-)
+@click.option("--tile", multiple=True, metavar="[RUNG=]MxNxK", help="A block's tile. With no RUNG, in 3, 4 and 5.")
 @click.option("--thread-tile", multiple=True, metavar="[RUNG=]MxN", help="A thread's tile, in rungs 3 and 4.")
 @click.option("--warp-tile", multiple=True, metavar="[RUNG=]MxNxK", help="A warp's tile, in rung 5, or in 6b.")
-@click.option("--arch", metavar="SM", help=OPTIONS["arch"].help)
+@click.option("--arch", metavar="SM", shell_complete=values_of("arch"), help=OPTIONS["arch"].help)
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="Where rungs go. Default: generated/ladder.")
-@compiler_flags
-@no_compile_flag
-@click.option("--no-run", is_flag=True, help="Only compile, even with a GPU present.")
-@click.option("--no-baseline", is_flag=True, help="Do not time cuBLAS.")
+@build_flags
 @config_flag
 @json_flag
 def ladder(**flags: Any) -> int:
     """Generate, verify and time GEMM kernels from naive to wgmma, each one idea beyond the last.
 
     Without a GPU, it shows what the tile sizes imply.
+
+    \b
+    Examples:
+      cutgen ladder --shape 512x512x512
+      cutgen ladder --rungs 2-4 --tile 2=16 --thread-tile 3=8x4
     """
     call = Invocation(flags)
     arch_name = flags["arch"] or call.project.defaults.get("arch")
@@ -93,11 +93,8 @@ def ladder(**flags: Any) -> int:
     rungs = plan_rungs(arch, problem, flags["rungs"], {name: flags[name] for name in _SIZES})
     folder, wanted = call.folder("ladder"), {"run": not flags["no_run"], "baseline": not flags["no_baseline"]}
     with output.working(f"building {counted(len(rungs), 'rung')}") as update:
-        found = climb(arch, problem, rungs, folder, call.builder(), update=update, **wanted)
+        results = climb(arch, problem, rungs, folder, call.builder(), update=update, **wanted)
     if arch != HOPPER and rungs[-1].id == "6b":
-        found.remarks.append(f"Rung 6c is wgmma, which needs --arch {HOPPER.name} and a Hopper GPU.")
-    if call.as_json:
-        output.print_json(found.to_json())
-    else:
-        output.echo("\n".join(_lines(found, folder)))
-    return found.status
+        results.remarks.append(f"Rung 6c is wgmma, which needs --arch {HOPPER.name} and a Hopper GPU.")
+    output.result(call.as_json, results.to_json(), _lines(results, folder))
+    return results.status

@@ -1,4 +1,4 @@
-"""The `layout` command: CuTe's algebra, thread maps, and the layouts of a built kernel."""
+"""The `layout` command shows CuTe's algebra, thread maps, and the layouts of a built kernel."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -8,41 +8,41 @@ import click
 import numpy as np
 
 from cutgen import cute
-from cutgen.cli.output import echo, line, print_json, recipe_lines, table
-from cutgen.cli.pictures import picture_flags, save_svg, show_picture
+from cutgen.cli.flags import completing
+from cutgen.cli.output import line, recipe_lines, table
+from cutgen.cli.pictures import picture_flags, print_result, save_svg
 from cutgen.core.errors import Refused, suggest
 from cutgen.cute.tuples import show
 from cutgen.runtime.kernel import Kernel
 
 _LISTED = 1 << 16  # the most indices that are counted, or put in JSON
 
-Report = tuple[dict[str, Any], list[str]]
+Report = tuple[dict[str, object], list[str]]
 
 
 def _layout_report(layout: cute.Layout) -> Report:
     indices = layout.indices() if layout.size <= _LISTED and layout.rank <= 32 else None
     distinct = None if indices is None else len(np.unique(indices))
+    facts = ("shape", "stride", "offset", "size", "cosize", "rank", "depth", "cpp")
     document = {
-        **{
-            name: getattr(layout, name)
-            for name in ("shape", "stride", "offset", "size", "cosize", "rank", "depth", "cpp")
-        },
+        **{name: getattr(layout, name) for name in facts},
         "swizzle": layout.swizzle and list(asdict(layout.swizzle).values()),
         "injective": None if distinct is None else distinct == layout.size,
         "indices": None if indices is None else indices.tolist(),
     }
-    lines = [line("offset", str(layout.pointer_offset))] * bool(layout.pointer_offset)
+    lines = [line("offset", str(layout.pointer_offset))] if layout.pointer_offset else []
     lines += [line("size", f"{layout.size:,}; cosize {layout.cosize:,}, rank {layout.rank}, depth {layout.depth}")]
     if indices is not None and distinct:
         low, high = int(indices.min()), int(indices.max())
         kind = "injective" if distinct == layout.size else f"not injective: {distinct:,} distinct"
-        lines += [line("indices", f"{low:,} to {high:,}, {kind}, with {'no ' * (distinct > high - low)}gaps")]
+        gaps = "no gaps" if distinct > high - low else "gaps"
+        lines += [line("indices", f"{low:,} to {high:,}, {kind}, with {gaps}")]
     if layout.pointer_bits and layout.swizzle:
         lines += [line("swizzle", f"{layout.swizzle} is on bytes, which is {layout.element_swizzle} on these elements")]
     return document, lines
 
 
-def _map_json(held: cute.ThreadMap, thread: int | None) -> dict[str, Any]:
+def _map_json(held: cute.ThreadMap, thread: int | None) -> dict[str, object]:
     document = {name: getattr(held, name) for name in ("name", "axes", "shape", "threads", "values", "row_major")}
     document |= {"layout": str(held.layout), "thread_ids": held.thread_ids or None}
     return document if thread is None else {**document, "elements": held.elements(thread)}
@@ -50,7 +50,7 @@ def _map_json(held: cute.ThreadMap, thread: int | None) -> dict[str, Any]:
 
 def _thread_line(held: cute.ThreadMap, thread: int) -> str:
     places = [show(place) for place in held.elements(thread)]
-    shown = " ".join(places[:256]) + f" and {len(places) - 256:,} more" * (len(places) > 256)
+    shown = " ".join(places[:256]) + (f" and {len(places) - 256:,} more" if len(places) > 256 else "")
     return line(f"T{thread}", f"{held.name} ({','.join(held.axes)}): {shown}")
 
 
@@ -69,63 +69,52 @@ def _chosen_maps(atom: cute.MMA | cute.Copy, operand: str | None) -> list[cute.T
     if operand is None:
         return atom.maps
     name = {"s": "source", "src": "source", "d": "destination", "dst": "destination"}.get(operand.lower(), operand)
-    if found := [held for held in atom.maps if held.name.lower() == name.lower()]:
-        return found
+    if maps := [held for held in atom.maps if held.name.lower() == name.lower()]:
+        return maps
     raise Refused(f"no thread of {atom.name} holds that operand. {suggest(operand, [held.name for held in atom.maps])}")
 
 
-def _sums_lines(found: cute.KernelLayouts, thread: int | None) -> list[str]:
-    if not (held := found.accumulators):
+def _accumulator_lines(layouts: cute.KernelLayouts, thread: int | None) -> list[str]:
+    if not (held := layouts.accumulators):
         if thread is not None:
-            raise Refused("this kernel's sums are in tensor memory, and no thread holds them. Leave out --thread.")
-        return [line("sums", f"in tensor memory, by {found.instruction}")]
-    text = f"{held.values} a thread, by {found.instruction}; (thread, value) to {show(held.axes)}:\n{held.layout}"
-    return [line("sums", text), *([] if thread is None else [_thread_line(held, thread)])]
+            raise Refused("this kernel's accumulators are in tensor memory, so no thread holds them. Drop --thread.")
+        return [line("acc", f"in tensor memory, by {layouts.instruction}")]
+    text = f"{held.values} a thread, by {layouts.instruction}; (thread, value) to {show(held.axes)}:\n{held.layout}"
+    return [line("acc", text), *([] if thread is None else [_thread_line(held, thread)])]
 
 
-def _kernel_report(kernel: Kernel, found: cute.KernelLayouts, thread: int | None) -> Report:
+def _kernel_report(kernel: Kernel, layouts: cute.KernelLayouts, thread: int | None) -> Report:
     buffers = [
-        {
-            **vars(buffer),
-            "element": buffer.element and buffer.element.name,
-            "layout": buffer.layout and str(buffer.layout),
-        }
-        for buffer in found.buffers
+        {**vars(own), "element": own.element and own.element.name, "layout": own.layout and str(own.layout)}
+        for own in layouts.buffers
     ]
-    held, in_stages = found.accumulators, found.stages * found.stage_bytes
+    held, in_stages = layouts.accumulators, layouts.stages * layouts.stage_bytes
     document = {
         "name": kernel.artifact.name,
-        **vars(found),
+        **vars(layouts),
         "buffers": buffers,
-        "threads": found.threads,
-        "roles": [asdict(role) for role in found.roles],
+        "threads": layouts.threads,
+        "roles": [asdict(role) for role in layouts.roles],
         "accumulators": held and _map_json(held, thread),
     }
-    rows = [
-        {
-            "buffer": buffer.name,
-            "offset": f"{buffer.offset:,}",
-            "bytes": f"{buffer.bytes:,}",
-            "holds": "; ".join(
-                filter(None, [f"{buffer.element} {show(buffer.axes)}" * bool(buffer.element), buffer.note])
-            ),
-        }
-        for buffer in found.buffers
-    ]
+    rows = []
+    for own in layouts.buffers:
+        holds = "; ".join(filter(None, [f"{own.element} {show(own.axes)}" if own.element else "", own.note]))
+        rows.append({"buffer": own.name, "offset": f"{own.offset:,}", "bytes": f"{own.bytes:,}", "holds": holds})
     budget = (
-        f"{found.stages} x {found.stage_bytes:,} bytes, and {found.smem_bytes - in_stages:,} besides: "
-        f"{found.smem_bytes:,} of {found.smem_limit:,}. At most {found.most_stages} fit."
+        f"{layouts.stages} x {layouts.stage_bytes:,} bytes, and {layouts.smem_bytes - in_stages:,} besides: "
+        f"{layouts.smem_bytes:,} of {layouts.smem_limit:,}. At most {layouts.most_stages} fit."
     )
     lines = [
         kernel.artifact.name,
         *recipe_lines(kernel.artifact.recipe),
         line("stages", budget),
-        *(line("threads", f"{role.first}-{role.last}: {role.job}") for role in found.roles),
-        *_sums_lines(found, thread),
+        *(line("threads", f"{role.first}-{role.last}: {role.job}") for role in layouts.roles),
+        *_accumulator_lines(layouts, thread),
         "",
         table(rows, words=("buffer", "holds")),
         "",
-        *(f"  {buffer.name}: {buffer.layout}" for buffer in found.buffers if buffer.layout),
+        *(f"  {buffer.name}: {buffer.layout}" for buffer in layouts.buffers if buffer.layout),
     ]
     return document, lines
 
@@ -133,7 +122,7 @@ def _kernel_report(kernel: Kernel, found: cute.KernelLayouts, thread: int | None
 def _expression_report(text: str, operand: str | None, thread: int | None) -> tuple[Report, cute.Picture | None]:
     notes: list[str] = []
     value = cute.evaluate(text, notes.append)
-    document: dict[str, Any]
+    document: dict[str, object]
     lines: list[str] = []
     picture = None
     if isinstance(value, cute.MMA | cute.Copy):
@@ -157,21 +146,14 @@ def _expression_report(text: str, operand: str | None, thread: int | None) -> tu
 @click.command()
 @click.argument("expression", metavar="[EXPR]", required=False)
 @click.option("--kernel", "folder", type=click.Path(path_type=Path), metavar="FOLDER", help="Show a built kernel.")
-@click.option("--operand", metavar="A|B|C|S|D", help="Show one operand of an MMA, or one side of a copy.")
+@click.option("--operand", metavar="A|B|C|S|D", shell_complete=completing("ABCSD"), help="Show only this operand.")
 @click.option("--thread", type=int, metavar="T", help="List the elements that this thread holds.")
 @picture_flags
-def layout(
-    expression: str | None,
-    folder: Path | None,
-    operand: str | None,
-    thread: int | None,
-    svg: Path | None,
-    draw: bool,
-    as_json: bool,
-) -> None:
+def layout(expression: str | None, folder: Path | None, operand: str | None, thread: int | None, **flags: Any) -> None:
     """Evaluate and draw a CuTe layout or an atom, or show a built kernel's layouts.
 
     \b
+    Examples:
       cutgen layout "composition((6,2):(8,2), (4,3):(3,1))"
       cutgen layout "Swizzle<3,0,3> o (_8,_8):(_8,_1)"
       cutgen layout "make_tiled_mma(m16n8k16, (2,2,1))" --svg mma.svg
@@ -182,16 +164,12 @@ def layout(
         (document, lines), picture = _expression_report(expression, operand, thread)
     elif folder is not None and expression is None and operand is None:
         kernel = Kernel.load(folder)
-        found = cute.kernel_layouts(kernel)
-        (document, lines), picture = _kernel_report(kernel, found, thread), cute.draw(found)
+        layouts = cute.kernel_layouts(kernel)
+        (document, lines), picture = _kernel_report(kernel, layouts, thread), cute.draw(layouts)
     else:
         raise Refused('give either an expression, such as "(4,8):(8,1)", or --kernel FOLDER without --operand.')
     if picture:
-        save_svg(picture, svg)
-    elif svg:
+        save_svg(picture, flags["svg"])
+    elif flags["svg"]:
         raise Refused(f"the result is {lines[0]}, which has no picture. Leave out --svg.")
-    if as_json:
-        print_json({"ok": True, **document, "svg": svg})
-    else:
-        echo("\n".join(lines))
-        show_picture(picture, svg, draw)
+    print_result(flags, document, lines, picture)

@@ -1,11 +1,11 @@
-"""What the commands print. Results go to standard output, and progress to standard error."""
+"""These functions format what the commands print. Results go to standard output, and progress to standard error."""
 
 import json
 import re
 import shlex
 import sys
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
@@ -32,13 +32,21 @@ def write(text: str) -> None:
         click.echo(text)
 
 
-def print_json(document: Mapping[str, Any]) -> None:
+def print_json(document: Mapping[str, object]) -> None:
     write(json.dumps(document, indent=2, default=str))
 
 
 def echo(text: str) -> None:
     """Prints text that may hold names from a user's files, without the control characters that drive a terminal."""
     write(re.sub(r"[\0-\t\v-\x1f\x7f-\x9f\ud800-\udfff]", "?", text))
+
+
+def result(as_json: bool, document: Mapping[str, object], lines: Iterable[str]) -> None:
+    """Prints a command's result as JSON or as text. The document is `ok` unless it says otherwise."""
+    if as_json:
+        print_json({"ok": True, **document})
+    else:
+        echo("\n".join(lines))
 
 
 def notice(text: str) -> None:
@@ -50,7 +58,7 @@ def typed(value: object) -> str:
 
 
 def table(rows: Sequence[Mapping[str, object]], words: Collection[str] = ()) -> str:
-    """Columns by heading, with figures to the right and `words` to the left. Empty columns are left out."""
+    """Returns a table that aligns the columns in `words` left and the others right, and omits empty columns."""
     columns = [[name, *(str(row[name]) for row in rows)] for name in rows[0] if any(row[name] != "" for row in rows)]
     padded = [
         [cell.ljust(width) if column[0] in words else cell.rjust(width) for cell in column]
@@ -66,7 +74,7 @@ def line(label: str, text: str) -> str:
 
 @contextmanager
 def working(title: str) -> Iterator[Callable[[str], None]]:
-    """A spinner with the time so far on a terminal, and a line every few seconds in a log. Yields its updater."""
+    """Shows a spinner on a terminal, or a line every few seconds in a log. Yields a function that sets its text."""
     if not sys.stderr.isatty():
         last = time.monotonic()
 
@@ -89,10 +97,11 @@ def working(title: str) -> Iterator[Callable[[str], None]]:
 
 
 def recipe_lines(recipe: Recipe) -> list[str]:
-    """Leaves out the choices that the family does not have."""
+    """Describes a recipe, without the choices that its family does not have."""
     spec, config, takes = recipe.spec, recipe.config, family(recipe.spec.family).TAKES
-    what = "; ".join(filter(None, [spec.family * (spec.family != "gemm"), spec.epilogue]))
-    types = spec.dtype + f" and {spec.b_dtype}" * (spec.b_dtype != spec.dtype) + f" to {spec.out_dtype}"
+    what = [spec.epilogue] if spec.family == "gemm" else [spec.family, spec.epilogue]
+    operands = spec.dtype if spec.b_dtype == spec.dtype else f"{spec.dtype} and {spec.b_dtype}"
+    layout = f", layout {spec.layout}" if "layout" in takes else ""
     traits = shlex.join(to_args({name: value for name, value in spec.traits if name in OPTIONS}))
     how = {"mainloop": f"{config.mainloop} mainloop", "tile": f"tile {show(config.tile)}"}
     if config.warp_tile:
@@ -101,18 +110,18 @@ def recipe_lines(recipe: Recipe) -> list[str]:
         how |= {"stages": counted(config.stages, "stage"), "cluster": f"cluster {show(config.cluster)}"}
         how |= {"schedule": config.schedule} | ({"swap": "swapped"} if config.swap else {})
     return [
-        line("computes", f"{what}; {types}" + f", layout {spec.layout}" * ("layout" in takes)),
-        *[line("with", traits)] * bool(traits),
+        line("computes", f"{'; '.join(filter(None, what))}; {operands} to {spec.out_dtype}{layout}"),
+        *([line("with", traits)] if traits else []),
         line("kernel", ", ".join([config.arch, *(words for name, words in how.items() if name in takes)])),
     ]
 
 
 def warning_lines(verdict: Verdict) -> list[str]:
-    found = [line("warning", f"{warning.message} [{warning.rule}]") for warning in verdict.warnings]
-    found += [line("problem", f"{problem.message} [{problem.rule}]") for problem in verdict.problems]
+    lines = [line("warning", f"{warning.message} [{warning.rule}]") for warning in verdict.warnings]
+    lines += [line("problem", f"{problem.message} [{problem.rule}]") for problem in verdict.problems]
     if verdict.problems or verdict.spills:
-        found.append(line("nearest", shlex.join(verdict.nearest_args) or "(the defaults)"))
-    return found
+        lines.append(line("nearest", shlex.join(verdict.nearest_args) or "(the defaults)"))
+    return lines
 
 
 def verdict_lines(verdict: Verdict) -> list[str]:
@@ -126,55 +135,50 @@ def verdict_lines(verdict: Verdict) -> list[str]:
 def built_lines(built: Built) -> list[str]:
     report, toolchain = built.artifact.report, built.artifact.toolchain
     when = "from the cache" if built.cached else f"in {report.compile_seconds:.1f} s"
+    memory = f"{report.smem_bytes:,} bytes of shared memory, {report.spill_bytes:,} bytes spilled"
     present = {True: "{}", False: "no {}", None: "{} not checked (no cuobjdump)"}
     sass = f"{present[report.tma].format('TMA')}, {report.mma or present[report.wgmma].format('wgmma')}"
     return [
         line("compiled", f"{when}, by nvcc {toolchain['nvcc']} with CUTLASS {toolchain['cutlass']}"),
-        line(
-            "uses",
-            f"{report.registers} registers, {report.smem_bytes:,} bytes of shared memory, "
-            f"{report.spill_bytes:,} bytes spilled",
-        ),
+        line("uses", f"{report.registers} registers, {memory}"),
         line("SASS", sass),
         *(line("ptxas", warning) for warning in report.ptxas_warnings),
     ]
 
 
 def chip_support(artifact: Artifact) -> str | None:
-    """How far a kernel has been tried on the chip that it is for. None for Hopper, which cutgen is tested on."""
+    """Says whether a kernel has run on its own chip. Returns None for Hopper, which cutgen is tested on."""
     if artifact.recipe.config.arch == HOPPER.name:
         return None
     card = Cache(default_root()).own_chip_card(artifact)
     return f"verified on {card}" if card else "compiled, not run on this chip"
 
 
-def verification_lines(result: "Verification") -> list[str]:
+def verification_lines(passed: "Verification") -> list[str]:
     return [
-        *[line("ran", f"the {result.code}; this is not the chip that it is for")] * (not result.on_own_chip),
-        line("verified", f"on {result.card}: {result.cases} cases, {result.elements:,} elements within their bounds"),
-        line("error", f"largest {result.largest_error:.3g}, cosine similarity {result.cosine:.7f}"),
+        *([] if passed.on_own_chip else [line("ran", f"the {passed.code}; this is not the chip that it is for")]),
+        line("verified", f"on {passed.card}: {passed.cases} cases, {passed.elements:,} elements within their bounds"),
+        line("error", f"largest {passed.largest_error:.3g}, cosine similarity {passed.cosine:.7f}"),
     ]
 
 
-def profile_lines(recipe: Recipe, result: "Profile") -> list[str]:
-    shape = family(recipe.spec.family).describe(Problem.of(**result.problem))
+def profile_lines(recipe: Recipe, timed: "Profile") -> list[str]:
+    shape = family(recipe.spec.family).describe(Problem.of(**timed.problem))
     ceiling = (
-        f"{'rated' if result.ceiling_is_rated else 'measured'} {result.ceiling_tflops:.0f} TFLOP/s"
-        if result.bound == "compute"
-        else f"measured {result.ceiling_tb_per_second:.2f} TB/s"
+        f"{'rated' if timed.ceiling_is_rated else 'measured'} {timed.ceiling_tflops:.0f} TFLOP/s"
+        if timed.bound == "compute"
+        else f"measured {timed.ceiling_tb_per_second:.2f} TB/s"
     )
-    versus = f"no comparison: {result.why_no_baseline}"
-    if result.baseline_seconds:
-        versus = f"{result.ratio:.2f}x the speed of {result.baseline} ({result.baseline_seconds * 1e6:.1f} us)"
+    rates = f"{timed.tflops:.1f} TFLOP/s, {timed.tb_per_second:.2f} TB/s"
+    versus = f"no comparison: {timed.why_no_baseline}"
+    if timed.baseline_seconds:
+        versus = f"{timed.ratio:.2f}x the speed of {timed.baseline} ({timed.baseline_seconds * 1e6:.1f} us)"
     return [
-        line(
-            "time",
-            f"{result.seconds * 1e6:.1f} us at {shape}: {result.tflops:.1f} TFLOP/s, {result.tb_per_second:.2f} TB/s",
-        ),
-        *[line("timed", f"the {result.code}, on {result.card}")] * ("PTX" in result.code),
-        line("bound", f"by {result.bound}, at {result.share_of_ceiling:.0%} of this card's {ceiling}"),
-        line("waves", f"{result.waves}, with {result.idle_sms_in_last_wave} of {result.sms} SMs idle in the last"),
-        *[line("staged", "the time includes copying an operand that the kernel cannot address")] * result.staged,
+        line("time", f"{timed.seconds * 1e6:.1f} us at {shape}: {rates}"),
+        *([line("timed", f"the {timed.code}, on {timed.card}")] if "PTX" in timed.code else []),
+        line("bound", f"by {timed.bound}, at {timed.share_of_ceiling:.0%} of this card's {ceiling}"),
+        line("waves", f"{timed.waves}, with {timed.idle_sms_in_last_wave} of {timed.sms} SMs idle in the last"),
+        *([line("staged", "the time includes copying an operand into the workspace")] if timed.staged else []),
         line("baseline", versus),
     ]
 
@@ -187,17 +191,17 @@ def counter_lines(counters: Mapping[str, float]) -> list[str]:
     return [line("ncu", text.format(**counters))]
 
 
-def forecast_lines(found: Mapping[str, Any]) -> list[str]:
+def forecast_lines(plan: Mapping[str, Any]) -> list[str]:
     def duration(seconds: float) -> str:
         return f"{seconds:.0f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
 
-    of_all = f", the likeliest of {found['valid']:,} that are valid" if found.get("valid", 0) > found["trials"] else ""
-    pruned = ", ".join(f"{count:,} for {rule}" for rule, count in found.get("pruned", {}).items())
+    of_all = f", the likeliest of {plan['valid']:,} that are valid" if plan.get("valid", 0) > plan["trials"] else ""
+    pruned = ", ".join(f"{count:,} for {rule}" for rule, count in plan.get("pruned", {}).items())
     return [
-        found["name"],
-        line("trials", f"{found['trials']:,}{of_all}"),
-        *[line("pruned", pruned)] * bool(pruned),
-        line("kernels", f"{found['kernels']:,}, of which {found['to_compile']:,} are still to compile"),
-        line("time", f"about {duration(found['expected_seconds'])} on this machine"),
-        *(line("note", note) for note in found["notes"]),
+        plan["name"],
+        line("trials", f"{plan['trials']:,}{of_all}"),
+        *([line("pruned", pruned)] if pruned else []),
+        line("kernels", f"{plan['kernels']:,}, of which {plan['to_compile']:,} are still to compile"),
+        line("time", f"about {duration(plan['expected_seconds'])} on this machine"),
+        *(line("note", note) for note in plan["notes"]),
     ]

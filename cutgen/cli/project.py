@@ -1,4 +1,4 @@
-"""cutgen.toml: default options, named kernels and sweeps, and the compilers to use."""
+"""This module reads cutgen.toml, which holds default options, named kernels and sweeps, and the compilers to use."""
 
 import os
 import tomllib
@@ -18,7 +18,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Project:
-    """Options are kept as they were written, so that a later `auto` can undo a default."""
+    """A project keeps options as they were written, so that a later `auto` can undo a default."""
 
     path: Path | None = None
     defaults: dict[str, Any] = field(default_factory=dict)
@@ -27,7 +27,7 @@ class Project:
     sweeps: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def options(self, name: str | None, flags: Mapping[str, Any], section: str = "kernels") -> dict[str, Any]:
-        """Flags win over the named table, which wins over the defaults."""
+        """Merges a kernel's or a sweep's options. Flags override its table, which overrides the defaults."""
         tables, what = (self.sweeps, "sweep") if section == "sweeps" else (self.kernels, "kernel")
         if name is not None and name not in tables:
             where = f"{self.path} has no {what}" if self.path else f"no {FILE_NAME} here defines"
@@ -41,20 +41,20 @@ class Project:
         return merged
 
     def names_kernel(self, target: str) -> bool:
-        """Otherwise it is a folder. A bare word that is neither is most likely a misspelt name."""
+        """Says whether a target names a kernel rather than a folder. A bare word that is neither is refused."""
         if self.kernels and target not in self.kernels and "/" not in target and not os.path.lexists(target):
             fix = suggest(target, self.kernels)
             raise Refused(f"{quoted(target)} is neither a folder nor a kernel in {self.path}. {fix}")
         return target in self.kernels
 
     def folder(self, name: str) -> Path:
-        """A named kernel's or sweep's folder is beside the file, and any other's is under the working folder."""
+        """Returns the output folder: beside cutgen.toml for its own entries, and else under the working folder."""
         root = self.path.parent if self.path and name in self.kernels | self.sweeps else Path()
         return root / "generated" / name
 
 
 def find_project(chosen: Path | None = None) -> Project:
-    """The file given, or the nearest one in the working folder or above it."""
+    """Reads the given file, or else the nearest cutgen.toml in the working folder or above it."""
     if chosen:
         return read_project(chosen)
     for depth, folder in enumerate((Path.cwd(), *Path.cwd().parents)):
@@ -68,17 +68,17 @@ def _table(path: Path, title: str, table: object, known: Collection[str] | None)
         raise Refused(f"{path}: {title} must be a table, with its keys on the lines below it.")
     if known is None:
         return table
-    found: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for written, value in table.items():
         key = written.replace("-", "_")
         if key not in known:
             misplaced = key in OPTIONS and "kernels" in known
             fix = "Put it under [defaults] or [kernels.NAME]." if misplaced else suggest(key, known)
             raise Refused(f"{path}: {title} has an unknown key, {quoted(written)}. {fix}")
-        if key in found:
+        if key in values:
             raise Refused(f"{path}: {title} sets {key} twice. Keep one.")
-        found[key] = value
-    return found
+        values[key] = value
+    return values
 
 
 def _options(path: Path, title: str, table: object) -> dict[str, Any]:
@@ -93,14 +93,14 @@ def _options(path: Path, title: str, table: object) -> dict[str, Any]:
 
 
 def _named(path: Path, section: str, tables: object) -> dict[str, dict[str, Any]]:
-    found = {}
+    entries = {}
     for name, table in _table(path, f"[{section}]", tables, None).items():
         try:
             check_name(name)
         except Refused as error:
             raise Refused(f"{path}: {error}") from None
-        found[name] = _options(path, f"[{section}.{name}]", table)
-    return found
+        entries[name] = _options(path, f"[{section}.{name}]", table)
+    return entries
 
 
 def read_project(path: Path) -> Project:
@@ -110,9 +110,8 @@ def read_project(path: Path) -> Project:
         document = tomllib.loads(text)
         str(document)  # which fails, as parsing does for a decimal one, on a hexadecimal number of thousands of digits
     except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise Refused(
-            f'{path} is not valid TOML: {error}. Text needs plain quotes, as in tile = "128x256x64".'
-        ) from None
+        fix = 'Text needs plain quotes, as in tile = "128x256x64".'
+        raise Refused(f"{path} is not valid TOML: {error}. {fix}") from None
     except ValueError:
         raise Refused(f"{path} has a number with thousands of digits. Shorten it.") from None
     if (version := document.get("format", FORMAT)) not in (FORMAT, str(FORMAT)):

@@ -1,4 +1,4 @@
-"""The commands that only read and show: plan and report."""
+"""These commands need no compiler and no GPU: plan and report."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -53,24 +53,25 @@ def plan(model: str, tp: int, dtype: str | None, as_json: bool) -> None:
     """List a model's GEMMs, with the epilogue that each can fuse.
 
     MODEL is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes.
+
+    \b
+    Examples:
+      cutgen plan Qwen/Qwen3-8B --tp 2
     """
     from cutgen import models
 
     planned = models.plan(model, tp, dtype)
     document = planned.to_json()
-    if as_json:
-        output.print_json({"ok": True, **document})
-        return
     remarks: dict[str, list[str]] = {}
     for layer in document["layers"]:
         call = layer["runs_in"] and f"One call, {layer['runs_in']}, sends each token to {layer['top_k']} experts."
         sparse = layer["sparse"] and "The sparse family runs it, on a weight from cutgen.sparse.compress."
         for remark in filter(None, (_scales(layer), sparse, call, layer["note"], layer["not_covered"])):
             remarks.setdefault(remark[0].upper() + remark[1:], []).append(layer["name"])
-    output.echo(f"{planned.title} ({planned.architecture})" if planned.architecture else planned.title)
-    output.echo(output.table(list(map(_plan_row, document["layers"])), words=("Layer", "Type", "Kernel", "Epilogue")))
-    for text in [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()] + planned.notes:
-        output.echo(text)
+    title = f"{planned.title} ({planned.architecture})" if planned.architecture else planned.title
+    table = output.table(list(map(_plan_row, document["layers"])), words=("Layer", "Type", "Kernel", "Epilogue"))
+    notes = [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()] + planned.notes
+    output.result(as_json, document, [title, table, *notes])
 
 
 def print_report(analysis: "Analysis") -> None:
@@ -87,8 +88,8 @@ def print_report(analysis: "Analysis") -> None:
             output.table([{"M": "Speed-up", **{str(m): f"{ratio:.2f}" for m, ratio in ratios.items()}}], ("M",))
         )
     output.echo("")
-    for heat in analysis.failures[:_MOST_FAILURES]:
-        output.echo(f"{heat.failure}: {describe(heat.options)}: {heat.message}")
+    for trial in analysis.failures[:_MOST_FAILURES]:
+        output.echo(f"{trial.failure}: {describe(trial.options)}: {trial.message}")
     for text in analysis.headlines():
         output.echo(text)
 
@@ -102,6 +103,10 @@ def report(run: Path, other: Path | None, folder: Path | None, as_json: bool) ->
     """Print a sweep's or a tune's results, and write report.json, report.csv and report.html.
 
     RUN is its folder. With a second run, OTHER, the two are compared.
+
+    \b
+    Examples:
+      cutgen report generated/Qwen3-8B-tp2
     """
     from cutgen.store.results import Results
     from cutgen.tune.report import page, tables
@@ -118,4 +123,4 @@ def report(run: Path, other: Path | None, folder: Path | None, as_json: bool) ->
         output.print_json({"ok": True, **document, "files": files})
         return
     print_report(analysis)
-    output.echo(f"Wrote {', '.join(map(str, files))}." + f" {page.NO_CHARTS}" * (not page.can_draw()))
+    output.echo(f"Wrote {', '.join(map(str, files))}." + ("" if page.can_draw() else f" {page.NO_CHARTS}"))

@@ -1,24 +1,26 @@
-"""The `swizzle` command: bank conflicts, predicted and measured."""
+"""The `swizzle` command predicts and measures bank conflicts."""
 
 import shlex
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import click
 
 from cutgen import cute
-from cutgen.cli.flags import Invocation, compiler_flags, config_flag
-from cutgen.cli.output import echo, line, print_json, table, working
-from cutgen.cli.pictures import picture_flags, save_svg, show_picture
+from cutgen.cli.flags import Invocation, compiler_flags, completing, config_flag
+from cutgen.cli.output import line, table, working
+from cutgen.cli.pictures import picture_flags, print_result, save_svg
 from cutgen.core.arch import HOPPER
 from cutgen.core.errors import KernelFailed, Refused
 from cutgen.core.files import File
 from cutgen.core.text import counted
-from cutgen.cute.access import access_name
+from cutgen.cute.access import PATTERNS, WIDTHS, access_name
 from cutgen.cute.banks import count_conflicts, span
+from cutgen.cute.elements import ELEMENTS
 from cutgen.cute.measuring import METHODS, Reading
 from cutgen.cute.search import write_access
 from cutgen.cute.tile import read_tile_layout
@@ -27,6 +29,9 @@ _STORAGE = ("pad", "xor", "formula", "zigzag", "layout")
 _ACCESS = ("access", "width", "write", "write_width")
 _ABOUT_A_TILE = ("rows", "cols", "dtype", "compare", "suggest", "svg", *_STORAGE, *_ACCESS)
 _ABOUT_MEASURING = ("method", "output", "nvcc", "ccbin")
+
+_pattern_flag = partial(click.option, metavar="HOW", shell_complete=completing(PATTERNS))
+_width_flag = partial(click.option, type=int, metavar="BYTES", shell_complete=completing(WIDTHS))
 
 
 def _given(flags: dict[str, Any], names: tuple[str, ...]) -> list[str]:
@@ -46,13 +51,13 @@ def _tile(flags: dict[str, Any]) -> cute.Tile:
     return cute.Tile(shape[0], shape[1], dtype if flags["dtype"] is None else flags["dtype"], **storage)
 
 
-def _access_json(found: cute.Conflicts) -> dict[str, Any]:
-    counts = {name: getattr(found, name) for name in ("ways", "instructions", "phases", "wavefronts", "broadcasts")}
-    worst = [asdict(lane) for lane in found.worst_phase]
-    return {**counts, "access": found.access.name, "width": found.access.width, "worst_phase": worst}
+def _access_json(conflicts: cute.Conflicts) -> dict[str, object]:
+    counts = {name: getattr(conflicts, name) for name in ("ways", "instructions", "phases", "wavefronts", "broadcasts")}
+    worst = [asdict(lane) for lane in conflicts.worst_phase]
+    return {**counts, "access": conflicts.access.name, "width": conflicts.access.width, "worst_phase": worst}
 
 
-def _tile_json(read: cute.Conflicts, write: cute.Conflicts | None) -> dict[str, Any]:
+def _tile_json(read: cute.Conflicts, write: cute.Conflicts | None) -> dict[str, object]:
     tile = read.tile
     return {
         **_access_json(read),
@@ -65,17 +70,18 @@ def _tile_json(read: cute.Conflicts, write: cute.Conflicts | None) -> dict[str, 
     }
 
 
-def _access_line(label: str, found: cute.Conflicts) -> str:
-    counts = {"wavefront": found.wavefronts, "phase": found.phases, "instruction": found.instructions}
-    text = f"{found.access.summary}: {found.verdict}\n"
+def _access_line(label: str, conflicts: cute.Conflicts) -> str:
+    counts = {"wavefront": conflicts.wavefronts, "phase": conflicts.phases, "instruction": conflicts.instructions}
+    text = f"{conflicts.access.summary}: {conflicts.verdict}\n"
     text += "{} for {} in {}".format(*(counted(count, noun) for noun, count in counts.items()))
-    text += f"; {found.broadcasts:,} lanes are served by broadcast" * bool(found.broadcasts)
-    if found.ways > 1:
-        words = {lane.address // 4: lane.banks[0] for lane in found.worst_phase}
-        first, last = found.worst_phase[0], found.worst_phase[-1]
+    if conflicts.broadcasts:
+        text += f"; {conflicts.broadcasts:,} lanes are served by broadcast"
+    if conflicts.ways > 1:
+        words = {lane.address // 4: lane.banks[0] for lane in conflicts.worst_phase}
+        first, last = conflicts.worst_phase[0], conflicts.worst_phase[-1]
         text += (
             f"\nlanes {first.lane}-{last.lane}, from ({first.row},{first.col}) to ({last.row},{last.col}), "
-            f"ask bank {Counter(words.values()).most_common(1)[0][0]} for {found.ways} different words"
+            f"ask bank {Counter(words.values()).most_common(1)[0][0]} for {conflicts.ways} different words"
         )
     return line(label, text)
 
@@ -83,14 +89,14 @@ def _access_line(label: str, found: cute.Conflicts) -> str:
 def _tile_lines(read: cute.Conflicts, write: cute.Conflicts | None) -> list[str]:
     tile = read.tile
     lines = [f"{tile}: {read.verdict}", _access_line("read", read), *([_access_line("write", write)] if write else [])]
-    too_large = f"; a Hopper block has only {HOPPER.smem_per_block:,}" * (tile.bytes > HOPPER.smem_per_block)
+    too_large = f"; a Hopper block has only {HOPPER.smem_per_block:,}" if tile.bytes > HOPPER.smem_per_block else ""
     lines.append(line("memory", f"{tile.bytes:,} bytes, {tile.wasted_bytes:,} bytes wasted{too_large}"))
     if tile.formula:
-        equal = (
-            "no Swizzle<B,M,S>" if not tile.swizzle else tile.swizzle.cpp if tile.swizzle.bits else "the plain order"
-        )
+        equal = "no Swizzle<B,M,S>"
+        if tile.swizzle:
+            equal = tile.swizzle.cpp if tile.swizzle.bits else "the plain order"
         lines.append(line("formula", f"no two elements collide, and it equals {equal}"))
-    return lines + [line("layout", str(tile.layout))] * bool(tile.layout)
+    return [*lines, line("layout", str(tile.layout))] if tile.layout else lines
 
 
 def _comparison_lines(choices: dict[str, cute.Choice]) -> list[str]:
@@ -125,7 +131,7 @@ def _suggestion_lines(choice: cute.Choice) -> list[str]:
     return [*lines, "", choice.tile.cpp()]
 
 
-def _reading_json(reading: Reading) -> dict[str, Any]:
+def _reading_json(reading: Reading) -> dict[str, object]:
     return {
         "kernel": reading.kernel,
         "tile": str(reading.predicted.tile),
@@ -136,8 +142,8 @@ def _reading_json(reading: Reading) -> dict[str, Any]:
     }
 
 
-def _measurement_lines(found: cute.Measurement) -> list[str]:
-    unit = "wavefronts" if found.method == "ncu" else "cycles"
+def _measurement_lines(measurement: cute.Measurement) -> list[str]:
+    unit = "wavefronts" if measurement.method == "ncu" else "cycles"
     rows = [
         {
             "kernel": reading.kernel,
@@ -149,12 +155,13 @@ def _measurement_lines(found: cute.Measurement) -> list[str]:
             "seen": f"{reading.measured:.2f}",
             "": "" if reading.agrees else "DIFFERS",
         }
-        for reading in found.readings
+        for reading in measurement.readings
     ]
-    agreeing = sum(reading.agrees for reading in found.readings)
+    where = f"on the {measurement.card}, by {measurement.method}"
+    agreeing = sum(reading.agrees for reading in measurement.readings)
     return [
-        f"{agreeing} of {len(rows)} predictions agree on the {found.card}, by {found.method}. Every result was right.",
-        *[line("note", f"timed, since {found.why_not_ncu}")] * bool(found.why_not_ncu),
+        f"{agreeing} of {len(rows)} predictions agree {where}. Every result was right.",
+        *([line("note", f"timed, since {measurement.why_not_ncu}")] if measurement.why_not_ncu else []),
         table(rows, words=("kernel", "tile", "access")),
     ]
 
@@ -164,14 +171,14 @@ def _measure(reads: list[cute.Conflicts], flags: dict[str, Any]) -> cute.Measure
     if file:
         file.check()
     with working("measuring"):
-        found = cute.measure(reads, flags["method"] or "auto", call.compiler("nvcc"), call.compiler("ccbin"))
+        measurement = cute.measure(reads, flags["method"] or "auto", call.nvcc, call.ccbin)
     if file:
-        file.write(found.source)
-    return found
+        file.write(measurement.source)
+    return measurement
 
 
 def _predict(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[cute.Conflicts], cute.Picture]:
-    """The JSON, the text, the reads that they speak of, and their picture."""
+    """Returns a prediction's JSON and text, the reads that it covers, and its picture."""
     tile, access = _tile(flags), "column" if flags["access"] is None else flags["access"]
     both = access, flags["width"], flags["write"], flags["write_width"]
     document: dict[str, Any] = {}
@@ -186,7 +193,7 @@ def _predict(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[cut
         best = cute.suggest(choices["plain"].tile if choices else tile, *both)
         read, write = best.read, best.write
         document["conflict_free"] = best.conflict_free
-        lines += [""] * bool(lines) + _suggestion_lines(best)
+        lines += ([""] if lines else []) + _suggestion_lines(best)
     if choices or flags["suggest"]:
         document = {**_tile_json(read, write), **document}
     else:
@@ -202,20 +209,18 @@ def _predict(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[cut
 @click.command()
 @click.option("--rows", type=int, help="The tile's rows.")
 @click.option("--cols", type=int, help="Its columns, which are contiguous.")
-@click.option("--dtype", metavar="TYPE", help="Its elements. Default: fp16 for ldmatrix, else fp32.")
 @click.option(
-    "--access",
-    metavar="HOW",
-    help="row, column (the default), ldmatrix, stmatrix, accumulator; or lane t's 'ROW, COL'.",
+    "--dtype", metavar="TYPE", shell_complete=completing(ELEMENTS), help="Default: fp16 for ldmatrix, else fp32."
 )
-@click.option("--width", type=int, metavar="BYTES", help="What a lane reads: up to 16. Default: one element.")
+@_pattern_flag("--access", help=f"{', '.join(PATTERNS)}; or lane t's 'ROW, COL'. Default: column.")
+@_width_flag("--width", help="What a lane reads: up to 16. Default: one element.")
 @click.option("--pad", type=int, metavar="N", help="Add N elements to each row.")
 @click.option("--xor", metavar="B,M,S", help="Apply Swizzle<B,M,S> to element offsets.")
 @click.option("--formula", metavar="EXPR", help="The physical column of row r and column c, such as 'c ^ (r & 7)'.")
 @click.option("--zigzag", is_flag=True, help="Store the tile as layers of 16 columns.")
 @click.option("--layout", metavar="EXPR", help="Store the tile as this CuTe layout.")
-@click.option("--write", metavar="HOW", help="How the tile is written; as --access. Default: row.")
-@click.option("--write-width", type=int, metavar="BYTES", help="What a lane writes. Default: as it reads.")
+@_pattern_flag("--write", help="How the tile is written; as --access. Default: row.")
+@_width_flag("--write-width", help="What a lane writes. Default: as it reads.")
 @click.option("--compare", is_flag=True, help="Set plain, padded and swizzled side by side.")
 @click.option("--suggest", is_flag=True, help="Find the cheapest layout with no conflicts, and print its C++.")
 @click.option("--measure", is_flag=True, help="Check the prediction on the GPU; with no tile, on standard kernels.")
@@ -227,13 +232,14 @@ def _predict(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[cut
 def swizzle(**flags: Any) -> int:
     """Show a shared-memory tile's banks and conflicts, and what padding or a swizzle does to them.
 
+    With --measure, exits with 1 if the GPU disagrees with a prediction.
+
     \b
+    Examples:
       cutgen swizzle --rows 32 --cols 32 --dtype fp32 --access column --pad 1
       cutgen swizzle --rows 16 --cols 64 --dtype fp16 --access ldmatrix --xor 3,3,3
       cutgen swizzle --rows 64 --cols 32 --dtype bf16 --access ldmatrix --suggest
       cutgen swizzle --measure
-
-    With --measure, exits with 1 if the GPU disagrees with a prediction.
     """
     if not flags["measure"] and (idle := _given(flags, _ABOUT_MEASURING)):
         raise Refused(f"--{idle[0]} applies only with --measure.")
@@ -246,15 +252,12 @@ def swizzle(**flags: Any) -> int:
         save_svg(picture, flags["svg"])
     agrees = True
     if flags["measure"]:
-        found = _measure(reads, flags)
-        agrees, readings = found.agrees, [_reading_json(reading) for reading in found.readings]
-        document = {"ways": max(reading["ways"] for reading in readings), **document, "readings": readings}
-        document |= {name: getattr(found, name) for name in ("card", "method", "why_not_ncu", "agrees")}
-        lines += [""] * bool(lines) + _measurement_lines(found)
-    if flags["as_json"]:
-        print_json({"ok": agrees, **document, "svg": flags["svg"]})
-    else:
-        echo("\n".join(lines))
-        is_one_table = not (flags["compare"] or flags["suggest"] or flags["measure"])
-        show_picture(picture, flags["svg"], flags["draw"] and is_one_table)
+        measurement = _measure(reads, flags)
+        agrees = measurement.agrees
+        document = {"ways": max(reading.predicted.ways for reading in measurement.readings), **document}
+        document["readings"] = [_reading_json(reading) for reading in measurement.readings]
+        document |= {name: getattr(measurement, name) for name in ("card", "method", "why_not_ncu", "agrees")}
+        lines += ([""] if lines else []) + _measurement_lines(measurement)
+    is_one_table = not (flags["compare"] or flags["suggest"] or flags["measure"])
+    print_result(flags, {"ok": agrees, **document}, lines, picture if is_one_table else None)
     return 0 if agrees else KernelFailed.exit_status

@@ -1,4 +1,4 @@
-"""Kernel options, declared once for flags, cutgen.toml keys and Python keywords."""
+"""Each kernel option is declared once here, and serves as a flag, a cutgen.toml key and a Python keyword."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -6,16 +6,16 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from cutgen.core import spellings
-from cutgen.core.arch import ARCH_NAMES
+from cutgen.core.dtypes import FLOATS
 from cutgen.core.errors import Refused, quoted, suggest
-from cutgen.core.spellings import MAX_SIZE, dtype_named, number, one_of, switch, text, word_of
+from cutgen.core.spellings import MAX_SIZE, ClosedSet, dtype_among, number, number_among, one_of, sizes, switch, text
 
 # Parsed options, holding only what was chosen: `auto` and absent are the same.
 Options = Mapping[str, Any]
 
 
 class KernelOptions(TypedDict, total=False):
-    """The keywords of `cutgen.build`. docs/options.md describes them."""
+    """`cutgen.build` takes these keywords, which docs/options.md describes."""
 
     family: str | None
     arch: str | int | None
@@ -78,71 +78,49 @@ class KernelOptions(TypedDict, total=False):
     batch: str | int | None
 
 
-_LAYOUTS = ("rcr", "rrr", "crr", "ccr", "rcc", "rrc", "crc", "ccc")
-ACTIVATIONS = (
-    *("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh"),
-    *("swiglu", "geglu", "geglu_tanh", "reglu"),
-)
-
-
 @dataclass(frozen=True)
 class Option:
     name: str
     part: str  # the value that it goes into: spec, config, launch or problem
-    parse: Callable[[Any], Any]
+    parse: Callable[[object], object]
     metavar: str | None  # None for a flag that takes no value
     help: str
     repeats: bool = False  # its flag may be given several times, and its value is a tuple
-
-    @property
-    def is_expression(self) -> bool:
-        """Whether its value is the user's own text, in which `auto` is only a name."""
-        return self.parse is text and not self.repeats
 
     @property
     def flag(self) -> str:
         return "--" + self.name.replace("_", "-")
 
 
-OPTIONS = {
-    option.name: option
-    for option in (
-        Option("family", "spec", word_of, "NAME", "gemm (default), norm, grouped, sparse or attention."),
-        Option(
-            "arch",
-            "config",
-            spellings.arch_named,
-            "SM",
-            f"{', '.join(ARCH_NAMES)}. Default: the GPU present, else sm_90a.",
-        ),
-        Option(
-            "dtype",
-            "spec",
-            dtype_named,
-            "TYPE",
-            "Type of A and B: bf16 (default), fp16, tf32, fp32, int8, e4m3 or e5m2.",
-        ),
-        Option("b_dtype", "spec", dtype_named, "TYPE", "Type of B: that of A, the other FP8 type, or int4."),
-        Option(
-            "out_dtype", "spec", dtype_named, "TYPE", "bf16, fp16, fp32, e4m3, e5m2, int8, or int32 for int8's sums."
-        ),
-        Option(
-            "accumulate",
-            "spec",
-            one_of("fp32", "fp16", "int32", "fast", float32="fp32", float16="fp16"),
-            "TYPE",
-            "Type of the sums: fp32 (default; int32 for int8), fp16 for fp16 inputs, or fast for FP8.",
-        ),
-        Option(
-            "layout",
-            "spec",
-            one_of(*_LAYOUTS, tn="rcr", tt="rrr", nt="crr", nn="ccr"),
-            "ABD",
-            "r or c for each of A, B and the output. The default, rcr, takes a Linear's weight.T as B.",
-        ),
+def _choice(name: str, part: str, parse: ClosedSet[object], metavar: str, what: str) -> Option:
+    """Returns an option whose help is `what`, followed by the values that its parser offers."""
+    return Option(name, part, parse, metavar, f"{what}. One of {', '.join(parse.names)}.")
+
+
+_EIGHT_BITS = ("e4m3", "e5m2", "int8")
+_OPERANDS = (*FLOATS, "tf32", *_EIGHT_BITS)
+_ACCUMULATORS = one_of("fp32", "fp16", "int32", "fast", float32="fp32", float16="fp16")
+_LAYOUTS = one_of("rcr", "rrr", "crr", "ccr", "rcc", "rrc", "crc", "ccc", tn="rcr", tt="rrr", nt="crr", nn="ccr")
+_ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
+_GATES = ("swiglu", "geglu", "geglu_tanh", "reglu")
+_B_SCALES = one_of("tensor", "col", "128x128", column="col", channel="col")
+_OUT_SCALES = one_of("tensor", "row", "1x128", static="tensor", token="row")
+
+# The shared options, under their headings in --help. Kernels' names hash this order, so keep it.
+SUBJECTS = {
+    "Family, chip and types": (
+        Option("family", "spec", spellings.word_of, "NAME", "gemm (default), norm, grouped, sparse or attention."),
+        _choice("arch", "config", spellings.arch_named, "SM", "Chip, by default the GPU present or else sm_90a"),
+        _choice("dtype", "spec", dtype_among(*_OPERANDS), "TYPE", "Type of A and B, by default bf16"),
+        Option("b_dtype", "spec", dtype_among(*_OPERANDS, "int4"), "TYPE", "B's type: A's, the other FP8, or int4."),
+        _choice("out_dtype", "spec", dtype_among(*FLOATS, *_EIGHT_BITS, "int32"), "TYPE", "Type of the output"),
+        Option("accumulate", "spec", _ACCUMULATORS, "TYPE", "fp32 (default), int32 for int8, fp16, or fast for FP8."),
+        Option("layout", "spec", _LAYOUTS, "ABD", "r or c for A, B and the output. The default, rcr, suits weight.T."),
+    ),
+    "Epilogue": (
         Option("epilogue", "spec", text, "EXPR", 'What to store, such as "gelu(acc + bias) + residual".'),
         Option("bias", "spec", switch, None, "Add a bias of length N to the product."),
-        Option("activation", "spec", one_of(*ACTIVATIONS, swish="silu"), "NAME", f"{', '.join(ACTIVATIONS)}."),
+        _choice("activation", "spec", one_of(*_ACTIVATIONS, *_GATES, swish="silu"), "NAME", "Activation or gate"),
         Option(
             "input",
             "spec",
@@ -152,118 +130,62 @@ OPTIONS = {
             repeats=True,
         ),
         Option("interleaved", "spec", switch, None, "The weight alternates gate and up rather than stacking them."),
+    ),
+    "Promises": (
         Option("constant_b", "spec", switch, None, "Promise that no kernel still in flight writes B."),
         Option("batch_invariant", "spec", switch, None, "Make a row's bits independent of M and of its position."),
-        Option(
-            "scale_a",
-            "spec",
-            one_of("tensor", "row", "1x128", token="row"),
-            "KIND",
-            "A's scales: tensor, row or 1x128.",
-        ),
-        Option(
-            "scale_b",
-            "spec",
-            one_of("tensor", "col", "128x128", column="col", channel="col"),
-            "KIND",
-            "B's scales: tensor, col or 128x128.",
-        ),
-        Option(
-            "zero_a", "spec", one_of("tensor", "row", token="row"), "KIND", "An int8 A's zero points: tensor or row."
-        ),
+    ),
+    "Quantised operands": (
+        _choice("scale_a", "spec", one_of("tensor", "row", "1x128", token="row"), "KIND", "A's scales"),
+        _choice("scale_b", "spec", _B_SCALES, "KIND", "B's scales"),
+        _choice("zero_a", "spec", one_of("tensor", "row", token="row"), "KIND", "An int8 A's zero points"),
         Option("zero_b", "spec", switch, None, "An int4 B has a zero point for each group."),
-        Option(
-            "group_size",
-            "spec",
-            lambda value: int(one_of("32", "64", "128")(value)),
-            "N",
-            "Weights along K that share an int4 scale: 32, 64 or 128.",
-        ),
-        Option(
-            "scale_out",
-            "spec",
-            one_of("tensor", "row", "1x128", static="tensor", token="row"),
-            "KIND",
-            "An 8-bit output's scales: tensor (given), or row or 1x128 (computed).",
-        ),
+        _choice("group_size", "spec", number_among(32, 64, 128), "N", "Weights along K that share an int4 scale"),
+    ),
+    "Quantised and extra outputs": (
+        Option("scale_out", "spec", _OUT_SCALES, "KIND", "An 8-bit output's scales: tensor (given), row or 1x128."),
         Option("amax", "spec", switch, None, "Keep a running maximum of the output's magnitude."),
-        Option(
-            "store",
-            "spec",
-            text,
-            "NAME[:TYPE]=EXPR",
-            'A further output, such as "before=acc + bias".',
-            repeats=True,
-        ),
-        Option(
-            "norm",
-            "spec",
-            one_of("rms", "layer", rmsnorm="rms", layernorm="layer"),
-            "KIND",
-            "Normalise each row: rms or layer.",
-        ),
+        Option("store", "spec", text, "NAME[:TYPE]=EXPR", 'An extra output, such as "pre=acc + bias".', repeats=True),
+    ),
+    "Norms": (
+        _choice("norm", "spec", one_of("rms", "layer", rmsnorm="rms", layernorm="layer"), "KIND", "Normalise each row"),
         Option("norm_bias", "spec", switch, None, "The norm adds a bias."),
         Option("norm_offset", "spec", switch, None, "The norm multiplies by 1 + weight, as Gemma's does."),
-        Option(
-            "norm_stage",
-            "spec",
-            one_of("begin", "finish", "both"),
-            "STAGE",
-            "Split an RMSNorm between GEMMs: begin it, finish it, or both.",
-        ),
-        Option("mainloop", "config", one_of("builder", "cute"), "NAME", "auto, builder or cute."),
-        Option("tile", "config", spellings.sizes("128x256x64", 1, 4096), "MxNxK", "Tile of one block."),
-        Option(
-            "warp_tile",
-            "config",
-            spellings.sizes("64x64x32", 1, 4096),
-            "MxNxK",
-            "Tile of one warp; wgmma and tcgen05 have none.",
-        ),
-        Option("stages", "config", number(1, 4096), "N", "Pipeline stages, or auto."),
-        Option("cluster", "config", spellings.sizes("2x1", 1, 4096), "MxN", "Blocks that share operands."),
-        Option(
-            "schedule",
-            "config",
-            one_of("cooperative", "pingpong", "stream-k"),
-            "NAME",
-            "auto, cooperative, pingpong or stream-k.",
-        ),
-        Option(
-            "smem_swizzle",
-            "config",
-            one_of("none", "32", "64", "128"),
-            "BYTES",
-            "XOR pattern in shared memory: auto, none, 32, 64 or 128.",
-        ),
+        _choice("norm_stage", "spec", one_of("begin", "finish", "both"), "STAGE", "Split an RMSNorm between GEMMs"),
+    ),
+    "Compile-time choices (each defaults to auto)": (
+        _choice("mainloop", "config", one_of("builder", "cute"), "NAME", "CollectiveBuilder, or cutgen's own kernels"),
+        Option("tile", "config", sizes("128x256x64", 1, 4096), "MxNxK", "Tile of one block."),
+        Option("warp_tile", "config", sizes("64x64x32", 1, 4096), "MxNxK", "Tile of one warp, for mma.sync and fp32."),
+        Option("stages", "config", number(1, 4096), "N", "Pipeline stages."),
+        Option("cluster", "config", sizes("2x1", 1, 4096), "MxN", "Blocks that share operands."),
+        _choice("schedule", "config", one_of("cooperative", "pingpong", "stream-k"), "NAME", "Kernel schedule"),
+        _choice("smem_swizzle", "config", one_of("none", "32", "64", "128"), "BYTES", "Swizzle of shared memory"),
         Option("swap", "config", switch, "ON|OFF", "Put the weights on the tile's first axis; suits small M."),
-        Option("raster", "launch", one_of("m", "n"), "AXIS", "Axis along which tiles are walked: auto, m or n."),
-        Option(
-            "swizzle",
-            "launch",
-            lambda value: int(one_of("1", "2", "4", "8")(value)),
-            "N",
-            "Width of the bands in which tiles are walked: auto, 1, 2, 4 or 8.",
-        ),
-        Option("split_k", "launch", number(1, 128), "N", "Blocks that share one tile's K, or auto."),
+    ),
+    "Launch choices (each defaults to auto, and never recompiles)": (
+        _choice("raster", "launch", one_of("m", "n"), "AXIS", "Axis along which tiles are scheduled"),
+        _choice("swizzle", "launch", number_among(1, 2, 4, 8), "N", "Width of the bands in which tiles are scheduled"),
+        Option("split_k", "launch", number(1, 128), "N", "Blocks that share one tile's K."),
         Option("pdl", "launch", switch, "ON|OFF", "Programmatic dependent launch. auto: on where supported."),
+    ),
+    "Problem size": (
         Option("shape", "problem", spellings.shape, "MxNxK", "Size to choose for and to time."),
         Option("batch", "problem", number(0, MAX_SIZE), "N", "Matrices in a batch, with --shape."),
-    )
+    ),
 }
-
-
+OPTIONS = {option.name: option for options in SUBJECTS.values() for option in options}
 SHARED = frozenset(OPTIONS)
 
 
 def declare(options: Sequence[Option]) -> None:
-    """Adds a family's own options."""
+    """Adds a family's own options to OPTIONS."""
     for option in options:
         if OPTIONS.setdefault(option.name, option) != option:
             raise ValueError(f"{option.flag} is declared twice")
 
 
-def _parse(option: Option, value: object) -> Any:
+def _parse(option: Option, value: object) -> object:
     try:
         return option.parse(value)
     except ValueError as error:
@@ -272,29 +194,31 @@ def _parse(option: Option, value: object) -> Any:
 
 def parse_options(raw: Mapping[str, object]) -> dict[str, Any]:
     """Reads options in any accepted spelling."""
-    parsed = {}
+    parsed: dict[str, object] = {}
     for name, value in raw.items():
         if name not in OPTIONS:
             raise Refused(f"there is no kernel option {quoted(name)}. {suggest(name, OPTIONS)}", name)
-        if value is None or (isinstance(value, str) and not OPTIONS[name].is_expression and word_of(value) == "auto"):
+        option = OPTIONS[name]
+        is_expression = option.parse is text and not option.repeats  # in the user's own text, `auto` is only a name
+        if value is None or (isinstance(value, str) and not is_expression and spellings.word_of(value) == "auto"):
             continue
-        if OPTIONS[name].repeats:
+        if option.repeats:
             items = value if isinstance(value, list | tuple) else [value]
-            parsed[name] = tuple(_parse(OPTIONS[name], item) for item in items)
+            parsed[name] = tuple(_parse(option, item) for item in items)
         else:
-            parsed[name] = _parse(OPTIONS[name], value)
+            parsed[name] = _parse(option, value)
     return parsed
 
 
 def _items(name: str, value: object) -> list[Any]:
-    """One value if it reads as one, as 128,256,64 does; otherwise a list, or text with commas or ranges."""
+    """Parses a list or a range of values. Text that reads as one value, as 128,256,64 does, is not split."""
     try:
         return [parse_options({name: value}).get(name)]
     except Refused:
         if isinstance(value, str) and (span := re.fullmatch(r"\s*(\d{1,3})\s*(?:-|\.\.)\s*(\d{1,3})\s*", value)):
             parts: Sequence[object] = range(int(span[1]), int(span[2]) + 1)
         elif isinstance(value, str):
-            parts = next((found for mark in ";, " if len(found := value.strip().split(mark)) > 1), [])
+            parts = next((pieces for mark in ";, " if len(pieces := value.strip().split(mark)) > 1), [])
         else:
             parts = value if isinstance(value, list | tuple) else []
         if not (parts := [part for part in parts if str(part).strip()]):
@@ -309,14 +233,14 @@ def parse_lists(raw: Mapping[str, object]) -> dict[str, list[Any]]:
 
 
 def show(value: object) -> str:
-    """A parsed value, as it is typed."""
+    """Returns a parsed value as a user would type it."""
     if isinstance(value, bool):
         return "on" if value else "off"
     return "x".join(map(str, value)) if isinstance(value, tuple) else str(value)
 
 
 def to_args(options: Options) -> list[str]:
-    """The flags that spell out parsed options."""
+    """Returns the flags that spell out parsed options."""
     args = []
     for name, option in OPTIONS.items():
         value = options.get(name)
@@ -325,8 +249,8 @@ def to_args(options: Options) -> list[str]:
         if option.repeats:
             for item in value:
                 args += [option.flag, item if isinstance(item, str) else ":".join(filter(None, item))]
-        elif option.metavar is None:
-            args += [option.flag] * value
-        else:
+        elif option.metavar is not None:
             args += [option.flag, show(value)]
+        elif value:
+            args.append(option.flag)
     return args

@@ -1,10 +1,11 @@
-"""Reads an option's value in any accepted spelling. A parser raises ValueError, with the advice to give."""
+"""These parsers read an option's value in any accepted spelling, or raise ValueError with the advice to give."""
 
 import operator
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 from cutgen.core.arch import ARCH_NAMES
 from cutgen.core.dtypes import DTYPES, FLOATS
@@ -13,12 +14,25 @@ from cutgen.core.errors import suggest
 MAX_SIZE = 2**31 - 2**16
 INPUT_NAME = r"[A-Za-z](?:_?[A-Za-z0-9]){0,31}"
 
+T = TypeVar("T", covariant=True)
+
+
+@dataclass(frozen=True)
+class ClosedSet(Generic[T]):
+    """A parser of a closed set of values also holds their `names`, for the help and for shell completion."""
+
+    names: tuple[str, ...]
+    parse: Callable[[object], T]
+
+    def __call__(self, value: object) -> T:
+        return self.parse(value)
+
 
 def word_of(value: object) -> str:
     return str(getattr(value, "__name__", value)).strip().lower()
 
 
-def one_of(*names: str, **aliases: str) -> Callable[[object], str]:
+def one_of(*names: str, **aliases: str) -> ClosedSet[str]:
     def parse(value: object) -> str:
         word = word_of(value)
         squeezed = re.sub(r"(?<=\d)[,*\u00d7](?=\d)", "x", re.sub(r"[-_ ]", "", word))
@@ -27,10 +41,15 @@ def one_of(*names: str, **aliases: str) -> Callable[[object], str]:
                 return name
         raise ValueError(suggest(word, names))
 
-    return parse
+    return ClosedSet(names, parse)
 
 
-def dtype_named(value: object) -> str:
+def number_among(*numbers: int) -> ClosedSet[int]:
+    words = one_of(*map(str, numbers))
+    return ClosedSet(words.names, lambda value: int(words(value)))
+
+
+def _dtype(value: object) -> str:
     aliases = {alias: dtype.name for dtype in DTYPES.values() for alias in dtype.aliases}
     if unserved := re.search(r"(mx|nv)?fp4|e2m1", word_of(value)):
         name = unserved[0].upper() if unserved[1] else "MXFP4 or NVFP4"
@@ -38,7 +57,12 @@ def dtype_named(value: object) -> str:
     return one_of(*DTYPES, **aliases)(re.sub(r"^(torch|numpy|np|cupy)\.", "", word_of(value)))
 
 
-def arch_named(value: object) -> str:
+def dtype_among(*names: str) -> ClosedSet[str]:
+    """Returns a parser that offers these types but reads any, so that a family can say why it refuses one."""
+    return ClosedSet(names, _dtype)
+
+
+def _arch(value: object) -> str:
     digits = re.fullmatch(r"(?:sm|compute)?_?(\d+)\.?(\d)a?", word_of(value))
     for name in ARCH_NAMES:
         if digits and name.rstrip("a") == f"sm_{digits[1]}{digits[2]}":
@@ -46,15 +70,19 @@ def arch_named(value: object) -> str:
     raise ValueError(f"Choose from {', '.join(ARCH_NAMES)}.")
 
 
+dtype_named = dtype_among(*DTYPES)
+arch_named = ClosedSet(tuple(ARCH_NAMES), _arch)
+_on_off = one_of("on", "off", true="on", yes="on", false="off", no="off", **{"1": "on", "0": "off"})
+switch = ClosedSet(_on_off.names, lambda value: _on_off(value) == "on")
+
+
 def number(low: int, high: int) -> Callable[[object], int]:
     def parse(value: Any) -> int:
-        try:
-            found = int(value) if isinstance(value, str) else operator.index(value)
-        except (TypeError, ValueError):
-            found = None
-        if found is None or isinstance(value, bool) or not low <= found <= high:
-            raise ValueError(f"Give a whole number from {low} to {high}.")
-        return found
+        with suppress(TypeError, ValueError):
+            whole = int(value) if isinstance(value, str) else operator.index(value)
+            if low <= whole <= high and not isinstance(value, bool):
+                return whole
+        raise ValueError(f"Give a whole number from {low} to {high}.")
 
     return parse
 
@@ -65,21 +93,17 @@ def sizes(example: str, low: int, high: int, cluster: bool = True) -> Callable[[
     def parse(value: Any) -> tuple[int, ...]:
         if isinstance(value, str):
             value = re.split(r"\s*[x,*\u00d7]\s*|\s+", value.lower().strip("()[] \t"))
-        try:
-            found = tuple(map(number(low, high), value))
-        except (TypeError, ValueError):
-            found = ()
-        if cluster and count == 2 and found[2:] == (1,):  # CUTLASS writes clusters as 2x1x1
-            found = found[:2]
-        if len(found) != count:
-            raise ValueError(f"Give {count} whole numbers from {low} to {high}, such as {example}.")
-        return found
+        with suppress(TypeError, ValueError):
+            sides = tuple(map(number(low, high), value))
+            if len(sides) == count or (cluster and count == 2 and sides[2:] == (1,)):  # CUTLASS writes 2x1x1
+                return sides[:count]
+        raise ValueError(f"Give {count} whole numbers from {low} to {high}, such as {example}.")
 
     return parse
 
 
 def shape(value: object) -> tuple[int, ...]:
-    """Two sizes are taken only when they are plainly one shape, and not a list."""
+    """Reads MxNxK, or MxN where the two sizes are plainly one shape and not a list."""
     is_pair = (
         len(value) == 2 if isinstance(value, list | tuple) else len(re.findall(r"\d\s*x\s*\d", word_of(value))) == 1
     )
@@ -87,10 +111,6 @@ def shape(value: object) -> tuple[int, ...]:
         if is_pair and not (isinstance(value, str) and re.search(r"[,;]", value)):
             return sizes("4096x4096", 0, MAX_SIZE, cluster=False)(value)
     return sizes("4096x4096x4096", 0, MAX_SIZE)(value)
-
-
-def switch(value: object) -> bool:
-    return one_of("on", "off", true="on", yes="on", false="off", no="off", **{"1": "on", "0": "off"})(value) == "on"
 
 
 def text(value: object) -> str:

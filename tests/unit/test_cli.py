@@ -2,15 +2,20 @@ import re
 import shlex
 from pathlib import Path
 
+import click
 import pytest
 
 import cutgen
-from cutgen.core.options import OPTIONS, SHARED
+from cutgen.cli import cli as root
+from cutgen.core.options import OPTIONS, SHARED, parse_lists
+from cutgen.core.spellings import ClosedSet
 from cutgen.epilogue.ops import FUNCTIONS
+from cutgen.families import FAMILIES
 from cutgen.gpu import ncu
 from tests import catalog
 
 DOCS = Path(__file__).parents[2] / "docs"
+COMMANDS = root.list_commands(click.Context(root))
 
 
 def test_check_json(cli):
@@ -84,3 +89,97 @@ def test_the_docs_cover_every_option_and_function():
     pages = "".join(page.read_text() for page in DOCS.glob("*.md"))
     assert [option.flag for option in OPTIONS.values() if f"`{option.flag}" not in pages] == []
     assert [name for name in FUNCTIONS if f"`{name}(" not in epilogues] == []
+
+
+def help_sections(cli, command):
+    """Returns the text under each heading of a command's help."""
+    return dict(re.findall(r"^(\S.*):\n((?:  .*\n)+)", cli(command, "--help")[1], re.MULTILINE))
+
+
+def flags_listed(section):
+    return re.findall(r"^  (--[\w-]+)(?: / |  | [A-Z])", section, re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", ["check", "gen", "build", "verify", "profile", "sweep", "export"])
+def test_help_lists_each_kernel_option_once_by_subject_or_family(cli, command):
+    sections = help_sections(cli, command)
+    assert {"--json", "--config"} <= set(flags_listed(sections.pop("Options")))
+    listed = [flag for section in sections.values() for flag in flags_listed(section)]
+    assert listed == [option.flag for option in OPTIONS.values()]
+    assert "--activation" in flags_listed(sections["Epilogue"])
+    for name, family in FAMILIES.items():
+        assert flags_listed(sections[f"With --family {name}"]) == [option.flag for option in family.OPTIONS]
+    taken = re.findall(r"--[\w-]+", sections["With --family sparse"].partition("it takes")[2])
+    assert set(taken) == {OPTIONS[name].flag for name in FAMILIES["sparse"].TAKES}
+
+
+def test_a_commands_own_flag_is_not_listed_as_a_kernel_option(cli):
+    sections = help_sections(cli, "swizzle")
+    assert list(sections) == ["Options"]
+    assert {"--dtype", "--layout"} <= set(flags_listed(sections["Options"]))
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_ends_with_examples_that_parse(cli, name):
+    command = root.get_command(click.Context(root), name)
+    examples = [shlex.split(line) for line in command.help.partition("Examples:\n")[2].strip().splitlines()]
+    assert examples
+    assert "  Examples:\n    cutgen " in cli(name, "--help")[1]
+    for program, verb, *args in examples:
+        assert (program, verb) == ("cutgen", name)
+        if isinstance(command, click.Group):
+            assert args[0] in command.commands
+            continue
+        flags = command.make_context(name, args).params
+        options = {key: flags[key] for key in OPTIONS if flags.get(key) not in (None, ())}
+        if name == "sweep":
+            assert parse_lists(options).keys() == options.keys()
+        elif OPTIONS.keys() <= flags.keys():
+            assert cutgen.check(**options).ok
+
+
+@pytest.fixture
+def complete(cli, monkeypatch):
+    """Asks for the completions of a command line's last word, as bash does."""
+
+    def ask(line):
+        monkeypatch.setenv("_CUTGEN_COMPLETE", "bash_complete")
+        monkeypatch.setenv("COMP_WORDS", f"cutgen {line}")
+        monkeypatch.setenv("COMP_CWORD", str(line.count(" ") + 1))
+        return [answer.removeprefix("plain,") for answer in cli()[1].split()]
+
+    return ask
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("bu", "build"),
+        ("build --kv-h", "--kv-heads"),
+        ("build --dtype ", "bf16 fp16 fp32 tf32 e4m3 e5m2 int8"),
+        ("build --b-dtype int", "int8 int4"),
+        ("check --arch sm_8", "sm_80 sm_86 sm_89"),
+        ("gen --family ", " ".join(FAMILIES)),
+        ("sweep --pdl ", "on off auto"),
+        ("export --group-size ", "32 64 128"),
+        ("build --family attention --mask ", "causal none"),
+        ("build --tile 1x1x1 --tile 2x2x2 --raster ", "m n auto"),
+        ("build --epilogue ", ""),
+        ("verify --quantise fp8", "fp8 fp8-block"),
+        ("verify gener", "file,gener"),
+        ("plan config.json --dtype b", "bf16"),
+        ("ladder --arch sm_9", "sm_90a"),
+        ("swizzle --access l", "ldmatrix"),
+        ("swizzle --width 1", "1 16"),
+    ],
+)
+def test_the_shell_completes(complete, line, offered):
+    assert complete(line) == offered.split()
+
+
+def test_every_closed_set_completes_with_values_that_it_reads(complete):
+    closed = [option for option in OPTIONS.values() if option.metavar and isinstance(option.parse, ClosedSet)]
+    assert len(closed) > 20
+    for option in closed:
+        offered = [value for value in complete(f"build {option.flag} ") if value != "auto"]
+        assert len({option.parse(value) for value in offered}) == len(offered) > 1, option.flag
