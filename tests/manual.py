@@ -1,10 +1,10 @@
-"""The code blocks of the README and the docs."""
+"""The tests read the manual's pages and code blocks through this module."""
 
 import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
-PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
+PAGES = {path.stem: path for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md")))}
 
 
 def blocks(page, language):

@@ -1,4 +1,4 @@
-"""docs/layouts.md shows what the commands print and draw. To redraw a picture, run its command in docs/."""
+"""docs/layouts.md shows what the commands print and draw. CONTRIBUTING.md says how to refresh it."""
 
 import re
 from pathlib import Path

@@ -6,7 +6,7 @@ import shlex
 import pytest
 
 from cutgen.core.options import OPTIONS
-from tests.manual import PAGES, blocks
+from tests.manual import PAGES, ROOT, blocks
 
 WITHOUT_RUNNING = {"build": ["check"], "profile": ["check"], "sweep": ["sweep", "--dry-run", "--no-baseline"]}
 COMMANDS = [
@@ -40,5 +40,18 @@ def test_links_lead_somewhere(page):
 
 def test_every_page_and_option_is_listed():
     readme, everything = PAGES["README"].read_text(), "".join(path.read_text() for path in PAGES.values())
-    assert [page for page in PAGES if page != "README" and f"(docs/{page}.md)" not in readme] == []
+    assert [page for page in PAGES if page != "README" and f"({PAGES[page].relative_to(ROOT)})" not in readme] == []
     assert [option.flag for option in OPTIONS.values() if f"`{option.flag}" not in everything] == []
+
+
+@pytest.mark.parametrize("page", sorted(PAGES.keys() - {"README", "architecture"}))
+def test_a_page_starts_with_an_example(page):
+    assert re.match(r"# .*\n\n(.*:\n\n)?```", PAGES[page].read_text())
+
+
+def test_ci_runs_the_commands_that_the_manual_gives():
+    script = (ROOT / ".ci/run").read_text()
+    [readme] = [block.strip() for block in blocks("README", "sh") if "pytest" in block]
+    [with_torch] = re.findall(r"pytest \$\(grep.*", PAGES["CONTRIBUTING"].read_text())
+    assert readme in script
+    assert with_torch in script
