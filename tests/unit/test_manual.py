@@ -15,6 +15,7 @@ COMMANDS = [
     for block in blocks(page, "sh")
     for line in block.replace("\\\n", " ").splitlines()
     if (words := shlex.split(line, comments=True))[0] == "cutgen" and words[1] in WITHOUT_RUNNING
+    if "--help" not in words
 ]
 
 
