@@ -7,7 +7,8 @@ import cutgen
 from cutgen.core.spec import Spec
 from cutgen.families import family
 from cutgen.families.attention.baseline import flex
-from cutgen.families.peers import Baseline, Tensors, once_for_each
+from cutgen.families.baselines import Baseline, Tensors, once_for_each
+from cutgen.families.gemm.form import Form
 from cutgen.int4.weight import MIDDLE, from_words
 
 _AUTOTUNED = "max-autotune-no-cudagraphs"
@@ -45,7 +46,7 @@ def int4pack(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
         values, scales = from_words(t["b"], t["a"].shape[-1]), t["b_scale"]
         offsets = (MIDDLE - t["b_zero"]) * scales if "b_zero" in t else torch.zeros_like(scales)
         words = torch._convert_weight_to_int4pack((values[:, ::2] << 4 | values[:, 1::2]).contiguous(), _INT4PACK_TILES)
-        return words, spec.trait("group_size"), torch.stack([scales, offsets], -1)
+        return words, Form.of(spec).group_size, torch.stack([scales, offsets], -1)
 
     packed = once_for_each("b", pack)
     return {"int4pack": lambda t: torch._weight_int4pack_mm(t["a"], *packed(t))}

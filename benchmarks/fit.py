@@ -1,4 +1,4 @@
-"""Fits the Hopper cost model's rates to the trials of sweeps and tunes, and prints them for families/gemm/cost.py."""
+"""Fits the Hopper cost model's rates to the trials of sweeps and tunes, and prints them for kernels/sm90/cost.py."""
 
 import statistics
 from collections import defaultdict

@@ -13,7 +13,7 @@ import cutgen
 from benchmarks.autotuned import ROUNDS, open_sweeps
 from benchmarks.command import benchmark, save, sweep_flags
 from benchmarks.tables import Target, header, row
-from cutgen.families.peers import static_compiler
+from cutgen.families.baselines import static_compiler
 from cutgen.gpu.bench import alternate, replay_on
 from cutgen.gpu.device import Stream
 from cutgen.gpu.kernel import find_device_for

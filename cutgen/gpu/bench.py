@@ -14,7 +14,7 @@ from cutgen.core.errors import MachineLacks
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Spec
 from cutgen.families import family
-from cutgen.families.peers import Baseline
+from cutgen.families.baselines import Baseline
 from cutgen.gpu.device import Device, Graph, Stream, synchronize
 from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.worker import progress

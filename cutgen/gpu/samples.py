@@ -12,8 +12,9 @@ from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import WrongResult
 from cutgen.core.signature import Argument, Signature, Tensor
 from cutgen.core.spec import Spec
+from cutgen.epilogue.expected import Expected, Reader
 from cutgen.families import family
-from cutgen.families.base import Case, Expected, Reader
+from cutgen.families.base import Case
 from cutgen.families.comparison import POISON, Accuracy, judge, poison_of, positions_of, readable
 
 GUARD_BYTES = 4096

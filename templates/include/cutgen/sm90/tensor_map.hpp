@@ -57,6 +57,7 @@ CUTGEN_FN constexpr int extra_box_cols(Type extra, Type main, int cols) {
 // The rows come from `Halves` separate matrices, and `Sharers` blocks each fetch a part and multicast it.
 template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Sharers = 1> struct OperandTile {
   static constexpr Type kType = T;
+  static constexpr bool kKMajor = KMajor;
   static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kSharers = Sharers;
   static constexpr int kWidth = kSwizzleBytes / size_of(T);
   static constexpr int kBytes = Rows * Depth * size_of(T);

@@ -122,7 +122,7 @@ def _mailbox_bytes(spec: Spec, config: Config) -> int:
 
 
 def shared_memory(spec: Spec, config: Config, stages: int) -> SharedMemory:
-    """Returns the regions of gemm/sm90/split.hpp, or of gemm/sm90/persistent.hpp, whose store buffers take the spare room."""
+    """Returns the regions of gemm/sm90/split.hpp, or of persistent.hpp, whose store buffers take the spare room."""
     memory = SharedMemory().add(STAGES, stages * stage_bytes(spec, config))
     mailboxes, scales, barriers = (
         _mailbox_bytes(spec, config),
