@@ -2,6 +2,9 @@
 #pragma once
 
 #include <cutgen/epilogue/steps.hpp>
+#ifdef __CUDACC__
+#include <cutgen/epilogue/reductions.cuh>
+#endif
 
 namespace cutgen::step {
 
@@ -13,12 +16,13 @@ struct Squares : Step {
   float sums[2];  // for each run; a span may begin in one fragment and end in the next
 
   template <class Fragment> CUTGEN_DEVICE void apply(cutgen_tensor const* squares, Fragment& fragment) {
+    zero_past_edge(fragment);
 #pragma unroll
     for (int i = 0; i < Fragment::kSize; ++i) {
 #pragma unroll
       for (int r = 0; r < Fragment::kRuns; ++r) {
         if (Fragment::template starts<kColumns>(i)) sums[r] = 0;
-        if (fragment.valid(r, i)) sums[r] = fmaf(fragment(r, i), fragment(r, i), sums[r]);
+        sums[r] = fmaf(fragment(r, i), fragment(r, i), sums[r]);
         if (!Fragment::template ends<kColumns>(i)) continue;
         float const total = fragment.template reduce<kColumns>(sums[r], [](float a, float b) { return a + b; });
         fragment.template store_for_span<kColumns>(*squares, r, i, total);
