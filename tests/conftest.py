@@ -43,7 +43,7 @@ def cli(tmp_path, monkeypatch, capsys):
 
 
 @pytest.fixture
-def lab(monkeypatch):
+def executor(monkeypatch):
     """Sweeps and tunes in this process then run on a simulation."""
     from cutgen.tune import setup
     from tests.simulation import SimulatedExecutor

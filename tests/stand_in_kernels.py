@@ -6,8 +6,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.export.shipped import patching, runtime
-from cutgen.export.shipped.schema import Argument, Operation
+from cutgen.export.shipped.schema import Operation
 
 ACTIVATIONS = {
     "silu": functional.silu,
@@ -52,9 +53,20 @@ def stand_in(need):
 def patch(model, available=lambda need: True):
     operators = {}
     for need in patching.needs_of(model, available):
-        axes = {"a": "mk", "b": "kn", "out": "mn"} | {name: "n" if name == "bias" else "mn" for name in need.inputs}
-        arguments = [Argument(n, need.dtype, a, False, n != "b" or need.layout == "rrr", None) for n, a in axes.items()]
-        operators[Operation("", need.epilogue, "none", (need.n, need.k), tuple(arguments))] = stand_in(need)
+        axes = {"a": "mk", "b": "kn", "out": "mn", "bias": (None, "n"), "residual": "mn"}
+        roles = {"a": "operand", "b": "weight", "out": "output"}
+        arguments = tuple(
+            Argument(
+                name,
+                roles.get(name, "input"),
+                need.dtype,
+                *(size and Extent(size) for size in axes[name]),
+                row_major=name != "b" or need.layout == "rrr",
+            )
+            for name in (*roles, *need.inputs)
+        )
+        signature = Signature(("m", "n", "k"), arguments)
+        operators[Operation("", need.epilogue, "none", (need.n, need.k), True, signature)] = stand_in(need)
     return patching.patch_with(model, operators)
 
 

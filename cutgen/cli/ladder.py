@@ -52,7 +52,7 @@ def _lines(ladder: Ladder, folder: Path) -> list[str]:
     lines.append(filled("key", _KEY))
     if verified := [row.rung for row in ladder.rows if row.verified]:
         lines.append(output.line("verified", f"against float64: rung {', '.join(verified)}"))
-    for dtype, timed in ladder.peers.items():
+    for dtype, timed in ladder.baselines.items():
         if timed.seconds:
             what = f"{timed.baseline} in {dtype}" + (", with TF32 off" if dtype == "fp32" else "")
             lines.append(output.line("baseline", f"{what}: {timed.seconds * 1e6:.1f} us, {timed.tflops:.1f} TFLOP/s"))

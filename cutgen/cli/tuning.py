@@ -22,8 +22,10 @@ from cutgen.cli.flags import (
     json_flag,
     listed_kernel_flags,
     model_flags,
+    no_baseline_flag,
     no_compile_flag,
     together,
+    values_of,
 )
 from cutgen.cli.reports import print_report
 from cutgen.core.errors import Refused, quoted, suggest
@@ -85,7 +87,7 @@ def _run_flags(command: F) -> F:
         click.option("-j", "--jobs", type=click.IntRange(1), help="Most compilers at once."),
         click.option("--gpus", metavar="0,1", multiple=True, callback=_numbers(0), help="GPUs to use. Default: all."),
         click.option("--scheduler", metavar="ADDRESS", help="Compile and time on this Dask cluster."),
-        click.option("--no-baseline", is_flag=True, help="Do not time cuBLAS, or PyTorch's own kernel."),
+        no_baseline_flag,
         compiler_flags,
         no_compile_flag,
     )(command)
@@ -179,8 +181,13 @@ def sweep(names: tuple[str, ...], **flags: Any) -> None:
 )
 @click.option("--batch-invariant", is_flag=True, help="Keep a row's bits independent of M, and report the cost.")
 @click.option("--constant-b", is_flag=True, help="Promise that no kernel still in flight writes a weight.")
-@click.option("--arch", metavar="SM", help="Chip to tune for. Default: the GPU present, else sm_90a.")
-@click.option("--mainloop", metavar="NAME", help="Only builder, or only cute.")
+@click.option(
+    "--arch",
+    metavar="SM",
+    shell_complete=values_of("arch"),
+    help="Chip to tune for. Default: the GPU present, else sm_90a.",
+)
+@click.option("--mainloop", metavar="NAME", shell_complete=values_of("mainloop"), help="Only builder, or only cute.")
 @_run_flags
 @config_flag
 @json_flag

@@ -5,7 +5,6 @@ from dataclasses import MISSING, fields, is_dataclass, replace
 from pathlib import Path
 
 from cutgen.core.dtypes import DTYPES
-from cutgen.core.signature import Argument
 from cutgen.core.version import __version__
 from cutgen.export import c
 from cutgen.export.library import Library, Operation
@@ -20,19 +19,11 @@ _SHARED = (_ROOT / "core" / "shapes.py", _ROOT / "core" / "signature.py", _ROOT 
 _SHIPPED = {path.name: path for path in (*sorted(_ROOT.glob("export/shipped/*.py")), *_SHARED)}
 
 
-def _argument(argument: Argument) -> schema.Argument:
-    axes = "".join(extent.size for extent in (argument.rows, argument.cols) if extent)
-    halved = bool(argument.cols and argument.cols.divisor == 2)
-    dtype = DTYPES[argument.dtype].array_name
-    return schema.Argument(argument.name, dtype, axes, halved, argument.row_major, argument.unread_if_zero)
-
-
 def schema_of(operation: Operation) -> schema.Operation:
     spec, arguments = operation.spec, operation.signature.arguments
-    plain = tuple(map(_argument, arguments)) if operation.is_plain else ()
     typed = tuple(replace(argument, dtype=DTYPES[argument.dtype].array_name) for argument in arguments)
     own = replace(operation.signature, arguments=typed)
-    return schema.Operation(operation.name, spec.epilogue, spec.gating, operation.size, plain, own)
+    return schema.Operation(operation.name, spec.epilogue, spec.gating, operation.size, operation.is_plain, own)
 
 
 def _written(value: object) -> str:
@@ -51,7 +42,6 @@ def _described(own: Parameter) -> str:
 def _call(operation: Operation) -> dict[str, object]:
     """Returns the template's context for an operation's Python function."""
     convention, (*_, typed) = Convention(operation.signature), schema_of(operation)
-    assert typed
     given, count = convention.given, len(operation.signature.positional)
     sizes = {name: operation.tuned_sizes.get(name, default) for name, default in operation.signature.keywords}
     keywords = [f"{own.name}=None" if own.argument.unread_if_zero else own.name for own in given[count:]]

@@ -77,7 +77,7 @@ def _measure(ladder: Ladder, built: Mapping[str, Artifact], baseline: bool, upda
                 candidates = {row.rung: built[row.rung] for row in rows}
                 timings = worker.call(time_together, candidates, ladder.problem, baseline, device.ordinal)
                 theirs, ceilings = timings.baseline_seconds, (timings.ceiling_flops, timings.ceiling_bytes_per_second)
-                ladder.peers[dtype] = Baseline(
+                ladder.baselines[dtype] = Baseline(
                     timings.baseline, theirs, theirs and tera / theirs, *(ceiling / 1e12 for ceiling in ceilings)
                 )
                 for row in rows:
@@ -112,9 +112,9 @@ def climb(
             ladder.remarks.append(f"Nothing was verified or timed. {reason}")
         else:
             _measure(ladder, built, baseline, update)
-    if ladder.peers and not can_draw():
+    if ladder.baselines and not can_draw():
         ladder.remarks.append(NO_CHARTS)
-    elif ladder.peers:
+    elif ladder.baselines:
         from cutgen.ladder.plot import roofline
 
         Folder(folder).write({PLOT: seal(roofline(ladder).decode(), XML_COMMENT).encode()})

@@ -11,12 +11,12 @@ _LOOKS = {"fp32": ("#0b6bcb", "o", "CUDA cores"), "fp16": ("#c2410c", "s", "tens
 
 
 def roofline(ladder: Ladder) -> bytes:
-    knees = [limits.ceiling_tflops / limits.ceiling_tb_per_second for limits in ladder.peers.values()]
+    knees = [limits.ceiling_tflops / limits.ceiling_tb_per_second for limits in ladder.baselines.values()]
     intensities = [row.intensity for row in ladder.rows if row.tflops] + knees
     left, right = min(intensities) / 2, max(intensities) * 2
 
     def draw(axes: Axes) -> None:
-        for (dtype, limits), knee in zip(ladder.peers.items(), knees, strict=True):
+        for (dtype, limits), knee in zip(ladder.baselines.items(), knees, strict=True):
             colour, marker, unit = _LOOKS[dtype]
             roof = [min(limits.ceiling_tflops, limits.ceiling_tb_per_second * x) for x in (left, knee, right)]
             label = (

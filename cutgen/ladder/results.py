@@ -72,7 +72,7 @@ class Ladder:
     sms: int
     rows: list[Row]
     card: str | None = None
-    peers: dict[str, Baseline] = field(default_factory=dict)
+    baselines: dict[str, Baseline] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)
     plot: Path | None = None
     status: int = 0
@@ -127,7 +127,7 @@ class Ladder:
             "card": self.card,
             "sms": self.sms,
             "rungs": [{**asdict(row), "waves": self.waves(row), "busy": self.busy(row)} for row in self.rows],
-            "peers": {dtype: asdict(baseline) for dtype, baseline in self.peers.items()},
+            "peers": {dtype: asdict(baseline) for dtype, baseline in self.baselines.items()},
             "notes": self.notes(),
             "plot": self.plot,
         }

@@ -17,7 +17,7 @@ from tests.gpu.broken import FAULT, HANG, with_main
 
 pytestmark = pytest.mark.unsanitized
 
-SUMS = {"fp32": "cute_bias_gelu", "fp16": "builder_fp16_sums"}
+ACCUMULATORS = {"fp32": "cute_bias_gelu", "fp16": "builder_fp16_sums"}
 
 # The macro renames every later use of the fence, and leaves only its barrier.
 WITHOUT_FENCE = """#ifdef __CUDACC__
@@ -48,19 +48,22 @@ class WritesOutOfBounds(ZeroesTwoBytes):
     distance = -2
 
 
-@pytest.mark.parametrize("sums", SUMS)
+@pytest.mark.parametrize("accumulator", ACCUMULATORS)
 @pytest.mark.parametrize(
     ("fault", "complaint"),
     [(DropsAStep, "x4104"), (ZeroesTwoBytes, "1 of .* row 0, column 0"), (WritesOutOfBounds, "outside the output")],
 )
-def test_planted_fault_is_caught(built, device, sums, fault, complaint):
+def test_planted_fault_is_caught(built, device, accumulator, fault, complaint):
     with device.current(), pytest.raises(WrongResult, match=complaint):
-        verify_cases(fault(built(SUMS[sums]).artifact, device))
+        verify_cases(fault(built(ACCUMULATORS[accumulator]).artifact, device))
 
 
-@pytest.mark.parametrize("sums", SUMS)
-def test_bias_on_the_wrong_axis_is_caught(built, device, sums):
-    right, wrong = built(SUMS[sums]).artifact, built(f"{catalog.VALID[SUMS[sums]]} --input bias:m").artifact
+@pytest.mark.parametrize("accumulator", ACCUMULATORS)
+def test_bias_on_the_wrong_axis_is_caught(built, device, accumulator):
+    right, wrong = (
+        built(ACCUMULATORS[accumulator]).artifact,
+        built(f"{catalog.VALID[ACCUMULATORS[accumulator]]} --input bias:m").artifact,
+    )
 
     class AlongRows(LoadedKernel):
         def plan(self, problem, tensors, *rest, **keywords):

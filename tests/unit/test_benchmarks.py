@@ -19,7 +19,7 @@ WITHOUT_PDL = 1.25  # times as long
 
 
 @pytest.fixture
-def run(lab, tmp_path, monkeypatch):
+def run(executor, tmp_path, monkeypatch):
     """Returns a function that runs a benchmark, and gives its status, its tables, and its JSON.
 
     The family's baselines take twice as long as the kernel, and any others three times.
@@ -31,8 +31,8 @@ def run(lab, tmp_path, monkeypatch):
             return {"cuSPARSELt": 2 * seconds, "dense cuBLAS": 4 * seconds}
         return {pickle.loads(pickle.dumps(forms)).__name__: 3 * seconds} if forms else {"vendor": 2 * seconds}
 
-    lab.baselines = baselines
-    lab.seconds = lambda recipe, problem: 1e-4 * (1 if recipe.launch.pdl else WITHOUT_PDL)
+    executor.baselines = baselines
+    executor.seconds = lambda recipe, problem: 1e-4 * (1 if recipe.launch.pdl else WITHOUT_PDL)
 
     def invoke(module, *args):
         outcome = CliRunner().invoke(module.main, args, catch_exceptions=False)
@@ -50,9 +50,9 @@ def column(table, *headings):
     return [tuple(row[heading] for heading in headings) for row in table]
 
 
-def test_every_standard_set_reports_each_of_its_shapes(run, lab):
+def test_every_standard_set_reports_each_of_its_shapes(run, executor):
     status, (shapes, sets, promise), saved = run(gemms, "--top", "1", "--json", "out.json")
-    assert (status, lab.rounds, saved["card"]) == (0, {31}, "Pretend")
+    assert (status, executor.rounds, saved["card"]) == (0, {31}, "Pretend")
     wanted = [(name, list(shape)) for name, own in suite.SETS.items() for shape in own.shapes]
     assert [(row["set"], row["shape"]) for row in saved["results"]] == wanted
     assert len(shapes) == len(wanted)
@@ -64,8 +64,8 @@ def test_every_standard_set_reports_each_of_its_shapes(run, lab):
     assert list(promise[0].values()) == ["1.000", "at most 1.03", "floor"]
 
 
-def test_a_published_winner_is_the_one_that_a_sweep_gives(run, cli, lab):
-    lab.seconds = true_seconds
+def test_a_published_winner_is_the_one_that_a_sweep_gives(run, cli, executor):
+    executor.seconds = true_seconds
     (result,) = run(gemms, "odd", "--json", "out.json")[2]["results"]
     assert cli("sweep", "--shape", "1024x50257x768", "-o", "swept")[0] == 0
     recipe = cutgen.load("swept/1024x50257x768").artifact.recipe
@@ -74,53 +74,53 @@ def test_a_published_winner_is_the_one_that_a_sweep_gives(run, cli, lab):
     assert len(result["trials"]) == 16
 
 
-def test_a_kernel_that_fails_verification_is_never_published(run, lab):
+def test_a_kernel_that_fails_verification_is_never_published(run, executor):
     def fail_once(stage, recipe):
         if stage == "verification":
-            lab.fail = lambda *_: None
+            executor.fail = lambda *_: None
             raise WrongResult("planted")
 
     first = run(gemms, "odd", "--json", "out.json")[2]["results"][0]
-    lab.fail = fail_once
+    executor.fail = fail_once
     second = run(gemms, "odd", "--json", "out.json")[2]["results"][0]
     assert second["winner"] != first["winner"]
     assert [trial["message"] for trial in second["trials"] if trial["failure"]] == ["planted"]
 
 
-def test_one_slow_shape_misses_the_floor(run, lab):
-    lab.baselines = lambda recipe, seconds, _: {"vendor": seconds * (0.9 if recipe.problem["m"] == 16 else 2)}
+def test_one_slow_shape_misses_the_floor(run, executor):
+    executor.baselines = lambda recipe, seconds, _: {"vendor": seconds * (0.9 if recipe.problem["m"] == 16 else 2)}
     status, (_, sets), _ = run(gemms, "swiglu", "--top", "1")
     assert (status, column(sets, "Ratio", "Lowest", "Reached")) == (1, [("1.533", "0.900", "NEITHER")])
 
 
-def test_decode_must_be_nearly_as_fast_without_the_promise(run, lab):
-    lab.seconds = lambda recipe, problem: 1e-4 if recipe.spec.constant_b else 1.04e-4
+def test_decode_must_be_nearly_as_fast_without_the_promise(run, executor):
+    executor.seconds = lambda recipe, problem: 1e-4 if recipe.spec.constant_b else 1.04e-4
     status, (_, sets, promise), _ = run(gemms, "decode", "decode-unpromised", "--top", "1")
     assert (status, column(sets, "Reached")) == (1, [("goal",), ("goal",)])
     assert list(promise[0].values()) == ["1.040", "at most 1.03", "NEITHER"]
 
 
-def test_a_missing_baseline_is_the_machines_lack(run, lab):
-    lab.baselines = lambda *_: {}
+def test_a_missing_baseline_is_the_machines_lack(run, executor):
+    executor.baselines = lambda *_: {}
     assert run(gemms, "odd", "--top", "1")[0] == cutgen.MachineLacks.exit_status
 
 
 @pytest.mark.parametrize("module", [gemms, int4, sparse, experts, attention, norms, mlp])
-def test_compile_only_times_nothing(run, lab, module):
+def test_compile_only_times_nothing(run, executor, module):
     status, tables, _ = run(module, *(["odd"] if module is gemms else []), "--top", "1", "--compile-only")
-    assert (status, tables, lab.log, bool(lab.built)) == (0, [], [], True)
+    assert (status, tables, executor.log, bool(executor.built)) == (0, [], [], True)
 
 
-def test_compile_only_fails_if_a_kernel_does(run, lab):
+def test_compile_only_fails_if_a_kernel_does(run, executor):
     def fail(stage, recipe):
-        if lab.built:
+        if executor.built:
             raise CompileFailed("planted")
 
-    lab.fail = fail
-    assert (run(gemms, "odd", "--compile-only")[0], bool(lab.built)) == (1, True)
+    executor.fail = fail
+    assert (run(gemms, "odd", "--compile-only")[0], bool(executor.built)) == (1, True)
 
 
-def test_int4(run, lab):
+def test_int4(run, executor):
     status, (shapes, sets), saved = run(int4, "--top", "2", "--group-size", "64", "--zero-b", "--json", "out.json")
     assert (status, saved["results"][0]["spec"]["traits"]["group_size"]) == (0, 64)
     assert column(shapes, "Against int4pack") == [("3.00",)] * 12 + [("",)] * 4
@@ -147,8 +147,8 @@ def test_experts(run):
     assert (result["ratio"], result["floor_and_goal"], result["problem"]["top_k"]) == (2, [1.15, 1.5], 8)
 
 
-def test_attention(run, lab):
-    lab.baselines = lambda recipe, seconds, forms: {"tuned": 1.2 * seconds} if forms else {"vendor": 2 * seconds}
+def test_attention(run, executor):
+    executor.baselines = lambda recipe, seconds, forms: {"tuned": 1.2 * seconds} if forms else {"vendor": 2 * seconds}
     status, (prefill, scores, decode), saved = run(attention, "--top", "2", "--json", "out.json")
     assert column(prefill, "Ratio", "Reaches") == [("2.00", "goal")] + [("2.00", "")] * 7
     assert column(scores, "Fastest baseline", "Ratio", "Reaches") == [("tuned", "1.20", "floor")]
@@ -181,8 +181,8 @@ def test_the_mlp_block_gets_three_tuned_kernels_at_each_m(run, monkeypatch):
         ]
 
 
-def test_ranking_finds_a_perfect_cost_model_perfect(run, lab, monkeypatch):
+def test_ranking_finds_a_perfect_cost_model_perfect(run, executor, monkeypatch):
     monkeypatch.setattr(tuning, "RANKED_SHAPES", ((16, 4096, 4096),))
-    lab.seconds = lambda recipe, problem: cutgen.families.family("gemm").seconds(recipe, problem)
+    executor.seconds = lambda recipe, problem: cutgen.families.family("gemm").seconds(recipe, problem)
     status, (_, summary), _ = run(tuning, "ranking")
     assert (status, column(summary, "First 16", "Reached")) == (0, [("1.000", "goal")])

@@ -173,7 +173,7 @@ def test_the_space_is_valid_and_holds_the_default(arch, m):
         assert replace(cutgen.check(**GEMM.options_of(recipe)).accepted(), problem=default.problem) == recipe
 
 
-def test_a_sweep_races_warp_tiles_and_says_what_ran(cli, lab, monkeypatch):
+def test_a_sweep_races_warp_tiles_and_says_what_ran(cli, executor, monkeypatch):
     ran = {"code": "sm_80 PTX, compiled by the driver for sm_90", "on_own_chip": False}
     monkeypatch.setattr(simulation, "VERIFICATION", simulation.VERIFICATION | ran)
     lists = "--tile", "128x128x64", "--warp-tile", "64x64x64,64x32x64,48x48x64"
@@ -197,7 +197,7 @@ def test_a_sweep_is_for_one_chip(cli):
 
 
 @pytest.mark.parametrize("arch", ["sm_86", "sm_100a"])
-def test_a_model_is_tuned_for_the_chip(cli, lab, arch):
+def test_a_model_is_tuned_for_the_chip(cli, executor, arch):
     model = configs.write_model(configs.LLAMA)
     assert cli("tune", model, "--arch", arch, "--m", "1,64", "--top", "4", "-o", "tuned")[0] == 0
     tuned = cutgen.load("tuned")

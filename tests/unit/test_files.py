@@ -38,7 +38,7 @@ def test_a_picture_replaces_only_an_unedited_picture(cli):
 
 
 @pytest.mark.parametrize("name", ["report.csv", "report.html"])
-def test_an_edited_report_is_left_alone(cli, lab, name):
+def test_an_edited_report_is_left_alone(cli, executor, name):
     assert [cli(*SWEEP)[0], cli("report", "out")[0], cli("report", "out")[0]] == [0, 0, 0]
     Path("out", name).write_text(edited := Path("out", name).read_text() + "my remark")
     assert (cli("report", "out")[0], Path("out", name).read_text()) == (2, edited)
@@ -120,7 +120,7 @@ def test_a_damaged_manifest_is_refused_or_harmless(tmp_path):
     assert refusals > 200
 
 
-def test_a_damaged_journal_row_is_refused_or_harmless(cli, lab):
+def test_a_damaged_journal_row_is_refused_or_harmless(cli, executor):
     assert cli(*SWEEP)[0] == 0
 
     def run(*statement):

@@ -130,8 +130,8 @@ def test_the_roofline_shows_each_timed_rung_and_keeps_the_cards_name_as_text():
     assert [row.intensity for row in rows[:2]] == [0.25, 0.5]
     for row in rows[:3]:
         row.tflops = 7.0
-    peers = {"fp32": Baseline("cuBLAS", 1, 50, 60, 4), "fp16": Baseline(None, None, None, 700, 4)}
-    svg = ElementTree.fromstring(roofline(Ladder(problem, "sm_90a", 132, rows, "<$card$> & co", peers)))
+    baselines = {"fp32": Baseline("cuBLAS", 1, 50, 60, 4), "fp16": Baseline(None, None, None, 700, 4)}
+    svg = ElementTree.fromstring(roofline(Ladder(problem, "sm_90a", 132, rows, "<$card$> & co", baselines)))
     texts = {text.strip() for text in svg.itertext()}
     assert {"6a", "6b", "64x64x64 on <$card$> & co", "cuBLAS, fp32: 50.0 TFLOP/s"} <= texts
     assert "6c" not in texts

@@ -20,7 +20,7 @@ COMMANDS = [
 
 
 @pytest.mark.parametrize("words", COMMANDS, ids=" ".join)
-def test_a_command_is_accepted(cli, lab, words):
+def test_a_command_is_accepted(cli, executor, words):
     status, result = cli(*WITHOUT_RUNNING[words[0]], *words[1:], "--json")
     assert (status, result["ok"], result.get("warnings", [])) == (0, True, [])
 

@@ -65,7 +65,7 @@ class Recorder:
 def defined():
     library = Recorder("any_signature")
     signatures = {"blocks": BLOCKS, "paged": PAGED}
-    operators = {n: runtime.Operator(Operation(n, "", "none", None, (), s), library) for n, s in signatures.items()}
+    operators = {n: runtime.Operator(Operation(n, "", "none", None, False, s), library) for n, s in signatures.items()}
     return SimpleNamespace(library=library, **{name: operator.call for name, operator in operators.items()})
 
 

@@ -19,7 +19,7 @@ HOSTILE = "=1+<script>$x^$\x1b[2J"
 
 
 @pytest.fixture
-def run(cli, lab):
+def run(cli, executor):
     Path("shapes.json").write_text(json.dumps({HOSTILE: [2048, 1024], "down": [1024, 4096]}))
 
     def tune(folder="out", m="1,64,512"):
@@ -62,9 +62,9 @@ def test_without_matplotlib_the_page_has_tables(cli, run, monkeypatch):
     assert ("<img" in html, "The effect of each parameter" in html) == (False, True)
 
 
-def test_two_runs_are_compared(cli, run, lab):
+def test_two_runs_are_compared(cli, run, executor):
     first = run("first")
-    lab.card, lab.seconds = Card("Slower", 132, "13.0"), lambda *args: 2 * true_seconds(*args)
+    executor.card, executor.seconds = Card("Slower", 132, "13.0"), lambda *args: 2 * true_seconds(*args)
     _, found = cli("report", first, run("second"), "--json")
     assert {point["gain"] for point in found["points"]} == {2.0}
     assert any("another card, Slower" in line for line in found["summary"])

@@ -242,9 +242,9 @@ def test_a_batch_is_chosen_for_as_its_rows():
     assert batched.recipe.config == tall.recipe.config
 
 
-def test_a_sweep_writes_a_sparse_kernel(cli, lab, tmp_path):
-    lab.seconds = SPARSE.seconds
+def test_a_sweep_writes_a_sparse_kernel(cli, executor, tmp_path):
+    executor.seconds = SPARSE.seconds
     status, _ = cli("sweep", "--family", "sparse", "--shape", "16x4096x4096", "-o", "run")
     assert status == 0
-    assert len({recipe.config.tile for recipe in lab.built}) > 2
+    assert len({recipe.config.tile for recipe in executor.built}) > 2
     assert cutgen.load(tmp_path / "run" / "16x4096x4096").spec.family == "sparse"

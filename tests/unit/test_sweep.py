@@ -31,8 +31,8 @@ def fastest(recipes):
     return min(recipes, key=lambda recipe: true_seconds(recipe, recipe.problem))
 
 
-def stages(lab):
-    return Counter(stage for stage, _, _ in lab.log)
+def stages(executor):
+    return Counter(stage for stage, _, _ in executor.log)
 
 
 @pytest.mark.parametrize(
@@ -131,104 +131,104 @@ def test_lists_in_cutgen_toml(cli):
     assert "Did you mean up?" in cli("sweep", "upp")[1]
 
 
-def test_the_fastest_wins_and_is_verified_and_timed_again(cli, lab):
+def test_the_fastest_wins_and_is_verified_and_timed_again(cli, executor):
     status, result = cli(*RUN, "--json")
     assert status == 0, result
     best = fastest(candidates())
     assert cutgen.load("out/" + SHAPE).artifact.recipe == best
-    assert [stage for stage, _, recipes in lab.log if best in recipes][-2:] == ["verification", "retime"]
+    assert [stage for stage, _, recipes in executor.log if best in recipes][-2:] == ["verification", "retime"]
     assert (result["trials"], result["points"][0]["seconds"]) == (16, true_seconds(best, best.problem))
 
 
-def test_a_lucky_first_pass_does_not_win(cli, lab):
+def test_a_lucky_first_pass_does_not_win(cli, executor):
     best = fastest(candidates())
     lucky = max(candidates(), key=lambda recipe: true_seconds(recipe, recipe.problem))
-    lab.seconds = lambda recipe, problem: (
+    executor.seconds = lambda recipe, problem: (
         true_seconds(best, problem) * 0.99
-        if (recipe, lab.log[-1][0]) == (lucky, "first_pass")
+        if (recipe, executor.log[-1][0]) == (lucky, "first_pass")
         else true_seconds(recipe, problem)
     )
     assert cli(*RUN)[0] == 0
     assert cutgen.load("out/" + SHAPE).artifact.recipe == best
 
 
-def test_launch_choices_share_a_kernel(cli, lab):
+def test_launch_choices_share_a_kernel(cli, executor):
     fixed = ["--mainloop", "cute", "--tile", "128x128x64", "--cluster", "2x1", "--schedule", "pingpong"]
     assert cli(*RUN, *fixed, "--raster", "m,n", "--swizzle", "1,2,4,8", "--pdl", "on,off")[0] == 0
-    assert (len(lab.built), stages(lab)["first_pass"]) == (1, 16)
+    assert (len(executor.built), stages(executor)["first_pass"]) == (1, 16)
 
 
 @pytest.mark.parametrize(
     ("stage", "error"),
     [("compile", CompileFailed), ("first_pass", KernelHung), ("retime", KernelFailed), ("verification", WrongResult)],
 )
-def test_a_failure_costs_one_trial(cli, lab, stage, error):
+def test_a_failure_costs_one_trial(cli, executor, stage, error):
     best = fastest(candidates())
 
     def fail(now, recipe):
         if (now, recipe.config) == (stage, best.config):
             raise error("planted")
 
-    lab.fail = fail
+    executor.fail = fail
     for _ in range(2):  # and the journal remembers it
         status, result = cli(*RUN, "--json")
         assert status == 0, result
         assert [(trial["failure"], trial["message"]) for trial in result["failures"]] == [(error.__name__, "planted")]
         others = [recipe for recipe in candidates() if recipe.config != best.config]
         assert cutgen.load("out/" + SHAPE).artifact.recipe == fastest(others)
-        lab.fail = lambda *_: None
+        executor.fail = lambda *_: None
 
 
-def test_no_winner_if_nothing_verifies(cli, lab):
+def test_no_winner_if_nothing_verifies(cli, executor):
     def fail(stage, recipe):
         if stage == "verification":
             raise WrongResult("planted")
 
-    lab.fail = fail
+    executor.fail = fail
     status, text = cli(*RUN)
     assert (status, "no kernel worked at 256x4096x4096" in text, "planted" in text) == (1, True, True)
     assert not Path("out", SHAPE).exists()
 
 
-def test_an_interrupted_run_resumes_and_repeats_nothing(cli, lab):
+def test_an_interrupted_run_resumes_and_repeats_nothing(cli, executor):
     def interrupt(stage, recipe):
-        if len(lab.log) == 7:
-            lab.fail = lambda *_: None
-            lab.log.pop()
+        if len(executor.log) == 7:
+            executor.fail = lambda *_: None
+            executor.log.pop()
             raise KeyboardInterrupt
 
-    lab.fail = lambda stage, recipe: stage == "compile" or interrupt(stage, recipe)
+    executor.fail = lambda stage, recipe: stage == "compile" or interrupt(stage, recipe)
     assert cli(*RUN)[0] == 130
     assert cli(*RUN)[0] == 0
-    assert len(set(lab.log)) == len(lab.log) > 16
-    before = len(lab.log)
+    assert len(set(executor.log)) == len(executor.log) > 16
+    before = len(executor.log)
     assert cli(*RUN)[0] == 0
-    assert len(lab.log) == before
+    assert len(executor.log) == before
 
 
 @pytest.mark.parametrize("change", ["card", "driver", "toolchain"])
-def test_other_settings_are_never_mixed_in(cli, lab, change):
+def test_other_settings_are_never_mixed_in(cli, executor, change):
     cli(*RUN)
     if change == "toolchain":
-        lab.toolchain = lab.toolchain | {"id": "second"}
+        executor.toolchain = executor.toolchain | {"id": "second"}
     else:
-        lab.card = Card("Other", 132, "13.0") if change == "card" else Card("Pretend", 132, "13.1")
-    lab.seconds = lambda recipe, problem: 2 * true_seconds(recipe, problem)
+        executor.card = Card("Other", 132, "13.0") if change == "card" else Card("Pretend", 132, "13.1")
+    executor.seconds = lambda recipe, problem: 2 * true_seconds(recipe, problem)
     best = fastest(candidates())
     assert cli(*RUN, "--json")[1]["points"][0]["seconds"] == 2 * true_seconds(best, best.problem)
-    assert stages(lab)["first_pass"] == 32
+    assert stages(executor)["first_pass"] == 32
 
 
-def test_a_spent_budget_still_gives_a_verified_winner_and_the_next_run_goes_on(cli, lab):
+def test_a_spent_budget_still_gives_a_verified_winner_and_the_next_run_goes_on(cli, executor):
     status, result = cli(*RUN, "--budget", "0.000001s", "--top", "9", "--json")
-    assert (status, stages(lab)["first_pass"], stages(lab)["verification"]) == (0, 1, 1)
+    assert (status, stages(executor)["first_pass"], stages(executor)["verification"]) == (0, 1, 1)
     assert "left 8 candidates untried" in result["summary"][-1]
     cli(*RUN, "--budget", "1h", "--top", "9")
-    assert stages(lab)["first_pass"] == 9
+    assert stages(executor)["first_pass"] == 9
 
 
-def test_timing_overlaps_compiling_and_gpus_work_side_by_side(cli, lab):
-    lab.count, last = 2, candidates()[-1].config
+def test_timing_overlaps_compiling_and_gpus_work_side_by_side(cli, executor):
+    executor.count, last = 2, candidates()[-1].config
     together, met = threading.Barrier(2), threading.Event()
 
     def rendezvous(stage, recipe):
@@ -239,9 +239,9 @@ def test_timing_overlaps_compiling_and_gpus_work_side_by_side(cli, lab):
             met.set()
             time.sleep(0.01)
 
-    lab.fail = rendezvous
+    executor.fail = rendezvous
     assert cli(*RUN)[0] == 0
-    assert {slot for _, slot, _ in lab.log} == {0, 1}
+    assert {slot for _, slot, _ in executor.log} == {0, 1}
 
 
 def test_only_one_model_of_card_is_used():
@@ -250,7 +250,7 @@ def test_only_one_model_of_card_is_used():
     assert ([gpu.ordinal for gpu in chosen], notices[0][:4]) == ([1, 2], "H100")
 
 
-def test_a_folder_in_use_or_not_ours_is_refused(cli, lab):
+def test_a_folder_in_use_or_not_ours_is_refused(cli, executor):
     Path("out").mkdir()
     with Journal(Path("out/journal.sqlite"), {}):
         assert "another run is using" in cli(*RUN)[1]
@@ -261,24 +261,24 @@ def test_a_folder_in_use_or_not_ours_is_refused(cli, lab):
     assert "is damaged" in cli(*RUN)[1]
     Path("out/results.json").write_text('{"mine": 1}')
     assert "left alone" in cli(*RUN)[1]
-    assert (Path("out/results.json").read_text(), lab.log) == ('{"mine": 1}', [])
+    assert (Path("out/results.json").read_text(), executor.log) == ('{"mine": 1}', [])
 
 
-def test_a_failed_verification_bars_a_kernel_from_later_runs_with_other_launches(cli, lab):
+def test_a_failed_verification_bars_a_kernel_from_later_runs_with_other_launches(cli, executor):
     def fail(stage, recipe):
         if (stage, recipe.config.stages) == ("verification", 4):
             raise WrongResult("planted")
 
-    lab.fail = fail
-    lab.seconds = lambda recipe, problem: recipe.config.stages / (recipe.launch.swizzle * 1e5)
+    executor.fail = fail
+    executor.seconds = lambda recipe, problem: recipe.config.stages / (recipe.launch.swizzle * 1e5)
     fixed = (*RUN, "--mainloop", "cute", "--tile", "128x128x64", "--cluster", "2x1", "--schedule", "pingpong")
     assert cli(*fixed, "--stages", "4,5", "--swizzle", "1")[0] == 0
-    lab.fail = lambda *_: None
+    executor.fail = lambda *_: None
     assert cli(*fixed, "--stages", "4,5", "--swizzle", "1,2")[0] == 0
     assert cutgen.load("out/" + SHAPE).config.stages == 5
 
 
-def test_a_familys_own_sizes_multiply_and_stay_in_the_results(cli, lab):
+def test_a_familys_own_sizes_multiply_and_stay_in_the_results(cli, executor):
     sizes = "--shape", "512x512,1024x1024", "--heads", "8,16", "--kv-heads", "4", "--top", "2"
     status, result = cli("sweep", "--family", "attention", *sizes, "-o", "out", "--json")
     assert status == 0, result
@@ -294,14 +294,14 @@ def test_a_familys_own_sizes_multiply_and_stay_in_the_results(cli, lab):
 
 
 @pytest.mark.parametrize("seconds", [opposed_seconds, unrelated_seconds])
-def test_a_wrong_cost_model_costs_only_the_candidates_that_were_not_tried(cli, lab, seconds):
-    lab.seconds, winners = seconds, []
+def test_a_wrong_cost_model_costs_only_the_candidates_that_were_not_tried(cli, executor, seconds):
+    executor.seconds, winners = seconds, []
     for flags, limits in ((), {}), (("--top", "64"), {"top": 64}), (("--exhaustive",), {"everything": True}):
         status, result = cli(*RUN, *flags, "--json")
         tried = sweep.search_space({"shape": SHAPE}, **limits).recipes
         assert (status, result["trials"]) == (0, len(tried))
         winner = cutgen.load("out/" + SHAPE).artifact.recipe
-        assert ("verification", (winner,)) in [(stage, recipes) for stage, _, recipes in lab.log]
+        assert ("verification", (winner,)) in [(stage, recipes) for stage, _, recipes in executor.log]
         winners.append(seconds(winner, winner.problem))
         assert winners[-1] == result["points"][0]["seconds"] == min(seconds(r, r.problem) for r in tried)
     assert winners[0] >= winners[1] > winners[2]

@@ -25,7 +25,7 @@ RUN = ("tune", "model", "--m", "1,16,64,256,1024", "--top", "8", "-o", "out", "-
 
 
 @pytest.fixture
-def tune(cli, lab):
+def tune(cli, executor):
     write_model(LLAMA)
 
     def run(*flags):
@@ -40,12 +40,12 @@ def seconds_at(layer, m):
     return true_seconds(layer.kernel_for(m).artifact.recipe, Problem.gemm(m, layer.n, layer.k))
 
 
-def test_every_m_gets_a_verified_kernel_near_the_best(tune, lab):
+def test_every_m_gets_a_verified_kernel_near_the_best(tune, executor):
     result = tune()
     tuned = cutgen.load("out")
     assert list(tuned) == ["qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head"]
     assert len(result["points"]) == 25
-    verified = {(r.spec, r.config, r.launch) for stage, _, (r, *_) in lab.log if stage == "verification"}
+    verified = {(r.spec, r.config, r.launch) for stage, _, (r, *_) in executor.log if stage == "verification"}
     for layer in tuned.values():
         assert not layer.spec.constant_b
         for m in (0, 1, 3, 27, 100, 420, 900, 10**6):
@@ -59,9 +59,9 @@ def test_every_m_gets_a_verified_kernel_near_the_best(tune, lab):
     assert "qkv_proj: keep cuBLAS at M = 64." in result["summary"]
 
 
-def test_crossovers_lie_between_neighbouring_measured_steps(tune, lab):
+def test_crossovers_lie_between_neighbouring_measured_steps(tune, executor):
     tune()
-    timed = {r.problem for _, _, recipes in lab.log for r in recipes}
+    timed = {r.problem for _, _, recipes in executor.log for r in recipes}
     for route in Dispatch.open(Path("out")).layers.values():
         assert len(route.rows) > 2
         for row in route.rows[1:]:
@@ -79,11 +79,11 @@ def test_a_call_goes_to_the_kernel_for_its_rows(tune, monkeypatch):
         cutgen.load("out")["oproj"]
 
 
-def test_fewer_kernels_reuse_the_journal_and_replace_the_old_ones(tune, lab):
+def test_fewer_kernels_reuse_the_journal_and_replace_the_old_ones(tune, executor):
     exact = tune("--tolerance", "0%")["kernels"]
-    timed = sum(stage == "first_pass" for stage, _, _ in lab.log)
+    timed = sum(stage == "first_pass" for stage, _, _ in executor.log)
     loose = tune("--tolerance", "10%")
-    assert sum(stage == "first_pass" for stage, _, _ in lab.log) < 1.1 * timed
+    assert sum(stage == "first_pass" for stage, _, _ in executor.log) < 1.1 * timed
     assert all(point["seconds"] <= 1.1 * point["fastest_seconds"] for point in loose["points"])
     assert exact > loose["kernels"] > 4
     for limit in (4, 3):
@@ -127,20 +127,20 @@ def test_a_format_1_folder_has_dependent_launch_only_with_the_promise(tune):
     assert (launches(), launches(constant_b=True)) == ((False, False), (True, True))
 
 
-def test_a_dry_run_gives_one_estimate(cli, lab):
+def test_a_dry_run_gives_one_estimate(cli, executor):
     write_model(LLAMA)
     status, text = cli("tune", "model", "--m", "1", "--dry-run")
     assert (status, text.count("about ")) == (0, 1)
 
 
-def test_a_second_run_repeats_nothing(tune, lab):
+def test_a_second_run_repeats_nothing(tune, executor):
     tune()
-    table, done = Path("out/dispatch.json").read_text(), len(lab.log)
+    table, done = Path("out/dispatch.json").read_text(), len(executor.log)
     tune()
-    assert (Path("out/dispatch.json").read_text(), len(lab.log)) == (table, done)
+    assert (Path("out/dispatch.json").read_text(), len(executor.log)) == (table, done)
 
 
-def test_a_kernel_that_fails_verification_is_replaced(tune, lab):
+def test_a_kernel_that_fails_verification_is_replaced(tune, executor):
     tune("-o", "first")
     bad = cutgen.load("first")["down_proj"].kernel_for(16).config
 
@@ -148,15 +148,15 @@ def test_a_kernel_that_fails_verification_is_replaced(tune, lab):
         if (stage, recipe.config) == ("verification", bad):
             raise WrongResult("planted")
 
-    lab.fail = fail
+    executor.fail = fail
     assert tune()["failures"]
     assert bad not in {layer.kernel_for(m).config for layer in cutgen.load("out").values() for m in range(1, 1100)}
 
 
-def test_batch_invariance_is_kept_checked_and_priced(tune, lab):
+def test_batch_invariance_is_kept_checked_and_priced(tune, executor):
     tune("--batch-invariant", "-o", "first")
     odd = cutgen.load("first")["down_proj"].kernel_for(1).config
-    lab.bits = lambda recipe: "other" if recipe.config == odd else "same"
+    executor.bits = lambda recipe: "other" if recipe.config == odd else "same"
     result = tune("--batch-invariant")
     kernels = [cutgen.load("out")["down_proj"].kernel_for(m) for m in (1, 16, 64, 999)]
     assert all(k.spec.batch_invariant and k.launch.split_k in (None, 1) and k.config != odd for k in kernels)
@@ -164,7 +164,7 @@ def test_batch_invariance_is_kept_checked_and_priced(tune, lab):
     assert any(line.startswith("Batch invariance costs") for line in result["summary"])
 
 
-def test_a_spent_budget_still_covers_every_layer(tune, lab):
+def test_a_spent_budget_still_covers_every_layer(tune, executor):
     result = tune("--budget", "0.000001s")
     assert (result["trials"], len(cutgen.load("out"))) == (25, 5)
 
@@ -176,14 +176,14 @@ def test_the_budget_goes_where_the_model_spends_its_time(cli):
     assert {recipe.problem["n"] for recipe in order[2 * 4 * len(grid.ANCHORS) :][:100]} == {2048}
 
 
-def test_a_quantised_mlp_gets_kernels_that_feed_each_other(cli, lab):
+def test_a_quantised_mlp_gets_kernels_that_feed_each_other(cli, executor):
     write_model(LLAMA | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}})
     assert cli(*RUN, "--layer", "gate_up_proj", "--layer", "down_proj", "--top", "2")[1]["not_tuned"] == {}
     first, second = (layer.spec for layer in cutgen.load("out").values())
     assert (first.out_dtype, Form.of(first).scale_out) == (second.dtype, Form.of(second).scale_a) == ("e4m3", "1x128")
 
 
-def test_experts_get_the_kernel_that_is_best_over_both_routings(cli, lab):
+def test_experts_get_the_kernel_that_is_best_over_both_routings(cli, executor):
     write_model(LLAMA | {"model_type": "mixtral", "num_local_experts": 8})
     ranks = {}
 
@@ -192,7 +192,7 @@ def test_experts_get_the_kernel_that_is_best_over_both_routings(cli, lab):
         rank = ranks.setdefault((recipe.config, recipe.launch), len(ranks))
         return 1e-4 * {0: (1, 2), 1: (2, 1), 2: (1.2, 1.2)}.get(rank, (3, 3))[bool(problem["skew"])]
 
-    lab.seconds = seconds
+    executor.seconds = seconds
     status, result = cli(
         "tune", "model", "--layer", "experts_down_proj", "--m", "1", "--top", "4", "-o", "out", "--json"
     )
@@ -208,13 +208,13 @@ def test_experts_get_the_kernel_that_is_best_over_both_routings(cli, lab):
 
 
 @pytest.mark.parametrize("flags", [("--arch", "sm_80"), ("--mainloop", "builder")])
-def test_experts_that_the_flags_rule_out_do_not_stop_the_other_layers(cli, lab, flags):
+def test_experts_that_the_flags_rule_out_do_not_stop_the_other_layers(cli, executor, flags):
     write_model(LLAMA | {"model_type": "mixtral", "num_local_experts": 8})
     status, result = cli("tune", "model", "--m", "1", "--top", "1", *flags, "--json")
     assert (status, list(result.get("not_tuned", ()))) == (0, ["experts"]), result
 
 
-def test_layers_with_no_kernels_are_left_out_until_dtype_overrides_them(cli, lab):
+def test_layers_with_no_kernels_are_left_out_until_dtype_overrides_them(cli, executor):
     write_model(LLAMA | {"quantization_config": {"quant_algo": "NVFP4", "ignore": ["lm_head"]}})
     assert list(cli(*RUN)[1]["not_tuned"]) == ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
     with pytest.raises(cutgen.Refused, match="qkv_proj was not tuned: there are no kernels for NVFP4"):
@@ -235,10 +235,10 @@ def test_layers_with_no_kernels_are_left_out_until_dtype_overrides_them(cli, lab
         (["--mainloop", "builder"], "cannot gate"),
     ],
 )
-def test_refusals(cli, lab, flags, complaint):
+def test_refusals(cli, executor, flags, complaint):
     write_model(LLAMA)
     status, result = cli(*RUN, *flags)
-    assert (status, lab.log) == (2, [])
+    assert (status, executor.log) == (2, [])
     assert complaint in result["error"]
 
 
@@ -289,14 +289,14 @@ def test_a_sparse_checkpoint_is_tuned_with_the_sparse_family(tune):
 
 @pytest.mark.parametrize("seconds", [opposed_seconds, unrelated_seconds])
 @pytest.mark.parametrize("limit", [None, 2])
-def test_a_wrong_cost_model_still_gives_verified_kernels_chosen_by_their_times(tune, lab, seconds, limit):
-    lab.seconds = seconds
+def test_a_wrong_cost_model_still_gives_verified_kernels_chosen_by_their_times(tune, executor, seconds, limit):
+    executor.seconds = seconds
     result = tune("--layer", "o_proj", *(("--max-kernels", limit) if limit else ()))
     layer = cutgen.load("out")["o_proj"]
-    verified = {(r.config, r.launch) for stage, _, (r, *_) in lab.log if stage == "verification"}
+    verified = {(r.config, r.launch) for stage, _, (r, *_) in executor.log if stage == "verification"}
     assert {(k.config, k.launch) for k in map(layer.kernel_for, range(1100))} <= verified
     tried = {}
-    for recipe in (recipes[0] for stage, _, recipes in lab.log if stage == "first_pass"):
+    for recipe in (recipes[0] for stage, _, recipes in executor.log if stage == "first_pass"):
         tried.setdefault(recipe.problem["m"], {})[recipe.config, recipe.launch] = seconds(recipe, recipe.problem)
     kept = {layer.kernel_for(m).config for m in tried}
     assert len(kept) == result["kernels"] <= (limit or math.inf)

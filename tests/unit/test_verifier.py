@@ -1,4 +1,4 @@
-"""The verifier's judgement, on kernels imitated in numpy. tests/gpu/test_planted.py does the same with real ones."""
+"""Tests the verifier's comparison on kernels imitated in numpy. tests/gpu/test_planted.py does the same with real ones."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from cutgen.families.gemm.reference import reference
 from cutgen.gpu.samples import Sample
 from tests import catalog
 
-SUMS = {"fp32": "--dtype bf16", "fp16": "--dtype fp16 --accumulate fp16", "tf32": "--dtype tf32"}
+ACCUMULATORS = {"fp32": "--dtype bf16", "fp16": "--dtype fp16 --accumulate fp16", "tf32": "--dtype tf32"}
 
 
 def imitate(sample, fault):
@@ -39,18 +39,18 @@ def imitate(sample, fault):
     return memory
 
 
-def verify(sums, fault=None):
-    recipe = catalog.recipe(f"{SUMS[sums]} --tile 64x32x32 --stages 2 --bias --activation relu")
+def verify(accumulator, fault=None):
+    recipe = catalog.recipe(f"{ACCUMULATORS[accumulator]} --tile 64x32x32 --stages 2 --bias --activation relu")
     samples = [Sample(recipe.spec, case, seed) for seed, case in enumerate(GEMM.cases(recipe))]
     return [sample.judge(imitate(sample, fault)) for sample in samples]
 
 
-@pytest.mark.parametrize("sums", SUMS)
-def test_a_right_kernel_passes(sums):
-    assert min(result.cosine for result in verify(sums)) > 0.9999
+@pytest.mark.parametrize("accumulator", ACCUMULATORS)
+def test_a_right_kernel_passes(accumulator):
+    assert min(result.cosine for result in verify(accumulator)) > 0.9999
 
 
-@pytest.mark.parametrize("sums", SUMS)
+@pytest.mark.parametrize("accumulator", ACCUMULATORS)
 @pytest.mark.parametrize(
     ("fault", "complaint"),
     [
@@ -62,9 +62,9 @@ def test_a_right_kernel_passes(sums):
         ("input changed", "outside the output .* start of bias"),
     ],
 )
-def test_a_planted_fault_fails(sums, fault, complaint):
+def test_a_planted_fault_fails(accumulator, fault, complaint):
     with pytest.raises(WrongResult, match=complaint):
-        verify(sums, fault)
+        verify(accumulator, fault)
 
 
 @pytest.mark.parametrize(("flags", "gate", "up"), [("", [0, 1], [2, 3]), ("--interleaved", [0, 2], [1, 3])])

@@ -34,16 +34,17 @@ class Need(NamedTuple):
         return f"{self.n}x{self.k} {self.dtype}, {self.epilogue}{bias}"
 
     def is_met_by(self, operation: Operation) -> bool:
-        if not operation.arguments:
+        if not operation.is_plain:
             return False
-        x, weight, out, *inputs = operation.arguments
+        x, weight, out, *inputs = arguments = operation.signature.arguments
+        axes = [(own.name, "".join(extent.size for extent in own.axes)) for own in inputs]
         return (
             operation.size in (None, (self.n, self.k))
             and operation.epilogue == self.epilogue
             and operation.gating != "interleaved"
-            and all(argument.dtype == self.dtype for argument in operation.arguments)
+            and all(argument.dtype == self.dtype for argument in arguments)
             and "".join("cr"[argument.row_major] for argument in (x, weight, out)) == self.layout
-            and [(a.name, a.axes) for a in inputs] == [(name, "n" if name == "bias" else "mn") for name in self.inputs]
+            and axes == [(name, "n" if name == "bias" else "mn") for name in self.inputs]
         )
 
 
@@ -247,7 +248,7 @@ def patch_with(model: torch.nn.Module, operators: Mapping[Operation, Operator]) 
         return operators[min(fitting, key=lambda operation: not operation.size)] if fitting else None
 
     patch = patch_by(model, find)
-    patch.unused = [operation.name for operation in operators if not operation.arguments]
+    patch.unused = [operation.name for operation in operators if not operation.is_plain]
     return patch
 
 

@@ -66,7 +66,6 @@ class Operator:
 
     def __init__(self, operation: Operation, library: "Library") -> None:
         signature = operation.signature
-        assert signature
         self.operation, self._library = operation, library
         self._title = f"{library.name}.{operation.name}"
         self._convention = convention = Convention(signature)
