@@ -1,4 +1,4 @@
-"""Tests the verifier's comparison on kernels imitated in numpy. tests/gpu/test_planted.py does the same with real ones."""
+"""Tests the verifier on kernels imitated in numpy. tests/gpu/test_planted.py does the same with real ones."""
 
 import numpy as np
 import pytest
