@@ -12,7 +12,7 @@ from cutgen.core.errors import Refused
 from cutgen.core.signature import Tensor
 from cutgen.core.spec import Launch, Problem
 from cutgen.families.gemm import GEMM
-from cutgen.families.gemm.kernels import sm80_mma
+from cutgen.families.gemm.kernels.sm80_mma.cost import planned_splits
 from cutgen.jit.artifact import PLANNER
 from cutgen.jit.planner import Clear, DeviceFacts, Planner
 
@@ -147,7 +147,7 @@ def test_the_cost_model_splits_as_the_planner_does(plan, built, monkeypatch, sha
     for name in ("mma_decode", "mma_default"):
         kernel = built(name)
         main = next(step for step in plan(name, *shape).steps if step.entry == "cutgen_main")
-        assert main.grid[1] == sm80_mma.planned_splits(kernel.spec, kernel.config, Problem.gemm(*shape))
+        assert main.grid[1] == planned_splits(kernel.spec, kernel.config, Problem.gemm(*shape))
 
 
 @pytest.mark.parametrize(

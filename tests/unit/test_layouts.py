@@ -292,7 +292,9 @@ def test_the_last_warpgroup_of_a_cooperative_builder_kernel_has_the_first_rows()
     assert [held.owner(row, 0)[0] for row in (0, 64, 128, 192)] == [256, 128, 256, 128]
 
 
-@pytest.mark.parametrize(("part", "change"), [("config", {"arch": "sm_120a"}), ("spec", {"b_dtype": "int4"})])
+@pytest.mark.parametrize(
+    ("part", "change"), [("config", {"arch": "sm_120a"}), ("spec", {"b_dtype": "int4", "traits": {"group_size": 128}})]
+)
 def test_an_unknown_kind_of_kernel_is_refused_by_name(part, change):
     stored = catalog.recipe(catalog.VALID["builder_default"]).to_json()
     with pytest.raises(Refused, match=f"builder mainloop's .*{next(iter(change.values()))}"):
