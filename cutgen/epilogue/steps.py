@@ -1,5 +1,6 @@
 """The steps that follow an epilogue's expression. Each is one class here, and one header in epilogue/steps/."""
 
+import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
@@ -162,7 +163,7 @@ class Norm(Step):
 
     def formula(self, value: str) -> str:
         weight = "(1 + norm_weight)" if self.has_offset else "norm_weight"
-        return f"{self.kind}_norm({value}) * {weight}{' + norm_bias' if self.has_bias else ''}"
+        return f"{self.kind}_norm({value}, eps) * {weight}{' + norm_bias' if self.has_bias else ''}"
 
     def expected(self, part: OutputPart) -> Iterator[Expected]:
         batches = part.index[0]
@@ -241,6 +242,9 @@ class ScaleOut(Step):
         return [_for_blocks("out_scale", out, self._block, row_major=False)]  # a K tile of the next GEMM reads a column
 
     def formula(self, value: str) -> str:
+        match ast.parse(value, mode="eval").body:
+            case ast.Name() | ast.Call() | ast.BinOp(op=ast.Mult() | ast.Div()):
+                return f"{value} / out_scale"
         return f"({value}) / out_scale"
 
     def expected(self, part: OutputPart) -> Iterator[Expected]:
