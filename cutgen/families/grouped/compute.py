@@ -11,7 +11,7 @@ from cutgen.core.options import OPTIONS as ALL_OPTIONS
 from cutgen.core.options import Option, Options
 from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Config, Problem, Recipe, Spec, traits_of
-from cutgen.core.spellings import MAX_SIZE, dtype_named, number, one_of, switch
+from cutgen.core.spellings import MAX_SIZE, dtype_among, number, one_of, switch
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.epilogue.steps import ScaleOut, Step
 from cutgen.families.gemm import compute as gemm
@@ -19,7 +19,8 @@ from cutgen.families.gemm.form import weight_format
 from cutgen.families.grouped.form import Form
 from cutgen.families.requests import has_shape, with_arch
 
-MOST_SORTED_EXPERTS = 4096  # as routing.hpp has it
+MOST_SORTED_EXPERTS = 4096  # as grouped/routing.hpp has it
+_ID_DTYPES = ("int32", "int64")
 
 OPTIONS = (
     Option(
@@ -30,7 +31,9 @@ OPTIONS = (
         "How rows reach their experts: sorted (default), gather, combine, or a whole layer.",
     ),
     Option("expert_map", "spec", switch, None, "A layer's ids go through a table of the experts on this GPU."),
-    Option("id_dtype", "spec", dtype_named, "TYPE", "Type of a layer's top-k ids: int32 (default) or int64."),
+    Option(
+        "id_dtype", "spec", dtype_among(*_ID_DTYPES), "TYPE", "Type of a layer's top-k ids: int32 (default) or int64."
+    ),
     Option("experts", "problem", number(1, MAX_SIZE), "N", "Experts on this GPU, with --shape. Default: 8."),
     Option("top_k", "problem", number(1, 1024), "N", "Experts that each token uses, with --shape. Default: 2."),
     Option("skew", "problem", number(0, 400), "N", "How uneven the timed routing is: 0 (default), or 100 for Zipf's."),
@@ -118,7 +121,7 @@ def make_spec(options: Options) -> Spec:
     for name in ("expert_map", "id_dtype"):
         if options.get(name) and routing != "layer":
             raise Refused(f"{ALL_OPTIONS[name].flag} is for a whole layer. Add --routing layer, or drop it.", name)
-    if options.get("id_dtype", "int32") not in ("int32", "int64"):
+    if options.get("id_dtype", "int32") not in _ID_DTYPES:
         raise Refused("--id-dtype is int32 or int64.", "id_dtype")
     # The epilogue is that of a 16-bit GEMM with the same output.
     scale_out = options.get("scale_out")
