@@ -11,7 +11,7 @@ from cutgen.epilogue.expr import to_torch
 from cutgen.epilogue.steps import steps_in_torch
 from cutgen.families.baselines import Baseline, Tensors, static_compiler, with_weight
 from cutgen.families.gemm.compute import columns_of, float_dtype, functor, is_plain, signature
-from cutgen.families.gemm.form import FP8, Form, weight_format
+from cutgen.families.gemm.form import FP8, Form, dense_spec, weight_format
 
 # The epilogues that cuBLASLt fuses: whether each is its GELU, or None for no activation.
 _FUSED = {"acc + bias": None, "relu(acc + bias)": False, "gelu_tanh(acc + bias)": True}
@@ -65,11 +65,10 @@ def _fp8_product(spec: Spec, torch: Any) -> tuple[Baseline, Spec]:
 
 def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     """Returns the baselines. A packed weight is unpacked once, on its first use, so its time is a dense GEMM's."""
-    weight = weight_format(spec)
-    if (dense := weight.dense_spec()) == spec:
+    if (dense := dense_spec(spec)) == spec:
         return _dense_baselines(spec, torch)
     label = "dense" if dense.b_dtype == spec.b_dtype else dense.b_dtype
-    return with_weight(label, _dense_baselines(dense, torch), weight.dense_tensor)
+    return with_weight(label, _dense_baselines(dense, torch), weight_format(spec).dense_tensor)
 
 
 def _dense_baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:

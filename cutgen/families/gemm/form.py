@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
-from cutgen.core.spec import Spec
+from cutgen.core.spec import Spec, traits_of
 from cutgen.families.gemm.formats.dense import BlockScaled, WeightFormat
 from cutgen.families.gemm.formats.int4 import Int4
 from cutgen.families.gemm.formats.sparse import Sparse
@@ -35,7 +35,7 @@ class Form:
         return spec.view(Form)
 
     def applied_to(self, spec: Spec) -> Spec:
-        return replace(spec, traits=tuple(sorted((name, value) for name, value in vars(self).items() if value)))
+        return replace(spec, traits=traits_of(**vars(self)))
 
     @property
     def begins_norm(self) -> bool:
@@ -55,7 +55,7 @@ class Form:
 
     @property
     def block_scales(self) -> tuple[bool, bool]:
-        """Whether A's scales are in blocks along K, and whether B's are."""
+        """Returns whether A's scales are in blocks along K, and whether B's are."""
         return self.scale_a == "1x128", self.scale_b == "128x128"
 
 
@@ -67,6 +67,12 @@ def weight_format(spec: Spec) -> WeightFormat:
     if form.group_size:
         return Int4(spec, form.group_size, form.zero_b)
     return BlockScaled(spec, *form.block_scales) if any(form.block_scales) else WeightFormat(spec)
+
+
+def dense_spec(spec: Spec) -> Spec:
+    """Returns the Spec of the same GEMM on the plain matrix that the tensor core multiplies."""
+    b_dtype = spec.dtype if weight_format(spec).FEED == "registers" else spec.b_dtype
+    return replace(Form.of(spec), group_size=0, zero_b=False).applied_to(replace(spec, family="gemm", b_dtype=b_dtype))
 
 
 def promotes(spec: Spec) -> bool:

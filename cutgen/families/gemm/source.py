@@ -94,7 +94,7 @@ def spec_context(spec: Spec) -> dict[str, Any]:
     lowered, weight = functor(spec), weight_format(spec)
     return {
         "layouts": [LAYOUT_NAMES[letter] for letter in spec.layout],
-        "has_bytes": 8 in (DTYPES[spec.dtype].bits, DTYPES[spec.out_dtype].bits) or 1 in weight.group_entries,
+        "has_bytes": 8 in (DTYPES[spec.dtype].bits, DTYPES[spec.out_dtype].bits) or weight.has_zero_points,
         "promotes": promotes(spec),
         "format": weight,
         "steps": [step for step in functor(before_norm(spec)).steps if step.HEADER],

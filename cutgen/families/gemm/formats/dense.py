@@ -1,6 +1,6 @@
 """A weight that is a plain matrix, which is also the base of every other format; and one with block scales."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -26,12 +26,11 @@ class WeightFormat:
     FEED: ClassVar[str] = "shared memory"
     DECODER: ClassVar[str] = ""  # Hopper's mainloop for a weight that goes through registers
     K_SPAN: ClassVar[int] = 1  # how many times more of K one instruction spans, where it skips zeros
-    TRAITS: ClassVar[tuple[str, ...]] = ()  # those of the Spec that describe it
     spec: Spec
 
     @property
     def cpp(self) -> str:
-        """Its type in the namespace cutgen::format."""
+        """Returns the format's type in the namespace cutgen::format."""
         return "Dense"
 
     @property
@@ -40,13 +39,17 @@ class WeightFormat:
 
     @property
     def group_size(self) -> int | None:
-        """The length of K that shares a scale, where scales change along K."""
+        """Returns the length of K that shares a scale, where scales change along K."""
         return None
 
     @property
     def group_entries(self) -> tuple[int, ...]:
-        """The bytes of each table's entry for one group of one row, where the weight is decoded in registers."""
+        """Returns the bytes of a scale, and of any zero point, for a weight that is decoded in registers."""
         return ()
+
+    @property
+    def has_zero_points(self) -> bool:
+        return len(self.group_entries) > 1
 
     def value_bytes(self, rows: int, depth: int) -> int:
         """Returns the bytes of a tile, without its scales."""
@@ -57,31 +60,25 @@ class WeightFormat:
         return [Argument("b", "weight", self.spec.b_dtype, Extent("k"), Extent("n"), self.spec.layout[1] == "r")]
 
     def later_arguments(self) -> list[Argument]:
-        """Returns its arrays that come after the outputs, which a call gives by name."""
+        """Returns the format's arrays that come after the outputs, which a call gives by name."""
         return []
 
     def draw(self, case: Case, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Array | None:
-        """Returns test data for an argument that is its own, or None for the usual values."""
+        """Returns test data for one of the format's own arguments, or None for the usual values."""
         return None
-
-    def dense_spec(self) -> Spec:
-        """Returns the Spec of the same GEMM on the matrix that the tensor core multiplies."""
-        b_dtype = self.spec.dtype if self.FEED == "registers" else self.spec.b_dtype
-        traits = tuple(trait for trait in self.spec.traits if trait[0] not in self.TRAITS)
-        return replace(self.spec, family="gemm", b_dtype=b_dtype, traits=traits)
 
     def dense_reader(self, problem: Problem, read: Reader) -> Reader:
         """Returns a Reader whose `b` is the K x N matrix that the tensor core multiplies."""
         return read
 
     def dense_tensor(self, tensors: Tensors) -> "Tensor":
-        """Returns the same matrix in PyTorch, for a baseline."""
+        """Returns the K x N matrix that the tensor core multiplies, as a tensor for a baseline."""
         return tensors["b"]
 
 
 @dataclass(frozen=True)
 class BlockScaled(WeightFormat):
-    """FP8 with a scale for each 128 of K: in A's rows, in 128 x 128 blocks of B, or in both."""
+    """An FP8 format with a scale for each 128 of K: in A's rows, in 128 x 128 blocks of B, or in both."""
 
     HEADER = "block_scaled.hpp"
     of_a: bool

@@ -30,7 +30,7 @@ def int4_traits(options: Options) -> dict[str, Any]:
     if dtype == "int4":
         raise Refused("only B can be int4. Give --b-dtype int4, with --dtype bf16 or fp16.", "dtype")
     if options.get("b_dtype") != "int4":
-        for name in filter(options.get, Int4.TRAITS):
+        for name in filter(options.get, ("group_size", "zero_b")):
             raise Refused(f"{OPTIONS[name].flag} describes a 4-bit weight. Add --b-dtype int4, or drop it.", name)
         return {}
     if dtype not in ("bf16", "fp16"):
@@ -44,8 +44,7 @@ def int4_traits(options: Options) -> dict[str, Any]:
 
 @dataclass(frozen=True)
 class Int4(WeightFormat):
-    HEADER, FEED, TRAITS = "int4.hpp", "registers", ("group_size", "zero_b")
-    DECODER = "w4::Loop"
+    HEADER, FEED, DECODER = "int4.hpp", "registers", "w4::Loop"
     group: int
     has_zeros: bool
 

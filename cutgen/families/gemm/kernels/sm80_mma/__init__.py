@@ -116,7 +116,7 @@ def _check_scales(found: Assessment, spec: Spec, config: Config) -> None:
         found.require(k % BLOCK == 0, "batch-invariant", message, "tile", "warp_tile")
     message = f"warp tile N is {warp_n}, but with 128x128 scales it must divide {BLOCK}."
     found.require(_has_one_scale(spec, warp_n), "warp-tile", message, "warp_tile", "tile")
-    if spec.gated and 1 in weight_format(spec).group_entries:
+    if spec.gated and weight_format(spec).has_zero_points:
         message = f"tile N is {n}, but gate's and up's zero points need a multiple of 32."
         found.require(n % 32 == 0, "tile-n", message, "tile", "warp_tile")
 

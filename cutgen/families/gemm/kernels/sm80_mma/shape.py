@@ -78,7 +78,7 @@ def registers(spec: Spec, config: Config) -> int:
     epilogue = 48 + sum(held[item.shape] for item in spec.inputs) + 4 * run * matrices + 2 * run * spec.gated
     mainloop = min((m + n) // 2, 84) + 40
     if is_packed(spec):  # a converter for each 8 columns
-        mainloop += 8 + n // 8 * (3 if len(weight_format(spec).group_entries) > 1 else 1)
+        mainloop += 8 + n // 8 * (3 if weight_format(spec).has_zero_points else 1)
     elif promotes(spec):  # the sums since the last promotion, and their scales
         mainloop += accumulators(spec, config) * min(k, BLOCK) // BLOCK
         mainloop += (24 + m // 8 * spec.halves) * any(Form.of(spec).block_scales)
