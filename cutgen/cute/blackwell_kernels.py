@@ -1,6 +1,5 @@
-"""The layouts of the builder's tcgen05 kernel. Its sums are in tensor memory, so no thread holds them."""
+"""The layouts of the builder's tcgen05 kernel. Its accumulators are in tensor memory, so no thread holds them."""
 
-import math
 from dataclasses import replace
 
 from cutgen.core.spec import Config, Spec
@@ -13,6 +12,7 @@ from cutgen.cute.kernel_parts import (
     layouts_with,
     memory_of,
     operand_buffer,
+    swizzle_of,
 )
 from cutgen.cute.layout import Layout, Swizzle, join
 from cutgen.families.gemm.kernels import sm100_tcgen05
@@ -28,7 +28,7 @@ _ROLES = (
 
 
 def blackwell_kernel(spec: Spec, config: Config) -> KernelLayouts:
-    """Of one block. Where two SMs share a tile, each has half of both operands."""
+    """Returns the layouts of one block. Where two SMs share a tile, each has half of both operands."""
     (m, n, k), kind, memory = config.tile, element(spec.dtype), memory_of(spec, config)
     buffers = [
         Buffer("barriers", *memory["barriers"]),
@@ -37,11 +37,11 @@ def blackwell_kernel(spec: Spec, config: Config) -> KernelLayouts:
     start = memory[STAGES].offset
     for operand in sm100_tcgen05.operands(spec, config):
         rows, k_major = operand.rows, operand.k_major
-        tile = in_panels(rows, k, k_major, kind, math.gcd((k if k_major else rows) * kind.bits // 8, 128))
+        tile = in_panels(rows, k, k_major, kind, swizzle_of(config, rows, k, k_major, kind))
         if kind.bits == 32 and not k_major:  # tcgen05 transposes tf32 only with a swizzle of 32-byte pieces
             tile = replace(tile, swizzle=Swizzle(2, 5, 2))
         layout = tile.with_modes(join(*tile, Layout(config.stages, tile.size)))
         buffers.append(operand_buffer(spec, operand.name, k_major, start, layout, operand.sharers))
         start += buffers[-1].bytes
-    instruction = f"tcgen05.mma.cta_group::{sm100_tcgen05.sms(config)} of {m}x{n}x{256 // kind.bits}"
+    instruction = f"tcgen05.mma.cta_group::{sm100_tcgen05.sms_per_tile(config)} of {m}x{n}x{256 // kind.bits}"
     return layouts_with(spec, config, buffers, instruction, _ROLES, None)

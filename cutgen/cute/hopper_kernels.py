@@ -21,15 +21,14 @@ from cutgen.cute.tiled import make_tiled_mma, smem_atom
 from cutgen.cute.tiling import tile_to_shape
 from cutgen.families.gemm.compute import before_norm
 from cutgen.families.gemm.kernels import sm90_builder
+from cutgen.families.gemm.kernels.base import SWIZZLE_BYTES
 from cutgen.families.gemm.kernels.sm90 import wgmma
-from cutgen.families.gemm.kernels.sm90.wgmma import stage_bytes
+from cutgen.families.gemm.kernels.sm90.wgmma import LINE_BYTES, stage_bytes
 from cutgen.families.shared_memory import STAGES
-
-_LINE = 128  # bytes of the widest swizzle
 
 
 def _axes(config: Config) -> tuple[str, str]:
-    """The problem's axes that the tile's first two run along."""
+    """Returns the problem's axes that the tile's first two run along."""
     return ("N", "M") if config.swap else ("M", "N")
 
 
@@ -40,17 +39,17 @@ def _wgmma(spec: Spec, width: int) -> MMA:
 
 
 def _accumulators(spec: Spec, config: Config, groups: int, interleaved: bool) -> ThreadMap:
-    """`groups` warpgroups share the tile's blocks of 64 rows: in turn, or each with an unbroken run of them."""
+    """Returns who holds each accumulator. The warpgroups take blocks of 64 rows alternately, or in runs."""
     m, n, _ = config.tile
     atom, share = _wgmma(spec, n), m // groups
     rows = m if interleaved else Layout((wgmma.MMA_ROWS, groups, share // wgmma.MMA_ROWS), (1, share, wgmma.MMA_ROWS))
-    held = make_tiled_mma(atom, (groups, 1, 1), (rows, n)).c
-    return replace(held, name="accumulators", axes=_axes(config))
+    owners = make_tiled_mma(atom, (groups, 1, 1), (rows, n)).c
+    return replace(owners, name="accumulators", axes=_axes(config))
 
 
 def _staged(rows: int, cols: int, stages: int, k_major: bool, kind: Element, swizzle: int | None = None) -> Layout:
-    """As CUTLASS fills a buffer with atoms of the widest swizzle that fits, unless one is given."""
-    swizzle = swizzle or math.gcd((cols if k_major else rows) * kind.bits // 8, _LINE)
+    """Returns a buffer as CUTLASS fills it: with atoms of the widest swizzle that fits, unless one is given."""
+    swizzle = swizzle or math.gcd((cols if k_major else rows) * kind.bits // 8, LINE_BYTES)
     return tile_to_shape(
         smem_atom(k_major, swizzle, kind.bits), (rows, cols, stages), (1, 2, 3) if k_major else (2, 1, 3)
     )
@@ -63,7 +62,7 @@ def _consumers(config: Config, first: int, groups: int) -> Role:
 
 
 def builder_kernel(spec: Spec, config: Config) -> KernelLayouts:
-    """CUTLASS's SharedStorage: barriers, the epilogue's buffers and vectors, then all of one operand's stages."""
+    """Returns CUTLASS's SharedStorage: barriers, the epilogue's buffers and vectors, then each operand."""
     memory, (rows, cols) = memory_of(spec, config), sm90_builder.epilogue_tile(config)
     source = next((item for item in spec.inputs if item.shape == "mn"), None)
 
@@ -83,9 +82,9 @@ def builder_kernel(spec: Spec, config: Config) -> KernelLayouts:
     if any(item.shape in ("m", "n") for item in spec.inputs):
         buffers.append(Buffer("vectors", *memory["vectors"], note="the epilogue's rows and columns, as fp32"))
     end, k = memory[STAGES].offset, config.tile[2]
-    swizzle = {"auto": None, "none": 16}.get(config.smem_swizzle, config.smem_swizzle)
+    swizzle = SWIZZLE_BYTES.get(config.smem_swizzle)
     for operand in wgmma.operands(spec, config):
-        layout = _staged(operand.rows, k, config.stages, operand.k_major, element(spec.dtype), int(swizzle or 0))
+        layout = _staged(operand.rows, k, config.stages, operand.k_major, element(spec.dtype), swizzle)
         buffers.append(operand_buffer(spec, operand.name, operand.k_major, end, layout, operand.sharers))
         end += buffers[-1].bytes
 
@@ -98,42 +97,42 @@ def builder_kernel(spec: Spec, config: Config) -> KernelLayouts:
     return layouts_with(spec, config, buffers, _wgmma(spec, config.tile[1]).name, roles, accumulators)
 
 
-def _ring(spec: Spec, config: Config) -> list[Buffer]:
-    """The cute mainloop keeps each stage's two operands together."""
+def _operand_buffers(spec: Spec, config: Config) -> list[Buffer]:
+    """Returns A's and B's buffers in the cute mainloop, which keeps each stage's two operands together."""
     kind, depth = element(spec.dtype), config.tile[2]
-    ring = Layout(config.stages, stage_bytes(spec, config) * 8 // kind.bits)
+    stages = Layout(config.stages, stage_bytes(spec, config) * 8 // kind.bits)
     buffers, start = [], 0
     for operand in wgmma.operands(spec, config):
-        tile = in_panels(operand.rows, depth, operand.k_major, kind, _LINE)
-        layout = tile.with_modes(join(*tile, ring))
+        tile = in_panels(operand.rows, depth, operand.k_major, kind, LINE_BYTES)
+        layout = tile.with_modes(join(*tile, stages))
         buffers.append(operand_buffer(spec, operand.name, operand.k_major, start, layout, operand.sharers))
         start += tile.size * kind.bits // 8
     return buffers
 
 
 def _store_buffers(spec: Spec, config: Config, start: int, size: int) -> Buffer:
-    """Each consumer warp has its own, of 16 rows by one swizzled line. A swapped kernel transposes them."""
+    """Returns each consumer warp's buffers, of 16 rows by one swizzled line. A swapped kernel transposes them."""
     out, warps = element(spec.out_dtype), 2 * WARPGROUP // WARP
-    cols = _LINE * 8 // out.bits
-    chunk = Layout((16, cols), (1, 16)) if config.swap else in_panels(16, cols, True, out, _LINE)
-    count = size // (warps * 16 * _LINE)
+    cols = LINE_BYTES * 8 // out.bits
+    chunk = Layout((16, cols), (1, 16)) if config.swap else in_panels(16, cols, True, out, LINE_BYTES)
+    count = size // (warps * 16 * LINE_BYTES)
     layout = chunk.with_modes(join(*chunk, Layout(count, chunk.size), Layout(warps, count * chunk.size)))
-    tail = config.tile[1] // (2 if spec.gated else 1) % chunk[1].size
-    note = f"a last chunk of {tail} columns is packed, with no swizzle" * bool(tail and not config.swap)
+    tail = config.tile[1] // spec.halves % chunk[1].size
+    note = f"a last chunk of {tail} columns is packed, with no swizzle" if tail and not config.swap else ""
     return Buffer("out", start, size, out, layout, (*_axes(config), "buffer", "warp"), note)
 
 
 def cute_kernel(spec: Spec, config: Config) -> KernelLayouts:
-    """As gemm/sm90/persistent.hpp lays it out; or gemm/sm90/split.hpp."""
+    """Returns the layouts that gemm/sm90/persistent.hpp or gemm/sm90/split.hpp has."""
     (m, n, _), memory = config.tile, memory_of(spec, config)
     scales = memory["block scales"].size
     if wgmma.is_split(config):
-        groups, sums = 2 if m == 256 else m // wgmma.MMA_ROWS, Layout((n, m), (m + wgmma.PARTIAL_PADDING, 1))
-        results = Buffer(
-            "partial sums", *memory["partial accumulators"], element("fp32"), sums, ("M", "N"), IN_PLACE_OF_STAGES
-        )
+        groups, partials = 2 if m == 256 else m // wgmma.MMA_ROWS, Layout((n, m), (m + wgmma.PARTIAL_PADDING, 1))
+        name = "partial sums"
+        results = Buffer(name, *memory[name], element("fp32"), partials, ("M", "N"), IN_PLACE_OF_STAGES)
         roles = [_consumers(config, 0, groups), Role(groups * WARPGROUP, groups * WARPGROUP + WARP - 1, "TMA loads")]
-        roles += [Role(roles[-1].last + 1, roles[-1].last + WARP, "loads of the block scales")] * bool(scales)
+        if scales:
+            roles.append(Role(roles[-1].last + 1, roles[-1].last + WARP, "loads of the block scales"))
     else:
         groups = 1 if config.schedule == "pingpong" else 2
         stored = spec if wgmma.normalised_width(spec, config) else before_norm(spec)
@@ -143,5 +142,5 @@ def cute_kernel(spec: Spec, config: Config) -> KernelLayouts:
             roles[-1] = replace(roles[-1], job="TMA loads, by one thread of warp 8; warp 9 loads the block scales")
     last = (Buffer(name, *memory[name]) for name in ("the norm's mailboxes", "block scales", "barriers"))
     instruction = _wgmma(spec, wgmma.instruction_width(spec, config)).name
-    held = _accumulators(spec, config, groups, interleaved=False)
-    return layouts_with(spec, config, [*_ring(spec, config), results, *last], instruction, roles, held)
+    owners = _accumulators(spec, config, groups, interleaved=False)
+    return layouts_with(spec, config, [*_operand_buffers(spec, config), results, *last], instruction, roles, owners)

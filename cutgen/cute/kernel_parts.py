@@ -1,5 +1,6 @@
 """What is shown of a built kernel: its shared memory, its stages and its threads."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,9 +11,10 @@ from cutgen.cute.elements import Element, element
 from cutgen.cute.layout import Layout, join
 from cutgen.cute.tiled import smem_atom
 from cutgen.families.gemm.kernels import kernel_of
+from cutgen.families.gemm.kernels.base import SWIZZLE_BYTES
 from cutgen.families.shared_memory import STAGES, SharedMemory
 
-IN_PLACE_OF_STAGES = "in the stages' place after the last step"
+IN_PLACE_OF_STAGES = "in the stages' place after the last K tile"
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,6 @@ class Buffer:
     note: str = ""
 
     def address(self, *coord: int) -> int:
-        """An element's byte in shared memory."""
         assert self.layout and self.element
         address = self.offset + int(self.layout.plain(*coord)) * self.element.bits // 8
         return self.layout.swizzle(address) if self.layout.swizzle else address
@@ -46,7 +47,7 @@ class Role:
 
 @dataclass(frozen=True)
 class KernelLayouts:
-    """`stage_bytes` counts a stage's operands. `most_stages` fit in `smem_limit`, the most that a block can have."""
+    """A kernel's layouts. `stage_bytes` counts operands, and `most_stages` fit a block's `smem_limit`."""
 
     buffers: tuple[Buffer, ...]
     smem_bytes: int
@@ -76,19 +77,19 @@ def layouts_with(
     buffers: Sequence[Buffer],
     instruction: str,
     roles: Sequence[Role],
-    held: ThreadMap | None,
+    accumulators: ThreadMap | None,
 ) -> KernelLayouts:
     """Returns a kernel's layouts, with the sizes that `check` predicts for it. Empty buffers are left out."""
     memory, limit = memory_of(spec, config), ARCHS[config.arch].smem_per_block
     stage_bytes, most_stages = memory[STAGES].size // config.stages, kernel_of(spec, config).most_stages(spec, config)
     shown = tuple(buffer for buffer in buffers if buffer.bytes)
     return KernelLayouts(
-        shown, memory.total, limit, config.stages, stage_bytes, most_stages, instruction, tuple(roles), held
+        shown, memory.total, limit, config.stages, stage_bytes, most_stages, instruction, tuple(roles), accumulators
     )
 
 
 def in_panels(rows: int, depth: int, k_major: bool, kind: Element, panel_bytes: int) -> Layout:
-    """One stage of an operand, as (rows, K). Its contiguous axis is cut into swizzled panels, one after another."""
+    """Returns one stage of an operand, as (rows, K). Its contiguous axis is cut into swizzled panels."""
     along, across = (depth, rows) if k_major else (rows, depth)
     width = panel_bytes * 8 // kind.bits
     lines = Layout((width, along // width), (1, across * width)) if along > width else Layout(width, 1)
@@ -96,10 +97,18 @@ def in_panels(rows: int, depth: int, k_major: bool, kind: Element, panel_bytes: 
     return smem_atom(k_major, panel_bytes, kind.bits).with_modes(join(*modes))
 
 
+def swizzle_of(config: Config, rows: int, depth: int, k_major: bool, kind: Element) -> int:
+    """Returns the bytes of an operand's swizzle: the one asked for, or else the widest that divides its lines."""
+    return SWIZZLE_BYTES.get(config.smem_swizzle) or math.gcd((depth if k_major else rows) * kind.bits // 8, 128)
+
+
 def operand_buffer(spec: Spec, name: str, k_major: bool, offset: int, layout: Layout, sharers: int = 1) -> Buffer:
     kind, axis = element(spec.dtype), "M" if name == "A" else "N"
     notes = [f"{'K' if k_major else axis}-major"]
-    notes += ["gate, then up"] * (spec.gated and name == "B")
-    notes += ["stages alternate with the other operand's"] * (layout.cosize > layout.size)
-    notes += [f"multicast among {sharers} blocks"] * (sharers > 1)
+    if spec.gated and name == "B":
+        notes.append("gate, then up")
+    if layout.cosize > layout.size:
+        notes.append("stages alternate with the other operand's")
+    if sharers > 1:
+        notes.append(f"multicast among {sharers} blocks")
     return Buffer(name, offset, layout.size * kind.bits // 8, kind, layout, (axis, "K", "stage"), ", ".join(notes))

@@ -29,11 +29,8 @@ _KNOWN = {
 
 def layouts_of(recipe: Recipe) -> KernelLayouts:
     spec, config = recipe.spec, recipe.config
-    kernel = (
-        type(serving(spec, config.arch).get(config.mainloop))
-        if spec.family == "gemm" and config.arch in ARCHS
-        else None
-    )
+    is_gemm = spec.family == "gemm" and config.arch in ARCHS
+    kernel = type(serving(spec, config.arch).get(config.mainloop)) if is_gemm else None
     if kernel in _KNOWN and not (kernel is Sm80Mma and spec.dtype in FP8):
         return _KNOWN[kernel](spec, config)
     types = spec.dtype if spec.b_dtype == spec.dtype else f"{spec.dtype} by {spec.b_dtype}"
@@ -44,13 +41,13 @@ def layouts_of(recipe: Recipe) -> KernelLayouts:
 
 
 def kernel_layouts(kernel: Kernel | str | os.PathLike[str]) -> KernelLayouts:
-    """The shared memory, stage budget and thread map of a kernel, or of the folder that holds one."""
+    """Returns the shared memory, stage budget and thread map of a kernel, or of the folder that holds one."""
     artifact = kernel.artifact if isinstance(kernel, Kernel) else Artifact.open(Path(kernel))
-    found = layouts_of(artifact.recipe)
+    layouts = layouts_of(artifact.recipe)
     for what in ("smem_bytes", "stages", "threads"):
-        if (built := getattr(artifact.report, what)) != getattr(found, what):
+        if (built := getattr(artifact.report, what)) != getattr(layouts, what):
             raise Refused(
                 f"{artifact.name} was compiled with {what} {built:,}, and this cutgen would give it "
-                f"{getattr(found, what):,}. Its layouts may differ too, so run `cutgen build` again."
+                f"{getattr(layouts, what):,}. Its layouts may differ too, so run `cutgen build` again."
             )
-    return found
+    return layouts

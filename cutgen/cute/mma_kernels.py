@@ -1,7 +1,5 @@
 """The layouts of the mma.sync kernel, as gemm/sm80/mma.hpp and sm80/tile.hpp have them."""
 
-import math
-
 from cutgen.core.spec import Config, Spec
 from cutgen.cute.atoms import WARP, ThreadMap
 from cutgen.cute.elements import element
@@ -14,21 +12,21 @@ from cutgen.cute.kernel_parts import (
     layouts_with,
     memory_of,
     operand_buffer,
+    swizzle_of,
 )
 from cutgen.cute.layout import Layout, join
+from cutgen.families.gemm.kernels.base import read_layouts
 from cutgen.families.gemm.kernels.sm80_mma import shape
 
 
 def _operands(spec: Spec, config: Config) -> list[Buffer]:
-    """A stage is A, then B; a gated B is two tiles. Only 16-bit operands can be read other than K-major."""
-    (m, n, k), kind, halves = config.tile, element(spec.dtype), 2 if spec.gated else 1
-    reads = shape.read_layouts(spec)
+    """Returns A's and B's buffers. A stage is A and then B, and a gated B is two tiles."""
+    (m, n, k), kind, halves = config.tile, element(spec.dtype), spec.halves
+    reads = read_layouts(spec)
     a_k_major, b_k_major = reads[0] == "r", reads[1] == "c"
     buffers = []
     for name, rows, parts, k_major, start in (("A", m, 1, a_k_major, 0), ("B", n // halves, halves, b_k_major, m * k)):
-        widest = math.gcd((k if k_major else rows) * kind.bits // 8, 128)
-        panel = int({"auto": widest, "none": 16}.get(config.smem_swizzle, config.smem_swizzle))
-        tile = in_panels(rows, k, k_major, kind, panel)
+        tile = in_panels(rows, k, k_major, kind, swizzle_of(config, rows, k, k_major, kind))
         down = join(tile[0], Layout(parts, rows * k)) if parts > 1 else tile[0]
         layout = tile.with_modes(join(down, tile[1], Layout(config.stages, (m + n) * k)))
         buffers.append(operand_buffer(spec, name, k_major, start * kind.bits // 8, layout))
@@ -36,7 +34,7 @@ def _operands(spec: Spec, config: Config) -> list[Buffer]:
 
 
 def mma_kernel(spec: Spec, config: Config) -> KernelLayouts:
-    (m, n, k), halves, bits = config.tile, 2 if spec.gated else 1, element(spec.dtype).bits
+    (m, n, k), halves, bits = config.tile, spec.halves, element(spec.dtype).bits
     warp_m, warp_n, warp_k = shape.warp_tile(config)
     down, across, slices = m // warp_m, n // warp_n, k // warp_k
     warps, pitch = down * across * slices, warp_n + shape.PATCH_PADDING
@@ -52,6 +50,6 @@ def mma_kernel(spec: Spec, config: Config) -> KernelLayouts:
     threads = Layout(((4, 8), down, across, slices), ((2 * m, 1), warp_m, warp_n // halves * m, 0))
     values = Layout(((2, 2), halves, warp_n // halves // 8, warp_m // 16), ((m, 8), n // halves * m, 8 * m, 16))
     job = f"cp.async, mma.sync and the epilogue: {down}x{across}x{slices} warps of {warp_m}x{warp_n}x{warp_k}"
-    held = ThreadMap("accumulators", ("M", "N"), (m, n), join(threads, values))
+    owners = ThreadMap("accumulators", ("M", "N"), (m, n), join(threads, values))
     roles = [Role(0, WARP * warps - 1, job)]
-    return layouts_with(spec, config, [*_operands(spec, config), patches], f"mma.m16n8k{256 // bits}", roles, held)
+    return layouts_with(spec, config, [*_operands(spec, config), patches], f"mma.m16n8k{256 // bits}", roles, owners)

@@ -18,9 +18,9 @@ from cutgen.families.shared_memory import STAGES
 
 
 def simt_kernel(spec: Spec, config: Config) -> KernelLayouts:
-    """A stage is A as [k][row], then each half of B as [k][column], whatever their layouts in global memory."""
+    """Returns the layouts. A stage is A as [k][row], then each half of B as [k][column], whatever --layout is."""
     assert config.warp_tile
-    (m, n, k), (warp_m, warp_n, _), halves = config.tile, config.warp_tile, 2 if spec.gated else 1
+    (m, n, k), (warp_m, warp_n, _), halves = config.tile, config.warp_tile, spec.halves
     cols, down, across = n // halves, m // warp_m, n // warp_n
     memory = memory_of(spec, config)
     stage = memory[STAGES].size // (4 * config.stages)  # in elements
@@ -39,5 +39,5 @@ def simt_kernel(spec: Spec, config: Config) -> KernelLayouts:
     )
     operands = operand_buffer(spec, "A", False, 0, a), operand_buffer(spec, "B", False, 4 * k * (m + PADDING), b)
     roles = [Role(0, WARP * down * across - 1, f"everything: {down}x{across} warps of {warp_m}x{warp_n}")]
-    held = ThreadMap("accumulators", ("M", "N"), (m, n), join(threads, values))
-    return layouts_with(spec, config, [*operands, patches], "FFMA", roles, held)
+    owners = ThreadMap("accumulators", ("M", "N"), (m, n), join(threads, values))
+    return layouts_with(spec, config, [*operands, patches], "FFMA", roles, owners)

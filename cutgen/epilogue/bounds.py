@@ -10,11 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.epilogue.expr import Expr, fold
 from cutgen.epilogue.ops import Op
 
+Array = NDArray[Any]
+
+FP32_ROUNDING = 2.0**-24  # the most relative error of one rounding to nearest
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -28,7 +32,7 @@ class Bounds:
     may_be_nan: Any = False
 
     @classmethod
-    def exactly(cls, value: Any) -> "Bounds":
+    def exactly(cls, value: ArrayLike) -> "Bounds":
         value = np.asarray(value, np.float64)
         return cls(value, value, value)
 
@@ -36,11 +40,15 @@ class Bounds:
     def around(cls, value: Any, radius: Any) -> "Bounds":
         return cls(value, _to_fp32(value - radius), _to_fp32(value + radius))
 
-    def broadcast_to(self, shape: tuple[int, ...]) -> "Bounds":
-        return Bounds(*(np.broadcast_to(part, shape) for part in (self.value, self.low, self.high, self.may_be_nan)))
+    @property
+    def ends(self) -> tuple[Array, Array, Array]:
+        return self.value, self.low, self.high
 
-    def allows(self, got: Any, dtype: Any) -> Any:
-        """Which elements of `got` are an allowed value rounded to `dtype`. Rounding is monotonic: the ends decide."""
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Bounds":
+        return Bounds(*(np.broadcast_to(part, shape) for part in (*self.ends, self.may_be_nan)))
+
+    def allows(self, got: Array, dtype: DTypeLike) -> Any:
+        """Returns which elements of `got` lie between the ends, once those are rounded to `dtype`."""
         if np.dtype(dtype).kind == "i" and np.dtype(dtype).itemsize > 1:  # fp32 may be too narrow for it
             return got == self.value
         with np.errstate(all="ignore"):
@@ -48,8 +56,8 @@ class Bounds:
             return np.where(np.isnan(got), self.may_be_nan | np.isnan(low), (low <= got) & (got <= high))
 
 
-def rounded(values: Any, dtype: Any) -> Any:
-    """As a kernel stores fp32 values: to nearest, and in 8 bits saturated. An int8 NaN is 0."""
+def rounded(values: ArrayLike, dtype: DTypeLike) -> Array:
+    """Rounds fp32 values as a kernel stores them: to nearest, and in 8 bits saturated. An int8 NaN is 0."""
     values, dtype = np.asarray(values, np.float32), np.dtype(dtype)
     if dtype == np.int8:
         values = np.clip(np.rint(np.nan_to_num(values)), -128, 127)
@@ -59,18 +67,22 @@ def rounded(values: Any, dtype: Any) -> Any:
     return values.astype(dtype).astype(np.float64)
 
 
-def _to_fp32(values: Any) -> Any:
+def _to_fp32(values: ArrayLike) -> Array:
     with np.errstate(over="ignore"):
         return np.asarray(values, np.float32).astype(np.float64)
 
 
+def are_small_integers(limit: int, *arrays: Array) -> bool:
+    return all(np.all((values == np.round(values)) & (np.abs(values) <= limit)) for values in arrays)
+
+
 def _extremes(op: Op, arg: Bounds, args: list[Bounds]) -> list[Any]:
-    """The values of one argument at which the operation can be least or greatest."""
+    """Returns the values of one argument at which the operation can be least or greatest."""
     points = [arg.low]
     if arg.high is not arg.low:
         points.append(arg.high)
-        turns: list[Any] = [np.maximum(args[0].low, args[1].low)] if op.name in ("eq", "ne") else list(op.turns)
-        points += [np.clip(turn, arg.low, arg.high) for turn in turns if np.any((arg.low < turn) & (turn < arg.high))]
+        extrema: list[Any] = [np.maximum(args[0].low, args[1].low)] if op.name in ("eq", "ne") else list(op.extrema)
+        points += [np.clip(x, arg.low, arg.high) for x in extrema if np.any((arg.low < x) & (x < arg.high))]
         if np.isinf(arg.low).any() or np.isinf(arg.high).any():  # at infinity itself a function may be NaN
             points += [np.clip(end, arg.low, arg.high) for end in (-_LARGEST, _LARGEST)]
     if np.any(arg.may_be_nan):

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
-from cutgen.epilogue.bounds import Bounds
+from cutgen.epilogue.bounds import Array, Bounds
 
-Array = NDArray[Any]
 Positions = Any  # along one axis: a list or an array of them, or None for all
 
 
@@ -25,7 +23,7 @@ class Reader(Protocol):
 class Expected:
     """The bounds of part of an output. `index` is as a Reader takes it.
 
-    A quantised output is judged against the scales that it was stored with. `scales` reads them after the run.
+    A quantised output is compared using the scales that it was stored with. `scales` reads them after the run.
     """
 
     name: str

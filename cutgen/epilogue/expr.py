@@ -27,14 +27,14 @@ Expr = str | float | Call
 
 
 def fold(expr: Expr, leaf: Callable[[str | float], T], apply: Callable[[Op, list[T]], T]) -> T:
-    """Gives an expression a meaning, from the leaves up."""
+    """Evaluates an expression from the leaves up, with `leaf` for names and constants and `apply` for operations."""
     if isinstance(expr, Call):
         return apply(OPS[expr.op], [fold(arg, leaf, apply) for arg in expr.args])
     return leaf(expr)
 
 
 def names(expr: Expr) -> list[str]:
-    """The names read, in order of first use."""
+    """Returns the names that an expression reads, in order of first use."""
     used: list[str] = fold(
         expr, lambda leaf: [leaf] if isinstance(leaf, str) else [], lambda _, args: [n for arg in args for n in arg]
     )
@@ -67,15 +67,15 @@ def to_torch(expr: Expr, torch: ModuleType) -> TorchForm:
 
 
 def _number(value: float) -> str:
-    """The shortest text that reads back as the same fp32."""
+    """Returns the shortest text that reads back as the same fp32."""
     return repr(float(np.format_float_scientific(np.float32(value), unique=True)))
 
 
-_ATOM = 9
+_ATOM = 9  # the precedence of a name, a number or a call, which never needs parentheses
 
 
 def _operands(op: Op, args: Sequence[tuple[str, int]]) -> list[str]:
-    """An operator's operands, in parentheses where the grouping needs them. Floating point is not associative."""
+    """Returns an operator's operands, in parentheses where needed. Floating point is not associative."""
     chains = op.name in ("add", "sub", "mul", "div", "and", "or")
     return [
         text if binds > op.precedence or (binds == op.precedence and chains and i == 0) else f"({text})"
@@ -84,7 +84,7 @@ def _operands(op: Op, args: Sequence[tuple[str, int]]) -> list[str]:
 
 
 def to_text(expr: Expr) -> str:
-    """The canonical spelling, which parses back to the same expression."""
+    """Returns an expression's canonical spelling, which parses back to the same expression."""
 
     def apply(op: Op, args: list[tuple[str, int]]) -> tuple[str, int]:
         if op.symbol is None:
@@ -92,13 +92,12 @@ def to_text(expr: Expr) -> str:
         operands = _operands(op, args)
         return (op.symbol + operands[0] if op.arity == 1 else f" {op.symbol} ".join(operands)), op.precedence
 
-    return fold(expr, lambda leaf: (leaf if isinstance(leaf, str) else _number(leaf).removesuffix(".0"), _ATOM), apply)[
-        0
-    ]
+    text, _ = fold(expr, lambda x: (x if isinstance(x, str) else _number(x).removesuffix(".0"), _ATOM), apply)
+    return text
 
 
 def to_cpp(expr: Expr, variables: Mapping[str, str], width: int = 80) -> list[str]:
-    """The statements of a function that returns the expression. Parts wider than `width` get a name."""
+    """Returns the C++ statements that compute and return the expression. Parts wider than `width` get a name."""
     named: dict[str, str] = {}
 
     def short(part: tuple[str, int]) -> tuple[str, int]:

@@ -15,6 +15,7 @@ from cutgen.epilogue.ops import FUNCTIONS
 MAX_LENGTH = 1000
 MAX_DEPTH = 40
 MAX_EXPONENT = 8
+_FP32_OVERFLOW = 2.0**128 - 2.0**103  # the least number that rounds to infinity
 
 _OPERATORS: dict[type, str] = {
     ast.Add: "add",
@@ -38,10 +39,10 @@ def parse(text: str, known: Collection[str], max_length: int = MAX_LENGTH, optio
     """Reads an expression over the `known` names, or refuses it with a caret under the mistake."""
     if len(text) > max_length:
         raise Refused(f"the {option} has {len(text):,} characters, and the limit is {max_length:,}.", option)
-    return _Reader(" ".join(text.split()), known, option).read()
+    return _Parser(" ".join(text.split()), known, option).read()
 
 
-class _Reader:
+class _Parser:
     def __init__(self, text: str, known: Collection[str], option: str) -> None:
         self.text = text
         self.known = known
@@ -49,11 +50,11 @@ class _Reader:
 
     def read(self) -> Expr:
         if not self.text:
-            plain = ' "acc" stores the plain product.' * ("acc" in self.known)
+            plain = ' "acc" stores the plain product.' if "acc" in self.known else ""
             raise Refused(f"the {self.option} is empty.{plain}", self.option)
-        if stray := re.search(r"[^ -~]|[#\\]", self.text):
+        if illegal := re.search(r"[^ -~]|[#\\]", self.text):
             self.text = re.sub(r"[^ -~]", "?", self.text)
-            self.refuse(f"{stray[0]!a} cannot appear in an expression.", stray.start())
+            self.refuse(f"{illegal[0]!a} cannot appear in an expression.", illegal.start())
         try:
             with warnings.catch_warnings(action="ignore"):
                 tree = ast.parse(self.text, mode="eval")
@@ -85,7 +86,7 @@ class _Reader:
             case ast.Name(id=name):
                 return self.name(node, name)
             case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
-                if abs(value) >= 2.0**128 - 2.0**103:
+                if abs(value) >= _FP32_OVERFLOW:
                     self.refuse_at(node, "this number is too large for fp32.")
                 return float(np.float32(value))
             case ast.UnaryOp(op=ast.UAdd()):
@@ -134,5 +135,5 @@ class _Reader:
         missing = op.arity - len(node.args)
         if not 0 <= missing <= len(op.defaults):
             counts = " or ".join(map(str, range(op.arity - len(op.defaults), op.arity + 1)))
-            self.refuse_at(node, f"{name} takes {counts} argument{'s' * (op.arity > 1)}, not {len(node.args)}.")
+            self.refuse_at(node, f"{name} takes {counts} argument{'s' if op.arity > 1 else ''}, not {len(node.args)}.")
         return tuple(float(np.float32(value)) for value in op.defaults[len(op.defaults) - missing :])

@@ -39,12 +39,12 @@ class Step:
 
     @property
     def columns(self) -> int:
-        """The neighbouring columns that it must see at once."""
+        """Returns how many neighbouring columns the step must see at once."""
         return 1
 
     @property
     def cpp(self) -> str:
-        """Its type in the namespace cutgen::step."""
+        """Returns the step's type in the namespace cutgen::step."""
         return type(self).__name__
 
     def arguments(self, out: Argument) -> list[Argument]:
@@ -154,7 +154,7 @@ class Norm(Step):
     has_bias: bool
     has_offset: bool  # it multiplies by 1 + weight
     dtype: str  # of the weight and the bias
-    is_standalone: bool = False  # only the norm kernel runs it, whose sums have a tighter bound than a GEMM's
+    is_standalone: bool = False  # only the norm kernel runs it, whose reductions have a tighter bound than a GEMM's
 
     def last_arguments(self, out: Argument) -> list[Argument]:
         names = ("norm_weight", "norm_bias") if self.has_bias else ("norm_weight",)
@@ -200,7 +200,7 @@ class Amax(Step):
 
     def expected(self, part: OutputPart) -> Iterator[Expected]:
         rows, before = amax_bounds(part.out, None), part.read("amax")
-        value, low, high = (np.maximum(before, end.max(initial=0)) for end in (rows.value, rows.low, rows.high))
+        value, low, high = (np.maximum(before, end.max(initial=0)) for end in rows.ends)
         yield Expected("amax", (), Bounds(value, low, high if part.is_whole else np.full_like(high, np.inf)))
 
     def in_torch(self, torch: ModuleType) -> TorchStep:
@@ -229,7 +229,7 @@ class ScaleOut(Step):
 
     @property
     def scaling(self) -> str:
-        """Its value of cutgen::Scaling."""
+        """Returns the value of cutgen::Scaling that stands for this kind of scale."""
         return "block" if self._block else self.kind
 
     @property
@@ -255,12 +255,8 @@ class ScaleOut(Step):
         part.scales = lambda read_after: read_after("out_scale", batches, rows, part.block_of_each_column(BLOCK))
 
     def in_torch(self, torch: ModuleType) -> TorchStep:
-        is_given, block, is_integer, largest = (
-            self.kind == "tensor",
-            self._block,
-            self.dtype == "int8",
-            LARGEST[self.dtype],
-        )
+        is_given, block = self.kind == "tensor", self._block
+        is_integer, largest = self.dtype == "int8", LARGEST[self.dtype]
 
         def run(value: "Tensor", tensors: dict[str, "Tensor"], outputs: dict[str, "Tensor"]) -> "Tensor":
             blocks = _in_blocks(torch, value, block) if block else value
@@ -269,9 +265,8 @@ class ScaleOut(Step):
             else:
                 scale = blocks.abs().amax(-1, keepdim=True).clamp(min=SMALLEST_AMAX) / largest
                 outputs["out_scale"] = scale.squeeze(-1) if block else scale
-            blocks = (
-                (blocks / scale).round().clamp(-128, 127) if is_integer else (blocks / scale).clamp(-largest, largest)
-            )
+            blocks = blocks / scale
+            blocks = blocks.round().clamp(-128, 127) if is_integer else blocks.clamp(-largest, largest)
             return blocks.flatten(-2)[..., : value.shape[-1]] if block else blocks
 
         return run

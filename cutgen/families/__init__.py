@@ -22,17 +22,17 @@ def family(name: str) -> Family:
     return FAMILIES[name]
 
 
-def _honours(kind: Family, name: str) -> bool:
+def _takes(kind: Family, name: str) -> bool:
     return name in ("family", "arch") or name in kind.TAKES or OPTIONS[name] in kind.OPTIONS
 
 
 def family_for(options: Options, name: str | None = None) -> Family:
-    """The family that parsed options ask for, or the one named. Refuses an option that it would ignore."""
+    """Returns the family that parsed options ask for, or the one named. Refuses an option that it would ignore."""
     name = name or options.get("family", "gemm")
     kind = family(name)
     for option, value in options.items():
-        if not _honours(kind, option) and not (value is False and OPTIONS[option].metavar is None):
-            others = " or ".join(other for other in FAMILIES if _honours(FAMILIES[other], option))
+        if not _takes(kind, option) and not (value is False and OPTIONS[option].metavar is None):
+            others = " or ".join(other for other in FAMILIES if _takes(FAMILIES[other], option))
             fix = f"Drop it, or use --family {others}." if others else "Drop it."
             raise Refused(f"--family {name} does not take {OPTIONS[option].flag}. {fix}", option)
     return kind

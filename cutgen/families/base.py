@@ -1,5 +1,6 @@
 """The values that families and their callers exchange: findings, search spaces and verification cases."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -21,7 +22,7 @@ class Finding:
 
 
 def faults_of(problems: Sequence[Finding], warnings: Sequence[Finding]) -> list[Finding]:
-    """What keeps a kernel from being worth building: a broken rule, or else a spill."""
+    """Returns what keeps a kernel from being worth building: a broken rule, or else a spill."""
     return list(problems) or [warning for warning in warnings if warning.rule == "spills"]
 
 
@@ -34,9 +35,12 @@ class Assessment:
     smem_bytes: int = 0
     accumulator_registers: int = 0
 
+    def refuse(self, rule: str, message: str, *options: str) -> None:
+        self.problems.append(Finding(rule, message, options))
+
     def require(self, holds: object, rule: str, message: str, *options: str) -> bool:
         if not holds:
-            self.problems.append(Finding(rule, message, options))
+            self.refuse(rule, message, *options)
         return bool(holds)
 
     def warn(self, rule: str, message: str, *options: str) -> None:
@@ -53,7 +57,7 @@ class Assessment:
 
 @dataclass(frozen=True)
 class Space:
-    """What is worth racing on one Problem, likeliest winners first, and why each other combination is not."""
+    """The recipes worth timing on one Problem, likeliest winners first, and why each other one was pruned."""
 
     recipes: list[Recipe]
     pruned: list[Finding]
@@ -64,10 +68,15 @@ class Case:
     """One verification run."""
 
     problem: Problem
-    integers: bool = False  # small whole numbers, whose sums are exact
+    integers: bool = False  # small whole numbers, which accumulate exactly
     placement: str = "packed"  # or padded (aligned, with gaps), or unaligned (one element in, odd strides)
     shared_weight: bool = False  # one weight for the whole batch
     in_place: bool = False  # the output overwrites a matrix input
     scalars: str = "values"  # or pointers, or zeros (with NaN in whatever they switch off)
     aliases: tuple[tuple[str, str], ...] = ()  # outputs, each with the input that it overwrites
     flavour: str = ""  # the family's own word for this case's data, which `draw` and `arrange` act on
+
+
+def weight_deviation(problem: Problem) -> float:
+    """Returns the deviation of random weights that keeps the accumulators near 1, where activations bend."""
+    return 1 / math.sqrt(max(problem["k"], 1))

@@ -17,13 +17,13 @@ _SEARCH_LIMIT = 60
 
 @dataclass(frozen=True)
 class Verdict:
-    """`nearest_args` is a whole option list that passes without spilling. The figures are predictions."""
+    """The outcome of `check`. `nearest_args` is a whole option list that passes without spilling."""
 
     recipe: Recipe | None
     problems: tuple[Finding, ...]
     warnings: tuple[Finding, ...]
     nearest_args: tuple[str, ...]
-    smem_bytes: int | None = None
+    smem_bytes: int | None = None  # this and the next two are predictions
     accumulator_registers: int | None = None
     spills: bool | None = None
 
@@ -32,11 +32,12 @@ class Verdict:
         return not self.problems
 
     def accepted(self) -> Recipe:
-        """The recipe, or a refusal that explains it."""
+        """Returns the recipe, or raises a refusal that explains why there is none."""
         if self.recipe is None:
             reasons = "\n".join(problem.message for problem in self.problems)
-            nearest = f"\nNearest valid: {shlex.join(self.nearest_args)}" * bool(self.nearest_args)
-            raise Refused(reasons + nearest * (self.problems[0].rule != "option"))
+            if self.nearest_args and self.problems[0].rule != "option":
+                reasons += f"\nNearest valid: {shlex.join(self.nearest_args)}"
+            raise Refused(reasons)
         return self.recipe
 
     def to_json(self) -> dict[str, Any]:
@@ -67,26 +68,22 @@ def _best(options: Options) -> tuple[Recipe | None, Assessment]:
         return None, Assessment([_refusal(error)])
 
 
-def _without(options: Options, *names: str) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name not in names}
-
-
 def _changes(options: Options, fault: Finding) -> Iterator[tuple[str, dict[str, Any]]]:
-    """Requests that differ in one option that the fault blames: set to a near value, or left to be picked."""
+    """Yields requests that differ in one option that the fault blames: set to a near value, or left out."""
     for name in fault.options:
         if name in options:
             if fault.rule != "option":
                 for value in family_for(options).alternatives(options, name):
                     yield name, {**options, name: value}
-            yield name, _without(options, name)
+            yield name, {other: value for other, value in options.items() if other != name}
 
 
-def _nearest(options: Options, found: Assessment) -> list[str]:
-    """A breadth-first search over changes, which follows up only those that mend the fault they were aimed at."""
-    pending, tries = deque([(options, found)]), 0
+def _nearest(options: Options, assessment: Assessment) -> list[str]:
+    """Returns the nearest valid arguments. The breadth-first search follows only changes that mend their fault."""
+    pending, tries = deque([(options, assessment)]), 0
     while pending and tries < _SEARCH_LIMIT:
-        request, found = pending.popleft()
-        fault, followed = found.faults[0], set()
+        request, assessment = pending.popleft()
+        fault, followed = assessment.faults[0], set()
         for name, changed in _changes(request, fault):
             recipe, outcome = _best(changed)
             faults = outcome.faults
@@ -116,10 +113,9 @@ def check(raw: Mapping[str, object]) -> Verdict:
             options |= parse_options({name: value})
         except Refused as error:
             unreadable.append(_refusal(error))
-    recipe, found = _best(options)
-    nearest = tuple(_nearest(options, found) if found.faults else to_args(options))
-    if unreadable or found.problems:
-        return Verdict(None, tuple(unreadable or found.problems), (), nearest)
-    return Verdict(
-        recipe, (), tuple(found.warnings), nearest, found.smem_bytes, found.accumulator_registers, found.spills
-    )
+    recipe, assessment = _best(options)
+    nearest = tuple(_nearest(options, assessment) if assessment.faults else to_args(options))
+    if unreadable or assessment.problems:
+        return Verdict(None, tuple(unreadable or assessment.problems), (), nearest)
+    predictions = assessment.smem_bytes, assessment.accumulator_registers, assessment.spills
+    return Verdict(recipe, (), tuple(assessment.warnings), nearest, *predictions)

@@ -1,18 +1,20 @@
 """What the rest of cutgen asks of a family of kernels."""
 
-import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from cutgen.core.options import Option, Options
+from cutgen.core.shapes import Shape
 from cutgen.core.signature import Argument, Signature
 from cutgen.core.spec import Config, Problem, Recipe, Spec
-from cutgen.epilogue.expected import Array, Expected, Reader
-from cutgen.families.base import Case
+from cutgen.epilogue.bounds import Array
+from cutgen.epilogue.expected import Expected, Reader
+from cutgen.families.base import Case, weight_deviation
 from cutgen.families.baselines import Baseline
 from cutgen.families.search import KernelType, Search
 from cutgen.jit.render import Source
@@ -21,8 +23,9 @@ from cutgen.jit.render import Source
 class Family(Search):
     """A subclass gives the abstract members, here and in Search, and replaces any default that does not suit it."""
 
-    OPTIONS: tuple[Option, ...] = ()  # its own
-    TAKES: frozenset[str]  # the shared options that it honours; the others are refused
+    OPTIONS: tuple[Option, ...] = ()  # the options that only this family has
+    TAKES: frozenset[str]  # the shared options that it takes; the others are refused
+    AXES = "mnk"  # the sizes that `describe` lists
     TENSOR_RATE = 1.0  # its instructions' peak, against the dense one for the type
     KERNEL: KernelType  # a family with several replaces the next two methods instead
 
@@ -65,20 +68,19 @@ class Family(Search):
         """Returns a large problem that suits the kernel, for verifying and timing it when none is given."""
         return self.typical(recipe.spec, recipe.config)
 
-    @abstractmethod
-    def describe(self, problem: Problem) -> str: ...
+    def describe(self, problem: Problem) -> str:
+        sizes = "x".join(str(problem[axis]) for axis in self.AXES)
+        return sizes if problem["batch"] == 1 else f"{sizes}, batch {problem['batch']}"
 
     def spread(self, problem: Problem) -> float:
-        """Returns the deviation of random weights that keeps the accumulators near 1, where activations bend."""
-        return 1 / math.sqrt(max(problem["k"], 1))
+        """Returns the standard deviation of random weights."""
+        return weight_deviation(problem)
 
-    def draw(
-        self, spec: Spec, case: Case, argument: Argument, shape: tuple[int, ...], rng: np.random.Generator
-    ) -> Array | None:
+    def draw(self, spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generator) -> ArrayLike | None:
         """Returns independent random values for an argument, or None for the usual ones."""
         return None
 
-    def arrange(self, spec: Spec, case: Case, arrays: Mapping[str, Array], rng: np.random.Generator) -> None:
+    def arrange(self, spec: Spec, case: Case, arrays: Mapping[str, Array], rng: Generator) -> None:
         """Writes the data that has a structure, into arrays of `full_shape`. A large run has only index arguments."""
 
     @abstractmethod
@@ -89,8 +91,8 @@ class Family(Search):
         """Returns the least that a kernel must move, or None if that is each argument once."""
         return None
 
-    @abstractmethod
-    def flops(self, problem: Problem) -> int: ...
+    def flops(self, problem: Problem) -> int:
+        return 2 * problem["m"] * problem["n"] * problem["k"] * problem["batch"]
 
     @abstractmethod
     def baselines(self, spec: Spec, torch: ModuleType) -> dict[str, Baseline]:

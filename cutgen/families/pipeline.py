@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 from cutgen.core.arch import ARCHS
 from cutgen.core.documents import decoding
@@ -18,6 +17,7 @@ from cutgen.core.files import Folder
 from cutgen.core.options import parse_options, show
 from cutgen.core.spec import Recipe
 from cutgen.families import family
+from cutgen.families.base import Supports
 from cutgen.jit.artifact import BUILD_AGAIN, MANIFEST, SOURCE, Artifact
 from cutgen.jit.cache import Cache, default_root
 from cutgen.jit.compiler import compile_source
@@ -71,9 +71,9 @@ def core_count() -> int:
 
 
 def free_memory() -> int:
-    """Bytes that new processes can take, within a container's limit if there is one."""
-    found = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
-    free = int(found[1]) << 10 if found else os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    """Returns the bytes that new processes can take, within a container's limit if there is one."""
+    available = re.search(r"MemAvailable:\s*(\d+) kB", Path("/proc/meminfo").read_text())
+    free = int(available[1]) << 10 if available else os.sysconf("SC_AVPHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     group = Path("/sys/fs/cgroup")
     for limit, stat, used in (
         ("memory.max", "memory.stat", "anon"),
@@ -122,7 +122,7 @@ class Builder:
     memory: MemoryBudget = field(default_factory=lambda: MemoryBudget(free_memory()))
 
     def toolchain(self) -> Toolchain | str:
-        """The compilers; or why there are none, in which case the cache may stand in for them."""
+        """Returns the compilers, or the reason that there are none, in which case the cache may stand in."""
         if self.no_compile or os.environ.get("CUTGEN_NO_COMPILE", "0") not in ("", "0"):
             return "compiling is turned off."
         try:
@@ -137,7 +137,7 @@ class Builder:
         kind = family(recipe.spec.family)
         return self.build_source(recipe, name_of(recipe, name), kind.source(recipe), kind.supports(recipe))
 
-    def build_source(self, recipe: Recipe, name: str, source: Source, supports: dict[str, list[Any]]) -> Built:
+    def build_source(self, recipe: Recipe, name: str, source: Source, supports: Supports) -> Built:
         key, toolchain = source.key(), self.toolchain()
         if isinstance(toolchain, str):
             if stored := self.cache.find(key, None):

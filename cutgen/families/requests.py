@@ -11,19 +11,23 @@ from cutgen.core.spec import Recipe
 
 Tile = tuple[int, int, int]
 
+_SPEC_OPTIONS = ("dtype", "out_dtype", "accumulate", "layout", "constant_b", "batch_invariant")
+
 
 def with_arch(options: Options) -> Options:
     return options if "arch" in options else {**options, "arch": default_arch().name}
 
 
-def speed_options(recipe: Recipe, takes: frozenset[str]) -> dict[str, Any]:
-    """Returns the Config and the Launch, as the options of a family that takes these."""
-    chosen = asdict(recipe.config) | asdict(recipe.launch)
-    return {name: value for name, value in chosen.items() if name in {"arch", *takes} and value not in (None, "auto")}
+def common_options(recipe: Recipe, takes: frozenset[str]) -> dict[str, Any]:
+    """Returns the options that a recipe holds under their own names, for a family that takes these."""
+    spec, chosen = recipe.spec, asdict(recipe.config) | asdict(recipe.launch)
+    chosen |= {name: getattr(spec, name) for name in _SPEC_OPTIONS}
+    taken = {name: value for name, value in chosen.items() if name in {"arch", *takes} and value not in (None, "auto")}
+    return {**taken, **dict(spec.traits)}
 
 
 def has_shape(options: Options, *dependents: str) -> bool:
-    """Refuses any of the other sizes that comes without one."""
+    """Returns whether --shape is given, and refuses any of the dependent sizes that comes without it."""
     if "shape" in options:
         return True
     for name in dependents:
@@ -33,7 +37,7 @@ def has_shape(options: Options, *dependents: str) -> bool:
 
 
 def declared_inputs(options: Options) -> dict[str, tuple[str, str | None]]:
-    """Each --input's shape, and its type if it has one."""
+    """Returns each --input's shape, and its type if it has one."""
     declared: dict[str, tuple[str, str | None]] = {}
     for name, shape, dtype in options.get("input", ()):
         if name in declared:
@@ -43,7 +47,7 @@ def declared_inputs(options: Options) -> dict[str, tuple[str, str | None]]:
 
 
 def nearest_tiles(options: Options, tiles: Iterable[Tile]) -> list[Tile]:
-    """In the order of their distance from --tile."""
+    """Returns the tiles in the order of their distance from --tile."""
 
     def distance(tile: Tile) -> float:
         return float(sum(abs(a - b) / max(a, b) for a, b in zip(tile, options["tile"], strict=True)))

@@ -1,12 +1,12 @@
-"""Fills in the choices that a request leaves out, and lists what a sweep races."""
+"""Fills in the choices that a request leaves out, and lists what a sweep times."""
 
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, ClassVar
 
+from cutgen.core.arch import ARCHS, HOPPER
 from cutgen.core.detection import default_arch
 from cutgen.core.errors import Refused
 from cutgen.core.options import OPTIONS, Options, show
@@ -20,14 +20,14 @@ Candidate = tuple[Recipe, Assessment]
 class KernelType(ABC):
     """One C++ kernel as the search sees it: its configurations, its rules and its cost."""
 
-    LAUNCH_LIMITS: ClassVar[Mapping[str, str]]  # for each Launch choice that `supports` may narrow, the reason
+    LAUNCH_LIMITS: ClassVar[Mapping[str, str]]  # why `supports` narrows each Launch choice
 
     @abstractmethod
     def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterable[Config]:
         """Returns at least one Config, valid or not, with every given choice in it. `given` always has the arch."""
 
     def sweep_candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterable[Config]:
-        """Returns the same for a sweep, which can afford more of them."""
+        """Returns the Configs for a sweep, which can afford more of them than `check` can."""
         return self.candidates(spec, given, problem)
 
     def suits(self, config: Config, problem: Problem) -> bool:
@@ -39,7 +39,7 @@ class KernelType(ABC):
         return []
 
     @abstractmethod
-    def assess(self, spec: Spec, config: Config, found: Assessment) -> None:
+    def assess(self, spec: Spec, config: Config, assessment: Assessment) -> None:
         """Applies the rules, and predicts shared memory and registers."""
 
     @abstractmethod
@@ -49,18 +49,16 @@ class KernelType(ABC):
     def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
         """Returns the seconds of one launch, well enough to order candidates."""
 
-    def check_needs(self, spec: Spec, found: Assessment) -> None:  # noqa: B027
+    def check_needs(self, spec: Spec, assessment: Assessment) -> None:  # noqa: B027
         """Refuses whatever the Spec needs that this kernel lacks in every configuration."""
 
-    def launch_with(self, spec: Spec, config: Config, options: Options, found: Assessment) -> Launch:
+    def launch_with(self, spec: Spec, config: Config, options: Options, assessment: Assessment) -> Launch:
         """Returns the Launch choices among the options, and refuses any that the Config does not support."""
         allowed = self.supports(spec, config)
         for name, values in allowed.items():
             if name in options and options[name] not in values:
                 refusal = f"this kernel cannot run with {OPTIONS[name].flag} {show(options[name])}"
-                found.require(
-                    False, name.replace("_", "-"), f"{refusal}: {self.LAUNCH_LIMITS[name]}.", name, "schedule"
-                )
+                assessment.refuse(name.replace("_", "-"), f"{refusal}: {self.LAUNCH_LIMITS[name]}.", name, "schedule")
         pdl = options.get("pdl", True in allowed["pdl"])
         return Launch(options.get("raster"), options.get("swizzle"), options.get("split_k"), pdl)
 
@@ -69,6 +67,16 @@ class KernelType(ABC):
         launch = self.launch_with(spec, config, options, assessment)
         self.check_needs(spec, assessment)
         return Recipe(spec, config, launch, problem), assessment
+
+
+def pdl_choices(config: Config) -> list[bool]:
+    """Returns the values of --pdl on a chip. Programmatic dependent launch came with Hopper."""
+    return [False, True] if ARCHS[config.arch].capability >= HOPPER.capability else [False]
+
+
+def split_choices(spec: Spec, most: int) -> list[int]:
+    """Returns the values of --split-k. A split reorders the additions, so a batch-invariant kernel has none."""
+    return [1] if spec.batch_invariant else list(range(1, most + 1))
 
 
 def _listed(choices: Choices, part: str) -> tuple[tuple[str, tuple[Any, ...]], ...]:
@@ -104,7 +112,7 @@ class Search(ABC):
         """Returns the kernels that the options leave open to a sweep."""
 
     def preferred_kernels(self, spec: Spec, options: Options) -> Sequence[KernelType]:
-        """Returns those that `check` chooses from. A flawless Config of one beats any Config of the next."""
+        """Returns the kernels that `check` chooses from. A flawless Config of one beats any of the next."""
         return self.kernels_for(spec, options)
 
     def demerits(self, config: Config, assessment: Assessment, preference: int) -> tuple[int, ...]:
@@ -154,19 +162,23 @@ class Search(ABC):
         """Returns each configuration of a sweep, with the first rule that it breaks."""
         faults: dict[Config, Finding | None] = {}
         for combination in _combinations(listed):
-            given, kernels = combination | {"arch": arch}, list[KernelType]()
-            with suppress(*[Refused] if "mainloop" in given else []):  # a listed mainloop that this chip lacks
-                kernels += self.kernels_for(spec, given)
+            given = combination | {"arch": arch}
+            try:
+                kernels = self.kernels_for(spec, given)
+            except Refused:
+                if "mainloop" in given:  # a listed mainloop that this chip lacks
+                    continue
+                raise
             for kernel in kernels:
                 for config in kernel.sweep_candidates(spec, given, problem):
                     faults[config] = next(iter(kernel.complete({}, spec, config, None)[1].faults), None)
         return faults
 
     def space(self, spec: Spec, problem: Problem, choices: Choices) -> Space:
-        """Returns what is worth racing on one Problem. A listed choice replaces the kernel's own values for it."""
+        """Returns what is worth timing on one Problem. A listed choice replaces the kernel's own values for it."""
         arch, *others = dict.fromkeys(name or default_arch().name for name in choices.get("arch", [None]))
         if others:
-            raise Refused("a sweep races the kernels of one chip. Give one --arch.", "arch")
+            raise Refused("a sweep times the kernels of one chip. Give one --arch.", "arch")
         faults = self._configs(spec, arch, _listed(choices, "config"), problem if self.SWEEPS_BY_SIZE else None)
         is_asked_for = None not in choices.get("tile", [None]) and (
             None not in choices.get("swap", [None]) or not any(config.swap for config in faults)

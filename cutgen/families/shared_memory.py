@@ -12,8 +12,12 @@ MAX_STAGES = 32
 STAGES = "stages"
 
 
-def round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
 
 
 class Region(NamedTuple):
@@ -41,18 +45,18 @@ def most_stages(smem_bytes: Callable[[int], int], budget: int = HOPPER.smem_per_
     return bisect.bisect_right(range(1, MAX_STAGES + 1), budget, key=smem_bytes)
 
 
-def check_stages(found: Assessment, config: Config, smem_bytes: Callable[[int], int]) -> None:
-    found.smem_bytes = smem_bytes(config.stages)
+def check_stages(assessment: Assessment, config: Config, smem_bytes: Callable[[int], int]) -> None:
+    assessment.smem_bytes = smem_bytes(config.stages)
     budget = ARCHS[config.arch].smem_per_block
     most = most_stages(smem_bytes, budget)
-    if found.require(config.stages >= 2, "stages", "a pipeline needs at least 2 stages.", "stages"):
-        found.require(
-            found.smem_bytes <= budget,
-            "shared-memory",
-            f"{config.stages} stages of this tile need {found.smem_bytes:,} bytes of shared memory, and "
-            f"{budget:,} are available; "
-            + (f"at most {most} stages fit." if most >= 2 else "a pipeline needs 2, so use a smaller tile."),
-            *(["stages", "tile"] if most >= 2 else ["tile"]),
-        )
-    if not found.problems:
-        found.require(config.stages <= MAX_STAGES, "stages", f"a pipeline has at most {MAX_STAGES} stages.", "stages")
+    if config.stages < 2:
+        assessment.refuse("stages", "a pipeline needs at least 2 stages.", "stages")
+    elif assessment.smem_bytes > budget:
+        need = f"{config.stages} stages of this tile need {assessment.smem_bytes:,} bytes of shared memory"
+        need += f", and {budget:,} are available"
+        if most >= 2:
+            assessment.refuse("shared-memory", f"{need}; at most {most} stages fit.", "stages", "tile")
+        else:
+            assessment.refuse("shared-memory", f"{need}; a pipeline needs 2, so use a smaller tile.", "tile")
+    elif config.stages > MAX_STAGES and not assessment.problems:
+        assessment.refuse("stages", f"a pipeline has at most {MAX_STAGES} stages.", "stages")

@@ -14,6 +14,7 @@ from cutgen.core.spec import Recipe
 from cutgen.jit.render import Source, render
 
 _COMPILE_BYTES, _COMPILE_SECONDS = 1 << 29, 5  # of a kernel that leaves CUTLASS's collectives out
+EXTENDED_SHAPES = "CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"  # CuTe declares wgmma's rarer widths only with this
 
 # Without contraction, an element's bits do not depend on how the compiler schedules its neighbours.
 # The exact division and square root are calls, which would serialise wgmma.
@@ -33,7 +34,7 @@ def nvcc_flags(arch: str) -> tuple[str, ...]:
 
 
 def _command(options: Options) -> list[str]:
-    """Each flag that decides the source, with its value. Launch choices do not."""
+    """Returns each flag that decides the source, with its value. Launch choices do not decide it."""
     singles = [
         {name: value}
         for name, option in OPTIONS.items()
@@ -44,12 +45,12 @@ def _command(options: Options) -> list[str]:
 
 
 def digest(options: Options) -> str:
-    """Six characters that tell one kernel's name from another's."""
+    """Returns six characters that tell one kernel's name from another's."""
     return hashlib.sha256(" ".join(_command(options)).encode()).hexdigest()[:6]
 
 
 def _comment(words: list[str]) -> str:
-    """Words filled into the indented lines of a comment, breaking only between them."""
+    """Fills words into the indented lines of a comment, breaking only between them."""
     text = " ".join(word.replace(" ", "\0") for word in words)
     lines = textwrap.wrap(text, 106, break_long_words=False, break_on_hyphens=False)
     return "\n//            ".join(lines).replace("\0", " ")

@@ -15,7 +15,7 @@ from cutgen.core.spec import Spec
 from cutgen.epilogue.expected import Expected, Reader
 from cutgen.families import family
 from cutgen.families.base import Case
-from cutgen.families.comparison import POISON, Accuracy, judge, poison_of, positions_of, readable
+from cutgen.families.comparison import POISON, Accuracy, compare, poison_of, positions_of, readable
 
 GUARD_BYTES = 4096
 _SLOT_ALIGNMENT = 256  # as the driver aligns an allocation
@@ -38,8 +38,8 @@ def compare_part(
     """Checks part of an output against its bounds. Only the main output's error counts towards the accuracy."""
     scales = part.scales(read_after) if part.scales else None
     if part.name == signature.output.name:
-        return judge(values, part.bounds, where, positions, scales)
-    return Accuracy(judge(values, part.bounds, f"{where}, in {part.name}", positions, scales).elements, 0.0, 1.0)
+        return compare(values, part.bounds, where, positions, scales)
+    return Accuracy(compare(values, part.bounds, f"{where}, in {part.name}", positions, scales).elements, 0.0, 1.0)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def test_a_recipes_options_give_it_back(name):
         ("--b-dtype e4m3", "only --routing layer"),
         ("--scale-a 1x128", "only e4m3 experts"),
         ("--dtype e4m3 --scale-b col", "128x128"),
-        ("--dtype e4m3 --accumulate fast", "sums in fp32"),
+        ("--dtype e4m3 --accumulate fast", "accumulates in fp32"),
         ("--dtype e4m3 --activation swiglu --shape 8x200x128", "multiple of 64"),
         ("--out-dtype e4m3", "with --scale-out 1x128"),
         ("--scale-out row", "only to e4m3"),

@@ -1,6 +1,6 @@
 """Forward attention on Hopper: prefill over packed sequences, and decode over a paged cache."""
 
-from cutgen.core.spec import Config, Problem, Spec
+from cutgen.core.spec import Problem
 from cutgen.families.attention import baseline, compute, kernels, problems, reference, source, testing
 from cutgen.families.interface import Family
 
@@ -22,11 +22,13 @@ class Attention(Family):
     default_name = staticmethod(source.default_name)
     source = staticmethod(source.source)
     cases = staticmethod(testing.cases)
-    spread = staticmethod(testing.spread)
     draw = staticmethod(testing.draw)
     arrange = staticmethod(testing.arrange)
     expected = staticmethod(reference.expected)
     baselines = staticmethod(baseline.baselines)
+
+    def spread(self, problem: Problem) -> float:
+        return 1.0
 
 
 ATTENTION = Attention()

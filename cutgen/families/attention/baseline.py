@@ -3,30 +3,38 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Spec
 from cutgen.epilogue.expr import fold
+from cutgen.epilogue.ops import Function
 from cutgen.families.attention.compute import lowered_score
 from cutgen.families.attention.form import Form
 from cutgen.families.baselines import Baseline, Tensors, once_for_each
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+_Call = Callable[[], "Tensor"]
+
 
 @dataclass(frozen=True)
 class _Dense:
-    """As PyTorch takes them: [batch, head, token, dim]. A paged or FP8 cache is copied, outside the timing."""
+    """Q, K and V as PyTorch takes them: [batch, head, token, dim]. A paged or FP8 cache is copied, untimed."""
 
-    q: Any
-    k: Any
-    v: Any
+    q: "Tensor"
+    k: "Tensor"
+    v: "Tensor"
     scale: float
 
     @classmethod
-    def of(cls, spec: Spec, torch: Any, tensors: Tensors) -> "_Dense":
+    def of(cls, spec: Spec, torch: ModuleType, tensors: Tensors) -> "_Dense":
         form, batch = Form.of(spec), tensors["q_offsets"].numel() - 1
 
-        def cache(name: str) -> Any:
+        def cache(name: str) -> "Tensor":
             whole = tensors[name]
             if form.fp8:
                 whole = whole.to(DTYPES[spec.dtype].in_torch(torch)) * tensors[f"{name}_scale"]
@@ -40,7 +48,7 @@ class _Dense:
         return cls(q, k[:, :, first:], v[:, :, first:], float(tensors["scale"]))
 
 
-def _sdpa(backend: str, spec: Spec, torch: Any, tensors: Tensors) -> Callable[[], Any]:
+def _sdpa(backend: str, spec: Spec, torch: ModuleType, tensors: Tensors) -> _Call:
     from torch.nn.attention import SDPBackend, bias, sdpa_kernel
 
     dense = _Dense.of(spec, torch, tensors)
@@ -50,7 +58,7 @@ def _sdpa(backend: str, spec: Spec, torch: Any, tensors: Tensors) -> Callable[[]
     if causal and queries != keys:  # is_causal would let the first query see only the first key
         mask = bias.causal_lower_right(queries, keys)
 
-    def run() -> Any:
+    def run() -> "Tensor":
         with sdpa_kernel(getattr(SDPBackend, backend)):
             return torch.nn.functional.scaled_dot_product_attention(
                 dense.q, dense.k, dense.v, mask, is_causal=causal and mask is None, scale=dense.scale, enable_gqa=True
@@ -59,15 +67,15 @@ def _sdpa(backend: str, spec: Spec, torch: Any, tensors: Tensors) -> Callable[[]
     return run
 
 
-def _flex(spec: Spec, torch: Any, mode: str | None, forms: Mapping[str, Any], tensors: Tensors) -> Callable[[], Any]:
+def _flex(spec: Spec, torch: ModuleType, mode: str | None, forms: Mapping[str, Function], tensors: Tensors) -> _Call:
     from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
     form, dense, expr = Form.of(spec), _Dense.of(spec, torch, tensors), lowered_score(spec)
     heads, queries, keys = dense.q.shape[1], dense.q.shape[2], dense.k.shape[2]
     inputs = {item.name: tensors[item.name].float().reshape(-1).expand(heads).contiguous() for item in spec.inputs}
 
-    def score_mod(score: Any, batch: Any, head: Any, query: Any, key: Any) -> Any:
-        def constant(value: float) -> Any:
+    def score_mod(score: "Tensor", batch: "Tensor", head: "Tensor", query: "Tensor", key: "Tensor") -> "Tensor":
+        def constant(value: float) -> "Tensor":
             return torch.full((), value, dtype=torch.float32, device=score.device)
 
         known = {
@@ -83,32 +91,35 @@ def _flex(spec: Spec, torch: Any, mode: str | None, forms: Mapping[str, Any], te
             lambda op, args: forms[op.name](*args) if op.name in forms else op.torch(torch, *args),
         )
 
-    def mask_mod(batch: Any, head: Any, query: Any, key: Any) -> Any:
+    def mask_mod(batch: "Tensor", head: "Tensor", query: "Tensor", key: "Tensor") -> "Tensor":
         behind = query + (keys - queries) - key
         return (behind >= 0) & (behind < form.window) if form.window else behind >= 0
 
     mask = create_block_mask(mask_mod, None, None, queries, keys, dense.q.device) if form.causal else None
 
-    def attend(q: Any, k: Any, v: Any, sinks: Any) -> Any:
-        found = flex_attention(q, k, v, score_mod, mask, dense.scale, enable_gqa=True, return_lse=form.sinks)
+    def attend(q: "Tensor", k: "Tensor", v: "Tensor", sinks: "Tensor") -> "Tensor":
+        out = flex_attention(q, k, v, score_mod, mask, dense.scale, enable_gqa=True, return_lse=form.sinks)
         if not form.sinks:
-            return found
-        return (found[0] * torch.sigmoid(found[1] - sinks.reshape(-1, 1))[..., None]).to(q.dtype)
+            return out
+        out, lse = out
+        return (out * torch.sigmoid(lse - sinks.reshape(-1, 1))[..., None]).to(q.dtype)
 
     return partial(torch.compile(attend, dynamic=False, mode=mode), dense.q, dense.k, dense.v, tensors.get("sinks"))
 
 
-def _prepared(prepare: Callable[[Tensors], Callable[[], Any]]) -> Baseline:
+def _prepared(prepare: Callable[[Tensors], _Call]) -> Baseline:
     call = once_for_each("k", prepare)
     return lambda tensors: call(tensors)()
 
 
-def flex(spec: Spec, torch: Any, mode: str | None = None, forms: Mapping[str, Any] | None = None) -> Baseline:
-    """`mode` is torch.compile's. `forms` gives other functions for some of the score's operations, by name."""
+def flex(
+    spec: Spec, torch: ModuleType, mode: str | None = None, forms: Mapping[str, Function] | None = None
+) -> Baseline:
+    """Returns compiled FlexAttention. `mode` is torch.compile's, and `forms` replaces operations of the score."""
     return _prepared(partial(_flex, spec, torch, mode, forms or {}))
 
 
-def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
+def baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
     form = Form.of(spec)
     copied = " on an unpaged 16-bit copy" if form.paged or form.fp8 else ""
     if spec.epilogue != "score" or form.window or form.sinks:

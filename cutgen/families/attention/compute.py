@@ -60,7 +60,7 @@ def _head_dim(options: Options) -> int:
         raise Refused(f"{_NO_MLA}. Drop --mla for ordinary or grouped-query attention.", "mla")
     head_dim = int(options.get("head_dim", 128))
     if head_dim not in HEAD_DIMS:
-        mla = f" {_NO_MLA}." * (head_dim in _MLA_HEAD_DIMS)
+        mla = f" {_NO_MLA}." if head_dim in _MLA_HEAD_DIMS else ""
         raise Refused(f"--head-dim is one of {', '.join(map(str, HEAD_DIMS))}, not {head_dim}.{mla}", "head_dim")
     return head_dim
 
@@ -108,7 +108,7 @@ def make_spec(options: Options) -> Spec:
 
 @lru_cache(maxsize=64)
 def lowered_score(spec: Spec) -> Expr:
-    """The score runs once for every pair of query and key, so tanh and division by a constant take one instruction."""
+    """Returns the score with one-instruction forms of tanh and of division, as it runs for every query and key."""
 
     def lower(op: Op, args: list[Expr]) -> Expr:
         if op.name == "div" and isinstance(args[1], float) and 2.0**-100 < args[1] < 2.0**100:
@@ -137,9 +137,12 @@ def signature(spec: Spec) -> Signature:
     else:
         arguments.append(Argument("k_offsets", "index", "int32", None, offsets))
     arguments.append(Argument("out", "output", spec.dtype, tokens, heads, inner=dim, has_padding=True))
-    arguments += [Argument("lse", "output", "fp32", tokens, heads, has_padding=True)] * form.lse
-    inputs = [Input(name, "scalar", "fp32") for name in ["scale", *["k_scale", "v_scale"] * form.fp8]]
-    inputs += [*[Input("sinks", "n", "fp32")] * form.sinks, *spec.inputs]
-    arguments += [Argument(i.name, "input", i.dtype, None, heads if i.shape == "n" else None) for i in inputs]
+    if form.lse:
+        arguments.append(Argument("lse", "output", "fp32", tokens, heads, has_padding=True))
+    scales = ("scale", "k_scale", "v_scale") if form.fp8 else ("scale",)
+    arguments += [Argument(name, "input", "fp32", None, None) for name in scales]
+    if form.sinks:
+        arguments.append(Argument("sinks", "input", "fp32", None, heads))
+    arguments += [Argument(i.name, "input", i.dtype, None, heads if i.shape == "n" else None) for i in spec.inputs]
     cache = ("pages", "page", "max_pages") if form.paged else ("keys",)
     return Signature(("tokens", "heads", "kv_heads", "batch", *cache), tuple(arguments), batched=False)

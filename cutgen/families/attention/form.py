@@ -9,7 +9,7 @@ from cutgen.core.spec import Spec
 
 @dataclass(frozen=True)
 class Form:
-    """The Spec's `b_dtype` is the type of K and V, and its `epilogue` is the score."""
+    """The options of an attention kernel. The Spec's `b_dtype` is the type of K and V, and its `epilogue` the score."""
 
     head_dim: int
     mask: Literal["causal", "none"] = "none"
@@ -29,4 +29,5 @@ class Form:
         return self.mask == "causal"
 
     def first_seen(self, position: int) -> int:
+        """Returns the first key that the query at this position sees."""
         return max(position - self.window + 1, 0) if self.window else 0

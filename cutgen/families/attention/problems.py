@@ -1,7 +1,6 @@
 """Attention's sizes. In a Problem, m and n are a sequence's most queries and keys, and k is the head size."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -13,15 +12,16 @@ from cutgen.epilogue.expected import Reader
 from cutgen.families.attention.compute import MAX_TOKENS
 from cutgen.families.attention.form import Form
 from cutgen.families.requests import has_shape
+from cutgen.families.shared_memory import ceil_div
 
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries and keys
 
 MAX_BATCH = 1 << 15
-PAGE_STEP = 16
+PAGE_MULTIPLE = 16
 
 
 def _pairs(form: Form, queries: int, keys: int) -> int:
-    """How many pairs of query and key the mask lets through."""
+    """Returns how many pairs of query and key the mask lets through."""
 
     def up_to(end: int) -> int:
         rising = min(end, form.window or end)
@@ -31,12 +31,12 @@ def _pairs(form: Form, queries: int, keys: int) -> int:
 
 
 def problem_for(
-    spec: Spec, lengths: Lengths, heads: int, kv_heads: int, page: int = PAGE_STEP, spare: int = 0
+    spec: Spec, lengths: Lengths, heads: int, kv_heads: int, page: int = PAGE_MULTIPLE, spare: int = 0
 ) -> Problem:
-    """`spare` is how many tokens, keys, pages and entries of the table belong to no sequence."""
+    """Returns a batch's Problem. `spare` tokens, keys, pages and entries of the table belong to no sequence."""
     form = Form.of(spec)
     queries, keys = [pair[0] for pair in lengths], [pair[1] for pair in lengths]
-    pages = [-(-count // page) for count in keys]
+    pages = [ceil_div(count, page) for count in keys]
     paged = {"page": page, "pages": sum(pages) + spare, "max_pages": max(pages, default=0) + spare}
     return Problem.of(
         m=max(queries, default=0),
@@ -64,23 +64,17 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
             f"--head-dim, which is {form.head_dim}.",
             "shape",
         )
-    batch, heads, page = options.get("batch", 1), options.get("heads", 32), options.get("page_size", PAGE_STEP)
+    batch, heads, page = options.get("batch", 1), options.get("heads", 32), options.get("page_size", PAGE_MULTIPLE)
     kv_heads = options.get("kv_heads", heads)
     if heads % kv_heads:
         raise Refused(f"--heads, {heads}, must be a multiple of --kv-heads, {kv_heads}.", "kv_heads")
-    if page % PAGE_STEP:
-        raise Refused(f"--page-size must be a multiple of {PAGE_STEP}, and {page} is not.", "page_size")
+    if page % PAGE_MULTIPLE:
+        raise Refused(f"--page-size must be a multiple of {PAGE_MULTIPLE}, and {page} is not.", "page_size")
     if batch > MAX_BATCH:
         raise Refused(f"a batch has at most {MAX_BATCH:,} sequences.", "batch")
     if max(queries, keys) * batch > MAX_TOKENS:
         raise Refused(f"a batch has at most {MAX_TOKENS:,} tokens.", "shape")
     return problem_for(spec, [(queries, keys)] * batch, heads, kv_heads, page)
-
-
-def problem_options(problem: Problem) -> dict[str, Any]:
-    sizes = problem.to_json()
-    named = {name: sizes[name] for name in ("batch", "heads", "kv_heads")}
-    return {"shape": (sizes["m"], sizes["n"]), **named, **({"page_size": sizes["page"]} if "page" in sizes else {})}
 
 
 def _serving(spec: Spec, queries: int, batch: int) -> Problem:
@@ -90,7 +84,7 @@ def _serving(spec: Spec, queries: int, batch: int) -> Problem:
 
 
 def typical(spec: Spec, config: Config) -> Problem:
-    """A 16-bit cache decodes as fast in the tile that suits several tokens. An FP8 one does not."""
+    """Returns a decode size. A 16-bit cache is as fast in a tile for several tokens, but an FP8 one is not."""
     return _serving(spec, 1 if Form.of(spec).fp8 else 8, 32)
 
 
@@ -100,7 +94,9 @@ def default_problem(recipe: Recipe) -> Problem:
 
 def describe(problem: Problem) -> str:
     sizes = problem.to_json()
-    heads = f"{sizes['heads']} heads" + f" on {sizes['kv_heads']}" * (sizes["kv_heads"] != sizes["heads"])
+    heads = f"{sizes['heads']} heads"
+    if sizes["kv_heads"] != sizes["heads"]:
+        heads += f" on {sizes['kv_heads']}"
     pages = f", pages of {sizes['page']}" if "page" in sizes else ""
     return f"{sizes['m']}x{sizes['n']}x{sizes['k']}, batch {sizes['batch']}, {heads}{pages}"
 
@@ -110,7 +106,7 @@ def flops(problem: Problem) -> int:
 
 
 def sequences(form: Form, problem: Problem, read: Reader) -> list[tuple[range, range]]:
-    """Each sequence's rows of Q and of K, clamped as the kernel clamps them. Paged keys count from 0."""
+    """Returns each sequence's rows of Q and of K, clamped as the kernel clamps them. Paged keys count from 0."""
 
     def spans(name: str, limit: int) -> list[range]:
         offsets = np.clip(read(name).ravel(), 0, limit).tolist()
@@ -125,7 +121,7 @@ def sequences(form: Form, problem: Problem, read: Reader) -> list[tuple[range, r
 
 
 def least_bytes(spec: Spec, problem: Problem, lengths: Lengths) -> int:
-    """Q and the output, and the keys and values that some query sees."""
+    """Returns the bytes of Q, of the output, and of the keys and values that some query sees."""
     form = Form.of(spec)
     live = sum(keys - form.first_seen(keys - queries) for queries, keys in lengths if queries)
     rows = sum(queries for queries, _ in lengths) * problem["heads"]

@@ -8,29 +8,28 @@ from cutgen.epilogue.expr import to_cpp
 from cutgen.families.attention import kernels
 from cutgen.families.attention.compute import TAKES, VARIABLES, lowered_score, signature
 from cutgen.families.attention.form import Form
-from cutgen.families.attention.problems import problem_options
-from cutgen.families.requests import speed_options
+from cutgen.families.gemm.kernels.sm90 import wgmma
+from cutgen.families.requests import common_options
 from cutgen.families.sources import digest, render_source
 from cutgen.jit.render import Source
 
 _TYPES = {"bf16": "F32BF16BF16", "fp16": "F32F16F16"}
-_PLAIN_WIDTHS = (16, 32, 64, 96, 128, 192, 256)  # CUTLASS declares wgmma's others only when asked
-_MEMBERS = {"keys": "page", "k_offsets": "keys", "lengths": "keys"}  # where plan.hpp's Call has another name
+_MEMBERS = {"keys": "page", "k_offsets": "keys", "lengths": "keys"}  # where attention/plan.hpp's Call has another name
 
 
 def options_of(recipe: Recipe) -> dict[str, Any]:
-    spec = recipe.spec
-    options = {
+    spec, sizes = recipe.spec, recipe.problem.to_json() if recipe.problem else {}
+    own = {
         "family": spec.family,
-        "dtype": spec.dtype,
         "kv_dtype": spec.b_dtype != spec.dtype and spec.b_dtype,
         "score": spec.epilogue != "score" and spec.epilogue,
         "input": tuple((item.name, item.shape, item.dtype) for item in spec.inputs),
         "batch_invariant": spec.batch_invariant,
-        **dict(spec.traits),
+        "shape": sizes and (sizes["m"], sizes["n"]),
+        "page_size": sizes.get("page"),
     }
-    sizes = problem_options(recipe.problem) if recipe.problem else {}
-    return {name: value for name, value in options.items() if value} | speed_options(recipe, TAKES) | sizes
+    options = common_options(recipe, TAKES - own.keys()) | {name: value for name, value in own.items() if value}
+    return options | {name: sizes[name] for name in ("batch", "heads", "kv_heads") if sizes}
 
 
 def default_name(recipe: Recipe) -> str:
@@ -42,32 +41,31 @@ def formula(spec: Spec) -> str:
     form = Form.of(spec)
     seen = f"the last {form.window} keys" if form.window else "the keys"
     seen += " up to each query's own" if form.causal else " of each sequence"
-    product = "scale * q @ k.T" + " * k_scale" * form.fp8
-    values = "v" + " * v_scale" * form.fp8
-    return f"softmax({spec.epilogue}) @ {values} over {seen}{' and a sink' * form.sinks}, where score is {product}"
+    if form.sinks:
+        seen += " and a sink"
+    product, values = ("scale * q @ k.T * k_scale", "v * v_scale") if form.fp8 else ("scale * q @ k.T", "v")
+    return f"softmax({spec.epilogue}) @ {values} over {seen}, where score is {product}"
 
 
 def source(recipe: Recipe) -> Source:
     spec, config, form = recipe.spec, recipe.config, Form.of(recipe.spec)
-    arguments, holds_q, keys = signature(spec), kernels.holds_q(spec, config), config.tile[1]
+    arguments, holds_q, keys = signature(spec), kernels.q_in_registers(spec, config), config.tile[1]
     variables = {name: name for name in VARIABLES} | {item.name: f"in_{item.name}" for item in spec.inputs}
     members = {item.name: f"inputs[{index}]" for index, item in enumerate(spec.inputs)} | _MEMBERS
     fields = {size: size for size in arguments.sizes} | {item.name: item.field for item in arguments.arguments}
     cache = f"a paged {spec.b_dtype} cache" if form.paged else "packed sequences"
+    scores_mma = f"MMA_64x{keys}x16_{_TYPES[spec.dtype]}_{'RS' if holds_q else 'SS'}"
+    values_mma = f"MMA_64x{form.head_dim}x16_{_TYPES[spec.dtype]}_RS"
     context = {
         "summary": f"Attention in {spec.dtype} for {config.arch}, with heads of {form.head_dim}, over {cache}:",
         "formula": formula(spec).replace(", where ", ",\n//         where "),
         "form": form,
-        "macros": ["CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED"] * (keys not in _PLAIN_WIDTHS),
+        "macros": wgmma.macros(keys),
         "parameters": [f"float {variable}" for variable in variables.values()],
         "statements": to_cpp(lowered_score(spec), variables | {"inf": "INFINITY"}),
         "registers": kernels.registers(spec, config),
         "holds_q": holds_q,
-        "instructions": [
-            f"MMA_64x{keys}x16_{_TYPES[spec.dtype]}_{'RS' if holds_q else 'SS'}",
-            f"MMA_64x{form.head_dim}x16_{_TYPES[spec.dtype]}_RS",
-        ]
-        * (not kernels.is_short(config)),
+        "instructions": [] if kernels.uses_mma_sync(config) else [scores_mma, values_mma],
         "bindings": [(members.get(name, name), field) for name, field in fields.items()],
     }
     return render_source("attention/attention.cu.j2", recipe, options_of(recipe), arguments, context)

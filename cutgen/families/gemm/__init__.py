@@ -20,8 +20,12 @@ from cutgen.families.requests import nearest_tiles, with_arch
 _LARGE, _SMALL = Problem.gemm(4096, 4096, 4096), Problem.gemm(16, 4096, 4096)
 _NARROW = Problem.gemm(16384, 1024, 1024)  # its rows fit in a cluster
 _CUTE_PER_BUILDER = 16  # in a sweep, since a builder kernel takes about as long to compile as that many others
-# Near twins win or lose together, so each one already listed makes the next wait as if it were this much slower.
-_TWIN_PENALTY = 0.012
+# Similar tiles win or lose together, so each one already listed makes the next wait as if it were this much slower.
+_SIMILAR_PENALTY = 0.012
+
+
+def _nearest_multiples(size: int, unit: int) -> list[int]:
+    return sorted(range(unit, MAX_EXTENT + 1, unit), key=lambda value: abs(value - size))
 
 
 class Gemm(Family):
@@ -39,9 +43,7 @@ class Gemm(Family):
     source = staticmethod(source.source)
     cases = staticmethod(testing.cases)
     default_problem = staticmethod(testing.default_problem)
-    describe = staticmethod(testing.describe)
     draw = staticmethod(testing.draw)
-    flops = staticmethod(testing.flops)
     expected = staticmethod(reference.expected)
     baselines = staticmethod(baseline.baselines)
 
@@ -53,13 +55,17 @@ class Gemm(Family):
         return _SMALL if config.swap else _NARROW if compute.functor(spec).norm else _LARGE
 
     def preferred_kernels(self, spec: Spec, options: Options) -> Sequence[GemmKernel]:
-        open_to_it = {kernel.MAINLOOP: kernel for kernel in kernels.kernels_for(spec, options)}
-        if spec.gated and "cute" in open_to_it:
-            return [open_to_it["cute"]]
-        if len(open_to_it) > 1 and options["arch"] == BLACKWELL.name and not sm100_tcgen05.gives_way(spec, options):
-            return [open_to_it["builder"]]
+        by_mainloop = {kernel.MAINLOOP: kernel for kernel in kernels.kernels_for(spec, options)}
+        if spec.gated and "cute" in by_mainloop:
+            return [by_mainloop["cute"]]
+        if (
+            len(by_mainloop) > 1
+            and options["arch"] == BLACKWELL.name
+            and not sm100_tcgen05.needs_mma_sync(spec, options)
+        ):
+            return [by_mainloop["builder"]]
         first = "cute" if "shape" in options and options["arch"] == HOPPER.name else "builder"
-        return sorted(open_to_it.values(), key=lambda kernel: first != kernel.MAINLOOP)
+        return sorted(by_mainloop.values(), key=lambda kernel: first != kernel.MAINLOOP)
 
     def demerits(self, config: Config, assessment: Assessment, preference: int) -> tuple[int, ...]:
         if assessment.problems:  # the first is the one to explain, so keep the plainest reading of the request
@@ -70,9 +76,9 @@ class Gemm(Family):
         listed: Counter[object] = Counter()
         queues: dict[str, list[tuple[float, Recipe]]] = {"cute": [], "builder": []}
         for seconds, recipe in sorted(((self.seconds(r, problem), r) for r in recipes), key=itemgetter(0)):
-            twins = recipe.config.mainloop, recipe.config.swap, recipe.config.tile[:2]
-            queues[recipe.config.mainloop].append((seconds * (1 + _TWIN_PENALTY * listed[twins]), recipe))
-            listed[twins] += 1
+            similar = recipe.config.mainloop, recipe.config.swap, recipe.config.tile[:2]
+            queues[recipe.config.mainloop].append((seconds * (1 + _SIMILAR_PENALTY * listed[similar]), recipe))
+            listed[similar] += 1
         ordered, builder = ([recipe for _, recipe in sorted(queue, key=itemgetter(0))] for queue in queues.values())
         if builder and builder[0].config.arch != HOPPER.name:  # there, only the builder reaches the fast tensor cores
             return builder + ordered
@@ -84,15 +90,9 @@ class Gemm(Family):
         if name == "tile":
             m, n, k = options["tile"]
             is_mma_sync = with_arch(options)["arch"] not in (HOPPER.name, BLACKWELL.name)  # it has 16 rows, not 64
-            rows, cols, depths = (
-                sorted(range(step, MAX_EXTENT + 1, step), key=lambda value: abs(value - size))[:count]
-                for size, step, count in (
-                    (m, 16 if is_mma_sync else 64, 3),
-                    (n, 16 if is_mma_sync else 8, 2),
-                    (k, 16, 1),
-                )
-            )
-            tiles = itertools.product(rows, {*cols, 64, 128, 192, 256}, {*depths, 32, 64, 128})
+            rows = _nearest_multiples(m, 16 if is_mma_sync else 64)[:3]
+            cols = _nearest_multiples(n, 16 if is_mma_sync else 8)[:2]
+            tiles = itertools.product(rows, {*cols, 64, 128, 192, 256}, {_nearest_multiples(k, 16)[0], 32, 64, 128})
             yield from nearest_tiles(options, tiles)
         elif name == "cluster":
             down, across = options["cluster"]

@@ -2,31 +2,35 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import MachineLacks
 from cutgen.core.spec import Input, Spec
 from cutgen.epilogue.expr import to_torch
 from cutgen.epilogue.steps import steps_in_torch
-from cutgen.families.baselines import Baseline, Tensors, static_compiler, with_weight
+from cutgen.families.baselines import Baseline, Tensors, once_for_each, static_compiler
 from cutgen.families.gemm.compute import columns_of, float_dtype, functor, is_plain, signature
 from cutgen.families.gemm.form import FP8, Form, dense_spec, weight_format
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # The epilogues that cuBLASLt fuses: whether each is its GELU, or None for no activation.
 _FUSED = {"acc + bias": None, "relu(acc + bias)": False, "gelu_tanh(acc + bias)": True}
 
 
-def elementwise(spec: Spec, torch: Any) -> Callable[[Any, Tensors], Any]:
-    """The epilogue as a function of the product and the inputs, which torch.compile can trace into one kernel.
+def elementwise(spec: Spec, torch: ModuleType) -> Callable[["Tensor", Tensors], Any]:
+    """Returns the epilogue as a function of the product and the inputs, which torch.compile makes one kernel.
 
-    It returns the output, or a tuple of several in the Signature's order.
+    That function returns the output, or a tuple of several in the Signature's order.
     """
     lowered = functor(spec)
     compute, finish = to_torch(lowered.expr, torch), steps_in_torch(lowered.steps, spec.out_dtype, torch)
     reads = [(read.name, read.input.name, read.half, read.is_mean_square) for read in lowered.reads]
 
-    def run(product: Any, tensors: Tensors) -> Any:
+    def run(product: "Tensor", tensors: Tensors) -> Any:
         n = product.shape[-1]
         known = {half: product[..., columns_of(spec, half, n)].float() for half in lowered.accumulators}
         for name, source, half, is_mean_square in reads:
@@ -39,8 +43,8 @@ def elementwise(spec: Spec, torch: Any) -> Callable[[Any, Tensors], Any]:
     return run
 
 
-def _fp8_product(spec: Spec, torch: Any) -> tuple[Baseline, Spec]:
-    """torch._scaled_mm, and the Spec of what it leaves to do. It takes no batch, and refuses some sizes and layouts."""
+def _fp8_product(spec: Spec, torch: ModuleType) -> tuple[Baseline, Spec]:
+    """Returns torch._scaled_mm, and the Spec of what it leaves to do. It takes no batch, and not every size."""
     form = Form.of(spec)
     kinds = form.scale_a, form.scale_b
     is_native = kinds in (("tensor", "tensor"), ("row", "col"), ("1x128", "128x128"))
@@ -56,22 +60,27 @@ def _fp8_product(spec: Spec, torch: Any) -> tuple[Baseline, Spec]:
     if fuses_bias := is_bias and dtype != "fp32" and kinds[0] != "1x128":
         rest = replace(rest, epilogue="acc", inputs=())
 
-    def run(t: Tensors) -> Any:
+    def run(t: Tensors) -> "Tensor":
         bias = t["bias"].reshape(-1) if fuses_bias else None
         return torch._scaled_mm(t["a"], t["b"], t["a_scale"], t["b_scale"], bias=bias, **settings)
 
     return run, rest
 
 
-def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
+def baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
     """Returns the baselines. A packed weight is unpacked once, on its first use, so its time is a dense GEMM's."""
     if (dense := dense_spec(spec)) == spec:
         return _dense_baselines(spec, torch)
     label = "dense" if dense.b_dtype == spec.b_dtype else dense.b_dtype
-    return with_weight(label, _dense_baselines(dense, torch), weight_format(spec).dense_tensor)
+    weight = once_for_each("b", weight_format(spec).dense_tensor)
+
+    def on_dense_weight(run: Baseline) -> Baseline:
+        return lambda t: run({**t, "b": weight(t)})
+
+    return {f"{label} {name}": on_dense_weight(run) for name, run in _dense_baselines(dense, torch).items()}
 
 
-def _dense_baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
+def _dense_baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
     same_type = DTYPES[spec.dtype].array_name == DTYPES[spec.out_dtype].array_name
 
     def choose(library: str) -> None:
@@ -80,7 +89,7 @@ def _dense_baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
         torch.backends.cuda.matmul.allow_fp16_accumulation = spec.accumulate == "fp16"
 
     def product(library: str) -> Baseline:
-        def run(t: Tensors) -> Any:
+        def run(t: Tensors) -> "Tensor":
             choose(library)
             if spec.out_dtype == "fp32" and DTYPES[spec.dtype].bits == 16 and spec.accumulate == "fp32":
                 return (torch.mm if t["a"].dim() == 2 else torch.bmm)(t["a"], t["b"], out_dtype=torch.float32)
@@ -100,7 +109,7 @@ def _dense_baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
         return plain
 
     def in_place(library: str) -> Baseline:
-        def run(t: Tensors) -> Any:
+        def run(t: Tensors) -> "Tensor":
             choose(library)
             return (t["out"].addmm_ if t["a"].dim() == 2 else t["out"].baddbmm_)(t["a"], t["b"])
 
@@ -122,7 +131,7 @@ def _dense_baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     def unfused(first: Baseline) -> Baseline:
         return lambda t: finish(first(t), {name: t[name] for name in read})
 
-    def fused(t: Tensors) -> Any:
+    def fused(t: Tensors) -> "Tensor":
         if t["a"].dim() != 2:  # PyTorch has no batched form of it
             return unfused(plain["cuBLAS"])(t)
         torch.backends.cuda.matmul.allow_tf32 = spec.dtype != "fp32"

@@ -2,13 +2,13 @@
 
 import keyword
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
 from cutgen.core.dtypes import DTYPES, FLOATS, LARGEST, default_out_dtype
 from cutgen.core.errors import Refused
-from cutgen.core.options import Options
+from cutgen.core.options import SHARED, Options
 from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Input, Problem, Recipe, Spec, traits_of
 from cutgen.epilogue import steps
@@ -20,28 +20,25 @@ from cutgen.epilogue.steps import Norm, Step, Store
 from cutgen.families.gemm import outputs, scales
 from cutgen.families.gemm.form import FP8, Form, weight_format
 from cutgen.families.gemm.formats.int4 import int4_traits
-from cutgen.families.requests import declared_inputs, has_shape
+from cutgen.families.requests import common_options, declared_inputs, has_shape
 
 MAX_INPUTS = 12
 MAX_MATRIX_INPUTS = 4
 LAYOUT_NAMES = {"r": "row_major", "c": "col_major"}  # in C++
 
-_ACCUMULATORS = {
-    "fp16": ("fp32", "fp16"),
-    "int8": ("int32",),
-    **dict.fromkeys(FP8, ("fp32", "fast")),
-}  # the default first
-_SUMS = ("acc", "gate", "up")
+# The values of --accumulate for each type, with the default first.
+_ACCUMULATE = {"fp16": ("fp32", "fp16"), "int8": ("int32",), **dict.fromkeys(FP8, ("fp32", "fast"))}
+_ACCUMULATORS = ("acc", "gate", "up")
 _BUILT_IN = {"bias": "n", "residual": "mn", "c": "mn", "alpha": "scalar", "beta": "scalar"}
-_RESERVED = {"a", "b", "out", "stream", "self", *_SUMS, *FUNCTIONS, *keyword.kwlist}
+_RESERVED = {"a", "b", "out", "stream", "self", *_ACCUMULATORS, *FUNCTIONS, *keyword.kwlist}
 _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
 _MAX_EXTRAS = 3
 _EXTRA_COST = 3  # a further output takes the room of this many inputs among a launch's parameters
-_CHANGE_THE_SUM = ("scale_a", "scale_b", "zero_a", "scale_out", "amax", "store", "norm", "norm_stage")
+_NEED_FLOAT_OUTPUT = ("scale_a", "scale_b", "zero_a", "scale_out", "amax", "store", "norm", "norm_stage")
 
 
-def _types(options: Options, stores_sum: bool) -> tuple[str, str, str, str]:
-    """Of A, B, the output and the sums. `stores_sum` says that the epilogue is plain `acc`."""
+def _types(options: Options, is_bare: bool) -> tuple[str, str, str, str]:
+    """Returns the types of A, B, the output and the accumulators. `is_bare` says that the epilogue is `acc`."""
     dtype = options.get("dtype", "bf16")
     b_dtype = options.get("b_dtype", dtype)
     if b_dtype not in (dtype, "int4") and not (dtype in FP8 and b_dtype in FP8):
@@ -50,27 +47,27 @@ def _types(options: Options, stores_sum: bool) -> tuple[str, str, str, str]:
             "and int4 with bf16 or fp16.",
             "b_dtype",
         )
-    whole = dtype == "int8" and stores_sum and not any(options.get(name) for name in _CHANGE_THE_SUM)
+    is_integer = dtype == "int8" and is_bare and not any(options.get(name) for name in _NEED_FLOAT_OUTPUT)
     quantised = dtype if dtype in LARGEST else "e4m3"
     out_dtype = options.get(
-        "out_dtype", "int32" if whole else quantised if "scale_out" in options else default_out_dtype(dtype)
+        "out_dtype", "int32" if is_integer else quantised if "scale_out" in options else default_out_dtype(dtype)
     )
-    if out_dtype not in (*FLOATS, *LARGEST) and not (whole and out_dtype == "int32"):
+    if out_dtype not in (*FLOATS, *LARGEST) and not (is_integer and out_dtype == "int32"):
         raise Refused(
             f"the output cannot be {out_dtype}. --out-dtype is one of {', '.join((*FLOATS, *LARGEST))}; "
-            "int32 holds the sums of --dtype int8 unchanged, with no epilogue.",
+            "int32 holds the accumulators of --dtype int8 unchanged, with no epilogue.",
             "out_dtype",
         )
-    sums = _ACCUMULATORS.get(dtype, ("fp32",))
-    accumulate = options.get("accumulate", sums[0])
-    if accumulate not in sums:
-        other = ", or fp16 with --dtype fp16, or fast with FP8" * (dtype != "int8")
-        raise Refused(f"{dtype} inputs cannot use --accumulate {accumulate}. Use {sums[0]}{other}.", "accumulate")
+    allowed = _ACCUMULATE.get(dtype, ("fp32",))
+    accumulate = options.get("accumulate", allowed[0])
+    if accumulate not in allowed:
+        other = "" if dtype == "int8" else ", or fp16 with --dtype fp16, or fast with FP8"
+        raise Refused(f"{dtype} inputs cannot use --accumulate {accumulate}. Use {allowed[0]}{other}.", "accumulate")
     return dtype, b_dtype, out_dtype, accumulate
 
 
 def float_dtype(dtype: str, out_dtype: str) -> str:
-    """The type of a bias, a residual and the like, unless told."""
+    """Returns the default type of a bias, a residual and the like."""
     return out_dtype if out_dtype in FLOATS else default_out_dtype(dtype)
 
 
@@ -102,7 +99,7 @@ def _inputs(options: Options, used: list[str], default_dtype: str) -> tuple[Inpu
 def _check_gating(options: Options, main: list[str], used: list[str]) -> bool:
     """Returns whether the kernel is gated. `main` are the names in the epilogue, and `used` those in any output."""
     gated = "gate" in used or "up" in used
-    if gated == ("acc" in used) or set(_SUMS).isdisjoint(main):
+    if gated == ("acc" in used) or set(_ACCUMULATORS).isdisjoint(main):
         raise Refused("an epilogue reads the product either as acc, or as gate and up.", "epilogue")
     if gated and "bias" in used:
         raise Refused(
@@ -138,7 +135,7 @@ def make_spec(options: Options) -> Spec:
     for name in declared:
         if name in _RESERVED:
             raise Refused(f"an input cannot be called {name}, which already means something. Rename it.", "input")
-    known = list(dict.fromkeys([*_SUMS, *_BUILT_IN, *declared]))
+    known = list(dict.fromkeys([*_ACCUMULATORS, *_BUILT_IN, *declared]))
     expr = parse(_epilogue_text(options), known)
     dtype, b_dtype, out_dtype, accumulate = _types(options, expr == "acc")
     default_dtype, used, stores = float_dtype(dtype, out_dtype), names(expr), []
@@ -149,7 +146,9 @@ def make_spec(options: Options) -> Spec:
         used = list(dict.fromkeys(used + names(stored)))
         stores.append(str(store._replace(text=to_text(stored))))
     gated = _check_gating(options, names(expr), used)
-    read = ["bias"] * bool(gated and options.get("bias")) + [name for name in used if name not in _SUMS]
+    read = [name for name in used if name not in _ACCUMULATORS]
+    if gated and options.get("bias"):
+        read.insert(0, "bias")
     inputs = _inputs(options, read, default_dtype)
     if gated and any(item.name == "bias" and item.shape != "n" for item in inputs):
         raise Refused("a gated kernel's bias has shape n.", "input")
@@ -175,15 +174,20 @@ def make_spec(options: Options) -> Spec:
 
 
 def written_inputs(spec: Spec) -> tuple[Input, ...]:
-    """Those that the user's expressions name, which come before those that scales and norms bring."""
+    """Returns the inputs that the user's expressions name. They come before those of scales and norms."""
     form = Form.of(spec)
     return spec.inputs[: len(spec.inputs) - len(scales.inputs(form)) - len(outputs.inputs(form, ""))]
 
 
 def _switched_off_by(spec: Spec, item: Input) -> str | None:
-    """As in BLAS, c is not read where beta is 0."""
+    """Returns the scalar whose zero leaves an input unread. As in BLAS, c is not read where beta is 0."""
     shapes = {other.name: other.shape for other in spec.inputs}
     return "beta" if (item.name, item.shape, shapes.get("beta")) == ("c", "mn", "scalar") else None
+
+
+def can_run_in_place(spec: Spec) -> bool:
+    """Returns whether the output has the shape and type of an input, which it may then overwrite."""
+    return any(item.shape == "mn" and item.dtype == spec.out_dtype for item in spec.inputs)
 
 
 def _is_mean_square(spec: Spec, item: Input) -> bool:
@@ -191,7 +195,7 @@ def _is_mean_square(spec: Spec, item: Input) -> bool:
 
 
 def _spans_product(spec: Spec, item: Input) -> bool:
-    """Whether it has length N even in a gated kernel, and so applies before gate and up."""
+    """Returns whether an input has length N even in a gated kernel, and so applies before gate and up."""
     return item.name == "bias" or (item.shape == "n" and item in scales.inputs(Form.of(spec)))
 
 
@@ -232,7 +236,7 @@ class Read:
 
     @property
     def name(self) -> str:
-        """Its name in the functor's expression, which no user's name can equal."""
+        """Returns the value's name in the functor's expression, which no user's name can equal."""
         return f"{self.half}.{self.input.name}" if self.half else self.input.name
 
 
@@ -247,15 +251,15 @@ class Functor:
 
     @property
     def extras(self) -> list[Store]:
-        return [step for step in self.steps if isinstance(step, steps.Store)]
+        return [step for step in self.steps if isinstance(step, Store)]
 
     @property
     def norm(self) -> Norm | None:
-        return next((step for step in self.steps if isinstance(step, steps.Norm)), None)
+        return next((step for step in self.steps if isinstance(step, Norm)), None)
 
     @property
     def columns(self) -> int:
-        """The neighbouring columns of the output that one block must hold. A whole norm sees to its own."""
+        """Returns how many neighbouring output columns one block must hold. A whole norm arranges its own."""
         return 1 if self.norm else max((step.columns for step in self.steps), default=1)
 
 
@@ -286,7 +290,7 @@ def _reads(spec: Spec, accumulators: Sequence[str]) -> tuple[list[Read], dict[st
 
 @lru_cache(maxsize=256)
 def functor(spec: Spec) -> Functor:
-    form, accumulators = Form.of(spec), _SUMS[1:] if spec.gated else _SUMS[:1]
+    form, accumulators = Form.of(spec), _ACCUMULATORS[1:] if spec.gated else _ACCUMULATORS[:1]
     reads, meanings = _reads(spec, accumulators)
 
     def lower(text: str, dtype: str) -> Expr:
@@ -294,18 +298,16 @@ def functor(spec: Spec) -> Functor:
         written = parse(text, [*accumulators, *(item.name for item in spec.inputs)], 8 * MAX_LENGTH)
         return substitute(written, meanings, narrow=DTYPES[dtype].bits <= 16)
 
-    expr, dtype = (
-        lower(spec.epilogue, "fp32" if form.whole_norm else spec.out_dtype),
-        float_dtype(spec.dtype, spec.out_dtype),
-    )
-    own: list[steps.Step] = [steps.FinishNorm()] if form.finishes_norm else []
+    expr = lower(spec.epilogue, "fp32" if form.whole_norm else spec.out_dtype)
+    dtype = float_dtype(spec.dtype, spec.out_dtype)
+    own: list[Step] = [steps.FinishNorm()] if form.finishes_norm else []
     if form.begins_norm:
         residual = next((item.dtype for item in spec.inputs if item.name == "residual"), dtype)
         own += [steps.StoreResidual(steps.RESIDUAL_OUT, residual, expr), steps.Squares()]
         expr = Call("mul", (expr, Call("add", (1.0, "norm_weight")) if form.norm_offset else "norm_weight"))
     if form.whole_norm:
-        own.append(steps.Norm(form.whole_norm, form.norm_bias, form.norm_offset, dtype))
-    own += [steps.Store(store.name, store.dtype, lower(store.text, store.dtype)) for store in stores(spec)]
+        own.append(Norm(form.whole_norm, form.norm_bias, form.norm_offset, dtype))
+    own += [Store(store.name, store.dtype, lower(store.text, store.dtype)) for store in stores(spec)]
     if form.amax:
         own.append(steps.Amax())
     if form.scale_out:
@@ -327,7 +329,7 @@ def before_norm(spec: Spec) -> Spec:
 
 
 def columns_of(spec: Spec, half: str, n: int) -> slice:
-    """Which of the product's `n` columns are acc, gate or up."""
+    """Returns which of the product's `n` columns are acc, gate or up."""
     if half == "acc":
         return slice(0, n)
     second = half == "up"
@@ -358,20 +360,12 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
 def options_of(recipe: Recipe) -> dict[str, Any]:
     spec, problem = recipe.spec, recipe.problem
     options = {
-        "dtype": spec.dtype,
+        **common_options(recipe, SHARED),
         "b_dtype": None if spec.b_dtype == spec.dtype else spec.b_dtype,
-        "out_dtype": spec.out_dtype,
-        "accumulate": spec.accumulate,
-        "layout": spec.layout,
         "epilogue": spec.epilogue,
         "bias": spec.gated and any(item.name == "bias" for item in spec.inputs),
         "input": tuple((item.name, item.shape, item.dtype) for item in written_inputs(spec)),
         "interleaved": spec.gating == "interleaved",
-        "constant_b": spec.constant_b,
-        "batch_invariant": spec.batch_invariant,
-        **dict(spec.traits),
-        **asdict(recipe.config),
-        **asdict(recipe.launch),
     }
     if problem:
         options |= {"shape": (problem["m"], problem["n"], problem["k"]), "batch": problem["batch"]}

@@ -23,15 +23,15 @@ class StoreOption(NamedTuple):
 
     @classmethod
     def read(cls, written: str, default_dtype: str) -> "StoreOption":
-        if not (found := re.fullmatch(rf"\s*({INPUT_NAME})\s*(?::([^=]*))?=(.*)", written, re.DOTALL)):
+        if not (match := re.fullmatch(rf"\s*({INPUT_NAME})\s*(?::([^=]*))?=(.*)", written, re.DOTALL)):
             raise Refused(f'--store cannot be {quoted(written)}. Write NAME=EXPR, as in "before=acc + bias".', "store")
         try:
-            dtype = default_dtype if found[2] is None else dtype_named(found[2])
+            dtype = default_dtype if match[2] is None else dtype_named(match[2])
         except ValueError:
             dtype = ""
         if dtype not in FLOATS:
-            raise Refused(f"--store {found[1]} is one of {', '.join(FLOATS)}; only out is quantised.", "store")
-        return cls(found[1], dtype, found[3])
+            raise Refused(f"--store {match[1]} is one of {', '.join(FLOATS)}; only out is quantised.", "store")
+        return cls(match[1], dtype, match[3])
 
 
 def _norm_traits(options: Options) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def _norm_traits(options: Options) -> dict[str, Any]:
 
 
 def traits(options: Options, out_dtype: str) -> dict[str, Any]:
-    """All but `store`, whose expressions need the epilogue's names."""
+    """Returns the traits of every step but `store`, whose expressions need the epilogue's names."""
     scale = options.get("scale_out", "tensor" if out_dtype in LARGEST else None)
     if scale and out_dtype not in LARGEST:
         raise Refused("--scale-out is for an 8-bit output. Give --out-dtype e4m3, e5m2 or int8.", "scale_out")

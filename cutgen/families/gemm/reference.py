@@ -1,13 +1,12 @@
 """The float64 reference of each of a GEMM's outputs, with its error bound."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
 
 from cutgen.core.signature import Argument, Extent
 from cutgen.core.spec import Problem, Spec
-from cutgen.epilogue.bounds import Bounds, bound
+from cutgen.epilogue.bounds import Array, Bounds, bound
 from cutgen.epilogue.expected import Expected, OutputPart, Positions, Reader
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.quantise import BLOCK, sum_bounds
@@ -20,8 +19,8 @@ from cutgen.families.sampling import spaced, whole_groups
 _ROWS_OF_A_NORM = 8  # its sample has every column
 
 
-def _known(spec: Spec, values: Mapping[str, Any]) -> dict[str, Bounds]:
-    """All that the functor is handed."""
+def _known(spec: Spec, values: Mapping[str, Array]) -> dict[str, Bounds]:
+    """Returns the bounds of every value that the functor is given: the accumulators and the inputs."""
     a, b = values["a"], values["b"]
     lowered, n = functor(spec), b.shape[-1]
     a_scale, b_scale = (
@@ -45,8 +44,8 @@ def _known(spec: Spec, values: Mapping[str, Any]) -> dict[str, Bounds]:
     return known
 
 
-def reference(spec: Spec, values: Mapping[str, Any]) -> Bounds:
-    """The epilogue's bounds, from each argument as a float64 array of (batch, rows, columns)."""
+def reference(spec: Spec, values: Mapping[str, Array]) -> Bounds:
+    """Returns the epilogue's bounds, from each argument as a float64 array of (batch, rows, columns)."""
     return bound(functor(spec).expr, _known(spec, values))
 
 
@@ -55,10 +54,8 @@ def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> I
         return
     lowered, weight, n = functor(spec), weight_format(spec), problem["n"]
     halves = [range(n)[columns_of(spec, half, n)] for half in lowered.accumulators]
-    batches, rows = (
-        spaced(problem["batch"], limit and 3),
-        spaced(problem["m"], limit and (_ROWS_OF_A_NORM if lowered.norm else limit)),
-    )
+    batches = spaced(problem["batch"], limit and 3)
+    rows = spaced(problem["m"], limit and (_ROWS_OF_A_NORM if lowered.norm else limit))
     out_columns = whole_groups(len(halves[0]), None if lowered.norm else limit and 2 * limit, lowered.columns)
     product_columns = np.sort(np.concatenate([half.start + half.step * out_columns for half in halves]))
 

@@ -26,7 +26,9 @@ def traits(options: Options, dtype: str) -> dict[str, Any]:
         if kind not in _AXES and dtype not in FP8:
             raise Refused(f"{flag} is for FP8. For int8, use --scale-a row and --scale-b col.", name)
         if kind not in _AXES and options.get("accumulate") == "fast":
-            raise Refused(f"{flag} is applied as the sums are promoted, so drop --accumulate fast.", "accumulate")
+            raise Refused(
+                f"{flag} is applied as the accumulators are promoted, so drop --accumulate fast.", "accumulate"
+            )
     if given.get("scale_b") == "128x128" and options.get("interleaved"):
         raise Refused("128x128 scales cannot go with --interleaved. Stack gate and up instead.", "interleaved")
     return given

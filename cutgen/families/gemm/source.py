@@ -1,6 +1,6 @@
 """A recipe's source text."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import Any
 
 from cutgen.core.dtypes import DTYPES
@@ -8,7 +8,7 @@ from cutgen.core.options import Options, show
 from cutgen.core.signature import Signature
 from cutgen.core.spec import Recipe, Spec
 from cutgen.epilogue.expr import to_cpp
-from cutgen.epilogue.steps import Norm, ScaleOut
+from cutgen.epilogue.steps import ScaleOut
 from cutgen.families.gemm.compute import (
     LAYOUT_NAMES,
     Functor,
@@ -36,14 +36,8 @@ def _input(read: Read, reads: tuple[Read, ...]) -> dict[str, str]:
         extra = f", Half::none, {[other.name for other in reads].index(read.unread_if_zero)}"
     if read.is_mean_square:
         extra = ", Half::none, -1, true"
-    item = read.input
-    return {
-        "name": item.name,
-        "axes": item.shape,
-        "dtype": item.dtype,
-        "extra": extra,
-        "source": f"args->in_{item.name}",
-    }
+    name, axes, dtype = astuple(read.input)
+    return {"name": name, "axes": axes, "dtype": dtype, "extra": extra, "source": f"args->in_{name}"}
 
 
 def _function(lowered: Functor) -> dict[str, Any]:
@@ -104,17 +98,6 @@ def spec_context(spec: Spec) -> dict[str, Any]:
     }
 
 
-def _norm_context(spec: Spec, norm: Norm, template: str) -> dict[str, Any]:
-    scaling = next((step.scaling for step in functor(spec).steps if isinstance(step, ScaleOut)), "none")
-    return {
-        "unnormed": template,
-        "spec": before_norm(spec),
-        "norm": norm,
-        "scaling": scaling,
-        "out_dtype": spec.out_dtype,
-    }
-
-
 def source(recipe: Recipe) -> Source:
     return source_with(recipe, options_of(recipe), signature(recipe.spec))
 
@@ -129,7 +112,9 @@ def source_with(recipe: Recipe, options: Options, arguments: Signature) -> Sourc
     context = {"summary": summary, "formula": formula(spec), **spec_context(spec), **kernel.context(spec, config)}
     template = kernel.TEMPLATE
     if norm := functor(spec).norm:
-        template, context = "gemm/normed.cu.j2", {"fused": False} | context | _norm_context(spec, norm, template)
+        scaling = next((step.scaling for step in functor(spec).steps if isinstance(step, ScaleOut)), "none")
+        context |= {"unnormed": template, "spec": before_norm(spec), "out_dtype": spec.out_dtype}
+        template, context = "gemm/normed.cu.j2", {"fused": False, "norm": norm, "scaling": scaling} | context
     return replace(
         render_source(template, recipe, options, arguments, context),
         planner_needs_nvcc=kernel.PLANNER_NEEDS_NVCC,

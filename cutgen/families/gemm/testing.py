@@ -1,35 +1,27 @@
 """How a GEMM is verified: the problems to run, and their data."""
 
-import math
+from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from cutgen.core.arch import ARCHS
 from cutgen.core.dtypes import LARGEST
+from cutgen.core.shapes import Shape
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Recipe, Spec
+from cutgen.epilogue.bounds import Array
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.epilogue.steps import SQUARES_BLOCK
-from cutgen.families.base import Case
-from cutgen.families.gemm.compute import functor, signature, written_inputs
+from cutgen.families.base import Case, weight_deviation
+from cutgen.families.gemm.compute import can_run_in_place, functor, signature, written_inputs
 from cutgen.families.gemm.form import FP8, Form, weight_format
 from cutgen.families.gemm.kernels import serving
+from cutgen.families.shared_memory import round_up
 
 _INT8_DEVIATION = 74  # of uniformly random values
-
-
-def describe(problem: Problem) -> str:
-    return f"{problem['m']}x{problem['n']}x{problem['k']}" + (f", batch {problem['batch']}" * (problem["batch"] != 1))
-
-
-def flops(problem: Problem) -> int:
-    return 2 * problem["m"] * problem["n"] * problem["k"] * problem["batch"]
-
-
-def spread(problem: Problem) -> float:
-    return 1 / math.sqrt(max(problem["k"], 1))
 
 
 def default_problem(recipe: Recipe) -> Problem:
@@ -45,13 +37,13 @@ def cases(recipe: Recipe) -> list[Case]:
     def size(rows: int, width: int, depth: int, batch: int = 1) -> Problem:
         return Problem.gemm(rows, width * spec.halves, depth, batch)
 
-    # More steps than stages, and tiles that a cluster overhangs.
+    # More K tiles than stages, and tiles that a cluster overhangs.
     ragged = size(2 * m + 8, 2 * n + 24, (config.stages + 1) * k + 8)
     odd = size(m + 1, n + 3, k + 7)
     square = max(m, n) + 8  # where a vector on the wrong axis still fits
     # Several tiles for every block, so that the pipeline and the store buffers wrap from one tile to the next.
     many = size(8, 24, 3 * k + 8, 4 * ARCHS[config.arch].typical_sms + 5)
-    found = [
+    runs = [
         Case(size(m, n, k), integers=True),
         Case(ragged, integers=True, placement="padded"),
         Case(ragged),
@@ -70,38 +62,38 @@ def cases(recipe: Recipe) -> list[Case]:
         Case(size(13, 21, 35, 2), placement="unaligned"),
         Case(many, integers=True),
     ]
-    if any(item.shape == "mn" and item.dtype == spec.out_dtype for item in spec.inputs):
-        found += [Case(many, in_place=True), Case(odd, in_place=True)]
+    if can_run_in_place(spec):
+        runs += [Case(many, in_place=True), Case(odd, in_place=True)]
     if any(argument.unread_if_zero for argument in signature(spec).arguments):
-        found.append(Case(many, scalars="zeros"))
-    if spec.dtype in FP8:  # a short accumulator would lose most of such a sum
-        found.append(Case(size(8, 16, 16384), flavour="positive"))
-    if spec.dtype == "int8":  # sums that fp32 could not hold
-        found.append(Case(size(8, 16, 8200), flavour="extreme"))
+        runs.append(Case(many, scalars="zeros"))
+    if spec.dtype in FP8:  # without promotion, most of such a sum would be lost
+        runs.append(Case(size(8, 16, 16384), flavour="positive"))
+    if spec.dtype == "int8":  # accumulators that fp32 could not hold
+        runs.append(Case(size(8, 16, 8200), flavour="extreme"))
     matrices = {item.dtype: item.name for item in spec.inputs if item.shape == "mn"}
     for extra in functor(spec).extras:
         if extra.dtype in matrices:
-            found += [Case(problem, aliases=((extra.name, matrices[extra.dtype]),)) for problem in (many, odd)]
+            runs += [Case(problem, aliases=((extra.name, matrices[extra.dtype]),)) for problem in (many, odd)]
     mainloop = serving(spec, config.arch).get(config.mainloop)  # the ladder's kernels have none
-    return [in_whole_blocks(spec, case) for case in found + (mainloop.cases(recipe) if mainloop else [])]
+    return [in_whole_blocks(spec, case) for case in runs + (mainloop.cases(recipe) if mainloop else [])]
 
 
 def in_whole_blocks(spec: Spec, case: Case) -> Case:
-    """Gate and up cannot share a block of scales."""
+    """Returns the case with N rounded up, where gate and up would otherwise share a block of scales."""
     if not (spec.gated and Form.of(spec).block_scales[1]):
         return case
     sizes = case.problem.to_json()
-    return replace(case, problem=Problem.of(**sizes | {"n": sizes["n"] + -sizes["n"] % (2 * BLOCK)}))
+    return replace(case, problem=Problem.of(**sizes | {"n": round_up(sizes["n"], 2 * BLOCK)}))
 
 
-def draw(spec: Spec, case: Case, argument: Argument, shape: Any, rng: Any) -> Any:
-    """Stored values fill their type's range, and scales bring the real ones near 1. Powers of two keep sums exact."""
-    name, form, weight = argument.name, Form.of(spec), weight_format(spec)
+def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generator) -> ArrayLike | None:
+    """Draws values that fill their type's range, and scales that bring them near 1. Powers of two stay exact."""
+    name, form, weight, deviation = argument.name, Form.of(spec), weight_format(spec), weight_deviation(case.problem)
     if argument in weight.arguments() and (drawn := weight.draw(case, name, shape, rng)) is not None:
         return drawn
     if name in ("a", "b") and argument.dtype in FP8 and not case.integers:
         is_scaled = name == "a" or form.scale_b
-        values = rng.standard_normal(shape, np.float32) * (1 if is_scaled else spread(case.problem))
+        values = rng.standard_normal(shape, np.float32) * (1 if is_scaled else deviation)
         return np.abs(values) if case.flavour == "positive" else values
     if name in ("a", "b") and case.flavour == "extreme":
         return rng.integers(-128, -120, shape)
@@ -111,17 +103,12 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Any, rng: Any) -> An
     if {"a_scale": form.scale_a, "b_scale": form.scale_b, "out_scale": form.scale_out}.get(name):
         if case.integers:
             return 2.0 ** rng.integers(-1, 2, shape)
-        usual = {"a_scale": 1.0, "b_scale": spread(case.problem), "out_scale": 2.5 / LARGEST.get(spec.out_dtype, 1)}[
-            name
-        ]
-        return (
-            rng.uniform(0.5, 1.5, shape)
-            * usual
-            / (_INT8_DEVIATION if spec.dtype == "int8" and name != "out_scale" else 1)
-        )
-    draws = {
+        usual = {"a_scale": 1.0, "b_scale": deviation, "out_scale": 2.5 / LARGEST.get(spec.out_dtype, 1)}
+        stored = _INT8_DEVIATION if spec.dtype == "int8" and name != "out_scale" else 1
+        return rng.uniform(0.5, 1.5, shape) * usual[name] / stored
+    draws: dict[str, Callable[[], Array]] = {
         "a_zero": lambda: rng.integers(-128, 128, shape),
-        "b_sums": lambda: np.rint(rng.standard_normal(shape) * _INT8_DEVIATION / spread(case.problem)),
+        "b_sums": lambda: np.rint(rng.standard_normal(shape) * _INT8_DEVIATION / deviation),
         "a_squares": lambda: rng.uniform(0.1, 3, shape) * SQUARES_BLOCK,
         "eps": lambda: rng.uniform(0.01, 0.1, shape),
         "amax": lambda: rng.choice([0.0, 0.5], shape),

@@ -1,6 +1,5 @@
 """Mixture-of-experts GEMMs: each expert's rows times its own weight, up to a whole expert layer."""
 
-from cutgen.core.spec import Config, Problem, Spec
 from cutgen.families.grouped import baseline, compute, kernels, reference, routes, source, testing
 from cutgen.families.interface import Family
 

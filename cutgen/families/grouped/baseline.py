@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Spec
@@ -12,13 +13,16 @@ from cutgen.families.gemm.form import Form as GemmForm
 from cutgen.families.grouped.compute import has_bias, routing_of
 from cutgen.families.grouped.form import Form
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-def _epilogue(spec: Spec, torch: Any) -> Callable[[Any, Any, Tensors], Any]:
-    """As a function of the product, its offsets and the inputs."""
+
+def _epilogue(spec: Spec, torch: ModuleType) -> Callable[["Tensor", "Tensor", Tensors], "Tensor"]:
+    """Returns the epilogue as a function of the product, its offsets and the inputs."""
     finish = elementwise(GemmForm(scale_out=Form.of(spec).scale_out).applied_to(replace(spec, family="gemm")), torch)
     stacked = {item.name for item in spec.inputs if item.shape == "n"}
 
-    def run(product: Any, offsets: Any, inputs: Tensors) -> Any:
+    def run(product: "Tensor", offsets: "Tensor", inputs: Tensors) -> "Tensor":
         own = {
             name: _of_rows(torch, value, offsets, product) if name in stacked else value
             for name, value in inputs.items()
@@ -28,14 +32,14 @@ def _epilogue(spec: Spec, torch: Any) -> Callable[[Any, Any, Tensors], Any]:
     return run
 
 
-def _of_rows(torch: Any, vectors: Any, offsets: Any, rows: Any) -> Any:
-    """Each row's expert's vector."""
+def _of_rows(torch: ModuleType, vectors: "Tensor", offsets: "Tensor", rows: "Tensor") -> "Tensor":
+    """Returns, for each row, the vector of the row's expert."""
     places = torch.arange(len(rows), device=rows.device, dtype=offsets.dtype)
     return vectors.reshape(len(offsets), -1)[torch.searchsorted(offsets[:-1], places, right=True)]
 
 
-def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
-    """On Hopper, PyTorch's grouped kernel takes only bf16, and no block scales. Other types race its bf16 form."""
+def baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
+    """Returns PyTorch's grouped GEMM in bf16, which on Hopper is its only type. It has no block scales."""
     routing, out_dtype = routing_of(spec), DTYPES[spec.out_dtype].in_torch(torch)
     compiled, epilogue, biased = static_compiler(torch), _epilogue(spec, torch), has_bias(spec)
 
@@ -47,24 +51,26 @@ def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
     def inputs(t: Tensors) -> Tensors:
         return {item.name: t[item.name] for item in spec.inputs}
 
-    def weighted(rows: Any, positions: Any, weights: Any) -> Any:
+    def weighted(rows: "Tensor", positions: "Tensor", weights: "Tensor") -> "Tensor":
         return (rows[positions.clamp(min=0)].float() * weights[..., None]).sum(1).to(out_dtype)
 
-    def route(a: Any, ids: Any, experts: int, expert_map: Any) -> tuple[Any, Any, Any]:
+    def route(a: "Tensor", ids: "Tensor", experts: int, expert_map: "Tensor | None") -> tuple["Tensor", ...]:
         """Sorts the choices, and returns their rows of a, the offsets and each choice's row."""
         local, order = torch.sort((ids if expert_map is None else expert_map.reshape(-1)[ids]).flatten())
         offsets = torch.searchsorted(local, torch.arange(experts, device=a.device), right=True, out_int32=True)
         positions = torch.empty_like(order).scatter_(0, order, torch.arange(len(order), device=a.device))
         return a[order // ids.shape[1]], offsets, positions.view(ids.shape)
 
-    def sum_layer(rows: Any, offsets: Any, bias: Any, positions: Any, weights: Any) -> Any:
+    def sum_layer(
+        rows: "Tensor", offsets: "Tensor", bias: "Tensor", positions: "Tensor", weights: "Tensor"
+    ) -> "Tensor":
         return weighted(rows + _of_rows(torch, bias, offsets, rows) if biased else rows, positions, weights)
 
     gather, finish, sort, add = map(compiled, (lambda a, ids: a[ids], epilogue, route, sum_layer))
     finish_hidden = compiled(lambda *given: epilogue(*given).to(torch.bfloat16))
     finish_and_add = compiled(lambda given, positions, weights: weighted(epilogue(*given), positions, weights))
 
-    def layer(t: Tensors) -> Any:
+    def layer(t: Tensors) -> "Tensor":
         a, offsets, positions = sort(tokens(t), t["topk_ids"], len(t["b"]), t.get("expert_map"))
         hidden = finish_hidden(torch._grouped_mm(a, weight(t), offsets), offsets, inputs(t))
         rows = torch._grouped_mm(hidden, down_weight(t), offsets)
@@ -72,7 +78,7 @@ def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
 
     is_plain = spec.epilogue == "acc" and DTYPES[spec.out_dtype].bits == 16
 
-    def product(t: Tensors) -> Any:
+    def product(t: Tensors) -> "Tensor":
         a = gather(tokens(t), t["token_ids"].reshape(-1)) if routing == "gather" else tokens(t)
         offsets = t["offsets"].reshape(-1)
         given = torch._grouped_mm(a, weight(t), offsets), offsets, inputs(t)
@@ -80,7 +86,7 @@ def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
             return finish_and_add(given, t["positions"], t["topk_weights"])
         return given[0] if is_plain else finish(*given)
 
-    name = "torch._grouped_mm" + " in bf16" * (spec.b_dtype != "bf16")
-    return {
-        name + " + compiled kernels" * (routing != "sorted" or not is_plain): layer if routing == "layer" else product
-    }
+    name = "torch._grouped_mm" if spec.b_dtype == "bf16" else "torch._grouped_mm in bf16"
+    if routing != "sorted" or not is_plain:
+        name += " + compiled kernels"
+    return {name: layer if routing == "layer" else product}

@@ -18,6 +18,7 @@ from cutgen.families.gemm import compute as gemm
 from cutgen.families.gemm.form import weight_format
 from cutgen.families.grouped.form import Form
 from cutgen.families.requests import has_shape, with_arch
+from cutgen.families.shared_memory import ceil_div
 
 MOST_SORTED_EXPERTS = 4096  # as grouped/routing.hpp has it
 _ID_DTYPES = ("int32", "int64")
@@ -67,12 +68,12 @@ def has_bias(spec: Spec) -> bool:
 
 
 def hidden_dtype(spec: Spec) -> str:
-    """What results are rounded to on their way to a second product, or to FP8."""
+    """Returns the type that results are rounded to on their way to a second product, or to FP8."""
     return next((name for name in (spec.dtype, spec.out_dtype) if DTYPES[name].bits == 16), "bf16")
 
 
 def dense(spec: Spec) -> Spec:
-    """One expert's product and its epilogue, as the GEMM family describes them, less the scales."""
+    """Returns one expert's product and epilogue as a Spec of the GEMM family, without the scales."""
     out_dtype = hidden_dtype(spec) if Form.of(spec).scale_out else spec.out_dtype
     return replace(spec, family="gemm", out_dtype=out_dtype, traits=())
 
@@ -109,7 +110,7 @@ def _check_types(options: Options, routing: str) -> tuple[str, str]:
             "out_dtype",
         )
     if options.get("accumulate", "fp32") != "fp32":
-        raise Refused("a grouped kernel sums in fp32. Drop --accumulate.", "accumulate")
+        raise Refused("a grouped kernel accumulates in fp32. Drop --accumulate.", "accumulate")
     return dtype, b_dtype
 
 
@@ -125,7 +126,7 @@ def make_spec(options: Options) -> Spec:
         raise Refused("--id-dtype is int32 or int64.", "id_dtype")
     # The epilogue is that of a 16-bit GEMM with the same output.
     scale_out = options.get("scale_out")
-    dropped = "b_dtype", *_SCALES, *["scale_out", "out_dtype"] * bool(scale_out)
+    dropped = ("b_dtype", *_SCALES, "scale_out", "out_dtype") if scale_out else ("b_dtype", *_SCALES)
     plain = {name: value for name, value in options.items() if name not in dropped}
     spec = gemm.make_spec(plain | {"dtype": "bf16" if dtype == "e4m3" else dtype})
     for item in spec.inputs:
@@ -153,7 +154,8 @@ def _weight(spec: Spec, name: str, depth: Extent, width: Extent) -> list[Argumen
         return Argument(name, "weight", dtype, rows, cols, spec.layout[1] == "r", stack=Extent("experts"))
 
     scales = stacked(f"{name}_scale", "fp32", replace(depth, group=BLOCK), replace(width, group=BLOCK))
-    return [stacked(name, spec.b_dtype, depth, width), *[scales] * is_scaled(spec)]
+    values = stacked(name, spec.b_dtype, depth, width)
+    return [values, scales] if is_scaled(spec) else [values]
 
 
 @lru_cache(maxsize=256)
@@ -198,18 +200,18 @@ def signature(spec: Spec) -> Signature:
 
 
 def sized(spec: Spec, m: int, n: int, k: int, experts: int, top_k: int = 2, skew: int = 0) -> Problem:
-    """`m` counts a layer's tokens, and otherwise rows. `skew` shapes only the data."""
+    """Returns a Problem. `m` counts a layer's tokens, and otherwise rows. `skew` shapes only the data."""
     routing, sizes = routing_of(spec), {"m": m, "n": n, "k": k, "batch": 1, "experts": experts, "skew": skew}
     if routing == "layer":
         sizes |= {"top_k": top_k, "intermediate": n // 2 if spec.gated else n}
         sizes |= {"all_experts": experts} if Form.of(spec).expert_map else {}
     elif routing != "sorted":
-        sizes |= {"top_k": top_k, "tokens": -(-m // top_k)}
+        sizes |= {"top_k": top_k, "tokens": ceil_div(m, top_k)}
     return Problem.of(**sizes)
 
 
 def rows_of(problem: Problem) -> int:
-    """Of all the experts together."""
+    """Returns the rows of all the experts together."""
     return problem["m"] * (problem["top_k"] if "intermediate" in problem.to_json() else 1)
 
 
@@ -233,7 +235,7 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
 
 
 def typical(spec: Spec, config: Config) -> Problem:
-    """Qwen3-30B's experts, at 64 rows each."""
+    """Returns the size of Qwen3-30B's experts, at 64 rows each."""
     return sized(spec, 1024 if routing_of(spec) == "layer" else 8192, 1536, 2048, 128, 8)
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from cutgen.core.arch import HOPPER
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Launch, Problem, Spec
+from cutgen.epilogue.bounds import Array
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Assessment, Supports
 from cutgen.families.gemm.form import weight_format
@@ -16,25 +17,20 @@ from cutgen.families.grouped.compute import dense, hidden_dtype, is_scaled, rout
 from cutgen.families.grouped.routes import typical_counts
 from cutgen.families.requests import nearest_tiles
 from cutgen.families.search import KernelType
-from cutgen.families.shared_memory import check_stages, most_stages
-
-_LAUNCH_LIMITS = {
-    "raster": "it walks each expert's tiles along N",
-    "swizzle": "a band is 1, 2, 4 or 8 tiles wide",
-    "split_k": "it does not split K",
-    "pdl": "",
-}
+from cutgen.families.shared_memory import ceil_div, check_stages, most_stages
 
 _WEIGHT_ROWS = (64, 128, 256)
-_SWIZZLE_BYTES = 128
+_ROW_PADDING = 16  # bytes after each token's results, which spread them over the banks
+_SHARED_SM_ACCUMULATORS = 48  # the most that leave registers for a second block on the SM
+_REGISTER_ROOM, _SCALED_REGISTER_ROOM = 168, 192  # for accumulators and inputs; FP8's includes partial accumulators
 
 # Weight rows, the most tokens, bytes of K, and the blocks that share the weights.
 _NARROW = (64, 16, 256, 1), (128, 16, 256, 1), (128, 32, 256, 1), (128, 64, 128, 1), (256, 64, 128, 1)
-_MOST_TOKENS = {2: 144, 1: 128}  # that leave 4 stages, and registers for FP8's parts; by the operands' size
+_MOST_TOKENS = {2: 144, 1: 128}  # that leave 4 stages, and registers for FP8's partial accumulators; by operand size
 
 
 def widths(config: Config) -> list[int]:
-    """Of the instructions. A narrow tile waits on memory, so only wide ones need every step of 8."""
+    """Returns the wgmma widths to compile. A narrow tile waits on memory, so only wide ones need each 8."""
     most = config.tile[1]
     return [width for width in range(8, most + 1, 8) if width in (8, most) or width % 16 == 0 or width > 64]
 
@@ -43,13 +39,9 @@ def read_layout(spec: Spec) -> str:
     return "c" if is_scaled(spec) or spec.gating == "interleaved" else spec.layout[1]
 
 
-def _blocks(config: Config) -> int:
-    """Of 64 weight rows, in each warpgroup."""
-    return min(config.tile[0] // 64, 2)
-
-
 def _accumulators(spec: Spec, config: Config) -> int:
-    return (_blocks(config) + is_scaled(spec)) * config.tile[1] // 2
+    blocks = min(config.tile[0] // wgmma.MMA_ROWS, 2)  # of weight rows, in each warpgroup
+    return (blocks + is_scaled(spec)) * config.tile[1] // 2
 
 
 def _stage_bytes(spec: Spec, config: Config) -> int:
@@ -57,42 +49,43 @@ def _stage_bytes(spec: Spec, config: Config) -> int:
     return weight_format(spec).value_bytes(rows, depth) + tokens * depth * DTYPES[spec.b_dtype].size
 
 
-def _ring_bytes(spec: Spec, config: Config, stages: int) -> int:
-    scales = config.tile[2] // BLOCK * (config.tile[1] + 4) * 4 * is_scaled(spec)
+def _pipeline_bytes(spec: Spec, config: Config, stages: int) -> int:
+    scales = config.tile[2] // BLOCK * (config.tile[1] + 4) * 4 if is_scaled(spec) else 0
     return stages * (_stage_bytes(spec, config) + scales) + (stages + 1) * wgmma.BARRIER_BYTES
 
 
-def _line_bytes(spec: Spec, config: Config) -> list[int]:
-    """One token's results, in each product."""
+def _result_row_bytes(spec: Spec, config: Config) -> list[int]:
+    """Returns the bytes of one token's results in shared memory, for each product."""
     layer, rows = routing_of(spec) == "layer", config.tile[0]
     first = rows // spec.halves * DTYPES[hidden_dtype(spec) if layer else dense(spec).out_dtype].size
-    return [size + 16 for size in [first, *[rows * DTYPES[spec.out_dtype].size] * layer]]
+    sizes = [first, rows * DTYPES[spec.out_dtype].size] if layer else [first]
+    return [size + _ROW_PADDING for size in sizes]
 
 
 def _may_share_an_sm(spec: Spec, config: Config) -> bool:
-    return config.tile[0] <= 128 and _accumulators(spec, config) <= 48
+    return config.tile[0] <= 128 and _accumulators(spec, config) <= _SHARED_SM_ACCUMULATORS
 
 
 def blocks_per_sm(spec: Spec, config: Config) -> int:
-    return 1 + (_may_share_an_sm(spec, config) and _ring_bytes(spec, config, config.stages) <= HOPPER.smem_for(2))
+    return 1 + (_may_share_an_sm(spec, config) and _pipeline_bytes(spec, config, config.stages) <= HOPPER.smem_for(2))
 
 
 def smem_budget(spec: Spec, config: Config) -> int:
     return HOPPER.smem_for(2) if blocks_per_sm(spec, config) == 2 else HOPPER.smem_per_block
 
 
-def _own_lines(spec: Spec, config: Config, line: int) -> int:
-    """As product.hpp lays it out."""
-    spare = smem_budget(spec, config) - _ring_bytes(spec, config, config.stages)
-    return min(spare // line // 8 * 8, config.tile[1])
+def _spare_rows(spec: Spec, config: Config, row_bytes: int) -> int:
+    """Returns how many tokens' results fit beside the stages, as grouped/product.hpp lays them out."""
+    spare = smem_budget(spec, config) - _pipeline_bytes(spec, config, config.stages)
+    return min(spare // row_bytes // 8 * 8, config.tile[1])
 
 
 def _stage_counts(spec: Spec, config: Config) -> list[int]:
     alone, shared = (
-        most_stages(lambda stages: _ring_bytes(spec, config, stages), budget)
+        most_stages(lambda stages: _pipeline_bytes(spec, config, stages), budget)
         for budget in (HOPPER.smem_per_block, HOPPER.smem_for(2))
     )
-    return [max(alone, 2), *[shared] * (shared >= 3 and _may_share_an_sm(spec, config))]
+    return [max(alone, 2), shared] if shared >= 3 and _may_share_an_sm(spec, config) else [max(alone, 2)]
 
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:
@@ -103,7 +96,7 @@ def alternatives(options: Options, name: str) -> Iterator[Any]:
         yield 1, 2
 
 
-def _check_shape(spec: Spec, config: Config, found: Assessment) -> None:
+def _check_shape(spec: Spec, config: Config, assessment: Assessment) -> None:
     m, n, k = config.tile
     for holds, option, what in (
         (config.mainloop == "cute", "mainloop", "has only the cute mainloop"),
@@ -111,12 +104,12 @@ def _check_shape(spec: Spec, config: Config, found: Assessment) -> None:
         (config.swap, "swap", "always has the weights on its tile's first axis"),
         (config.cluster in ((1, 1), (1, 2)), "cluster", "has a cluster of 1x1, or 1x2 to share the weights"),
     ):
-        found.require(holds, option, f"a grouped kernel {what}.", option)
+        assessment.require(holds, option, f"a grouped kernel {what}.", option)
     allowed = _WEIGHT_ROWS[spec.gated :]
     message = f"tile M counts rows of the weights, and must be one of {', '.join(map(str, allowed))}"
-    found.require(m in allowed, "tile-m", f"{message}{' when gated' * spec.gated}, not {m}.", "tile")
-    wgmma.check_multiple(found, "N", n, 8, "as it counts tokens")
-    wgmma.check_multiple(found, "K", k, _SWIZZLE_BYTES // DTYPES[spec.b_dtype].size, f"for {spec.b_dtype}")
+    assessment.require(m in allowed, "tile-m", f"{message}{' when gated' if spec.gated else ''}, not {m}.", "tile")
+    wgmma.check_multiple(assessment, "N", n, 8, "as it counts tokens")
+    wgmma.check_multiple(assessment, "K", k, wgmma.LINE_BYTES // DTYPES[spec.b_dtype].size, f"for {spec.b_dtype}")
 
 
 # Fitted on an H200. The seconds that one SM spends on 32 KiB of weights: for any tile, and for each token, by type.
@@ -126,9 +119,9 @@ _MEMORY_RATE = {64: 4.22e12, 128: 4.25e12, 256: 4.38e12}  # by the weights' rows
 _LAUNCH_SECONDS = 2e-6
 
 
-def _product_seconds(spec: Spec, config: Config, counts: Any, n: int, k: int) -> float:
+def _product_seconds(spec: Spec, config: Config, counts: Array, n: int, k: int) -> float:
     (rows, most, _), sharers, size = config.tile, config.cluster[1], DTYPES[spec.b_dtype].size
-    down, across = -(-counts // (most * sharers)), -(-n // rows)
+    down, across = -(-counts // (most * sharers)), ceil_div(n, rows)
     tokens = -(-counts // (down * sharers * 8)) * 8
     # A lone warpgroup leaves gaps, and a lone block asks more of L2.
     each_token = _TOKEN_SECONDS[size] * (1.3 if rows < 256 else 1.07 if sharers == 1 else 1)
@@ -140,7 +133,11 @@ def _product_seconds(spec: Spec, config: Config, counts: Any, n: int, k: int) ->
 
 
 class GroupedKernel(KernelType):
-    LAUNCH_LIMITS = _LAUNCH_LIMITS
+    LAUNCH_LIMITS: ClassVar = {
+        "raster": "it walks each expert's tiles along N",
+        "swizzle": "a band is 1, 2, 4 or 8 tiles wide",
+        "split_k": "it does not split K",
+    }
 
     def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
         size = DTYPES[spec.b_dtype].size
@@ -155,23 +152,25 @@ class GroupedKernel(KernelType):
     def supports(self, spec: Spec, config: Config) -> Supports:
         return {"raster": ["n"], "swizzle": [1, 2, 4, 8], "split_k": [1], "pdl": [False, True]}
 
-    def assess(self, spec: Spec, config: Config, found: Assessment) -> None:
-        _check_shape(spec, config, found)
-        if found.problems:
+    def assess(self, spec: Spec, config: Config, assessment: Assessment) -> None:
+        _check_shape(spec, config, assessment)
+        if assessment.problems:
             return
-        check_stages(found, config, lambda stages: _ring_bytes(spec, config, stages))
-        if found.problems:
+        check_stages(assessment, config, lambda stages: _pipeline_bytes(spec, config, stages))
+        if assessment.problems:
             return
-        lines = _line_bytes(spec, config)
-        found.smem_bytes += _own_lines(spec, config, lines[0]) * lines[0]
+        row_bytes = _result_row_bytes(spec, config)
+        assessment.smem_bytes += _spare_rows(spec, config, row_bytes[0]) * row_bytes[0]
         room = min(
-            _own_lines(spec, config, n) + _stage_bytes(spec, config) // n // 8 * 8 * config.stages for n in lines
+            _spare_rows(spec, config, n) + _stage_bytes(spec, config) // n // 8 * 8 * config.stages for n in row_bytes
         )
         message = f"only {room} tokens' results fit in shared memory; use a smaller tile N."
-        found.require(room >= config.tile[1], "shared-memory", message, "tile", "stages")
-        held = {"scalar": 1, "n": 4, "m": -(-config.tile[1] // 32), "mn": 16}
-        registers = (192 if is_scaled(spec) else 168) - sum(held[item.shape] for item in spec.inputs)
-        wgmma.check_registers(found, config, _accumulators(spec, config), registers)
+        assessment.require(room >= config.tile[1], "shared-memory", message, "tile", "stages")
+        per_input = {"scalar": 1, "n": 4, "m": ceil_div(config.tile[1], 32), "mn": 16}
+        registers = (_SCALED_REGISTER_ROOM if is_scaled(spec) else _REGISTER_ROOM) - sum(
+            per_input[item.shape] for item in spec.inputs
+        )
+        wgmma.check_registers(assessment, config, _accumulators(spec, config), registers)
         fix = f"--layout r{read_layout(spec)}r avoids that."
         for slow, what in (
             (spec.layout[0] == "c", "each call first transposes A into the workspace"),
@@ -182,7 +181,7 @@ class GroupedKernel(KernelType):
             (spec.layout[2] == "c", "a column-major output is stored one element at a time"),
         ):
             if slow:
-                found.warn("transposed", f"{what}; {fix}")
+                assessment.warn("transposed", f"{what}; {fix}")
 
     def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
         counts, sizes, routing = typical_counts(problem), problem.to_json(), routing_of(spec)

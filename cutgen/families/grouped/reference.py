@@ -1,6 +1,6 @@
 """The float64 reference of a grouped kernel, with its error bound."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,8 +8,8 @@ import numpy as np
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Problem, Spec
-from cutgen.epilogue.bounds import Bounds, bound, rounded
-from cutgen.epilogue.expected import Expected, OutputPart, Reader
+from cutgen.epilogue.bounds import FP32_ROUNDING, Array, Bounds, bound, rounded
+from cutgen.epilogue.expected import Expected, OutputPart, Positions, Reader
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.quantise import BLOCK, scale_bounds
 from cutgen.epilogue.steps import expected_of
@@ -19,22 +19,23 @@ from cutgen.families.grouped.compute import dense, has_bias, hidden_dtype, is_sc
 from cutgen.families.grouped.form import Form
 from cutgen.families.grouped.routes import ends_of, local_experts
 from cutgen.families.sampling import spaced, whole_groups
+from cutgen.families.shared_memory import ceil_div
 
 _SAMPLED_EXPERTS = 6
 SAMPLED_WEIGHTS = 40_000_000  # elements, which a sample of a layer's tokens may read
 _WEIGHTS_AT_ONCE = 1 << 21
-_DOUBT_ERROR = 1 + 2.0**-6  # what is in doubt is summed with an error of its own
+_UNCERTAINTY_GROWTH = 1 + 2.0**-6  # the uncertain part is accumulated with an error of its own
 
 
-def _each(change: Any, *parts: Bounds) -> Bounds:
+def _each(change: Callable[..., Array], *parts: Bounds) -> Bounds:
     """Applies a function of arrays that keeps their order to every part of the bounds."""
     nans = change(*(np.broadcast_to(part.may_be_nan, part.value.shape) for part in parts))
     value, low, high = (change(*(vars(part)[end] for part in parts)) for end in ("value", "low", "high"))
     return Bounds(value, low, high, nans)
 
 
-def _near(value: Any, middle: Any, radius: Any, may_be_nan: Any) -> Bounds:
-    """Where a rounding before this sum overflowed, anything goes."""
+def _near(value: Array, middle: Array, radius: Array, may_be_nan: Array) -> Bounds:
+    """Returns bounds around a sum. Where an earlier rounding overflowed, they allow any value."""
     around, lost = Bounds.around(middle, radius), np.isfinite(value) & ~np.isfinite(middle + radius)
     return Bounds(value, np.where(lost, -np.inf, around.low), np.where(lost, np.inf, around.high), may_be_nan | lost)
 
@@ -49,22 +50,22 @@ class _Rows:
     """An operand: the bounds of its real values, and one way that a kernel may hold it."""
 
     real: Bounds
-    stored: Any
-    scales: Any = None
+    stored: Array
+    scales: Array | None = None
 
     @property
-    def doubt(self) -> Any:
-        """How far the real values may be from those that are held."""
-        held = self.stored if self.scales is None else self.stored * _by_column(self.scales, self.stored.shape[-1])
-        return np.maximum(self.real.high - held, held - self.real.low)
+    def uncertainty(self) -> Any:
+        """Returns how far the real values may be from the stored ones."""
+        middle = self.stored if self.scales is None else self.stored * _by_column(self.scales, self.stored.shape[-1])
+        return np.maximum(self.real.high - middle, middle - self.real.low)
 
 
-def _by_column(scales: Any, width: int) -> Any:
+def _by_column(scales: Array, width: int) -> Array:
     return scales[:, np.arange(width) // BLOCK]
 
 
 def _operand(spec: Spec, values: Bounds) -> _Rows:
-    """For e4m3 weights, a kernel first quantises the rows, with a scale for each 128 columns."""
+    """Returns rows as a kernel holds them. For e4m3 weights it quantises them, with a scale for each 128 columns."""
     if not is_scaled(spec):
         return _Rows(values, (values.low + values.high) / 2)
     scales = scale_bounds(values, "e4m3", BLOCK)
@@ -74,25 +75,25 @@ def _operand(spec: Spec, values: Bounds) -> _Rows:
     return _Rows(real, (units.low + units.high) / 2, (scales.low + scales.high) / 2)
 
 
-def _product(spec: Spec, read: Reader, name: str, expert: int, a: _Rows, cols: Any) -> Bounds:
-    """Of some columns of one expert's weight."""
-    depth, doubt, parts = a.stored.shape[-1], a.doubt, []
-    blocks = np.arange(-(-depth // BLOCK))
+def _product(spec: Spec, read: Reader, name: str, expert: int, a: _Rows, cols: Array) -> Bounds:
+    """Returns the bounds of the rows' product with some columns of one expert's weight."""
+    depth, uncertainty, parts = a.stored.shape[-1], a.uncertainty, []
+    blocks = np.arange(ceil_div(depth, BLOCK))
     unsure = np.any(np.broadcast_to(a.real.may_be_nan, a.stored.shape), -1, keepdims=True)
     for some in np.array_split(cols, max(len(cols) * depth // _WEIGHTS_AT_ONCE, 1)):
         b, scales = read(name, [expert], None, some)[0], None
         if is_scaled(spec):
             scales = np.broadcast_to(read(f"{name}_scale", [expert], None, some // BLOCK)[0], (len(blocks), len(some)))
-        sums = product(replace(spec, dtype=spec.b_dtype), a.stored, b, a.scales, scales)
-        if doubt.any():
+        accumulators = product(replace(spec, dtype=spec.b_dtype), a.stored, b, a.scales, scales)
+        if uncertainty.any():
             b = b if scales is None else b * scales[np.arange(depth) // BLOCK]
-            radius = (sums.high - sums.low) / 2 + doubt @ np.abs(b) * _DOUBT_ERROR
-            sums = _near(a.real.value @ b, (sums.low + sums.high) / 2, radius, unsure)
-        parts.append(sums)
+            radius = (accumulators.high - accumulators.low) / 2 + uncertainty @ np.abs(b) * _UNCERTAINTY_GROWTH
+            accumulators = _near(a.real.value @ b, (accumulators.low + accumulators.high) / 2, radius, unsure)
+        parts.append(accumulators)
     return _each(lambda *pieces: np.hstack(pieces), *parts)
 
 
-def _tokens(spec: Spec, read: Reader, rows: Any, depth: int) -> _Rows:
+def _tokens(spec: Spec, read: Reader, rows: Array, depth: int) -> _Rows:
     a = np.broadcast_to(read("a", None, rows, None)[0], (len(rows), depth))
     if spec.dtype != "e4m3":
         return _operand(spec, Bounds.exactly(a))
@@ -100,8 +101,8 @@ def _tokens(spec: Spec, read: Reader, rows: Any, depth: int) -> _Rows:
     return _Rows(Bounds.exactly(a * _by_column(scales, depth)), a, scales)
 
 
-def _results(spec: Spec, problem: Problem, read: Reader, expert: int, a: _Rows, rows: Any, cols: Any) -> Bounds:
-    """One expert's epilogue, at these rows and columns of its output."""
+def _results(spec: Spec, problem: Problem, read: Reader, expert: int, a: _Rows, rows: Positions, cols: Array) -> Bounds:
+    """Returns the bounds of one expert's epilogue, at these rows and columns of its output."""
     lowered, n = functor(dense(spec)), problem["n"]
     wide = {half: np.arange(n)[columns_of(spec, half, n)][cols] for half in lowered.accumulators}
     known = {half: _product(spec, read, "b", expert, a, wide[half]) for half in lowered.accumulators}
@@ -110,8 +111,8 @@ def _results(spec: Spec, problem: Problem, read: Reader, expert: int, a: _Rows, 
     return bound(lowered.expr, known)
 
 
-def _weighted_sum(rows: Mapping[tuple[int, int], Bounds], weights: Any, width: int) -> Bounds:
-    """`rows` holds each token's rows by token and choice. One that is absent adds nothing."""
+def _weighted_sum(rows: Mapping[tuple[int, int], Bounds], weights: Array, width: int) -> Bounds:
+    """Returns the bounds of each token's weighted sum. `rows` is by token and choice, and may lack some."""
     value, middle, radius, size = np.zeros((4, len(weights), width))
     may_be_nan = np.zeros(value.shape, bool)
     for (token, choice), row in rows.items():
@@ -121,10 +122,10 @@ def _weighted_sum(rows: Mapping[tuple[int, int], Bounds], weights: Any, width: i
         radius[token] += abs(weight) * (row.high - row.low) / 2
         size[token] += abs(weight) * np.maximum(np.abs(row.low), np.abs(row.high))
         may_be_nan[token] |= row.may_be_nan
-    return _near(value, middle, radius + weights.shape[1] * 2.0**-24 * size, may_be_nan)
+    return _near(value, middle, radius + weights.shape[1] * FP32_ROUNDING * size, may_be_nan)
 
 
-def _by_choice(results: Bounds, tokens: Any, choices: Any) -> dict[tuple[int, int], Bounds]:
+def _by_choice(results: Bounds, tokens: Array, choices: Array) -> dict[tuple[int, int], Bounds]:
     pairs = enumerate(zip(tokens, choices, strict=True))
     return {pair: _each(lambda part, i=i: part[i], results) for i, pair in pairs}
 
@@ -132,9 +133,8 @@ def _by_choice(results: Bounds, tokens: Any, choices: Any) -> dict[tuple[int, in
 def _grouped(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Iterator[Expected]:
     ends = ends_of(read("offsets").ravel(), problem["m"])
     counts, steps = np.diff(ends, prepend=0), steps_of(spec)
-    cols = whole_groups(
-        problem["n"] // spec.halves, limit and 2 * limit, max((step.columns for step in steps), default=1)
-    )
+    group = max((step.columns for step in steps), default=1)
+    cols = whole_groups(problem["n"] // spec.halves, limit and 2 * limit, group)
     busy = np.flatnonzero(counts)
     for expert in busy[spaced(len(busy), limit and _SAMPLED_EXPERTS)]:
         sources = rows = ends[expert] - counts[expert] + spaced(counts[expert], limit and max(limit // 4, 2))
@@ -160,13 +160,13 @@ def _combined(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> 
     yield Expected("out", (None, tokens, cols), _weighted_sum(rows, read("topk_weights", None, tokens)[0], len(cols)))
 
 
-def layer_experts(spec: Spec, problem: Problem, read: Reader) -> Any:
+def layer_experts(spec: Spec, problem: Problem, read: Reader) -> Array:
     expert_map = read("expert_map").ravel() if Form.of(spec).expert_map else None
     return local_experts(read("topk_ids")[0], expert_map, problem["experts"])
 
 
-def _affordable(experts: Any, problem: Problem, limit: int) -> Any:
-    """A token needs the whole of its experts' weights. These are the last token, and as many more as cost little."""
+def _affordable(experts: Array, problem: Problem, limit: int) -> Array:
+    """Returns the last token, and as many more as cost little. Each needs the whole of its experts' weights."""
     most = SAMPLED_WEIGHTS // max(problem["n"] * problem["k"], 1)
     chosen = set(experts[-1])
     for token in spaced(len(experts), limit):

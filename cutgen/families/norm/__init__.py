@@ -7,6 +7,7 @@ from cutgen.families.norm import baseline, compute, kernels, source, testing
 
 class Norm(Family):
     OPTIONS, TAKES, KERNEL = compute.OPTIONS, compute.TAKES, kernels.RowKernel()
+    AXES = "mn"
 
     make_spec = staticmethod(compute.make_spec)
     problem_of = staticmethod(compute.problem_of)
@@ -17,15 +18,17 @@ class Norm(Family):
     default_name = staticmethod(source.default_name)
     source = staticmethod(source.source)
     cases = staticmethod(testing.cases)
-    describe = staticmethod(testing.describe)
     draw = staticmethod(testing.draw)
     arrange = staticmethod(testing.arrange)
     expected = staticmethod(testing.expected)
-    flops = staticmethod(testing.flops)
     baselines = staticmethod(baseline.baselines)
 
     def typical(self, spec: Spec, config: Config) -> Problem:
-        return kernels.TYPICAL
+        return compute.rows_of(16384, 4096)
+
+    def flops(self, problem: Problem) -> int:
+        """Counts an RMSNorm's operations: a square, an addition and two products."""
+        return 4 * problem["m"] * problem["n"] * problem["batch"]
 
 
 NORM = Norm()

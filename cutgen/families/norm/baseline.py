@@ -1,7 +1,8 @@
 """The same computation in PyTorch, compiled for its shape."""
 
 from collections.abc import Callable
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Spec
@@ -9,13 +10,16 @@ from cutgen.epilogue.steps import steps_in_torch
 from cutgen.families.baselines import Baseline, Tensors, static_compiler
 from cutgen.families.norm.compute import signature, steps_of, type_of
 
+if TYPE_CHECKING:
+    from torch import Tensor
 
-def in_torch(spec: Spec, torch: Any) -> Callable[[Tensors], tuple[Any, ...]]:
-    """A function from the inputs to the outputs, in the Signature's order."""
+
+def in_torch(spec: Spec, torch: ModuleType) -> Callable[[Tensors], tuple["Tensor", ...]]:
+    """Returns a function from the inputs to the outputs, in the Signature's order."""
     residual_dtype = DTYPES[type_of(spec, "residual")].in_torch(torch)
     finish = steps_in_torch(steps_of(spec), spec.out_dtype, torch)
 
-    def run(t: Tensors) -> tuple[Any, ...]:
+    def run(t: Tensors) -> tuple["Tensor", ...]:
         if "residual" not in t:
             return tuple(finish(t["x"].float(), t))
         total = (t["x"].float() + t["residual"].float()).to(residual_dtype)
@@ -24,7 +28,7 @@ def in_torch(spec: Spec, torch: Any) -> Callable[[Tensors], tuple[Any, ...]]:
     return run
 
 
-def baselines(spec: Spec, torch: Any) -> dict[str, Baseline]:
+def baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
     compiled = static_compiler(torch)(in_torch(spec, torch))
     names = [argument.name for argument in signature(spec).arguments if argument.role != "output"]
     return {"torch.compile": lambda t: compiled({name: t[name] for name in names})}

@@ -24,7 +24,7 @@ TAKES = frozenset(
 def _types(options: Options) -> tuple[str, str]:
     dtype, scaled = options.get("dtype", "bf16"), "scale_out" in options
     if dtype not in FLOATS:
-        fix = f" To store {dtype}, give it as --out-dtype." * (dtype in LARGEST)
+        fix = f" To store {dtype}, give it as --out-dtype." if dtype in LARGEST else ""
         raise Refused(f"a norm kernel reads {', '.join(FLOATS)}, not {dtype}.{fix}", "dtype")
     out_dtype = options.get("out_dtype", "e4m3" if scaled else dtype)
     if out_dtype not in (*FLOATS, *LARGEST):
@@ -37,7 +37,7 @@ def _types(options: Options) -> tuple[str, str]:
 
 
 def _inputs(options: Options, dtype: str, normalises: bool) -> tuple[Input, ...]:
-    """Each has the type of x, unless --input gives it another."""
+    """Returns the inputs besides x. Each has the type of x, unless --input gives it another."""
     wanted = {"residual": options.get("residual"), "norm_weight": normalises, "norm_bias": options.get("norm_bias")}
     shapes = {name: "mn" if name == "residual" else "n" for name, is_read in wanted.items() if is_read}
     types: dict[str, str] = {}
@@ -86,7 +86,7 @@ def rows_of(m: int, n: int, batch: int = 1) -> Problem:
 
 
 def type_of(spec: Spec, name: str) -> str:
-    """Of an input; that of x where the kernel lacks it."""
+    """Returns the type of an input, or that of x if the kernel has no such input."""
     return next((item.dtype for item in spec.inputs if item.name == name), spec.dtype)
 
 

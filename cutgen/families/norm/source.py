@@ -6,8 +6,8 @@ from cutgen.core.spec import Recipe
 from cutgen.epilogue.steps import ScaleOut
 from cutgen.families.norm.compute import TAKES, formula, signature, type_of
 from cutgen.families.norm.form import Form
-from cutgen.families.norm.kernels import has_pdl
-from cutgen.families.requests import speed_options
+from cutgen.families.requests import common_options
+from cutgen.families.search import pdl_choices
 from cutgen.families.sources import digest, render_source
 from cutgen.jit.render import Source
 
@@ -16,15 +16,7 @@ _NORMS = {"rms": "RMSNorm", "layer": "LayerNorm", None: "A quantiser"}
 
 def options_of(recipe: Recipe) -> dict[str, Any]:
     spec, problem = recipe.spec, recipe.problem
-    options = {
-        "family": "norm",
-        "dtype": spec.dtype,
-        "out_dtype": spec.out_dtype,
-        "constant_b": spec.constant_b,
-        "batch_invariant": spec.batch_invariant,
-        **dict(spec.traits),
-        **speed_options(recipe, TAKES),
-    }
+    options = {"family": "norm", **common_options(recipe, TAKES)}
     if typed := tuple((item.name, item.shape, item.dtype) for item in spec.inputs if item.dtype != spec.dtype):
         options["input"] = typed
     if problem:
@@ -40,13 +32,13 @@ def default_name(recipe: Recipe) -> str:
 
 def source(recipe: Recipe) -> Source:
     spec, config, form = recipe.spec, recipe.config, Form.of(recipe.spec)
-    scales = f", with {Form.of(spec).scale_out} scales" * bool(Form.of(spec).scale_out)
+    scales = f", with {form.scale_out} scales" if form.scale_out else ""
     context = {
-        "summary": f"{_NORMS[Form.of(spec).norm]} for {config.arch}, from {spec.dtype} to {spec.out_dtype}{scales}:",
+        "summary": f"{_NORMS[form.norm]} for {config.arch}, from {spec.dtype} to {spec.out_dtype}{scales}:",
         "formula": formula(spec),
         "form": form,
         "scaling": ScaleOut(form.scale_out, spec.out_dtype).scaling if form.scale_out else "none",
         "types": {name: type_of(spec, name) for name in ("residual", "norm_weight", "norm_bias")},
-        "has_pdl": has_pdl(config),
+        "has_pdl": True in pdl_choices(config),
     }
     return render_source("norm/kernel.cu.j2", recipe, options_of(recipe), signature(spec), context)

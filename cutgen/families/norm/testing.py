@@ -1,14 +1,16 @@
 """How a norm kernel is verified: the problems to run, their data, and the float64 reference."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import numpy as np
+from numpy.random import Generator
+from numpy.typing import ArrayLike
 
 from cutgen.core.dtypes import LARGEST
+from cutgen.core.shapes import Shape
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Recipe, Spec
-from cutgen.epilogue.bounds import Bounds, bound
+from cutgen.epilogue.bounds import Array, Bounds, bound
 from cutgen.epilogue.expected import Expected, OutputPart, Reader
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.norm import as_stored
@@ -17,32 +19,23 @@ from cutgen.epilogue.steps import expected_of
 from cutgen.families.base import Case
 from cutgen.families.norm.compute import rows_of, steps_of, type_of
 from cutgen.families.norm.form import Form
-from cutgen.families.norm.kernels import CHUNK, widest_held
+from cutgen.families.norm.kernels import CHUNK, widest_row
 from cutgen.families.sampling import spaced
 
 _SAMPLED_ELEMENTS = 1 << 20
 
 
-def describe(problem: Problem) -> str:
-    return f"{problem['m']}x{problem['n']}" + (f", batch {problem['batch']}" * (problem["batch"] != 1))
-
-
-def flops(problem: Problem) -> int:
-    """An RMSNorm's: a square, a sum and two products."""
-    return 4 * problem["m"] * problem["n"] * problem["batch"]
-
-
 def cases(recipe: Recipe) -> list[Case]:
-    spec, lane, held = recipe.spec, CHUNK * recipe.config.stages, widest_held(recipe.config)
-    several_warps, wide = rows_of(5, 200 * lane + CHUNK), rows_of(2, held + 1160)
-    found = [
+    spec, lane, widest = recipe.spec, CHUNK * recipe.config.stages, widest_row(recipe.config)
+    several_warps, wide = rows_of(5, 200 * lane + CHUNK), rows_of(2, widest + 1160)
+    runs = [
         Case(rows_of(3, 4096)),
         Case(several_warps, placement="padded", scalars="pointers"),
         Case(rows_of(5, 70 * lane + 3), placement="unaligned"),
         Case(rows_of(3, 32 * lane), placement="unaligned"),
-        Case(rows_of(1, held)),
+        Case(rows_of(1, widest)),
         Case(wide, placement="padded"),
-        Case(rows_of(2, held + 131), placement="unaligned"),
+        Case(rows_of(2, widest + 131), placement="unaligned"),
         # Rows that share a warp or a block, and overhang the last.
         Case(rows_of(7, 24, 3), placement="padded"),
         Case(rows_of(601, 136), integers=True),
@@ -54,13 +47,14 @@ def cases(recipe: Recipe) -> list[Case]:
         *(Case(problem, flavour="offset") for problem in (several_warps, rows_of(5, 203), wide)),
         *(Case(rows_of(8, n), flavour="extremes") for n in (1032, 203)),
     ]
-    aliases = [("out", "x")] * (spec.out_dtype == spec.dtype)
-    aliases += [("residual_out", "residual")] * bool(Form.of(spec).residual)
+    aliases = [("out", "x")] if spec.out_dtype == spec.dtype else []
+    if Form.of(spec).residual:
+        aliases.append(("residual_out", "residual"))
     in_place = (several_warps, rows_of(5, 203), wide) if aliases else ()
-    return found + [Case(problem, aliases=tuple(aliases)) for problem in in_place]
+    return runs + [Case(problem, aliases=tuple(aliases)) for problem in in_place]
 
 
-def draw(spec: Spec, case: Case, argument: Argument, shape: Any, rng: Any) -> Any:
+def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generator) -> ArrayLike | None:
     if argument.name == "eps":  # usually large enough that leaving it out would show
         return np.full(shape, 1e-6 if case.flavour else 0.0625)
     if argument.name == "out_scale":  # a few values saturate
@@ -68,7 +62,7 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Any, rng: Any) -> An
     return None
 
 
-def arrange(spec: Spec, case: Case, arrays: Mapping[str, Any], rng: Any) -> None:
+def arrange(spec: Spec, case: Case, arrays: Mapping[str, Array], rng: Generator) -> None:
     if case.flavour == "offset":  # each row's spread is a few of its type's last bits
         x = arrays["x"]
         mean = {"bf16": 2.0**7, "fp16": 2.0**10, "fp32": 2.0**20}[spec.dtype] * rng.uniform(0.6, 1.9, (*x.shape[:2], 1))

@@ -15,6 +15,7 @@ from cutgen.families.gemm.source import source_with
 from cutgen.families.interface import Family
 from cutgen.families.requests import nearest_tiles
 from cutgen.families.search import KernelType
+from cutgen.families.shared_memory import round_up
 from cutgen.families.sources import digest
 from cutgen.families.sparse import baseline, compute
 from cutgen.families.sparse.compute import with_format
@@ -30,10 +31,8 @@ class Sparse(Family):
     baselines = staticmethod(baseline.baselines)
     kernel_of = staticmethod(kernel_of)
     formula = staticmethod(GEMM.formula)
-    describe = staticmethod(GEMM.describe)
     draw = staticmethod(GEMM.draw)
     expected = staticmethod(GEMM.expected)
-    flops = staticmethod(GEMM.flops)
 
     def kernels_for(self, spec: Spec, given: Options) -> Sequence[KernelType]:
         compute.check_limits(given)
@@ -57,7 +56,7 @@ class Sparse(Family):
     def alternatives(self, options: Options, name: str) -> Iterator[Any]:
         if name != "tile":
             return GEMM.alternatives(options, name)
-        tokens = {min(-(-options["tile"][1] // step) * step, 256) for step in (8, 16)} | {96, 128, 192}
+        tokens = {min(round_up(options["tile"][1], multiple), 256) for multiple in (8, 16)} | {96, 128, 192}
         return iter(nearest_tiles(options, itertools.product((64, 128, 192, 256), tokens, (64, 128, 256))))
 
     def default_name(self, recipe: Recipe) -> str:

@@ -53,12 +53,12 @@ def make_spec(options: Options) -> Spec:
 
 
 def with_format(problem: Problem) -> Problem:
-    """The packed form's version goes to the planner as a size, so that a C caller's is checked too."""
+    """Adds the packed form's version as a size, so that the planner checks a C caller's too."""
     return Problem.of(**problem.to_json() | {"b_format": form.FORMAT})
 
 
 @lru_cache(maxsize=256)
 def signature(spec: Spec) -> Signature:
-    """The arrays are padded, so the caller says which N and K they were packed from."""
+    """Returns the dense Signature with N and K as keywords, since the packed arrays are padded."""
     plain, keywords = dense.signature(spec), tuple((name, None) for name in _KEYWORDS)
     return Signature((*plain.sizes, "b_format"), plain.arguments, True, keywords, "cutgen.sparse.compress")

@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar
 
-import numpy as np
+from numpy.random import Generator
 
 from cutgen.core.dtypes import DTYPES
+from cutgen.core.shapes import Shape
 from cutgen.core.signature import Argument, Extent
 from cutgen.core.spec import Problem, Spec
-from cutgen.epilogue.expected import Array, Reader
+from cutgen.epilogue.bounds import Array
+from cutgen.epilogue.expected import Reader
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Case
 from cutgen.families.baselines import Tensors
@@ -63,7 +65,7 @@ class WeightFormat:
         """Returns the format's arrays that come after the outputs, which a call gives by name."""
         return []
 
-    def draw(self, case: Case, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Array | None:
+    def draw(self, case: Case, name: str, shape: Shape, rng: Generator) -> Array | None:
         """Returns test data for one of the format's own arguments, or None for the usual values."""
         return None
 

@@ -5,13 +5,16 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.random import Generator
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused
 from cutgen.core.options import OPTIONS, Options
+from cutgen.core.shapes import Shape
 from cutgen.core.signature import Argument, Extent
 from cutgen.core.spec import Problem
-from cutgen.epilogue.expected import Array, Positions, Reader
+from cutgen.epilogue.bounds import Array
+from cutgen.epilogue.expected import Positions, Reader
 from cutgen.families.base import Case
 from cutgen.families.baselines import Tensors
 from cutgen.families.gemm.formats.dense import WeightFormat
@@ -71,7 +74,7 @@ class Int4(WeightFormat):
         zeros = [Argument("b_zero", "weight", "int8", groups, n)] if self.has_zeros else []
         return [words, Argument("b_scale", "weight", self.spec.dtype, groups, n), *zeros]
 
-    def draw(self, case: Case, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Array | None:
+    def draw(self, case: Case, name: str, shape: Shape, rng: Generator) -> Array | None:
         if name == "b":
             return rng.integers(-(2**31), 2**31, shape, np.int32)
         if name == "b_zero":

@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.random import Generator
 
 from cutgen.core.dtypes import DTYPES
+from cutgen.core.shapes import Shape
 from cutgen.core.signature import Argument, Extent
 from cutgen.core.spec import Problem
-from cutgen.epilogue.expected import Array, Positions, Reader
+from cutgen.epilogue.bounds import Array
+from cutgen.epilogue.expected import Positions, Reader
 from cutgen.families.base import Case
 from cutgen.families.baselines import Tensors
 from cutgen.families.gemm.formats.dense import WeightFormat
@@ -44,7 +47,7 @@ class Sparse(WeightFormat):
             for name, dtype, length in arrays
         ]
 
-    def draw(self, case: Case, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Array | None:
+    def draw(self, case: Case, name: str, shape: Shape, rng: Generator) -> Array | None:
         """Returns any ascending pairs of positions. With those, any values make a 2:4 weight."""
         if name != "b_metadata":
             return None

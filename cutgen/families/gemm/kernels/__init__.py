@@ -18,8 +18,8 @@ from cutgen.families.gemm.kernels.sm90_wgmma_sp import Sm90WgmmaSparse
 from cutgen.families.gemm.kernels.sm100_tcgen05 import Sm100Tcgen05
 
 KERNELS = (
-    *(Sm90Wgmma(), Sm90Builder(), Sm100Tcgen05(), Sm80Mma(), SimtFma()),
-    *(Sm90WgmmaRs(), Sm80MmaDecoding(), Sm90WgmmaSparse()),
+    *(Sm90Wgmma(), Sm90Builder(), Sm100Tcgen05(), Sm80Mma(), SimtFma()),  # for dense weights
+    *(Sm90WgmmaRs(), Sm80MmaDecoding(), Sm90WgmmaSparse()),  # for packed ones
 )
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from cutgen.core.arch import ARCHS, Arch
+from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.steps import Step
@@ -16,6 +17,14 @@ from cutgen.families.search import KernelType
 from cutgen.families.shared_memory import SharedMemory, check_stages, most_stages
 
 TILE_ORDERS: dict[str, list[Any]] = {"raster": ["m", "n"], "swizzle": [1, 2, 4, 8]}
+SWIZZLE_BYTES = {"128": 128, "64": 64, "32": 32, "none": 16}  # by --smem-swizzle, other than auto
+
+
+def read_layouts(spec: Spec) -> str:
+    """Returns the layouts in which wgmma or ldmatrix reads A and B. The planner transposes any that differs."""
+    if DTYPES[spec.dtype].bits != 16:  # both instructions transpose only 16-bit elements
+        return "rc"
+    return spec.layout[0] + ("c" if spec.gating == "interleaved" else spec.layout[1])
 
 
 class GemmKernel(KernelType):
@@ -37,7 +46,7 @@ class GemmKernel(KernelType):
 
     @abstractmethod
     def context(self, spec: Spec, config: Config) -> dict[str, Any]:
-        """Returns what its template needs besides source.py's names."""
+        """Returns what the kernel's template needs besides the names that gemm/source.py gives it."""
 
     def splits(self, spec: Spec, config: Config, problem: Problem) -> Sequence[int | None]:
         """Returns the values of split_k that a sweep tries. None leaves it to the planner."""
@@ -51,8 +60,8 @@ class GemmKernel(KernelType):
         budget = ARCHS[config.arch].smem_for(blocks_per_sm)
         return most_stages(lambda stages: self.shared_memory(spec, config, stages).total, budget)
 
-    def check_stages(self, spec: Spec, config: Config, found: Assessment) -> None:
-        check_stages(found, config, lambda stages: self.shared_memory(spec, config, stages).total)
+    def check_stages(self, spec: Spec, config: Config, assessment: Assessment) -> None:
+        check_stages(assessment, config, lambda stages: self.shared_memory(spec, config, stages).total)
 
     def launches(self, spec: Spec, config: Config, problem: Problem) -> Sequence[Sequence[Options]]:
         allowed, sms = self.supports(spec, config), ARCHS[config.arch].typical_sms
@@ -73,7 +82,7 @@ class GemmKernel(KernelType):
         steps = (step for step in reversed(functor(spec).steps) if not isinstance(step, self.STEPS))
         return needs | {step.RULE: (step.WHAT, step.OPTION) for step in steps}
 
-    def check_needs(self, spec: Spec, found: Assessment) -> None:
+    def check_needs(self, spec: Spec, assessment: Assessment) -> None:
         for rule, (what, option) in self.lacking(spec).items():
             message = f"this mainloop cannot have {what}. Use the cute one on sm_90a, with operands other than fp32."
-            found.require(False, rule, message, "mainloop", option)
+            assessment.refuse(rule, message, "mainloop", option)

@@ -7,12 +7,14 @@ from cutgen.core.spec import Config, Problem, Spec
 from cutgen.epilogue.expr import fold
 from cutgen.families.gemm.compute import functor
 
+_SFU_COST = 10  # the instructions of an inexact operation, which goes through the special-function unit
+
 
 @lru_cache(maxsize=256)
 def epilogue_work(spec: Spec) -> tuple[int, int]:
-    """Instructions for each output, and M x N inputs."""
-    instructions: int = fold(functor(spec).expr, lambda _: 0, lambda op, args: sum(args) + (10 if op.error else 1))
-    return instructions, sum(item.shape == "mn" for item in spec.inputs)
+    """Returns the epilogue's instructions for each output, and its number of M x N inputs."""
+    count: int = fold(functor(spec).expr, lambda _: 0, lambda op, args: sum(args) + (_SFU_COST if op.error else 1))
+    return count, sum(item.shape == "mn" for item in spec.inputs)
 
 
 def sizes_of(problem: Problem) -> tuple[int, int, int, int]:
@@ -21,7 +23,7 @@ def sizes_of(problem: Problem) -> tuple[int, int, int, int]:
 
 
 def blocks_of(config: Config, problem: Problem) -> int:
-    """Output tiles, in whole clusters."""
+    """Returns the number of output tiles, rounded up to whole clusters."""
     m, n, _, batch = sizes_of(problem)
     (tile_m, tile_n, _), (cluster_m, cluster_n) = config.tile, config.cluster
     rows, cols = (n, m) if config.swap else (m, n)
@@ -29,7 +31,7 @@ def blocks_of(config: Config, problem: Problem) -> int:
 
 
 def together(sharpness: float, *times: float) -> float:
-    """Work that overlaps: the longest, and more where another comes close."""
+    """Returns the time of work that overlaps: the longest part's, and more where another comes close."""
     longest, total = max(times), 0.0
     for time in times:
         total += (time / longest) ** sharpness

@@ -3,35 +3,30 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
-from cutgen.core.arch import ARCHS, HOPPER, MAX_THREADS_PER_BLOCK, Arch
+from cutgen.core.arch import ARCHS, MAX_THREADS_PER_BLOCK, Arch
 from cutgen.core.options import Options, show
 from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Case, Supports
-from cutgen.families.gemm.compute import LAYOUT_NAMES, functor
+from cutgen.families.gemm.compute import LAYOUT_NAMES, can_run_in_place, functor
 from cutgen.families.gemm.kernels import cost
 from cutgen.families.gemm.kernels.base import TILE_ORDERS, GemmKernel
 from cutgen.families.gemm.kernels.sm80_mma.shape import register_limit, warps
+from cutgen.families.search import pdl_choices, split_choices
 from cutgen.families.shared_memory import STAGES, SharedMemory
 
 Tiles = tuple[tuple[int, ...], tuple[int, ...]]  # a block's, and the two sides of a warp's
 
-# These repeat simt.hpp.
+# These repeat gemm/simt/fma.hpp.
 PATCH_ROWS, PATCH_COLS, PADDING = 16, 32, 4
 _MAX_SPLITS, _LEAST_DEPTH = 32, 64
 
 _MAX_WARP_SIDE, _MAX_DEPTH = 128, 64
 _WARPS_WANTED = 16  # on an SM; more would take registers from each and hide nothing further
 _SPARE_REGISTERS = 12  # that ptxas can give up, by recomputing addresses, before it spills
+_INDEX_REGISTERS = 24  # for indices, bounds and loop counters
 _MEMORY_SHARE = 0.85  # of the data sheet's rate, that a kernel reaches
-
-_LAUNCH_LIMITS = {
-    "split_k": f"an fp32 kernel splits K at most {_MAX_SPLITS} ways, and never when batch-invariant",
-    "pdl": "dependent launch needs sm_90a or newer",
-    "raster": "tiles are walked along m or n",
-    "swizzle": "bands are 1, 2, 4 or 8 tiles wide",
-}
 
 # Tiles and warp tiles that measured best on some shape, and a few for narrow outputs.
 _PICKS = (
@@ -45,7 +40,7 @@ _WARP_TILES = ((64, 64), (32, 128), (32, 64), (64, 32), (32, 32), (16, 64), (16,
 
 
 def thread_tile(config: Config) -> tuple[int, int]:
-    """A warp's lanes stand 4 by 8."""
+    """Returns the rows and columns of a thread's accumulators. A warp's lanes are arranged 4 by 8."""
     assert config.warp_tile
     return config.warp_tile[0] // 4, config.warp_tile[1] // 8
 
@@ -57,7 +52,7 @@ def _shared_memory(spec: Spec, config: Config, stages: int) -> SharedMemory:
 
 
 def _registers(spec: Spec, config: Config) -> int:
-    """What a thread needs for full speed: its sums, and the more of what the mainloop and the epilogue hold."""
+    """Returns a thread's registers at full speed: its accumulators, plus the mainloop's or the epilogue's."""
     (rows, cols), halves, lines_at_once = thread_tile(config), spec.halves, 4 * warps(config)
     pointers = math.ceil(config.tile[0] / lines_at_once) if spec.layout[0] == "r" else 2
     pointers += halves * (math.ceil(config.tile[1] / halves / lines_at_once) if spec.layout[1] == "c" else 2)
@@ -65,26 +60,24 @@ def _registers(spec: Spec, config: Config) -> int:
     reads = functor(spec).reads
     varying = sum(read.input.shape in along for read in reads)
     run = 16 if varying + halves <= 2 else 8 if varying + halves <= 4 else 4 if varying <= 6 else 2
-    return rows * cols + max(2 * (rows + cols) + 2 * pointers + 24, run * (varying + halves) + len(reads) + 24)
+    mainloop = 2 * (rows + cols) + 2 * pointers  # double-buffered fragments, and 64-bit pointers
+    return rows * cols + max(mainloop, run * (varying + halves) + len(reads)) + _INDEX_REGISTERS
 
 
 def blocks_per_sm(spec: Spec, config: Config) -> int:
-    arch, smem, registers = (
-        ARCHS[config.arch],
-        _shared_memory(spec, config, config.stages).total,
-        _registers(spec, config),
-    )
+    arch, registers = ARCHS[config.arch], _registers(spec, config)
+    smem = _shared_memory(spec, config, config.stages).total
     counts = range(2, _WARPS_WANTED // warps(config) + 1)
     return max((n for n in counts if smem <= arch.smem_for(n) and registers <= register_limit(config, n)), default=1)
 
 
-def _step(tile: tuple[int, ...], sides: tuple[int, ...]) -> int:
-    """A warp's multiply-adds between two barriers."""
+def _fmas_per_k_tile(tile: tuple[int, ...], sides: tuple[int, ...]) -> int:
+    """Returns a warp's multiply-adds between two barriers."""
     return tile[2] * math.prod(sides)
 
 
 def _warp_tiles(spec: Spec, tile: tuple[int, ...]) -> list[tuple[int, int]]:
-    """Those that divide the tile among 2 to 16 warps; or else any that divide it; or else the least, to be refused."""
+    """Returns warp tiles that give 2 to 16 warps; or else any that divide the tile; or else one to refuse."""
     least = PATCH_ROWS, PATCH_COLS * spec.halves
 
     def dividing(sides: Iterable[tuple[int, int]]) -> list[tuple[int, int]]:
@@ -94,16 +87,18 @@ def _warp_tiles(spec: Spec, tile: tuple[int, ...]) -> list[tuple[int, int]]:
     return usual or dividing((m, n) for m in (64, 48, 32, 16) for n in (96, 64, 32)) or [least]
 
 
-def _check_tiles(spec: Spec, config: Config, found: Assessment) -> None:
+def _check_tiles(spec: Spec, config: Config, assessment: Assessment) -> None:
     assert config.warp_tile
     (m, n, k), (warp_m, warp_n, warp_k) = config.tile, config.warp_tile
     cols = PATCH_COLS * spec.halves
-    for axis, size, step in (("M", m, PATCH_ROWS), ("N", n, cols), ("K", k, 8)):
+    for axis, size, multiple in (("M", m, PATCH_ROWS), ("N", n, cols), ("K", k, 8)):
         reason = "for a gated fp32 kernel" if axis == "N" and spec.gated else "for an fp32 kernel"
-        message = f"tile {axis} is {size}, but must be a multiple of {step} {reason}."
-        found.require(size % step == 0, f"tile-{axis.lower()}", message, "tile", "warp_tile")
-    found.require(k <= _MAX_DEPTH, "tile-k", f"tile K is {k}, and an fp32 kernel's is at most {_MAX_DEPTH}.", "tile")
-    if found.problems:
+        message = f"tile {axis} is {size}, but must be a multiple of {multiple} {reason}."
+        assessment.require(size % multiple == 0, f"tile-{axis.lower()}", message, "tile", "warp_tile")
+    assessment.require(
+        k <= _MAX_DEPTH, "tile-k", f"tile K is {k}, and an fp32 kernel's is at most {_MAX_DEPTH}.", "tile"
+    )
+    if assessment.problems:
         return
     for holds, fault in (
         (
@@ -113,18 +108,20 @@ def _check_tiles(spec: Spec, config: Config, found: Assessment) -> None:
         (m % warp_m == n % warp_n == 0, f"must divide the tile, {show(config.tile)}"),
         (warp_k == k, f"must be as deep as the tile, which is {k}"),
     ):
-        found.require(holds, "warp-tile", f"the warp tile, {show(config.warp_tile)}, {fault}.", "warp_tile", "tile")
-    if not found.problems:
+        assessment.require(
+            holds, "warp-tile", f"the warp tile, {show(config.warp_tile)}, {fault}.", "warp_tile", "tile"
+        )
+    if not assessment.problems:
         message = f"this tile needs {warps(config)} warps, and a block has at most {MAX_THREADS_PER_BLOCK // 32}."
-        found.require(32 * warps(config) <= MAX_THREADS_PER_BLOCK, "threads", message, "warp_tile", "tile")
+        assessment.require(32 * warps(config) <= MAX_THREADS_PER_BLOCK, "threads", message, "warp_tile", "tile")
 
 
 def planned_splits(spec: Spec, config: Config, problem: Problem, asked: int | None = None) -> int:
-    """What simt.hpp does on a typical card."""
-    k, step = cost.sizes_of(problem)[2], config.tile[2]
+    """Returns the split of K that gemm/simt/fma.hpp chooses on a typical card."""
+    k, tile_k = cost.sizes_of(problem)[2], config.tile[2]
     room = ARCHS[config.arch].typical_sms * blocks_per_sm(spec, config) // cost.blocks_of(config, problem)
     asked = asked or (1 if spec.batch_invariant else max(min(room, k // _LEAST_DEPTH, _MAX_SPLITS), 1))
-    return math.ceil(k / (math.ceil(k / asked / step) * step))
+    return math.ceil(k / (math.ceil(k / asked / tile_k) * tile_k))
 
 
 class Rates(NamedTuple):
@@ -140,7 +137,7 @@ class Rates(NamedTuple):
     lone_multiply: float = 1.34
     lone_read: float = 2.07
     lone_copy: float = 3.27
-    lone_step: float = 48.9
+    lone_k_tile: float = 48.9
     # Cycles of the SM's path to shared memory, for one instruction.
     smem_read: float = 1.9
     smem_element: float = 6.41
@@ -154,36 +151,32 @@ class Rates(NamedTuple):
     sharpness: float = 24  # of the mean that joins overlapping times
 
 
-FITTED = Rates()
-
-
-def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch, rates: Rates = FITTED) -> float:
+def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
+    rates = Rates()
     arch, (m, n, k, batch), (rows, cols) = ARCHS[config.arch], cost.sizes_of(problem), thread_tile(config)
-    parts, depth, crew = planned_splits(spec, config, problem, launch.split_k), config.tile[2], warps(config)
-    turns = math.ceil(cost.blocks_of(config, problem) * parts / arch.typical_sms)  # of the busiest SM
+    parts, depth, block_warps = planned_splits(spec, config, problem, launch.split_k), config.tile[2], warps(config)
+    waves = math.ceil(cost.blocks_of(config, problem) * parts / arch.typical_sms)  # of the busiest SM
 
-    # A block's copy instructions in one step. K-major operands move one element a lane, and others four.
+    # A block's copy instructions in one k_tile. K-major operands move one element a lane, and others four.
     k_major = config.tile[0] * (spec.layout[0] == "r") + config.tile[1] * (spec.layout[1] == "c")
     elements, vectors = k_major * depth / 32, (sum(config.tile[:2]) - k_major) * depth / 128
     reads = depth * (rows + cols) / 4
     lanes = 2 if arch.capability == (8, 0) else 1  # an A100 has half as many fp32 lanes as the other chips
-    multiplies, copies, fetched = (
-        depth * rows * cols * lanes,
-        (elements + vectors) / crew,
-        (elements + 4 * vectors) / crew,
-    )
+    multiplies = depth * rows * cols * lanes
+    copies, fetched = (elements + vectors) / block_warps, (elements + 4 * vectors) / block_warps
     slots = multiplies * rates.multiply + reads * rates.read + copies * rates.copy + fetched * rates.fetch
-    alone = multiplies * rates.lone_multiply + reads * rates.lone_read + copies * rates.lone_copy + rates.lone_step
-    smem = crew * reads * rates.smem_read + elements * rates.smem_element + vectors * rates.smem_vector
+    alone = multiplies * rates.lone_multiply + reads * rates.lone_read + copies * rates.lone_copy + rates.lone_k_tile
+    smem = block_warps * reads * rates.smem_read + elements * rates.smem_element + vectors * rates.smem_vector
     epilogue = rows * cols * (rates.output + cost.epilogue_work(spec)[0] / spec.halves)
+    latency = rates.latency / (config.stages - 1)
 
     def wave(blocks: int) -> float:
-        crowd = math.ceil(blocks * crew / 4)  # warps on a scheduler
-        step = cost.together(rates.sharpness, slots * crowd, alone, smem * blocks, rates.latency / (config.stages - 1))
-        return math.ceil(k / depth / parts) * step + epilogue * crowd + rates.tile
+        per_scheduler = math.ceil(blocks * block_warps / 4)
+        k_tile = cost.together(rates.sharpness, slots * per_scheduler, alone, smem * blocks, latency)
+        return math.ceil(k / depth / parts) * k_tile + epilogue * per_scheduler + rates.tile
 
     resident = blocks_per_sm(spec, config)
-    busy = turns // resident * wave(resident) + (wave(turns % resident) if turns % resident else 0)
+    busy = waves // resident * wave(resident) + (wave(waves % resident) if waves % resident else 0)
     memory = 4 * batch * (m * k + n * k + m * n) / (_MEMORY_SHARE * arch.bytes_per_second) * arch.clock
     summing = rates.split_launch + 8 * m * n * batch * parts / rates.partial_bytes / arch.typical_sms
     return (cost.together(rates.sharpness, busy, memory) + rates.launch + summing * (parts > 1)) / arch.clock
@@ -192,7 +185,12 @@ def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch, rates
 class SimtFma(GemmKernel):
     TEMPLATE = "gemm/simt_fma.cu.j2"
     COMPILE_SECONDS = 4
-    LAUNCH_LIMITS = _LAUNCH_LIMITS
+    LAUNCH_LIMITS: ClassVar = {
+        "split_k": f"an fp32 kernel splits K at most {_MAX_SPLITS} ways, and never when batch-invariant",
+        "pdl": "dependent launch needs sm_90a or newer",
+        "raster": "tiles are walked along m or n",
+        "swizzle": "bands are 1, 2, 4 or 8 tiles wide",
+    }
 
     shared_memory = staticmethod(_shared_memory)
     estimate = staticmethod(estimate)
@@ -212,61 +210,54 @@ class SimtFma(GemmKernel):
         else:
             pairs = [(whole, sides) for whole, sides in unasked if sides[1] % (PATCH_COLS * spec.halves) == 0]
         for whole, sides in pairs:
-            picked = {
-                "mainloop": self.MAINLOOP,
-                "cluster": (1, 1),
-                "schedule": "cooperative",
-                "warp_tile": (*sides, whole[2]),
-            }
-            config = Config.of(given, tile=whole, stages=2, **picked)
-            # A short step is over before a load returns, so more of them must be in flight.
-            wanted = 4 if whole[2] == 8 or (whole[2] < 32 and _step(whole, sides) <= 1 << 14) else 3
+            fixed = {"mainloop": self.MAINLOOP, "cluster": (1, 1), "schedule": "cooperative"}
+            config = Config.of(given, tile=whole, warp_tile=(*sides, whole[2]), stages=2, **fixed)
+            # A short K tile is over before a load returns, so more of them must be in flight.
+            wanted = 4 if whole[2] == 8 or (whole[2] < 32 and _fmas_per_k_tile(whole, sides) <= 1 << 14) else 3
             fitting = self.most_stages(spec, config)
             yield replace(config, stages=given.get("stages", max(min(wanted, fitting), 2)))
 
     def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-        """Tiles of a few rows are for small M. Elsewhere they at best tie, so they are not worth the model's error."""
+        """Offers tiles of a few rows only for small M. Elsewhere they at best tie, so are not worth the risk."""
         rows = problem["m"] if problem else 0
         return self._configs(spec, given, [pick for pick in _PICKS if pick[0][0] >= min(rows / 16, 64)])
 
     def sweep_candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-        """How ptxas orders the multiply-adds changes the speed by a few percent, and only a race can tell which way."""
+        """Offers many close variants, as ptxas's order of the multiply-adds moves each by a few percent."""
         tiles = [(m, n, k) for m, n in {tile[:2] for tile, _ in _PICKS} | {(256, 128)} for k in (8, 16, 32)]
         pairs = [(tile, sides) for tile in sorted(tiles) for sides in _warp_tiles(spec, tile)]
-        for config in self._configs(spec, given, [pair for pair in pairs if 1 << 13 <= _step(*pair) <= 1 << 16]):
+        for config in self._configs(
+            spec, given, [pair for pair in pairs if 1 << 13 <= _fmas_per_k_tile(*pair) <= 1 << 16]
+        ):
             yield config
             if "stages" not in given and config.stages > 2:
                 yield replace(config, stages=config.stages - 1)
 
-    def assess(self, spec: Spec, config: Config, found: Assessment) -> None:
+    def assess(self, spec: Spec, config: Config, assessment: Assessment) -> None:
         for holds, option, what in (
             (config.cluster == (1, 1), "cluster", "has no clusters"),
             (not config.swap, "swap", "does not swap its operands; for small M it has tiles of 16 rows"),
             (config.schedule == "cooperative", "schedule", "is always cooperative; --split-k spreads a few tiles"),
             (config.smem_swizzle in ("auto", "none"), "smem_swizzle", "pads its shared memory, and has no swizzle"),
         ):
-            found.require(holds, option.replace("_", "-"), f"an fp32 kernel {what}.", option)
-        _check_tiles(spec, config, found)
-        if found.problems:
+            assessment.require(holds, option.replace("_", "-"), f"an fp32 kernel {what}.", option)
+        _check_tiles(spec, config, assessment)
+        if assessment.problems:
             return
-        self.check_stages(spec, config, found)
-        found.accumulator_registers = math.prod(thread_tile(config))
+        self.check_stages(spec, config, assessment)
+        assessment.accumulator_registers = math.prod(thread_tile(config))
         if (needed := _registers(spec, config) - _SPARE_REGISTERS) > (limit := register_limit(config)):
             message = f"a thread needs about {needed} registers, and each of {warps(config)} warps has {limit}"
-            found.warn("spills", f"{message}, so it will spill; use a smaller tile.", "tile", "warp_tile")
+            assessment.warn("spills", f"{message}, so it will spill; use a smaller tile.", "tile", "warp_tile")
         if spec.gating == "interleaved" and spec.layout[1] == "r":
             fix = f"--layout {spec.layout[0]}c{spec.layout[2]} avoids that"
-            found.warn("transposed", f"each call first copies gate and up apart, into the workspace; {fix}.")
+            assessment.warn("transposed", f"each call first copies gate and up apart, into the workspace; {fix}.")
 
     def supports(self, spec: Spec, config: Config) -> Supports:
-        return {
-            **TILE_ORDERS,
-            "split_k": list(range(1, 2 if spec.batch_invariant else _MAX_SPLITS + 1)),
-            "pdl": [False, True] if ARCHS[config.arch].capability >= HOPPER.capability else [False],
-        }
+        return {**TILE_ORDERS, "split_k": split_choices(spec, _MAX_SPLITS), "pdl": pdl_choices(config)}
 
     def suits(self, config: Config, problem: Problem) -> bool:
-        """Whether the tile is at least half full along both axes, or could be no smaller."""
+        """Returns whether the tile is at least half full along both axes, or could be no smaller."""
         m, n, _, _ = cost.sizes_of(problem)
         return config.tile[0] < max(2 * m, 2 * PATCH_ROWS) and config.tile[1] <= max(2 * n, 2 * PATCH_COLS)
 
@@ -283,8 +274,7 @@ class SimtFma(GemmKernel):
         return {"blocks_per_sm": blocks_per_sm(spec, config), "read_layouts": layouts}
 
     def cases(self, recipe: Recipe) -> list[Case]:
-        """K split with a ragged last part, over a batch and in place; and sums short enough to show tf32's rounding."""
+        """Returns a batched split of K with a ragged last part, and a K short enough to show tf32's rounding."""
         spec, (m, n, k) = recipe.spec, recipe.config.tile
         split = Problem.gemm(m + 3, n + 10, 3 * max(k, _LEAST_DEPTH) + 5, 2)
-        in_place = any(item.shape == "mn" and item.dtype == spec.out_dtype for item in spec.inputs)
-        return [Case(split, placement="padded", in_place=in_place), Case(Problem.gemm(m, n, 4))]
+        return [Case(split, placement="padded", in_place=can_run_in_place(spec)), Case(Problem.gemm(m, n, 4))]

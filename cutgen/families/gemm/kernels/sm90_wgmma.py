@@ -1,4 +1,4 @@
-"""cutgen's own mainloop: its rules and its template context. Swapped and with no cluster, it is the split-K kernel."""
+"""cutgen's own wgmma mainloop. Swapped and with no cluster it is the split-K kernel, and otherwise the persistent."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -7,22 +7,22 @@ from typing import Any
 from cutgen.core.arch import HOPPER, Arch
 from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.core.options import Options
-from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
+from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.steps import Step
 from cutgen.families.base import Assessment, Case, Supports
 from cutgen.families.gemm.compute import LAYOUT_NAMES, functor, is_plain
 from cutgen.families.gemm.form import Form, promotes
-from cutgen.families.gemm.kernels.base import TILE_ORDERS, GemmKernel
-from cutgen.families.gemm.kernels.sm90 import choices, cost, wgmma
+from cutgen.families.gemm.kernels.base import TILE_ORDERS, read_layouts
+from cutgen.families.gemm.kernels.sm90 import choices, wgmma
 from cutgen.families.gemm.kernels.sm90.wgmma import is_split
+from cutgen.families.search import split_choices
 
-_MOST_ACCUMULATORS, _CONSUMER_REGISTERS = 208, 200  # of a consumer's 232, alone and with the epilogue's
-_MATRIX_INPUT_REGISTERS = 24
+_CONSUMER_REGISTERS = 200  # of a consumer's 232, for the accumulators and the epilogue's values together
 FEWEST_STAGES = 3  # that leave a pipeline, as a stage is released only once the next has begun
 
 
 def _partial_accumulators(spec: Spec, config: Config) -> int:
-    """The registers in which the tensor core sums each 128 of K, before they are promoted."""
+    """Returns the registers in which the tensor core accumulates each 128 of K, before promotion."""
     return wgmma.instruction_width(spec, config) // 2 if promotes(spec) else 0
 
 
@@ -34,53 +34,48 @@ def _accumulators(spec: Spec, config: Config) -> int:
 
 
 def _register_room(spec: Spec, config: Config) -> int:
-    """The accumulators that fit beside what the epilogue holds of each input."""
+    """Returns the accumulators that fit beside what the epilogue holds of each input."""
     if is_split(config):  # of 128 registers a thread with 13 warps, and 168 with 9
-        return 96 if config.tile[0] == 192 else 144 if promotes(spec) else 128
+        return 96 if config.tile[0] == 192 else wgmma.SPLIT_PROMOTED_ROOM if promotes(spec) else 128
     along_rows, along_columns = "nm" if config.swap else "mn"
     reads = [read.input for read in functor(spec).reads]
-    held = {"scalar": 1, along_rows: 4, along_columns: config.tile[1] // (32 * spec.halves), "mn": 0}
-    throughout = sum(held[item.shape] for item in reads)
+    per_input = {"scalar": 1, along_rows: 4, along_columns: config.tile[1] // (32 * spec.halves), "mn": 0}
+    throughout = sum(per_input[item.shape] for item in reads)
     # These are live only after the mainloop, when the partial accumulators are not.
-    at_the_end = _MATRIX_INPUT_REGISTERS * sum(item.shape == "mn" for item in reads)
+    at_the_end = wgmma.MATRIX_INPUT_REGISTERS * sum(item.shape == "mn" for item in reads)
     at_the_end += sum(step.REGISTERS for step in functor(spec).steps)
-    return min(_MOST_ACCUMULATORS, _CONSUMER_REGISTERS + _partial_accumulators(spec, config) - at_the_end) - throughout
+    in_epilogue = _CONSUMER_REGISTERS + _partial_accumulators(spec, config) - at_the_end
+    return min(wgmma.MOST_ACCUMULATORS, in_epilogue) - throughout
 
 
-def _check_operand(found: Assessment, spec: Spec, config: Config, operand: wgmma.Operand) -> None:
+def _check_operand(assessment: Assessment, spec: Spec, config: Config, operand: wgmma.Operand) -> None:
     halves = 2 if spec.gated and operand.name == "B" else 1
     if not operand.k_major:
         reason = f"when {operand.name} is not K-major" + (" and is gated" if halves == 2 else "")
-        wgmma.check_multiple(found, operand.axis, operand.rows, 64 * halves, reason)
+        wgmma.check_multiple(assessment, operand.axis, operand.rows, 64 * halves, reason)
     else:
         reason = "when gated" if halves == 2 else "for wgmma"
-        wgmma.check_multiple(found, operand.axis, operand.rows, 8 * halves, reason)
+        wgmma.check_multiple(assessment, operand.axis, operand.rows, 8 * halves, reason)
 
 
 def _needs_rows(spec: Spec) -> bool:
-    """Whether the persistent kernel's epilogue must have its rows along M."""
+    """Returns whether the persistent kernel's epilogue must have its rows along M."""
     has_matrices = any(item.shape == "mn" for item in spec.inputs) or functor(spec).extras
     return bool(spec.gated or has_matrices or Form.of(spec).norm_stage or functor(spec).columns > 1)
 
 
-class Sm90Wgmma(GemmKernel):
+class Sm90Wgmma(choices.Sm90Kernel):
     TEMPLATE = "gemm/sm90_wgmma.cu.j2"
     STEPS = (Step,)
     HAS_BLOCK_SCALES = True
-    LAUNCH_LIMITS = choices.LAUNCH_LIMITS
 
     shared_memory = staticmethod(wgmma.shared_memory)
 
     def serves(self, arch: Arch, dtype: str) -> bool:
         return arch == HOPPER and dtype in ("bf16", "fp16", "tf32", *LARGEST)
 
-    def suits(self, config: Config, problem: Problem) -> bool:
-        return choices.suits(config, problem)
-
-    def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
-        return cost.estimate(spec, config, problem, launch)
-
     def blocks_per_sm(self, spec: Spec, config: Config) -> int:
+        """Returns the blocks on an SM. Two let the next kernel fetch its weights while this one finishes."""
         return wgmma.blocks_per_sm(spec, config)
 
     def stage_counts(self, spec: Spec, config: Config) -> list[int]:
@@ -89,17 +84,14 @@ class Sm90Wgmma(GemmKernel):
         fits_twice = shared >= FEWEST_STAGES and self.blocks_per_sm(spec, replace(config, stages=shared)) == 2
         return [shared, alone] if fits_twice else [alone]
 
-    def _auto_stages(self, spec: Spec, config: Config) -> int:
+    def auto_stages(self, spec: Spec, config: Config) -> int:
         if is_split(config) and config.tile[1] <= 32 and (shared := self.most_stages(spec, config, 2)) >= 4:
             return shared
         return self.most_stages(spec, config)
 
-    def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-        return choices.candidates(self.MAINLOOP, self._auto_stages, spec, given, problem)
-
     def sweep_candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
         """Yields the split-K kernel at two depths, since it trades stages against a second block on each SM."""
-        for config in choices.sweep_candidates(self.MAINLOOP, self._auto_stages, spec, given):
+        for config in super().sweep_candidates(spec, given, problem):
             counts = self.stage_counts(spec, config) if is_split(config) and "stages" not in given else [config.stages]
             yield from (replace(config, stages=stages) for stages in counts)
 
@@ -109,65 +101,45 @@ class Sm90Wgmma(GemmKernel):
     def supports(self, spec: Spec, config: Config) -> Supports:
         if not is_split(config):
             return {**TILE_ORDERS, "split_k": [1], "pdl": [False, True]}
-        splits = list(range(1, 2 if spec.batch_invariant else HOPPER.max_cluster + 1))
+        splits = split_choices(spec, HOPPER.max_cluster)
         return {"raster": ["m"], "swizzle": [1], "split_k": splits, "pdl": [False, True]}
 
-    def _check(self, spec: Spec, config: Config, found: Assessment) -> None:
+    def check_config(self, spec: Spec, config: Config, assessment: Assessment) -> None:
         m, _, k = config.tile
+        builder_serves = is_plain(spec) and not spec.gated and spec.dtype not in LARGEST
+        other = "; --mainloop builder does not have this limit" if builder_serves else ""
         for holds, rule, what, option in (
             (spec.accumulate != "fp16", "accumulate", "accumulates only in fp32", "accumulate"),
             (config.schedule != "stream-k", "schedule", "has no stream-K (with --swap on it splits K)", "schedule"),
             (config.smem_swizzle in ("auto", "128"), "smem-swizzle", "has only the 128-byte swizzle", "smem_swizzle"),
         ):
-            other = (
-                ""
-                if spec.gated or not is_plain(spec) or spec.dtype in LARGEST
-                else "; --mainloop builder does not have this limit"
-            )
-            found.require(holds, rule, f"the cute mainloop {what}{other}.", "mainloop", option)
-        if is_split(config):
-            found.require(
-                config.schedule != "pingpong",
-                "schedule",
-                "a swapped cute kernel with no cluster is always cooperative.",
-                "schedule",
-                "swap",
-            )
-        elif config.swap:
-            found.require(
-                not _needs_rows(spec),
-                "cluster",
-                "a swapped cute kernel with a gate, an mn input or a further output uses its cluster to split K; "
-                "give --split-k instead of --cluster.",
-                "cluster",
-                "swap",
-            )
+            assessment.require(holds, rule, f"the cute mainloop {what}{other}.", "mainloop", option)
+        if is_split(config) and config.schedule == "pingpong":
+            message = "a swapped cute kernel with no cluster is always cooperative."
+            assessment.refuse("schedule", message, "schedule", "swap")
+        if config.swap and not is_split(config) and _needs_rows(spec):
+            reason = "a swapped cute kernel with a gate, an mn input or a further output uses its cluster to split K"
+            assessment.refuse("cluster", f"{reason}; give --split-k instead of --cluster.", "cluster", "swap")
         rows = wgmma.MMA_ROWS * (1 if is_split(config) or config.schedule == "pingpong" else 2)
-        wgmma.check_multiple(found, "M", m, rows, f"for the {config.schedule} schedule", "schedule")
+        wgmma.check_multiple(assessment, "M", m, rows, f"for the {config.schedule} schedule", "schedule")
         line = wgmma.LINE_BYTES // DTYPES[spec.dtype].size
-        wgmma.check_multiple(
-            found, "K", k, line, "for the cute mainloop", "mainloop", most=max(4 * line, wgmma.MAX_EXTENT)
-        )
-        wgmma.check_cluster(found, config)
-        wgmma.check_epilogue_columns(found, spec, config)
+        deepest = max(4 * line, wgmma.MAX_EXTENT)
+        wgmma.check_multiple(assessment, "K", k, line, "for the cute mainloop", "mainloop", most=deepest)
+        wgmma.check_cluster(assessment, config)
+        wgmma.check_epilogue_columns(assessment, spec, config)
         for operand in wgmma.operands(spec, config):
-            if not found.problems:
-                _check_operand(found, spec, config, operand)
-        if found.problems:
+            if not assessment.problems:
+                _check_operand(assessment, spec, config, operand)
+        if assessment.problems:
             return
-        self.check_stages(spec, config, found)
-        wgmma.check_registers(found, config, _accumulators(spec, config), _register_room(spec, config))
+        self.check_stages(spec, config, assessment)
+        wgmma.check_registers(assessment, config, _accumulators(spec, config), _register_room(spec, config))
         if spec.layout[2] == "c":
             how = "stores it one element at a time" if is_split(config) else "transposes it from the workspace"
-            found.warn("transposed", f"the cute mainloop is slower on a column-major output: it {how}.")
-
-    def assess(self, spec: Spec, config: Config, found: Assessment) -> None:
-        self._check(spec, config, found)
-        wgmma.check_no_warp_tile(found, config)
-        wgmma.check_transposes(found, spec)
+            assessment.warn("transposed", f"the cute mainloop is slower on a column-major output: it {how}.")
 
     def cases(self, recipe: Recipe) -> list[Case]:
-        """Rows that just fill a cluster, that end in its last block, and that need the second launch."""
+        """Returns a norm's rows that just fill a cluster, that end in its last block, and that need two launches."""
         spec, (m, _, k) = recipe.spec, recipe.config.tile
         if not functor(spec).norm:
             return []
@@ -178,8 +150,8 @@ class Sm90Wgmma(GemmKernel):
     def context(self, spec: Spec, config: Config) -> dict[str, Any]:
         buffers = self.shared_memory(spec, config, config.stages).get("out")
         return {
-            "read_layouts": [LAYOUT_NAMES[letter] for letter in wgmma.read_layouts(spec)],
-            "macros": wgmma.macros(config, wgmma.instruction_width(spec, config)),
+            "read_layouts": [LAYOUT_NAMES[letter] for letter in read_layouts(spec)],
+            "macros": wgmma.macros(wgmma.instruction_width(spec, config)),
             "kernel": "Split" if is_split(config) else "Persistent",
             "blocks_per_sm": self.blocks_per_sm(spec, config),
             "store_buffers": buffers and buffers.size // wgmma.STORE_BUFFER_BYTES,

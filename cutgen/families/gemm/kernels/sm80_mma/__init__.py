@@ -1,9 +1,9 @@
 """The cp.async and mma.sync mainloop, for the chips that have no wgmma: its choices, rules and template context."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from cutgen.core.arch import ARCHS, BLACKWELL, HOPPER, MAX_THREADS_PER_BLOCK, Arch
 from cutgen.core.dtypes import DTYPES
@@ -11,29 +11,22 @@ from cutgen.core.options import Options, show
 from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Assessment, Case, Supports
-from cutgen.families.gemm.compute import LAYOUT_NAMES, functor
+from cutgen.families.gemm.compute import LAYOUT_NAMES, can_run_in_place
 from cutgen.families.gemm.form import FP8, Form, promotes, weight_format
-from cutgen.families.gemm.kernels.base import TILE_ORDERS, GemmKernel
+from cutgen.families.gemm.kernels.base import SWIZZLE_BYTES, TILE_ORDERS, GemmKernel, read_layouts
 from cutgen.families.gemm.kernels.cost import blocks_of
 from cutgen.families.gemm.kernels.sm80_mma import cost, shape
 from cutgen.families.gemm.kernels.sm80_mma.shape import FRAGMENT_ROWS
-from cutgen.families.shared_memory import STAGES, SharedMemory, round_up
-
-_LAUNCH_LIMITS = {
-    "split_k": "a batch-invariant kernel never splits K",
-    "pdl": "the mma.sync mainloop has no dependent launch",
-}
-
+from cutgen.families.requests import Tile
+from cutgen.families.search import split_choices
 
 _MAX_TILE, _MAX_WARP_TILE, _MAX_SPLITS = 512, 128, 128
 _DEEPEST = 6  # stages; more hide no further latency
 _FP8_CHIPS = ("sm_89", "sm_120a")
-_SWIZZLE_BYTES = {"auto": 0, "128": 128, "64": 64, "32": 32, "none": 16}
-
-Shape = tuple[int, int, int]
+_FIXED = {"mainloop": "cute", "cluster": (1, 1), "schedule": "cooperative"}
 
 
-def _tiles(spec: Spec, given: Options) -> Iterator[Shape]:
+def _tiles(spec: Spec, given: Options) -> Iterator[Tile]:
     size = DTYPES[spec.dtype].size
     if "tile" in given:
         yield given["tile"]
@@ -55,19 +48,19 @@ def _tiles(spec: Spec, given: Options) -> Iterator[Shape]:
 
 
 def _has_one_scale(spec: Spec, warp_n: int) -> bool:
-    """Whether a warp's columns, or each half of them, always lie within one block of B's scales."""
+    """Returns whether a warp's columns, or each half of them, always lie within one block of B's scales."""
     return not Form.of(spec).block_scales[1] or BLOCK % warp_n == 0
 
 
-def _warp_tiles(spec: Spec, tile: Shape) -> list[Shape]:
-    """The squarest ways to share a tile among four warps and eight; or among any number, for an odd tile."""
+def _warp_tiles(spec: Spec, tile: Tile) -> list[Tile]:
+    """Returns the squarest ways to share a tile among four warps and eight; or any number, for an odd tile."""
     m, n, k = tile
-    step = shape.depth_step(spec)
+    multiple = shape.warp_k_multiple(spec)
     rows, cols = ([part for part in range(16, _MAX_WARP_TILE + 1, 16) if side % part == 0] for side in (m, n))
     cols = [part for part in cols if _has_one_scale(spec, part)] or cols
     # Slices add in another order, so they would not give the bits of a model's other batch-invariant kernels.
-    slices = [count for count in (1, 2, 4) if count == 1 or (k % (count * step) == 0 and not spec.batch_invariant)]
-    best: dict[int, Shape] = {}
+    slices = [count for count in (1, 2, 4) if count == 1 or (k % (count * multiple) == 0 and not spec.batch_invariant)]
+    best: dict[int, Tile] = {}
     for part_m, part_n, count in sorted(
         itertools.product(rows, cols, slices), key=lambda way: (way[2], way[0] + way[1], -way[0])
     ):
@@ -76,89 +69,83 @@ def _warp_tiles(spec: Spec, tile: Shape) -> list[Shape]:
     return usual + [best[count] for count in sorted(best) if count <= 16 and len(usual) < 2] or [(64, 64, k)]
 
 
-def _check_sides(found: Assessment, spec: Spec, config: Config) -> None:
-    steps = FRAGMENT_ROWS, FRAGMENT_ROWS, shape.depth_step(spec)
-    for axis, side, step in zip("MNK", config.tile, steps, strict=True):
-        message = f"tile {axis} is {side}, but must be a multiple of {step} up to {_MAX_TILE} for mma.sync."
-        found.require(side % step == 0 and side <= _MAX_TILE, f"tile-{axis.lower()}", message, "tile", "warp_tile")
-    if found.problems:
+def _check_sides(assessment: Assessment, spec: Spec, config: Config) -> None:
+    units = FRAGMENT_ROWS, FRAGMENT_ROWS, shape.warp_k_multiple(spec)
+    for axis, side, unit in zip("MNK", config.tile, units, strict=True):
+        message = f"tile {axis} is {side}, but must be a multiple of {unit} up to {_MAX_TILE} for mma.sync."
+        assessment.require(side % unit == 0 and side <= _MAX_TILE, f"tile-{axis.lower()}", message, "tile", "warp_tile")
+    if assessment.problems:
         return
     limits = _MAX_WARP_TILE, _MAX_WARP_TILE, _MAX_TILE
-    for axis, side, part, step, limit in zip("MNK", config.tile, shape.warp_tile(config), steps, limits, strict=True):
-        found.require(
-            part % step == 0 and part <= limit and side % part == 0,
-            "warp-tile",
-            f"warp tile {axis} is {part}, but must divide {side} and be a multiple of {step} up to {limit}.",
-            "warp_tile",
-            "tile",
-        )
-    if not found.problems:
-        found.require(
-            32 * shape.warps(config) <= MAX_THREADS_PER_BLOCK,
-            "threads",
-            f"a {show(config.tile)} tile takes {shape.warps(config)} warps of {show(config.warp_tile)}, and a "
-            f"block has at most {MAX_THREADS_PER_BLOCK // 32}.",
-            "warp_tile",
-            "tile",
-        )
+    for axis, side, part, unit, limit in zip("MNK", config.tile, shape.warp_tile(config), units, limits, strict=True):
+        if part % unit or part > limit or side % part:
+            message = f"warp tile {axis} is {part}, but must divide {side} and be a multiple of {unit} up to {limit}."
+            assessment.refuse("warp-tile", message, "warp_tile", "tile")
+    if not assessment.problems and shape.warps(config) > (most := MAX_THREADS_PER_BLOCK // 32):
+        message = f"a {show(config.tile)} tile takes {shape.warps(config)} warps of {show(config.warp_tile)}"
+        assessment.refuse("threads", f"{message}, and a block has at most {most}.", "warp_tile", "tile")
 
 
-def _check_scales(found: Assessment, spec: Spec, config: Config) -> None:
+def _check_scales(assessment: Assessment, spec: Spec, config: Config) -> None:
     (_, n, k), (_, warp_n, warp_k), depth = config.tile, shape.warp_tile(config), weight_format(spec).group_size
     owner = f"the group size, {depth}," if shape.is_packed(spec) else f"a block of scales, {depth} deep,"
     for name, side in (("tile", k), ("warp tile", warp_k)):
         if depth and side % depth and depth % side:
             message = f"{name} K is {side}, and {owner} must divide it or be a multiple of it."
-            found.require(False, "tile-k", message, "tile", "warp_tile")
+            assessment.refuse("tile-k", message, "tile", "warp_tile")
             break
     if spec.batch_invariant and promotes(spec):
-        message = f"tile K is {k}, but batch-invariant FP8 sums are promoted every {BLOCK}, which must divide it."
-        found.require(k % BLOCK == 0, "batch-invariant", message, "tile", "warp_tile")
+        message = (
+            f"tile K is {k}, but batch-invariant FP8 accumulators are promoted every {BLOCK}, which must divide it."
+        )
+        assessment.require(k % BLOCK == 0, "batch-invariant", message, "tile", "warp_tile")
     message = f"warp tile N is {warp_n}, but with 128x128 scales it must divide {BLOCK}."
-    found.require(_has_one_scale(spec, warp_n), "warp-tile", message, "warp_tile", "tile")
+    assessment.require(_has_one_scale(spec, warp_n), "warp-tile", message, "warp_tile", "tile")
     if spec.gated and weight_format(spec).has_zero_points:
         message = f"tile N is {n}, but gate's and up's zero points need a multiple of 32."
-        found.require(n % 32 == 0, "tile-n", message, "tile", "warp_tile")
+        assessment.require(n % 32 == 0, "tile-n", message, "tile", "warp_tile")
 
 
 def _warps_fit(spec: Spec, config: Config) -> bool:
-    _check_sides(found := Assessment(), spec, config)
-    return not found.problems
+    _check_sides(assessment := Assessment(), spec, config)
+    return not assessment.problems
 
 
-def _check_swizzle(found: Assessment, spec: Spec, config: Config) -> None:
-    (m, n, k), reads = config.tile, shape.read_layouts(spec)
-    swizzle, halves = _SWIZZLE_BYTES[config.smem_swizzle], spec.halves
+def _check_swizzle(assessment: Assessment, spec: Spec, config: Config) -> None:
+    (m, n, k), reads = config.tile, read_layouts(spec)
+    swizzle, halves = SWIZZLE_BYTES.get(config.smem_swizzle, 0), spec.halves
     packing = 4 if shape.is_packed(spec) else 1
     lines = [
         ("K", k, 1) if reads[0] == "r" else ("M", m, 1),
         ("K", k, packing) if reads[1] == "c" else ("N", n, halves),
     ]
     for axis, side, parts in dict.fromkeys(lines if swizzle else ()):
-        step = swizzle // DTYPES[spec.dtype].size * parts
-        message = f"a {swizzle}-byte swizzle needs tile {axis}, which is {side}, to be a multiple of {step}."
-        found.require(side % step == 0, "smem-swizzle", message, "smem_swizzle", "tile")
+        multiple = swizzle // DTYPES[spec.dtype].size * parts
+        message = f"a {swizzle}-byte swizzle needs tile {axis}, which is {side}, to be a multiple of {multiple}."
+        assessment.require(side % multiple == 0, "smem-swizzle", message, "smem_swizzle", "tile")
 
 
-def _warn(found: Assessment, spec: Spec, config: Config) -> None:
-    sums = found.accumulator_registers = shape.accumulators(spec, config)
+def _warn(assessment: Assessment, spec: Spec, config: Config) -> None:
+    count = assessment.accumulator_registers = shape.accumulators(spec, config)
     if (excess := shape.registers(spec, config) - shape.register_limit(config)) > 0:
-        message = f"{sums} accumulator registers a thread will spill, as about {max(sums - excess, 0)} fit"
-        found.warn("spills", f"{message} with these warps and this epilogue.", "warp_tile", "tile")
-    reads = shape.read_layouts(spec)
+        message = f"{count} accumulator registers a thread will spill, as about {max(count - excess, 0)} fit"
+        assessment.warn("spills", f"{message} with these warps and this epilogue.", "warp_tile", "tile")
+    reads = read_layouts(spec)
     reason = "cp.async separates gate from up" if DTYPES[spec.dtype].size == 2 else f"ldmatrix reads {spec.dtype}"
     for name in (name for name, given, read in zip("AB", spec.layout, reads, strict=False) if given != read):
-        found.warn(
+        assessment.warn(
             "transposed",
             f"{reason} only when K-major, so each call first transposes {name} into the workspace; "
             f"--layout {reads}{spec.layout[2]} avoids that.",
         )
     if shape.is_packed(spec) and spec.gating == "interleaved":
-        found.warn("transposed", "each call first separates gate's scales from up's; a stacked weight avoids that.")
+        assessment.warn(
+            "transposed", "each call first separates gate's scales from up's; a stacked weight avoids that."
+        )
     if spec.layout[2] == "c":
-        found.warn("transposed", "a column-major output is slower: each call transposes it from the workspace.")
+        assessment.warn("transposed", "a column-major output is slower: each call transposes it from the workspace.")
     if config.arch == BLACKWELL.name and not shape.is_packed(spec):
-        found.warn(
+        assessment.warn(
             "mma-sync", f"on {config.arch} the cute mainloop uses mma.sync, far slower than the builder's tcgen05."
         )
 
@@ -167,7 +154,10 @@ class Sm80Mma(GemmKernel):
     TEMPLATE = "gemm/sm80_mma.cu.j2"
     HAS_BLOCK_SCALES = True
     COMPILE_SECONDS = 4
-    LAUNCH_LIMITS = _LAUNCH_LIMITS
+    LAUNCH_LIMITS: ClassVar = {
+        "split_k": "a batch-invariant kernel never splits K",
+        "pdl": "the mma.sync mainloop has no dependent launch",
+    }
 
     shared_memory = staticmethod(shape.shared_memory)
     estimate = staticmethod(cost.estimate)
@@ -178,7 +168,7 @@ class Sm80Mma(GemmKernel):
         return arch != HOPPER and dtype in ("bf16", "fp16", "tf32", "int8")
 
     def _stage_counts(self, spec: Spec, config: Config) -> list[int]:
-        """The most that fit, for each number of blocks on an SM that leaves a pipeline."""
+        """Returns the most stages that fit, for each number of blocks on an SM that leaves a pipeline."""
         if not _warps_fit(spec, config):
             return [3]
         blocks = range(1, shape.most_blocks(spec, config) + 1)
@@ -188,21 +178,14 @@ class Sm80Mma(GemmKernel):
     def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
         for tile in _tiles(spec, given):
             for warp_tile in [given["warp_tile"]] if "warp_tile" in given else dict.fromkeys(_warp_tiles(spec, tile)):
-                picked = {
-                    "tile": tile,
-                    "warp_tile": warp_tile,
-                    "stages": 2,
-                    "cluster": (1, 1),
-                    "schedule": "cooperative",
-                }
-                config = Config.of(given, mainloop=self.MAINLOOP, **picked)
+                config = Config.of(given, tile=tile, warp_tile=warp_tile, stages=2, **_FIXED)
                 if not given.keys() & {"tile", "warp_tile"} and shape.warps(config) < 4:
                     continue  # too few to issue a stream of copies
                 for stages in [given["stages"]] if "stages" in given else self._stage_counts(spec, config):
                     yield replace(config, stages=stages)
 
     def suits(self, config: Config, problem: Problem) -> bool:
-        """Whether the tile is neither mostly empty, nor so flat that the weights are read over and over."""
+        """Returns whether the tile is neither mostly empty, nor so flat that the weights are read over and over."""
         m, rows = problem["m"], config.tile[0]
         return rows < 2 * max(m, FRAGMENT_ROWS) and (rows >= 64 or m <= 8 * rows)
 
@@ -212,12 +195,11 @@ class Sm80Mma(GemmKernel):
         return [1, *(count for count in (2, 3, 4, 6, 8, 12, 16) if count <= most)]
 
     def supports(self, spec: Spec, config: Config) -> Supports:
-        counts = list(range(1, 2 if spec.batch_invariant else _MAX_SPLITS + 1))
-        return {**TILE_ORDERS, "split_k": counts, "pdl": [False]}
+        return {**TILE_ORDERS, "split_k": split_choices(spec, _MAX_SPLITS), "pdl": [False]}
 
-    def assess(self, spec: Spec, config: Config, found: Assessment) -> None:
-        _check_sides(found, spec, config)
-        sliced = not found.problems and shape.warp_tile(config)[2] != config.tile[2]
+    def assess(self, spec: Spec, config: Config, assessment: Assessment) -> None:
+        _check_sides(assessment, spec, config)
+        sliced = not assessment.problems and shape.warp_tile(config)[2] != config.tile[2]
         for holds, rule, what, option in (
             (config.cluster == (1, 1), "cluster", "has no clusters. Drop --cluster", "cluster"),
             (config.schedule == "cooperative", "schedule", "is always cooperative; --split-k shares out K", "schedule"),
@@ -229,38 +211,38 @@ class Sm80Mma(GemmKernel):
                 "warp_tile",
             ),
         ):
-            found.require(holds, rule, f"the mma.sync mainloop, which {config.arch} uses, {what}.", option)
-        if found.problems:
+            assessment.require(holds, rule, f"the mma.sync mainloop, which {config.arch} uses, {what}.", option)
+        if assessment.problems:
             return
-        _check_scales(found, spec, config)
-        _check_swizzle(found, spec, config)
-        self.check_stages(spec, config, found)
-        _warn(found, spec, config)
+        _check_scales(assessment, spec, config)
+        _check_swizzle(assessment, spec, config)
+        self.check_stages(spec, config, assessment)
+        _warn(assessment, spec, config)
 
     def cases(self, recipe: Recipe) -> list[Case]:
-        """K long enough to be split, and for the loop that loads without care, around every kind of edge."""
+        """Returns cases whose K is long enough to split, and to reach the loop that loads without bounds checks."""
         spec, (m, n, k) = recipe.spec, recipe.config.tile
         halves = spec.halves
         long = max(2048, 4 * recipe.config.stages * k)
-        found = [
+        runs = [
             Case(Problem.gemm(m + 8, n + 8 * halves, long + 16, 2)),
             Case(Problem.gemm(m + 3, n + 5 * halves, long + 3), integers=True, placement="padded"),
         ]
-        if any(item.shape == "mn" and item.dtype == spec.out_dtype for item in spec.inputs):
-            found.append(replace(found[0], in_place=True))
-        return found
+        if can_run_in_place(spec):
+            runs.append(replace(runs[0], in_place=True))
+        return runs
 
     def context(self, spec: Spec, config: Config) -> dict[str, Any]:
         return {
-            "read_layouts": [LAYOUT_NAMES[letter] for letter in shape.read_layouts(spec)],
-            "sum_type": shape.sum_type(spec),
+            "read_layouts": [LAYOUT_NAMES[letter] for letter in read_layouts(spec)],
+            "sum_type": shape.accumulator_type(spec),
             "blocks_per_sm": shape.blocks_per_sm(spec, config) if _warps_fit(spec, config) else 1,
-            "swizzle_bytes": _SWIZZLE_BYTES[config.smem_swizzle],
+            "swizzle_bytes": SWIZZLE_BYTES.get(config.smem_swizzle, 0),
             "smem_limit": ARCHS[config.arch].smem_per_block,
         }
 
 
 class Sm80MmaDecoding(Sm80Mma):
-    """The same kernel also decodes a packed weight in registers."""
+    """The mma.sync kernel for a packed weight, which it decodes in registers."""
 
     FEED = "registers"

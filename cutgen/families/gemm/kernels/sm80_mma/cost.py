@@ -19,7 +19,7 @@ _LONE_WARP = 1.15  # a scheduler with one warp has nothing to run while it waits
 
 
 def planned_splits(spec: Spec, config: Config, problem: Problem, asked: int | None = None) -> int:
-    """What mma.hpp chooses."""
+    """Returns the split of K that gemm/sm80/mma.hpp chooses."""
     k, per_sm = sizes_of(problem)[2], min(shape.blocks_per_sm(spec, config), 2) if config.tile[0] <= 32 else 1
     room = ARCHS[config.arch].typical_sms * per_sm // blocks_of(config, problem)
     auto = 1 if spec.batch_invariant else min(room, k * DTYPES[spec.dtype].size // 1024, 16)
@@ -32,21 +32,23 @@ def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch) -> fl
     (tile_m, tile_n, tile_k), (warp_m, warp_n, _) = config.tile, shape.warp_tile(config)
     splits = planned_splits(spec, config, problem, launch.split_k)
     blocks = blocks_of(config, problem) * splits
-    turns = math.ceil(blocks / arch.typical_sms)  # of the busiest SM
-    sharing = min(shape.blocks_per_sm(spec, config), turns)
-    crowd = shape.warps(config) * sharing / 4  # warps on a scheduler
+    waves = math.ceil(blocks / arch.typical_sms)  # of the busiest SM
+    sharing = min(shape.blocks_per_sm(spec, config), waves)
+    per_scheduler = shape.warps(config) * sharing / 4  # warps
 
     # One stage. cp.async writes it once, and each warp reads its own rows of both operands.
     depth = tile_k * size
     fetched = shape.operand_bytes(spec, min(tile_m, m), min(tile_n, n), tile_k)
     read = shape.operand_bytes(spec, tile_m * tile_n // warp_n, tile_m * tile_n // warp_m, tile_k)
     converted = tile_m // warp_m * tile_n * tile_k * shape.is_packed(spec)
-    products = min(arch.tensor_products, _MOST_PRODUCTS) * min(crowd, 1) / (_LONE_WARP if crowd < 2 else 1)
+    products = (
+        min(arch.tensor_products, _MOST_PRODUCTS) * min(per_scheduler, 1) / (_LONE_WARP if per_scheduler < 2 else 1)
+    )
     stage = together(
         4,
         tile_m * tile_n * depth / 2 / products,
         (fetched + read) / _SMEM_BYTES,
-        converted / _CONVERTED / min(crowd, 1),
+        converted / _CONVERTED / min(per_scheduler, 1),
         fetched / _L2_BYTES,
         _LATENCY / (config.stages - 1.5) / sharing,
     )
@@ -55,7 +57,7 @@ def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch) -> fl
     instructions, matrices = epilogue_work(spec)
     outputs = min(tile_m, m) * tile_n / spec.halves
     between = _TILE + outputs * (0.1 + instructions / 128 + 0.1 * matrices)
-    busy = turns * mainloop + math.ceil(turns / sharing) * between
+    busy = waves * mainloop + math.ceil(waves / sharing) * between
     bytes_a_cycle = _DRAM_SHARE * arch.bytes_per_second / arch.clock
     dram = (shape.operand_bytes(spec, m, n, k) + m * n * size) * batch / bytes_a_cycle
     reduce = _LAUNCH + _LATENCY + 2 * splits * m * n * batch * 4 / (_L2_BYTES * arch.typical_sms) if splits > 1 else 0

@@ -1,29 +1,25 @@
-"""The configurations that both Hopper mainloops choose from, for one request or for a sweep."""
+"""The configurations that Hopper's GEMM kernels choose from, and the base class that offers them."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, ClassVar
 
 from cutgen.core.arch import HOPPER
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
-from cutgen.core.spec import Config, Problem, Spec
+from cutgen.core.spec import Config, Launch, Problem, Spec
+from cutgen.families.base import Assessment
 from cutgen.families.gemm.compute import functor
+from cutgen.families.gemm.kernels.base import GemmKernel
 from cutgen.families.gemm.kernels.cost import blocks_of
-
-AutoStages = Callable[[Spec, Config], int]
+from cutgen.families.gemm.kernels.sm90 import cost, wgmma
+from cutgen.families.shared_memory import ceil_div
 
 SWAP_UP_TO_M = 1024
+_LINES_IN_A_STAGE = 448  # of 128 bytes: four such stages just fit in shared memory
 _SWAP_UP_TO_OUTPUTS = 64 * 128 * 128  # too few tiles for the SMs, so splitting K may pay
-
-LAUNCH_LIMITS = {
-    "split_k": "K is split by --schedule stream-k, or up to 8 ways by --mainloop cute --swap on --cluster 1x1, "
-    "and never when batch-invariant",
-    "pdl": "CUTLASS's stream-K scheduler has no dependent launch",
-    "raster": "a swapped cute kernel with no cluster has one tile order",
-    "swizzle": "a swapped cute kernel with no cluster has one tile order",
-}
 
 # The builder takes fifteen times as long to compile, so only what has won somewhere is tried unasked.
 # Tile K counts 128-byte lines.
@@ -44,8 +40,8 @@ _BUILDER = (
 
 
 def swapped_depths(m: int, n: int) -> list[int]:
-    """Tile K, in 128-byte lines. A deeper tile must leave room for four stages."""
-    return [lines for lines in (1, 2, 4) if lines == 1 or (m + n) * lines <= 448]
+    """Returns the values of tile K, in 128-byte lines. A deeper tile must leave room for four stages."""
+    return [lines for lines in (1, 2, 4) if lines == 1 or (m + n) * lines <= _LINES_IN_A_STAGE]
 
 
 def _tiles(spec: Spec, swap: bool, problem: Problem | None) -> list[tuple[int, int, int]]:
@@ -53,7 +49,7 @@ def _tiles(spec: Spec, swap: bool, problem: Problem | None) -> list[tuple[int, i
     if swap:
         tokens = {8, 16, 32, 64, 128, 256}
         if problem:  # and those that cut its M into a few even parts
-            fitted = {-(-max(problem["m"], 1) // (8 * parts)) * 8 for parts in (1, 2, 3, 4)}
+            fitted = {ceil_div(max(problem["m"], 1), 8 * parts) * 8 for parts in (1, 2, 3, 4)}
             tokens = {n for n in tokens | fitted if min(fitted) <= n <= 256} or {256}
         if spec.dtype == "int8":
             tokens = {n if n <= 32 else n + n % 16 for n in tokens}
@@ -65,37 +61,9 @@ def _tiles(spec: Spec, swap: bool, problem: Problem | None) -> list[tuple[int, i
     return [*wide, (256, 128, depth), (256, 192, depth), *((64, n, depth) for n in (256, 224, 128, 64))]
 
 
-def _complete(spec: Spec, auto_stages: AutoStages, given: Options, **picked: Any) -> Config:
-    """A Config, with as many stages as suit it unless they are given."""
-    config = Config.of(given, stages=2, **picked)
-    return config if "stages" in given else replace(config, stages=max(2, auto_stages(spec, config)))
-
-
 def _whole_rows(spec: Spec, swap: bool) -> list[tuple[int, int]]:
-    """The further clusters that can hold a wider row for a norm."""
+    """Returns the further clusters that can hold a wider row for a norm."""
     return [(1, 4), (1, 8)] if functor(spec).norm and not swap else []
-
-
-def candidates(
-    mainloop: str, auto_stages: AutoStages, spec: Spec, given: Options, problem: Problem | None
-) -> Iterator[Config]:
-    def either(name: str, *values: Any) -> tuple[Any, ...]:
-        return (given[name],) if name in given else values
-
-    splits_k = given.get("split_k", 1) > 1
-    small = problem and (problem["m"] <= SWAP_UP_TO_M or problem["m"] * problem["n"] <= _SWAP_UP_TO_OUTPUTS)
-    for swap in either("swap", False, True):
-        if swap and not ("swap" in given or small or (splits_k and mainloop == "cute")):
-            continue
-        own_split = swap and mainloop == "cute" and given.get("cluster", (1, 1)) == (1, 1)
-        schedules = ["cooperative"] if own_split else ["cooperative", "pingpong"]
-        for tile, schedule, cluster in itertools.product(
-            either("tile", *_tiles(spec, swap, problem)),
-            either("schedule", *(["stream-k"] if splits_k and mainloop == "builder" else schedules)),
-            either("cluster", *([(1, 1)] if own_split else [(2, 1), (1, 2), (1, 1), *_whole_rows(spec, swap)])),
-        ):
-            picked = {"swap": swap, "tile": tile, "schedule": schedule, "cluster": cluster}
-            yield _complete(spec, auto_stages, given, mainloop=mainloop, **picked)
 
 
 def _cute_seeds(spec: Spec) -> Iterator[tuple[bool, tuple[int, int, int], str, tuple[int, int]]]:
@@ -115,32 +83,81 @@ def _cute_seeds(spec: Spec) -> Iterator[tuple[bool, tuple[int, int, int], str, t
         yield True, (m, tokens, 1), "cooperative", (2, 1)
 
 
-def sweep_candidates(mainloop: str, auto_stages: AutoStages, spec: Spec, given: Options) -> Iterator[Config]:
-    """A given value replaces the seeds' own. A mainloop that is asked for by name also gets the other's seeds."""
-    line = 128 // DTYPES[spec.dtype].size
-    seeds = {"cute": list(_cute_seeds(spec)), "builder": list(_BUILDER)}
-    requests = []
-    for swap, (m, n, lines), schedule, cluster in (
-        itertools.chain(*seeds.values()) if "mainloop" in given else seeds[mainloop]
-    ):
-        if given.get("swap", swap) == swap:
-            seed = {"swap": swap, "tile": (m, n, lines * line), "schedule": schedule, "cluster": cluster}
-            requests.append(tuple((name, given.get(name, value)) for name, value in seed.items()))
-    for request in dict.fromkeys(requests):
-        yield _complete(spec, auto_stages, given, mainloop=mainloop, **dict(request))
-
-
 def suits(config: Config, problem: Problem) -> bool:
-    """Whether a swapped tile cuts the tokens into a few nearly full parts."""
+    """Returns whether a swapped tile cuts the tokens into a few nearly full parts."""
     if not config.swap:
         return True
     if config.mainloop == "cute" and config.cluster != (1, 1) and problem["n"] <= 128 * HOPPER.typical_sms:
-        return False  # staying resident pays only over several waves
+        return False  # a persistent kernel pays only over several waves
     m, tokens = problem["m"], config.tile[1]
-    parts = -(-m // tokens)
+    parts = ceil_div(m, tokens)
     return m <= SWAP_UP_TO_M and parts <= (2 if m <= 64 else 8) and parts * (tokens - 16) < m
 
 
 def useful_splits(config: Config, problem: Problem) -> list[int]:
-    blocks, steps = blocks_of(config, problem), -(-problem["k"] // config.tile[2])
-    return [n for n in range(2, HOPPER.max_cluster + 1) if 2 * n <= steps and blocks * n <= 4 * HOPPER.typical_sms]
+    blocks, k_tiles = blocks_of(config, problem), ceil_div(problem["k"], config.tile[2])
+    return [n for n in range(2, HOPPER.max_cluster + 1) if 2 * n <= k_tiles and blocks * n <= 4 * HOPPER.typical_sms]
+
+
+class Sm90Kernel(GemmKernel):
+    """What the cute and builder mainloops share on Hopper."""
+
+    LAUNCH_LIMITS: ClassVar = {
+        "split_k": "K is split by --schedule stream-k, or up to 8 ways by --mainloop cute --swap on --cluster 1x1, "
+        "and never when batch-invariant",
+        "pdl": "CUTLASS's stream-K scheduler has no dependent launch",
+        **dict.fromkeys(("raster", "swizzle"), "a swapped cute kernel with no cluster has one tile order"),
+    }
+
+    def suits(self, config: Config, problem: Problem) -> bool:
+        return suits(config, problem)
+
+    def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
+        return cost.estimate(spec, config, problem, launch)
+
+    @abstractmethod
+    def check_config(self, spec: Spec, config: Config, assessment: Assessment) -> None:
+        """Applies the mainloop's own rules."""
+
+    def assess(self, spec: Spec, config: Config, assessment: Assessment) -> None:
+        self.check_config(spec, config, assessment)
+        wgmma.check_no_warp_tile(assessment, config)
+        wgmma.check_transposes(assessment, spec)
+
+    def auto_stages(self, spec: Spec, config: Config) -> int:
+        return self.most_stages(spec, config)
+
+    def _config(self, spec: Spec, given: Options, **picked: object) -> Config:
+        config = Config.of(given, mainloop=self.MAINLOOP, stages=2, **picked)
+        return config if "stages" in given else replace(config, stages=max(2, self.auto_stages(spec, config)))
+
+    def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
+        def either(name: str, *values: Any) -> tuple[Any, ...]:
+            return (given[name],) if name in given else values
+
+        splits_k, is_cute = given.get("split_k", 1) > 1, self.MAINLOOP == "cute"
+        small = problem and (problem["m"] <= SWAP_UP_TO_M or problem["m"] * problem["n"] <= _SWAP_UP_TO_OUTPUTS)
+        for swap in either("swap", False, True):
+            if swap and not ("swap" in given or small or (splits_k and is_cute)):
+                continue
+            own_split = swap and is_cute and given.get("cluster", (1, 1)) == (1, 1)
+            schedules = ["cooperative"] if own_split else ["cooperative", "pingpong"]
+            for tile, schedule, cluster in itertools.product(
+                either("tile", *_tiles(spec, swap, problem)),
+                either("schedule", *(["stream-k"] if splits_k and not is_cute else schedules)),
+                either("cluster", *([(1, 1)] if own_split else [(2, 1), (1, 2), (1, 1), *_whole_rows(spec, swap)])),
+            ):
+                yield self._config(spec, given, swap=swap, tile=tile, schedule=schedule, cluster=cluster)
+
+    def sweep_candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
+        """Yields the seeds, with given values in place of their own. A named mainloop also gets the other's seeds."""
+        line = wgmma.LINE_BYTES // DTYPES[spec.dtype].size
+        seeds = {"cute": list(_cute_seeds(spec)), "builder": list(_BUILDER)}
+        requests = []
+        for swap, (m, n, lines), schedule, cluster in (
+            itertools.chain(*seeds.values()) if "mainloop" in given else seeds[self.MAINLOOP]
+        ):
+            if given.get("swap", swap) == swap:
+                seed = {"swap": swap, "tile": (m, n, lines * line), "schedule": schedule, "cluster": cluster}
+                requests.append(tuple((name, given.get(name, value)) for name, value in seed.items()))
+        return (self._config(spec, given, **dict(request)) for request in dict.fromkeys(requests))

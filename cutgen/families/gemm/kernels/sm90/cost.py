@@ -12,6 +12,7 @@ from cutgen.families.gemm.kernels.cost import blocks_of, epilogue_work, sizes_of
 from cutgen.families.gemm.kernels.sm90 import wgmma
 
 _CYCLES_PER_SECOND = 1.7e9
+_LEAST_SPLIT_K = 512  # the shortest part of K that repays the cluster's reduction
 _NORM_INSTRUCTIONS = 12  # for each output
 
 # The SMs that clusters of each size can count on. A cluster stays within one GPC, and GPCs differ in size.
@@ -29,14 +30,14 @@ class Rates(NamedTuple):
     dram_bytes: float = 21.5
     # Cycles.
     latency: float = 1420
-    step: float = 50.8
+    k_tile: float = 50.8
     multicast_latency: float = 343
     launch: float = 2610
     hidden_launch: float = 1880
     cluster_launch: float = 316
     builder_launch: float = 1000
     tile: float = 1140
-    cluster_sum: float = 47.3
+    cluster_reduction: float = 47.3
     stream_k: float = 8000
     # Cycles for each output of a tile.
     store: float = 0.0113
@@ -54,7 +55,7 @@ class Rates(NamedTuple):
     shared_weights: float = 1.22
     wide_cluster: float = 1.11
     # The power of the mean that joins overlapping times. The higher, the more only the longest counts.
-    step_sharpness: float = 17.3
+    k_tile_sharpness: float = 17.3
     card_sharpness: float = 2.01
     # Factors for promoted FP8, whose adds hide only behind another warpgroup's products.
     promotion: float = 1.08
@@ -69,13 +70,13 @@ def usable_sms(cluster: int) -> int:
 
 
 def planned_splits(spec: Spec, tiles: int, k: int) -> int:
-    """What split.hpp chooses when the split is left to it."""
-    fitting = (size for size, sms in _USABLE_SMS.items() if tiles * size <= sms and 512 * size <= k)
+    """Returns the split of K that gemm/sm90/split.hpp chooses when none is given."""
+    fitting = (size for size, sms in _USABLE_SMS.items() if tiles * size <= sms and _LEAST_SPLIT_K * size <= k)
     return 1 if spec.batch_invariant else max(fitting, default=1)
 
 
 def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch, rates: Rates = FITTED) -> float:
-    """Seconds for one of a chain of launches."""
+    """Returns the seconds of one launch in a chain of launches."""
     m, n, k, batch = sizes_of(problem)
     (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = config.tile, config.cluster
     rows, cols = (n, m) if config.swap else (m, n)
@@ -86,34 +87,29 @@ def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch, rates
     sms = usable_sms(cluster)
     resident = wgmma.blocks_per_sm(spec, config) if is_split else 1
     evenly = config.schedule == "stream-k" and not launch.split_k
-    turns = blocks / sms if evenly else math.ceil(blocks / sms)  # of the busiest SM
-    sharing = min(resident, max(turns, 1))
+    waves = blocks / sms if evenly else math.ceil(blocks / sms)  # of the busiest SM
+    sharing = min(resident, max(waves, 1))
 
-    # One step of K. TMA writes a stage, and each wgmma reads its part. Rows past the edge are not fetched.
+    # One K tile. TMA writes a stage, and each wgmma reads its part. Rows past the edge are not fetched.
     depth = tile_k * size
     real_m, real_n = rows / math.ceil(rows / tile_m), cols / math.ceil(cols / tile_n)
     alone = sharing == 1 and (tile_m == 64 if is_split else config.schedule == "pingpong")
     promoted = (rates.lone_promotion if alone else rates.promotion) if promotes(spec) else 1
-    step = together(
-        rates.step_sharpness,
+    k_tile = together(
+        rates.k_tile_sharpness,
         tile_m * tile_n * depth / rates.multiply_bytes * (rates.lone_warpgroup if alone else 1) * promoted,
         (tile_m + tile_n + tile_m // 64 * (64 + tile_n)) * depth / rates.smem_bytes,
         (rates.latency + rates.multicast_latency * (cluster_m * cluster_n > 1)) / (config.stages - 1) / sharing,
     )
-    step += rates.step / sharing
-    steps = math.ceil(math.ceil(k / tile_k) / splits)
-    mainloop = steps * step
-    power = blocks * steps * tile_m * tile_n * depth / rates.sustained_bytes / HOPPER.typical_sms
-    l2 = blocks * steps * (real_m / cluster_n + real_n / cluster_m) * depth / rates.l2_bytes / HOPPER.typical_sms
+    k_tile += rates.k_tile / sharing
+    k_tiles = math.ceil(math.ceil(k / tile_k) / splits)
+    mainloop = k_tiles * k_tile
+    power = blocks * k_tiles * tile_m * tile_n * depth / rates.sustained_bytes / HOPPER.typical_sms
+    l2 = blocks * k_tiles * (real_m / cluster_n + real_n / cluster_m) * depth / rates.l2_bytes / HOPPER.typical_sms
     # Weights that several blocks fetch separately measure slower than the same bytes read once.
     readers = math.ceil(cols / tile_n / cluster_n if config.swap else rows / tile_m / cluster_m)
-    dram = (
-        (m * k + n * k * (rates.shared_weights if readers > 1 else 1) + m * n)
-        * batch
-        * size
-        / rates.dram_bytes
-        / HOPPER.typical_sms
-    )
+    elements = m * k + n * k * (rates.shared_weights if readers > 1 else 1) + m * n
+    dram = elements * batch * size / rates.dram_bytes / HOPPER.typical_sms
 
     instructions, matrices = epilogue_work(spec)
     is_normed = bool(functor(spec).norm)
@@ -123,17 +119,17 @@ def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch, rates
     each = rates.instruction * instructions + (rates.swapped_input if is_split else rates.matrix_input) * matrices
     if is_split:
         epilogue = results * ((rates.swapped_store + each) / splits + rates.split_store * (splits > 1))
-        epilogue = epilogue * (2 if tile_m == 64 else 1) + rates.cluster_sum * (splits > 1)
+        epilogue = epilogue * (2 if tile_m == 64 else 1) + rates.cluster_reduction * (splits > 1)
     else:
         threads = 128 if config.schedule == "pingpong" else 256
         each *= rates.few_free_registers if tile_m * tile_n > 160 * threads else 1
         epilogue = results * (rates.store + each) * (rates.lone_epilogue if threads == 128 else 1)
     between = epilogue + rates.tile
     if config.schedule == "pingpong":  # one warpgroup's epilogue runs during the other's mainloop
-        between = together(rates.step_sharpness, mainloop, between) - mainloop
+        between = together(rates.k_tile_sharpness, mainloop, between) - mainloop
     elif sharing > 1:
         between *= rates.hidden_epilogue
-    busy = together(rates.card_sharpness, turns * mainloop + max(turns - 1, 0) * between, power + l2, dram)
+    busy = together(rates.card_sharpness, waves * mainloop + max(waves - 1, 0) * between, power + l2, dram)
     busy *= (rates.other_order if launch.raster else 1) * (rates.wide_cluster if cluster > 2 else 1)
     busy *= rates.wide_cluster if cluster_m * cluster_n > 4 else 1
 
