@@ -72,7 +72,7 @@ def test_each_chip_has_its_own_shared_memory(arch, limit, most):
         ("--arch sm_80 --split-k 2 --batch-invariant", "never splits K"),
         ("--arch sm_80 --tile 16x64x128 --warp-tile 16x32x64 --batch-invariant", "the tile's K in the warp tile"),
         ("--arch sm_80 --dtype int8 --out-dtype int32 --bias", "with no epilogue"),
-        ("--arch sm_80 --out-dtype int32", "sums of --dtype int8"),
+        ("--arch sm_80 --out-dtype int32", "accumulators of --dtype int8"),
         ("--arch sm_80 --dtype int8 --accumulate fp32", "Use int32"),
         ("--arch sm_100a --dtype e4m3 --activation swiglu", "cannot gate"),
         ("--arch sm_100a --tile 256x128x64 --cluster 1x1", "256 on two"),
