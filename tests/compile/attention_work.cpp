@@ -39,27 +39,27 @@ template <class Spec> long check_batch(bool wild) {
     for (int32_t& index : *indices) index = wild && below(2) ? int32_t(generator()) >> below(32) : index;
   }
 
-  Cutter<Spec, kKeys> const cutter{batch};
+  Partitioner<Spec, kKeys> const partitioner{batch};
   Load load{};
-  for (int i = 0; i < sequences; ++i) load += cutter.load(cutter.sequence(i));
+  for (int i = 0; i < sequences; ++i) load += partitioner.load(partitioner.sequence(i));
   long all = 0, split = 0;
   for (int i = 0; i < sequences; ++i) {
-    Sequence const s = cutter.sequence(i);
-    int const splits = cutter.splits(s, i, cutter.sharing(load)), pieces = cutter.pieces(s, splits);
+    Sequence const s = partitioner.sequence(i);
+    int const splits = partitioner.splits(s, i, partitioner.budget(load)), pieces = partitioner.pieces(s, splits);
     std::map<std::pair<int, int>, int> met;  // by token and first head
     for (int local = 0; local < pieces; ++local) {
-      Work const w = cutter.piece(s, splits, local, local);
+      Work const w = partitioner.piece(s, splits, local, local);
       CHECK(w.token >= s.token && w.tokens > 0 && w.token + w.tokens <= s.token + s.tokens);
       CHECK(s.token >= 0 && s.token + s.tokens <= batch.tokens && w.head >= 0 && w.head < batch.groups * pack);
-      CHECK(w.steps > 0 && w.steps <= s.steps && w.first_key >= 0 && w.first_key % kKeys == 0);
+      CHECK(w.kv_tiles > 0 && w.kv_tiles <= s.kv_tiles && w.first_key >= 0 && w.first_key % kKeys == 0);
       CHECK(w.source >= 0 && w.length >= 0 && w.length + (Spec::kPaged ? 0 : w.source) <= batch.key_limit);
-      Work const first = cutter.piece(s, splits, local - w.split * batch.groups, 0);  // as the merge finds it
+      Work const first = partitioner.piece(s, splits, local - w.split * batch.groups, 0);  // as the merge finds it
       CHECK(first.split == 0 && first.token == w.token && first.head == w.head);
       for (int t = 0; t < w.tokens; ++t) {
-        int const begin = cutter.first_seen(w.position + t), end = Spec::kCausal ? w.position + t + 1 : w.length;
+        int const begin = partitioner.first_seen(w.position + t), end = Spec::kCausal ? w.position + t + 1 : w.length;
         CHECK(begin >= w.live_begin);
         met[{w.token + t, w.head}] +=
-            std::max(std::min(end, w.first_key + w.steps * kKeys) - std::max(begin, w.first_key), 0);
+            std::max(std::min(end, w.first_key + w.kv_tiles * kKeys) - std::max(begin, w.first_key), 0);
       }
     }
     CHECK(int(met.size()) == s.tokens * batch.groups);
@@ -80,16 +80,16 @@ void check_balance(int sequences, int length) {
   std::iota(q_offsets.begin(), q_offsets.end(), 0);
   Batch const batch{
       {q_offsets.data(), 1}, {lengths.data(), 1}, sequences, sequences, length, 4, kGroups, 4, 0, kBlocks};
-  Cutter<Spec<true, true, 0>, kKeys> const cutter{batch};
-  Sequence const s = cutter.sequence(0);
+  Partitioner<Spec<true, true, 0>, kKeys> const partitioner{batch};
+  Sequence const s = partitioner.sequence(0);
   Load load{};
-  for (int i = 0; i < sequences; ++i) load += cutter.load(s);
+  for (int i = 0; i < sequences; ++i) load += partitioner.load(s);
   std::vector<int> ends(kBlocks);
   for (int i = 0, split = 0; i < sequences; ++i) {
-    int const splits = cutter.splits(s, i, cutter.sharing(load));
+    int const splits = partitioner.splits(s, i, partitioner.budget(load));
     CHECK((split += splits > 1 ? splits * kGroups : 0) <= kMostPiecesPerBlock * kBlocks);
     for (int local = 0; local < splits * kGroups; ++local) {
-      *std::min_element(ends.begin(), ends.end()) += cutter.piece(s, splits, local, 0).steps;
+      *std::min_element(ends.begin(), ends.end()) += partitioner.piece(s, splits, local, 0).kv_tiles;
     }
   }
   CHECK(*std::max_element(ends.begin(), ends.end()) <= 1.25 * load.cost / kBlocks + 1);

@@ -96,7 +96,7 @@ SHOW_CUTE = r"""
 template <class Tile> void boxes(char const* name) {
   typename Tile::Maps maps;
   printf("%s [", name);
-  for (int share = 0; share < Tile::kSharers; ++share) {
+  for (int share = 0; share < Tile::kMulticast; ++share) {
     cutgen::sm90::Source<Tile> const source{maps, 0, 0, {}, share};
     source.for_each_box(0, false, [&](auto map, int offset, int inner, int outer) {
       int const row = (map - maps.half) * Tile::kHalfRows + (Tile::kKMajor ? outer : inner);
@@ -120,7 +120,7 @@ template <class Kernel, class Instruction> void showPersistent() {
 template <class Kernel, class Instruction> void showSplit() {
   using Block = cutgen::gemm::SplitBlock<Kernel, Instruction>;
   show_block<Block, Kernel, Instruction, typename Kernel::Weights, typename Kernel::Tokens>();
-  line("results", Kernel::kSumPitch);
+  line("results", Kernel::kAccPitch);
 }
 """
 

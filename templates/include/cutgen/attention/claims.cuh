@@ -10,54 +10,54 @@ namespace cutgen::attention {
 
 template <class Kernel> class Claims {
  public:
-  CUTGEN_DEVICE explicit Claims(Batch const& batch) : cutter_{batch} {
+  CUTGEN_DEVICE explicit Claims(Batch const& batch) : partitioner_{batch} {
     if (is_listed()) {
       count_ = batch.counters->count;
       return;
     }
-    own_ = cutter_.sequence(lesser(lane_, batch.sequences - 1));
+    own_ = partitioner_.sequence(min(lane_, batch.sequences - 1));
     if (lane_ >= batch.sequences) own_.tiles = 0;
-    splits_ = cutter_.splits(own_, lane_, cutter_.sharing(warp_sum(cutter_.load(own_))));
+    splits_ = partitioner_.splits(own_, lane_, partitioner_.budget(warp_sum(partitioner_.load(own_))));
     // Only offsets that go backwards can ask for more than the capacity.
-    pieces_ = int(lesser<int64_t>(cutter_.pieces(own_, splits_), batch.capacity));
-    int64_t const rank = cutter_.rank(own_, splits_, lane_);
+    pieces_ = int(min<int64_t>(partitioner_.pieces(own_, splits_), batch.capacity));
+    int64_t const rank = partitioner_.rank(own_, splits_, lane_);
 #pragma unroll 1
     for (int other = 0; other < batch.sequences; ++other) {
-      int const pieces = __shfl_sync(0xffffffff, pieces_, other);
-      if (__shfl_sync(0xffffffff, rank, other) > rank) first_ += pieces;
+      int const pieces = __shfl_sync(kAllLanes, pieces_, other);
+      if (__shfl_sync(kAllLanes, rank, other) > rank) first_ += pieces;
       count_ += pieces;
     }
-    count_ = lesser(count_, batch.capacity);
+    count_ = min(count_, batch.capacity);
     if (blockIdx.x == 0 && lane_ == 0) batch.counters->count = count_;  // for the merge
   }
 
-  // One lane writes the piece, which has no steps if there is none left. Returns whether it is this one.
+  // One lane writes the piece, which has no KV tiles if there is none left. Returns whether it is this one.
   CUTGEN_DEVICE bool fetch(Work& work) const {
-    Batch const& batch = cutter_.batch;
+    Batch const& batch = partitioner_.batch;
     if (is_listed() || index_ >= count_) {
       if (lane_ != 0) return false;
-      if (is_listed()) work = batch.list[lesser(index_, batch.capacity - 1)];  // without waiting for the count
-      if (index_ >= count_) work.steps = 0;
+      if (is_listed()) work = batch.list[min(index_, batch.capacity - 1)];  // without waiting for the count
+      if (index_ >= count_) work.kv_tiles = 0;
       return true;
     }
     if (index_ < first_ || index_ - first_ >= pieces_) return false;
-    batch.list[index_] = work = cutter_.piece(own_, splits_, index_ - first_, index_);  // the merge reads the list
+    batch.list[index_] = work = partitioner_.piece(own_, splits_, index_ - first_, index_);  // the merge reads the list
     return true;
   }
 
   // Without a list, the blocks take turns forwards and then backwards, since the pieces get shorter.
   CUTGEN_DEVICE void advance() {
     if (!is_listed()) index_ = (index_ / gridDim.x + 1) * 2 * gridDim.x - 1 - index_;
-    else if (lane_ == 0) index_ = gridDim.x + atomicAdd(&cutter_.batch.counters->claimed, 1);
+    else if (lane_ == 0) index_ = gridDim.x + atomicAdd(&partitioner_.batch.counters->claimed, 1);
   }
 
  private:
-  Cutter<typename Kernel::Spec, Kernel::kTileKeys> cutter_;
+  Partitioner<typename Kernel::Spec, Kernel::kTileKeys> partitioner_;
   int lane_ = threadIdx.x % 32, index_ = blockIdx.x, count_ = 0;
   Sequence own_;
   int splits_, first_ = 0, pieces_;
 
-  CUTGEN_DEVICE bool is_listed() const { return !Kernel::kMayGoUnlisted || cutter_.batch.is_listed; }
+  CUTGEN_DEVICE bool is_listed() const { return !Kernel::kMayGoUnlisted || partitioner_.batch.is_listed; }
 };
 
 }  // namespace cutgen::attention

@@ -9,16 +9,16 @@ namespace cutgen::attention {
 
 constexpr int kScheduleThreads = 256, kMergeThreads = 256;
 
-// A row's softmax so far: its weights are exp(score - top) / sum.
-struct alignas(8) Total {
-  float top, sum;
+// A row's softmax so far: its probabilities are exp(score - top) / sum.
+struct alignas(8) RowStats {
+  float row_max, sum;
 };
 
 // Where results go. Rows of `out` and `lse` are tokens, and their columns are heads.
 struct Output {
   cutgen_tensor out, lse;
   float* partials;  // [slot][row][head size], each already divided by its sum
-  Total* totals;    // [slot][row]
+  RowStats* stats;  // [slot][row]
   int slot_rows;
 };
 
@@ -33,9 +33,10 @@ template <class Spec_, class Config_> struct Attention {
   static constexpr int kDim = Spec::kHeadDim, kTileRows = Config::kTileRows, kTileKeys = Config::kTileKeys;
   static constexpr int kStages = Config::kStages;
 
-  // A short tile's warps each take 16 keys of a step, and widen FP8 in their registers.
-  // A tall tile's FP8 lands in narrow stages, and more warps widen it into the two that wgmma reads.
-  static constexpr bool kShort = kTileRows == 16, kFp8 = size_of(Spec::kTypeCache) == 1, kWidens = kFp8 && !kShort;
+  // An mma.sync tile's warps each take 16 keys of a KV tile, and widen FP8 in their registers.
+  // A wgmma tile's FP8 lands in narrow stages, and more warps widen it into the two that wgmma reads.
+  static constexpr bool kUsesMmaSync = kTileRows == 16, kFp8 = size_of(Spec::kTypeCache) == 1,
+                        kWidens = kFp8 && !kUsesMmaSync;
   static constexpr int kCacheStages = kWidens ? 2 : kStages, kNarrowBytes = kWidens ? kTileKeys * kDim : 0;
 
   // Tiles are swizzled slabs of the head, 64 elements wide unless they are FP8. Narrow stages are one plain slab.
@@ -50,21 +51,23 @@ template <class Spec_, class Config_> struct Attention {
   CUTGEN_FN static constexpr int column_of(int element) { return kDim % 64 ? (element + 64) % kDim : element; }
 
   // The warps that compute, the four that load, and then those that widen K and V.
-  static constexpr int kConsumerWarps = (kShort ? kTileKeys : kTileRows) / 16;
+  static constexpr int kConsumerWarps = (kUsesMmaSync ? kTileKeys : kTileRows) / 16;
   static constexpr int kWideningWarps = !kWidens ? 0 : kTileRows == 64 && kDim < 256 ? 4 : 2;  // for each of the two
   static constexpr int kThreads = 32 * (kConsumerWarps + 4 + 2 * kWideningWarps), kMinBlocks = 1;
 
   // A taller tile leaves its loading warps too few registers to order the work themselves. See claims.cuh.
   static constexpr bool kMayGoUnlisted = kTileRows <= 64;
 
-  // A row of one warp's sums in a short tile. The padding spreads the rows over the banks, and holds a Total.
-  static constexpr int kSumsPitch = kDim + 8;
+  // A row of one warp's accumulators in an mma.sync tile. The padding spreads the rows over the banks, and holds a
+  // RowStats.
+  static constexpr int kAccPitch = kDim + 8;
 
-  // Shared memory is Q, the stages of K and then of V, their narrow stages or a short tile's sums, and the barriers.
+  // Shared memory is Q, the stages of K and then of V, their narrow stages or an mma.sync tile's accumulators, and the
+  // barriers.
   static constexpr int kCacheOffset = kSlabs * kTileRows * sm90::kSwizzleBytes;
   static constexpr int kExtraOffset = kCacheOffset + 2 * kCacheStages * kStageBytes;
   static constexpr int kControlOffset =
-      kExtraOffset + (kShort ? kTileKeys * kSumsPitch * 4 : 2 * kStages * kNarrowBytes);
+      kExtraOffset + (kUsesMmaSync ? kTileKeys * kAccPitch * 4 : 2 * kStages * kNarrowBytes);
   static constexpr int kSmemBytes = kControlOffset + 1024;
 
   struct Params {

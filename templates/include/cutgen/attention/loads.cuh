@@ -21,38 +21,38 @@ template <class Kernel> struct Loads {
   // The warp that loads K is the furthest ahead, so it claims the work: as late as it can, which balances best.
   CUTGEN_DEVICE void claim_and_load_keys() const {
     Claims<Kernel> claims(params.batch);
-    PipelineState cursor;
+    PipelineState state;
     for (sm90::PipelineState<kQueueDepth> at;; at.advance()) {
       Work& work = shared->work[at.stage];
       shared->queue.wait_until_empty(at);
       __syncwarp();  // every lane has finished with the previous entry
       if (claims.fetch(work)) shared->queue.full[at.stage].arrive();
       __syncwarp();  // the other lanes see the entry
-      if (!work.steps) break;
-      load(kKeys, work, cursor, [&] { claims.advance(); });
+      if (!work.kv_tiles) break;
+      load(kKeys, work, state, [&] { claims.advance(); });
     }
     allow_next_kernel();
   }
 
   CUTGEN_DEVICE void load_values() const {
-    PipelineState cursor;
-    shared.follow([&](Work const& work) { load(kValues, work, cursor, [] {}); });
+    PipelineState state;
+    shared.for_each_work([&](Work const& work) { load(kValues, work, state, [] {}); });
   }
 
   CUTGEN_DEVICE void load_queries() const {
-    sm90::PipelineState<1> cursor;
-    shared.follow([&](Work const& work) {
+    sm90::PipelineState<1> state;
+    shared.for_each_work([&](Work const& work) {
       if (lane == 0) {
         int const rows = params.batch.pack * params.batch.tile_tokens;
-        shared->q.acquire(cursor, rows * Kernel::kSlabs * sm90::kSwizzleBytes);
+        shared->q.acquire(state, rows * Kernel::kSlabs * sm90::kSwizzleBytes);
 #pragma unroll
         for (int slab = 0; slab < Kernel::kSlabs; ++slab) {
-          Tma::copy(&params.q, shared->q.signal(0), uint64_t(Hint::EVICT_NORMAL),
+          Tma::copy(&params.q, shared->q.full_barrier(0), uint64_t(Hint::EVICT_NORMAL),
                     shared.q() + chunk_at<Kernel::kTileRows>(0, 8 * slab), Kernel::element_in(64 * slab), work.head,
                     work.token, 0);
         }
       }
-      cursor.advance();
+      state.advance();
     });
   }
 
@@ -63,8 +63,8 @@ template <class Kernel> struct Loads {
     static_assert(kTileKeys * kChunks % kStride == 0);
     PipelineState from;
     sm90::PipelineState<Kernel::kCacheStages> to;
-    shared.follow([&](Work const& work) {
-      for (int step = work.steps; step; --step, from.advance(), to.advance()) {
+    shared.for_each_work([&](Work const& work) {
+      for (int kv_tile = work.kv_tiles; kv_tile; --kv_tile, from.advance(), to.advance()) {
         shared->narrow[side].wait(from);
         shared->cache[side].wait_until_empty(to);
         __syncwarp();  // as in Shared::await_work
@@ -105,13 +105,13 @@ template <class Kernel> struct Loads {
     return static_cast<int32_t const*>(params.table.data)[at];
   }
 
-  // Each lane has one slab of one box, so the lanes cover a run of steps, and the next run's entries are on their way
-  // meanwhile. A box's slabs go out together, which memory serves faster. A box with no live key is left out.
+  // Each lane has one slab of one box, so the lanes cover a run of KV tiles, and the next run's entries are on their
+  // way meanwhile. A box's slabs go out together, which memory serves faster. A box with no live key is left out.
   template <class Hook>
-  CUTGEN_DEVICE void load(int side, Work const& work, PipelineState& cursor, Hook before_last) const {
+  CUTGEN_DEVICE void load(int side, Work const& work, PipelineState& state, Hook before_last) const {
     constexpr int kSlabs = Kernel::kLoadSlabs;
     static_assert(kTileKeys / 16 * kSlabs <= 32);
-    auto& ring = [&]() -> auto& {
+    auto& pipeline = [&]() -> auto& {
       if constexpr (Kernel::kWidens) return shared->narrow[side];
       else return shared->cache[side];
     }();
@@ -119,25 +119,25 @@ template <class Kernel> struct Loads {
     int const run = 32 / kSlabs * box / kTileKeys, own = lane / kSlabs * box, slab = lane % kSlabs;
     int key = work.first_key + own, next = entry(work, key), page = 0;
 #pragma unroll 1
-    for (int left = work.steps, step = 0; left; --left, cursor.advance()) {
-      if (step == 0) {
-        page = lesser(greater(next, 0), params.pages - 1);
+    for (int left = work.kv_tiles, kv_tile = 0; left; --left, state.advance()) {
+      if (kv_tile == 0) {
+        page = min(max(next, 0), params.pages - 1);
         if (left > run) next = entry(work, key + run * kTileKeys);
       }
       if (left == 1) before_last();
-      bool const live = step == own / kTileKeys && is_live(work, key, box);
-      int const boxes = __popc(__ballot_sync(0xffffffff, live));
-      if (lane == 0) ring.acquire(cursor, boxes * box * Kernel::kLoadBytes);
+      bool const live = kv_tile == own / kTileKeys && is_live(work, key, box);
+      int const boxes = __popc(__ballot_sync(kAllLanes, live));
+      if (lane == 0) pipeline.acquire(state, boxes * box * Kernel::kLoadBytes);
       __syncwarp();  // the stage is free
-      char* const stage = Kernel::kWidens ? shared.narrow(side, cursor.stage) : shared.cache(side, cursor.stage);
+      char* const stage = Kernel::kWidens ? shared.narrow(side, state.stage) : shared.cache(side, state.stage);
       if (live) {
-        Tma::copy(&params.cache[side], ring.signal(cursor.stage),
+        Tma::copy(&params.cache[side], pipeline.full_barrier(state.stage),
                   uint64_t(params.keys_are_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
                   stage + (slab * kTileKeys + own % kTileKeys) * Kernel::kLoadBytes,
                   Kernel::kWidens ? 0 : Kernel::element_in(slab * Kernel::kLoadWidth), head,
                   Spec::kPaged ? uint32_t(key) % params.page : work.source + key, page);
       }
-      if (++step == run) step = 0, key += run * kTileKeys;
+      if (++kv_tile == run) kv_tile = 0, key += run * kTileKeys;
     }
   }
 };

@@ -79,7 +79,7 @@ template <class Kernel> class Plan {
     Written written;
     check_vectors("out", written.add(planner_, "out", by_head(c.out, Spec::kType, c.tokens, c.heads)));
     if (Spec::kLse) written.add(planner_, "lse", View::of(c.lse, Type::fp32, c.tokens, c.heads, 1));
-    auto const read = [&](char const* name, View const& view) { return written.admit(planner_, name, view); };
+    auto const read = [&](char const* name, View const& view) { return written.check_input(planner_, name, view); };
     auto const vector = [&](char const* name, cutgen_tensor const& tensor, Type type, int64_t count) {
       read(name, View::of(tensor, type, 1, count, 1));
     };
@@ -110,12 +110,12 @@ template <class Kernel> class Plan {
   }
 
   bool has_keys() const { return call_.pages && call_.page && call_.max_pages; }
-  int blocks() const { return lesser(planner_.resident_clusters(1), planner_.device.sm_count); }
+  int blocks() const { return min(planner_.resident_clusters(1), planner_.device.sm_count); }
 
   // Decode wants all of a KV head's queries in one tile, which then reads the cache once. Prefill wants full tiles.
   static int heads_in_tile(int heads_per_kv) {
     if (!Spec::kPaged) return std::gcd(heads_per_kv, Kernel::kTileRows);
-    int pack = lesser(heads_per_kv, Kernel::kTileRows);
+    int pack = min(heads_per_kv, Kernel::kTileRows);
     while (heads_per_kv % pack) --pack;
     return pack;
   }
@@ -132,16 +132,16 @@ template <class Kernel> class Plan {
     batch.groups = params_.heads / batch.pack;
     batch.tile_tokens = Kernel::kTileRows / batch.pack;
     int64_t const section_keys = kSectionBytes / (2 * kDim * size_of(Spec::kTypeCache));
-    batch.section_keys = int(lesser(section_keys * (params_.heads_per_kv / batch.pack), kSizeLimit));
+    batch.section_keys = int(min(section_keys * (params_.heads_per_kv / batch.pack), kSizeLimit));
 
     // Each sequence may end in a part of a tile.
-    int64_t const tiles = lesser(c.tokens, (c.tokens + c.batch * (batch.tile_tokens - 1)) / batch.tile_tokens);
+    int64_t const tiles = min(c.tokens, (c.tokens + c.batch * (batch.tile_tokens - 1)) / batch.tile_tokens);
     int64_t const whole = tiles * batch.groups, splits = planner_.launch.split_k;
-    if (!planner_.require(whole < kSizeLimit / greater<int64_t>(splits, 1),
+    if (!planner_.require(whole < kSizeLimit / max<int64_t>(splits, 1),
                           "%lld tiles are too many for one launch; split the call", (long long)whole)) {
       return;
     }
-    int const seen = Spec::kWindow ? lesser(batch.key_limit, Spec::kWindow) : batch.key_limit;
+    int const seen = Spec::kWindow ? min(batch.key_limit, Spec::kWindow) : batch.key_limit;
     bool const may_split = Spec::kPaged && !Spec::kBatchInvariant && seen > 4 * Kernel::kTileKeys;
     batch.forced_splits = splits > 1 ? int(splits) : 0;
     batch.blocks = may_split && !splits ? blocks() : 0;
@@ -153,8 +153,8 @@ template <class Kernel> class Plan {
 
     Output& output = params_.output;
     output.out = c.out, output.lse = c.lse;
-    output.slot_rows = lesser(batch.tokens, batch.tile_tokens) * batch.pack;
-    output.totals = reserve<Total>(int64_t(batch.slots) * output.slot_rows);
+    output.slot_rows = min(batch.tokens, batch.tile_tokens) * batch.pack;
+    output.stats = reserve<RowStats>(int64_t(batch.slots) * output.slot_rows);
     output.partials = reserve<float>(int64_t(batch.slots) * output.slot_rows * kDim);
   }
 
@@ -193,7 +193,7 @@ template <class Kernel> class Plan {
     for (int i = 0; i < kInputCount<Spec>; ++i) params_.inputs[i] = c.inputs[i];
 
     bool const pdl = planner_.launch.pdl;
-    uint32_t const grid = lesser(batch.capacity, blocks());
+    uint32_t const grid = min(batch.capacity, blocks());
     if (batch.is_listed) planner_.run("cutgen_schedule", {{uint32_t(batch.sequences)}, {kScheduleThreads}}, batch, pdl);
     planner_.run("cutgen_main", {{grid}, {Kernel::kThreads}, {}, Kernel::kSmemBytes}, params_, pdl);
     if (batch.slots) {
@@ -205,8 +205,8 @@ template <class Kernel> class Plan {
 
 template <class Kernel>
 cutgen_status plan(Call<typename Kernel::Spec> const& call, cutgen_launch const& launch, cutgen_device const& device,
-                   cutgen_plan& steps) {
-  Planner planner(launch, device, steps);
+                   cutgen_plan& kv_tiles) {
+  Planner planner(launch, device, kv_tiles);
   Plan<Kernel>(planner, call).make();
   return planner.finish();
 }

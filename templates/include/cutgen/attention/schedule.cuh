@@ -9,7 +9,7 @@ namespace cutgen::attention {
 
 template <class T> CUTGEN_DEVICE T warp_sum(T value) {
 #pragma unroll
-  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(0xffffffff, value, distance);
+  for (int distance = 16; distance; distance /= 2) value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;
 }
 
@@ -28,32 +28,33 @@ template <class T> CUTGEN_DEVICE T block_sum(T value) {
 
 // A block writes one sequence's pieces, after those of all the sequences that outrank it.
 template <class Kernel> CUTGEN_DEVICE void schedule(Batch const& batch) {
-  Cutter<typename Kernel::Spec, Kernel::kTileKeys> const cutter{batch};
+  Partitioner<typename Kernel::Spec, Kernel::kTileKeys> const partitioner{batch};
   allow_next_kernel();
   wait_for_previous_kernel();
-  Sequence const own = cutter.sequence(blockIdx.x);
+  Sequence const own = partitioner.sequence(blockIdx.x);
   Load load{};
   if (batch.blocks) {
-    for (int i = threadIdx.x; i < batch.sequences; i += kScheduleThreads) load += cutter.load(cutter.sequence(i));
+    for (int i = threadIdx.x; i < batch.sequences; i += kScheduleThreads)
+      load += partitioner.load(partitioner.sequence(i));
     load = block_sum(load);
   }
-  Sharing const sharing = cutter.sharing(load);
-  int const splits = cutter.splits(own, blockIdx.x, sharing);
-  int64_t const rank = cutter.rank(own, splits, blockIdx.x);
+  SplitBudget const budget = partitioner.budget(load);
+  int const splits = partitioner.splits(own, blockIdx.x, budget);
+  int64_t const rank = partitioner.rank(own, splits, blockIdx.x);
   int64_t first = 0;
   bool is_last = true;
   for (int i = threadIdx.x; i < batch.sequences; i += kScheduleThreads) {
-    Sequence const other = cutter.sequence(i);
-    int const other_splits = cutter.splits(other, i, sharing);
-    int64_t const other_rank = cutter.rank(other, other_splits, i);
-    if (other_rank > rank) first += cutter.pieces(other, other_splits);
+    Sequence const other = partitioner.sequence(i);
+    int const other_splits = partitioner.splits(other, i, budget);
+    int64_t const other_rank = partitioner.rank(other, other_splits, i);
+    if (other_rank > rank) first += partitioner.pieces(other, other_splits);
     is_last &= other_rank >= rank;
   }
   first = block_sum(first);
   // Only offsets that go backwards can ask for more than the capacity.
-  int const end = int(lesser<int64_t>(first + cutter.pieces(own, splits), batch.capacity));
+  int const end = int(min<int64_t>(first + partitioner.pieces(own, splits), batch.capacity));
   for (int64_t index = first + threadIdx.x; index < end; index += kScheduleThreads) {
-    batch.list[index] = cutter.piece(own, splits, int(index - first), int(index));
+    batch.list[index] = partitioner.piece(own, splits, int(index - first), int(index));
   }
   if (__syncthreads_and(is_last) && threadIdx.x == 0) *batch.counters = {0, end};
 }

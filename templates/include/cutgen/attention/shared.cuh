@@ -9,7 +9,7 @@ namespace cutgen::attention {
 
 using sm90::uniform;
 
-template <int Stages> using Ring = sm90::Pipeline<Stages, sm90::ClusterGrid<1, 1>>;
+template <int Stages> using Pipeline = sm90::Pipeline<Stages, sm90::ClusterGrid<1, 1>>;
 
 constexpr int kQueueDepth = 4;
 enum Side { kKeys, kValues };
@@ -23,10 +23,10 @@ template <int Rows, int SlabBytes = sm90::kSwizzleBytes> CUTGEN_DEVICE int chunk
 template <class Kernel> struct Shared {
   struct Control {
     Work work[kQueueDepth];
-    Ring<kQueueDepth> queue;  // from the warp that loads K to every other
-    Ring<1> q;
-    Ring<Kernel::kCacheStages> cache[2];
-    Ring<Kernel::kWidens ? Kernel::kStages : 1> narrow[2];
+    Pipeline<kQueueDepth> queue;  // from the warp that loads K to every other
+    Pipeline<1> q;
+    Pipeline<Kernel::kCacheStages> cache[2];
+    Pipeline<Kernel::kWidens ? Kernel::kStages : 1> narrow[2];
   };
   static_assert(sizeof(Control) <= Kernel::kSmemBytes - Kernel::kControlOffset);
 
@@ -41,8 +41,8 @@ template <class Kernel> struct Shared {
   CUTGEN_DEVICE char* narrow(int side, int stage) const {
     return base + Kernel::kExtraOffset + (side * Kernel::kStages + stage) * Kernel::kNarrowBytes;
   }
-  CUTGEN_DEVICE float* sums(int warp, int row) const {
-    return reinterpret_cast<float*>(base + Kernel::kExtraOffset) + (warp * 16 + row) * Kernel::kSumsPitch;
+  CUTGEN_DEVICE float* acc(int warp, int row) const {
+    return reinterpret_cast<float*>(base + Kernel::kExtraOffset) + (warp * 16 + row) * Kernel::kAccPitch;
   }
 
   // Called by one warp.
@@ -78,8 +78,8 @@ template <class Kernel> struct Shared {
   }
 
   // A whole warp calls `visit` on each piece of work that the block claims.
-  template <class Visit> CUTGEN_DEVICE void follow(Visit visit) const {
-    for (sm90::PipelineState<kQueueDepth> at; uniform(await_work(at).steps); at.advance()) {
+  template <class Visit> CUTGEN_DEVICE void for_each_work(Visit visit) const {
+    for (sm90::PipelineState<kQueueDepth> at; uniform(await_work(at).kv_tiles); at.advance()) {
       visit(control().work[at.stage]);
       release_work(at.stage);
     }

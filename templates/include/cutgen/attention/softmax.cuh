@@ -16,22 +16,22 @@ CUTGEN_DEVICE float decay(float low, float high) {
 
 // The four threads of a quad share a row.
 template <class F> CUTGEN_DEVICE float across_quad(float value, F combine) {
-  value = combine(value, __shfl_xor_sync(0xffffffff, value, 1));
-  return combine(value, __shfl_xor_sync(0xffffffff, value, 2));
+  value = combine(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return combine(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
-// `Keys` is how many of a step's keys this warp has.
+// `Keys` is how many of a KV tile's keys this warp has.
 template <class Kernel, int Keys> class Softmax {
   using Spec = typename Kernel::Spec;
   using Params = typename Kernel::Params;
   static constexpr int kCount = Keys / 2;
-  // The reference point moves only when a weight would pass 2^8, so most steps leave the sums of V alone.
+  // The reference point moves only when a probability would pass 2^8, so most KV tiles leave the sums of V alone.
   static constexpr float kSlack = 8.0f;
-  // Beyond this, the rounding of the reference point could itself overflow a weight.
+  // Beyond this, the rounding of the reference point could itself overflow a probability.
   static constexpr float kHuge = 65536.0f;
 
  public:
-  float rescale[2];  // what the last step asks of the sums so far
+  float rescale[2];  // what the last KV tile asks of the sums so far
 
   CUTGEN_DEVICE explicit Softmax(Params const& params) : params_(params) {
     float scale = load<Type::fp32>(params.scale, 0, 0, 0);
@@ -46,9 +46,9 @@ template <class Kernel, int Keys> class Softmax {
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       uint32_t const own = row + 8 * h, pack = params_.batch.pack;
-      position_[h] = work.position + lesser(int(own / pack), work.tokens - 1);
+      position_[h] = work.position + min(int(own / pack), work.tokens - 1);
       end_[h] = Spec::kCausal ? position_[h] + 1 : work.length;
-      top_[h] = -INFINITY, sum_[h] = 0.0f;
+      row_max_[h] = -INFINITY, sum_[h] = 0.0f;
       int const head = work.head + own % pack;
       head_[h] = float(head);
       static_for<kInputCount<Spec>>([&](auto i) {
@@ -57,13 +57,13 @@ template <class Kernel, int Keys> class Softmax {
     }
   }
 
-  // Turns the products of the step that starts at `key` into weights, in place.
-  CUTGEN_DEVICE void step(float (&scores)[kCount], int key) {
+  // Turns the products of the KV tile that starts at `key` into probabilities, in place.
+  CUTGEN_DEVICE void update(float (&scores)[kCount], int key) {
     int const own_key = key + threadIdx.x % 4 * 2;
     if constexpr (Spec::kModifiesScores) modify(scores, own_key);
     // The second row's position is never before the first's.
     bool const cut = key + Keys > end_[0] || (Spec::kWindow && key <= position_[1] - Spec::kWindow);
-    if (__any_sync(0xffffffff, cut || (!Spec::kModifiesScores && early_ != 1.0f))) mask(scores, own_key);
+    if (__any_sync(kAllLanes, cut || (!Spec::kModifiesScores && early_ != 1.0f))) mask(scores, own_key);
 
     float const factor = late_ * kLog2e;
     float base[2];
@@ -74,15 +74,15 @@ template <class Kernel, int Keys> class Softmax {
       for (int i = 4; i < kCount; i += 4) {
         most[0] = fmaxf(most[0], scores[i + 2 * h]), most[1] = fmaxf(most[1], scores[i + 2 * h + 1]);
       }
-      float const top = across_quad(fmaxf(most[0], most[1]), [](float a, float b) { return fmaxf(a, b); });
-      float const rise = (top - top_[h]) * factor;
+      float const row_max = across_quad(fmaxf(most[0], most[1]), [](float a, float b) { return fmaxf(a, b); });
+      float const rise = (row_max - row_max_[h]) * factor;
       rescale[h] = rise > kSlack ? op::detail::exp2(-rise) : 1.0f;
-      if (rise > kSlack) top_[h] = top;
-      base[h] = top_[h] == -INFINITY ? 0.0f : top_[h] * factor;
+      if (rise > kSlack) row_max_[h] = row_max;
+      base[h] = row_max_[h] == -INFINITY ? 0.0f : row_max_[h] * factor;
     }
-    if (__any_sync(0xffffffff, fmaxf(fabsf(base[0]), fabsf(base[1])) > kHuge)) {
+    if (__any_sync(kAllLanes, fmaxf(fabsf(base[0]), fabsf(base[1])) > kHuge)) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] -= fabsf(base[i / 2 % 2]) > kHuge ? top_[i / 2 % 2] : 0.0f;
+      for (int i = 0; i < kCount; ++i) scores[i] -= fabsf(base[i / 2 % 2]) > kHuge ? row_max_[i / 2 % 2] : 0.0f;
       for (float& each : base) each = fabsf(each) > kHuge ? 0.0f : each;
     }
     float sums[2][2]{{sum_[0] * rescale[0], 0.0f}, {sum_[1] * rescale[1], 0.0f}};
@@ -94,17 +94,17 @@ template <class Kernel, int Keys> class Softmax {
     sum_[0] = sums[0][0] + sums[0][1], sum_[1] = sums[1][0] + sums[1][1];
   }
 
-  CUTGEN_DEVICE bool asks_rescale() const { return __any_sync(0xffffffff, rescale[0] != 1.0f || rescale[1] != 1.0f); }
+  CUTGEN_DEVICE bool needs_rescale() const { return __any_sync(kAllLanes, rescale[0] != 1.0f || rescale[1] != 1.0f); }
 
-  CUTGEN_DEVICE Total total(int h) const {
-    return {top_[h] * late_, across_quad(sum_[h], [](float a, float b) { return a + b; })};
+  CUTGEN_DEVICE RowStats row_stats(int h) const {
+    return {row_max_[h] * late_, across_quad(sum_[h], [](float a, float b) { return a + b; })};
   }
 
  private:
   Params const& params_;
   float early_, late_;  // the scale, as applied before the maximum and after it
   int position_[2], end_[2];
-  float top_[2], sum_[2];
+  float row_max_[2], sum_[2];
   float head_[2], inputs_[2][kInputSlots<Spec>];
 
   CUTGEN_DEVICE static constexpr int column(int i) { return i / 4 * 8 + i % 2; }

@@ -1,8 +1,8 @@
 // The warps that compute a tile of 64 rows or more. Each warpgroup takes 64 rows, with wgmma.
 //
-// A step issues Q K^T for its own keys and P V for the previous step's, and starts its softmax while P V is in flight.
-// That holds from one piece of work to the next too. The warpgroups issue in turn, so that one's softmax also overlaps
-// the others' products. Both overlaps are FlashAttention-3's ideas.
+// A KV tile issues Q K^T for its own keys and P V for the previous KV tile's, and starts its softmax while P V is in
+// flight. That holds from one piece of work to the next too. The warpgroups issue in turn, so that one's softmax also
+// overlaps the others' products. Both overlaps are FlashAttention-3's ideas.
 #pragma once
 
 #include <cutgen/attention/results.cuh>
@@ -11,9 +11,9 @@
 namespace cutgen::attention {
 
 // `Scores` is the wgmma instruction for Q K^T, and `Values` that for P V.
-template <class Kernel, class Scores, class Values> class Tall {
+template <class Kernel, class Scores, class Values> class WgmmaConsumer {
   using Spec = typename Kernel::Spec;
-  using Turn = cutlass::arch::NamedBarrier;
+  using OrderBarrier = cutlass::arch::NamedBarrier;
   static constexpr int kDim = Kernel::kDim, kTileKeys = Kernel::kTileKeys, kGroups = Kernel::kTileRows / 64;
   using TileQ = sm90::OperandTile<Spec::kType, Kernel::kTileRows, Kernel::kSlabs * 64, true>;
   using TileK = sm90::OperandTile<Spec::kType, kTileKeys, Kernel::kSlabs * 64, true>;
@@ -21,34 +21,34 @@ template <class Kernel, class Scores, class Values> class Tall {
   static constexpr bool kHoldsQ = Kernel::Config::kHoldsQ;  // in registers, which frees its tile for the next one
 
  public:
-  CUTGEN_DEVICE Tall(typename Kernel::Params const& params, Shared<Kernel> shared, int warp)
+  CUTGEN_DEVICE WgmmaConsumer(typename Kernel::Params const& params, Shared<Kernel> shared, int warp)
       : params_(params), shared_(shared), warp_(warp), softmax_(params) {}
 
   CUTGEN_DEVICE void run() {
     sm90::PipelineState<kQueueDepth> at;
-    if (!uniform(shared_.await_work(at).steps)) return;
-    if (group() == kGroups - 1) pass_turn();
+    if (!uniform(shared_.await_work(at).kv_tiles)) return;
+    if (group() == kGroups - 1) arrive_order();
     begin(shared_->work[0]);
-    step<true, false>();
+    iterate<true, false>();
     for (;;) {
 #pragma unroll 1
-      while (steps_left_) {
+      while (kv_tiles_left_) {
         await_values();
-        step<true, true>();
+        iterate<true, true>();
       }
       int const stage = at.stage;
       Work const& done = shared_->work[stage];
-      Total const totals[]{softmax_.total(0), softmax_.total(1)};
+      RowStats const stats[]{softmax_.row_stats(0), softmax_.row_stats(1)};
       await_values();
       at.advance();
-      if (!uniform(shared_.await_work(at).steps)) {
-        step<false, true>();
-        return store(done, totals);
+      if (!uniform(shared_.await_work(at).kv_tiles)) {
+        iterate<false, true>();
+        return store(done, stats);
       }
       begin(shared_->work[at.stage]);
-      step<true, true>();
-      store(done, totals);
-      has_sums_ = false;
+      iterate<true, true>();
+      store(done, stats);
+      has_acc_ = false;
       shared_.release_work(stage);
     }
   }
@@ -58,29 +58,29 @@ template <class Kernel, class Scores, class Values> class Tall {
   Shared<Kernel> shared_;
   int warp_;
   Softmax<Kernel, kTileKeys> softmax_;
-  sm90::Accumulators<1, kDim> sums_;
-  uint32_t q_[kDim / 16][4], weights_[kTileKeys / 4];  // as wgmma takes its A operand
-  sm90::PipelineState<1> q_at_;
-  sm90::PipelineState<Kernel::kCacheStages> k_at_, v_at_;
-  int key_, steps_left_;  // the next step's first key
+  sm90::Accumulators<1, kDim> acc_;
+  uint32_t q_[kDim / 16][4], probs_[kTileKeys / 4];  // as wgmma takes its A operand
+  sm90::PipelineState<1> q_state_;
+  sm90::PipelineState<Kernel::kCacheStages> k_state_, v_state_;
+  int key_, kv_tiles_left_;  // the next KV tile's first key
   int live_begin_, live_end_;
-  bool q_is_new_, has_sums_ = false;
+  bool q_is_new_, has_acc_ = false;
 
   CUTGEN_DEVICE int group() const { return warp_ / 4; }
   CUTGEN_DEVICE int row() const { return warp_ * 16 + threadIdx.x % 32 / 4; }
 
   // It also orders the first warpgroup's zeros in V before everyone's wgmma.
-  CUTGEN_DEVICE void take_turn() const { Turn::sync(kGroups > 1 ? 256 : 128, group()); }
-  CUTGEN_DEVICE void pass_turn() const {
-    if constexpr (kGroups > 1) Turn::arrive(256, group() + 1 == kGroups ? 0 : group() + 1);
+  CUTGEN_DEVICE void wait_order() const { OrderBarrier::sync(kGroups > 1 ? 256 : 128, group()); }
+  CUTGEN_DEVICE void arrive_order() const {
+    if constexpr (kGroups > 1) OrderBarrier::arrive(256, group() + 1 == kGroups ? 0 : group() + 1);
   }
 
   CUTGEN_DEVICE void begin(Work const& work) {
-    key_ = uniform(work.first_key), steps_left_ = uniform(work.steps);
+    key_ = uniform(work.first_key), kv_tiles_left_ = uniform(work.kv_tiles);
     live_begin_ = uniform(work.live_begin), live_end_ = uniform(work.length);
     softmax_.start(work, row());
-    shared_->q.wait(q_at_);
-    q_at_.advance();
+    shared_->q.wait(q_state_);
+    q_state_.advance();
     q_is_new_ = true;
     if constexpr (kHoldsQ) {
       shared_.read_q(warp_ * 16, q_);
@@ -88,12 +88,13 @@ template <class Kernel, class Scores, class Values> class Tall {
     }
   }
 
-  // Waits for the previous step's V. A zero weight would not stop a NaN, so the rows that are not live are zeroed.
+  // Waits for the previous KV tile's V. A zero probability would not stop a NaN, so the rows that are not live are
+  // zeroed.
   CUTGEN_DEVICE void await_values() {
-    shared_->cache[kValues].wait(v_at_);
+    shared_->cache[kValues].wait(v_state_);
     int const begin = Spec::kWindow ? live_begin_ - (key_ - kTileKeys) : 0, end = live_end_ - (key_ - kTileKeys);
     if (group() != 0 || (begin <= 0 && end >= kTileKeys)) return;
-    auto* const chunks = reinterpret_cast<uint4*>(shared_.cache(kValues, v_at_.stage));
+    auto* const chunks = reinterpret_cast<uint4*>(shared_.cache(kValues, v_state_.stage));
 #pragma unroll 1
     for (int first = 0; first < kTileKeys; first += 16) {
       int const key = first + threadIdx.x / 8;
@@ -105,43 +106,43 @@ template <class Kernel, class Scores, class Values> class Tall {
     cute::tma_store_fence();
   }
 
-  template <bool kScores, bool kSums> CUTGEN_DEVICE void step() {
+  template <bool kIssuesQk, bool kIssuesPv> CUTGEN_DEVICE void iterate() {
     sm90::Accumulators<1, kTileKeys> scores;
-    if constexpr (kScores) shared_->cache[kKeys].wait(k_at_);
-    take_turn();
-    if constexpr (kScores) issue_scores(scores);
-    if constexpr (kSums) rescale(), issue_sums();
-    if (kScores || group() != kGroups - 1) pass_turn();
-    if constexpr (kScores) {
-      cute::warpgroup_wait<kSums ? 1 : 0>();
+    if constexpr (kIssuesQk) shared_->cache[kKeys].wait(k_state_);
+    wait_order();
+    if constexpr (kIssuesQk) issue_qk(scores);
+    if constexpr (kIssuesPv) rescale(), issue_pv();
+    if (kIssuesQk || group() != kGroups - 1) arrive_order();
+    if constexpr (kIssuesQk) {
+      cute::warpgroup_wait<kIssuesPv ? 1 : 0>();
       scores.fence();
-      shared_->cache[kKeys].release(k_at_.stage, {});
-      k_at_.advance();
-      // Q's tile is free once wgmma has used what was read from it: in a piece's first step, or else in its last.
-      if (kHoldsQ ? q_is_new_ : steps_left_ == 1) shared_->q.release(0, {});
+      shared_->cache[kKeys].release(k_state_.stage, {});
+      k_state_.advance();
+      // Q's tile is free once wgmma has used what was read from it: in a piece's first KV tile, or else in its last.
+      if (kHoldsQ ? q_is_new_ : kv_tiles_left_ == 1) shared_->q.release(0, {});
       q_is_new_ = false;
-      softmax_.step(scores.block[0], key_);
-      key_ += kTileKeys, --steps_left_;
+      softmax_.update(scores.block[0], key_);
+      key_ += kTileKeys, --kv_tiles_left_;
     }
-    if constexpr (kSums) {
+    if constexpr (kIssuesPv) {
       cute::warpgroup_wait<0>();
-      sums_.fence();
-      shared_->cache[kValues].release(v_at_.stage, {});
-      v_at_.advance();
-      has_sums_ = true;
+      acc_.fence();
+      shared_->cache[kValues].release(v_state_.stage, {});
+      v_state_.advance();
+      has_acc_ = true;
     }
-    if constexpr (kScores) {
+    if constexpr (kIssuesQk) {
 #pragma unroll
       for (int i = 0; i < kTileKeys / 4; ++i) {
-        weights_[i] = packed<Spec::kType>(scores.block[0][2 * i], scores.block[0][2 * i + 1]);
+        probs_[i] = packed<Spec::kType>(scores.block[0][2 * i], scores.block[0][2 * i + 1]);
       }
     }
   }
 
-  CUTGEN_DEVICE void issue_scores(sm90::Accumulators<1, kTileKeys>& scores) {
+  CUTGEN_DEVICE void issue_qk(sm90::Accumulators<1, kTileKeys>& scores) {
     sm90::Descriptor<TileQ> const q(shared_.q(), group() * 64);
     sm90::Descriptor<TileK> const k(shared_.cache(kKeys, 0), 0);
-    uint32_t const offset = k_at_.stage * Kernel::kStageBytes;
+    uint32_t const offset = k_state_.stage * Kernel::kStageBytes;
     cute::warpgroup_arrive();
 #pragma unroll
     for (int d = 0; d < kDim; d += 16) {
@@ -152,29 +153,29 @@ template <class Kernel, class Scores, class Values> class Tall {
     cute::warpgroup_commit_batch();
   }
 
-  CUTGEN_DEVICE void issue_sums() {
+  CUTGEN_DEVICE void issue_pv() {
     sm90::Descriptor<TileV> const v(shared_.cache(kValues, 0), 0);
-    uint32_t const offset = v_at_.stage * Kernel::kStageBytes;
-    sums_.fence();
+    uint32_t const offset = v_state_.stage * Kernel::kStageBytes;
+    acc_.fence();
     cute::warpgroup_arrive();
 #pragma unroll
     for (int key = 0; key < kTileKeys; key += 16) {
-      uint32_t const* const a = weights_ + key / 4;
-      sm90::issue<Values>(sums_.block[0], has_sums_ || key > 0, a[0], a[1], a[2], a[3], v.at(offset, 0, key));
+      uint32_t const* const a = probs_ + key / 4;
+      sm90::issue<Values>(acc_.block[0], has_acc_ || key > 0, a[0], a[1], a[2], a[3], v.at(offset, 0, key));
     }
     cute::warpgroup_commit_batch();
   }
 
-  // For the previous step's softmax. Here it hides behind Q K^T, and its branch does not split that softmax.
+  // For the previous KV tile's softmax. Here it hides behind Q K^T, and its branch does not split that softmax.
   CUTGEN_DEVICE void rescale() {
-    if (!has_sums_ || !softmax_.asks_rescale()) return;
+    if (!has_acc_ || !softmax_.needs_rescale()) return;
 #pragma unroll
-    for (int i = 0; i < kDim / 2; ++i) sums_.block[0][i] *= softmax_.rescale[i / 2 % 2];
+    for (int i = 0; i < kDim / 2; ++i) acc_.block[0][i] *= softmax_.rescale[i / 2 % 2];
   }
 
-  CUTGEN_DEVICE void store(Work const& work, Total const (&totals)[2]) const {
-    store_row<Kernel, 0>(params_, work, row(), totals[0], sums_.block[0]);
-    store_row<Kernel, 1>(params_, work, row() + 8, totals[1], sums_.block[0]);
+  CUTGEN_DEVICE void store(Work const& work, RowStats const (&stats)[2]) const {
+    store_row<Kernel, 0>(params_, work, row(), stats[0], acc_.block[0]);
+    store_row<Kernel, 1>(params_, work, row() + 8, stats[1], acc_.block[0]);
   }
 };
 

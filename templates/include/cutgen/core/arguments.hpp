@@ -28,7 +28,7 @@ class Written {
   }
 
   // An argument that is only read.
-  View admit(Planner& planner, char const* name, View const& view) const {
+  View check_input(Planner& planner, char const* name, View const& view) const {
     check_memory(planner, name, view);
     check_apart(planner, name, view);
     return view;

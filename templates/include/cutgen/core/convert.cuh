@@ -39,9 +39,9 @@ template <Type T> CUTGEN_DEVICE Pair<T> to_pair(float first, float second) {
 }
 
 // A sum as an epilogue sees it.
-template <Type Out> CUTGEN_DEVICE float value_of(float sum) { return sum; }
-template <Type Out> CUTGEN_DEVICE float value_of(uint32_t sum) {
-  return Out == Type::int32 ? __uint_as_float(sum) : float(int(sum));
+template <Type Out> CUTGEN_DEVICE float value_of(float value) { return value; }
+template <Type Out> CUTGEN_DEVICE float value_of(uint32_t value) {
+  return Out == Type::int32 ? __uint_as_float(value) : float(int(value));
 }
 
 template <Type T> CUTGEN_DEVICE Stored<T>* address(cutgen_tensor const& tensor, int row, int col, int batch) {

@@ -29,24 +29,24 @@ template <class Word> CUTGEN_DEVICE void copy_rows(View const& from, View const&
   int const size = size_of(to.type);
   char const* __restrict__ source = from.data + (row * from.row_stride + batch * from.batch_stride) * size;
   char* __restrict__ target = to.data + (row * to.row_stride + batch * to.batch_stride) * size;
-  int64_t const bytes = to.cols * size, step = int64_t(gridDim.y) * blockDim.x * 16;
+  int64_t const bytes = to.cols * size, stride = int64_t(gridDim.y) * blockDim.x * 16;
   int64_t const first = (int64_t(blockIdx.y) * blockDim.x + threadIdx.x) * 16 - int64_t(uintptr_t(target) % 16);
-  for (int64_t start = first; start < bytes; start += kCopyVectorsPerThread * step) {
+  for (int64_t start = first; start < bytes; start += kCopyVectorsPerThread * stride) {
     auto const inside = [&](int64_t at) { return at >= 16 && at + 32 <= bytes; };
     uint4 vectors[kCopyVectorsPerThread];
 #pragma unroll
     for (int i = 0; i < kCopyVectorsPerThread; ++i) {
-      if (inside(start + i * step)) vectors[i] = load_unaligned(source + start + i * step);
+      if (inside(start + i * stride)) vectors[i] = load_unaligned(source + start + i * stride);
     }
 #pragma unroll
     for (int i = 0; i < kCopyVectorsPerThread; ++i) {
-      int64_t const at = start + i * step;
+      int64_t const at = start + i * stride;
       if (inside(at)) {
         *reinterpret_cast<uint4*>(target + at) = vectors[i];
         continue;
       }
 #pragma unroll 1
-      for (int64_t byte = greater(at, int64_t(0)); byte < lesser(at + 16, bytes); byte += int(sizeof(Word))) {
+      for (int64_t byte = max(at, int64_t(0)); byte < min(at + 16, bytes); byte += int(sizeof(Word))) {
         *reinterpret_cast<Word*>(target + byte) = *reinterpret_cast<Word const*>(source + byte);
       }
     }

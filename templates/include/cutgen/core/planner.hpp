@@ -81,7 +81,7 @@ class Planner {
   int resident_clusters(int size) {
     int const count = device.resident_clusters[size];
     require(count > 0, "this GPU cannot hold a cluster of %d blocks of this kernel; use a smaller cluster", size);
-    return greater(count, 1);
+    return max(count, 1);
   }
 
   void report_work(int64_t tiles, int64_t blocks) {

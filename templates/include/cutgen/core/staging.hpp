@@ -32,7 +32,7 @@ inline void plan_copy(Planner& planner, View const& from, View const& to, Layout
     down = ceil_div(v.rows, kCopyTile);
     across = ceil_div(v.cols, kCopyTile);
   }
-  geometry.grid = {uint32_t(down), uint32_t(lesser(across, kGridLimit)), uint32_t(lesser(v.batch, kGridLimit))};
+  geometry.grid = {uint32_t(down), uint32_t(min(across, kGridLimit)), uint32_t(min(v.batch, kGridLimit))};
   planner.run("cutgen_copy", geometry, params, false);
 }
 

@@ -17,6 +17,8 @@ namespace cutgen {
 enum class Type { bf16, fp16, tf32, fp32, int32, int64, int8, e4m3, e5m2, uint8, int4 };
 enum class Layout { row_major, col_major };
 
+constexpr uint32_t kAllLanes = 0xffffffff;  // the mask of a whole warp
+
 CUTGEN_FN constexpr int size_of(Type type) {
   return type == Type::bf16 || type == Type::fp16 ? 2 : type >= Type::int8 ? 1 : type == Type::int64 ? 8 : 4;
 }
@@ -25,8 +27,8 @@ CUTGEN_FN constexpr Layout transposed(Layout layout) {
   return layout == Layout::row_major ? Layout::col_major : Layout::row_major;
 }
 
-template <class T> CUTGEN_FN constexpr T lesser(T a, T b) { return a < b ? a : b; }
-template <class T> CUTGEN_FN constexpr T greater(T a, T b) { return a < b ? b : a; }
+template <class T> CUTGEN_FN constexpr T min(T a, T b) { return a < b ? a : b; }
+template <class T> CUTGEN_FN constexpr T max(T a, T b) { return a < b ? b : a; }
 template <class T> CUTGEN_FN constexpr T ceil_div(T a, std::common_type_t<T> b) { return (a + b - 1) / b; }
 template <class T> CUTGEN_FN constexpr T round_up(T a, std::common_type_t<T> b) { return ceil_div(a, b) * b; }
 

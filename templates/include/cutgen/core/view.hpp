@@ -36,9 +36,9 @@ struct View {
   View oriented(Layout layout) const { return layout == Layout::row_major ? *this : transposed(); }
 
   // `count` columns, `step` apart.
-  View columns(int64_t first, int64_t step, int64_t count) const {
+  View columns(int64_t first, int64_t spacing, int64_t count) const {
     char* const start = data + first * col_stride * size_of(type);
-    return of({start, row_stride, col_stride * step, batch_stride, 0}, type, rows, count, batch);
+    return of({start, row_stride, col_stride * spacing, batch_stride, 0}, type, rows, count, batch);
   }
 
   bool has_layout(Layout layout) const { return oriented(layout).cols <= 1 || oriented(layout).col_stride == 1; }

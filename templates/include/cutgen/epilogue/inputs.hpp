@@ -25,7 +25,7 @@ struct Input {
 constexpr int kSquaresBlock = 64;  // the columns in one such sum
 
 template <class Epilogue> constexpr int kInputCount = int(Epilogue::kInputs.size());
-template <class Epilogue> constexpr int kInputSlots = greater(1, kInputCount<Epilogue>);  // C++ has no empty arrays
+template <class Epilogue> constexpr int kInputSlots = max(1, kInputCount<Epilogue>);  // C++ has no empty arrays
 template <class Epilogue, int I> constexpr Axes kAxesOf = Epilogue::kInputs[I].axes;
 template <class Epilogue, int I> constexpr Type kTypeOf = Epilogue::kInputs[I].type;
 
@@ -45,25 +45,26 @@ template <class Epilogue> constexpr bool has_mean_square() {
   return false;
 }
 
-// A `Held<I>` for each input, since their types differ.
-template <template <int> class Held, class Indices> struct EachHeld;
-template <template <int> class Held, int... I> struct EachHeld<Held, std::integer_sequence<int, I...>> : Held<I>... {};
-template <class Epilogue, template <int> class Held>
-using ForEachInput = EachHeld<Held, std::make_integer_sequence<int, kInputCount<Epilogue>>>;
+// A `InputFragment<I>` for each input, since their types differ.
+template <template <int> class InputFragment, class Indices> struct InputFragments;
+template <template <int> class InputFragment, int... I>
+struct InputFragments<InputFragment, std::integer_sequence<int, I...>> : InputFragment<I>... {};
+template <class Epilogue, template <int> class InputFragment>
+using ForEachInput = InputFragments<InputFragment, std::make_integer_sequence<int, kInputCount<Epilogue>>>;
 
 // A scalar is on the GPU, and was read into `held`; or it came with the arguments.
-template <class Held> CUTGEN_FN float scalar_of(cutgen_tensor const& input, Held const& held) {
-  return input.data ? float(held) : input.value;
+template <class InputFragment> CUTGEN_FN float scalar_of(cutgen_tensor const& input, InputFragment const& loaded) {
+  return input.data ? float(loaded) : input.value;
 }
 
-template <class Epilogue, int... I, class... Sums>
-CUTGEN_FN float apply_to(float const* inputs, std::integer_sequence<int, I...>, Sums... sums) {
-  return Epilogue::apply(sums..., inputs[I]...);
+template <class Epilogue, int... I, class... Acc>
+CUTGEN_FN float apply_to(float const* inputs, std::integer_sequence<int, I...>, Acc... acc) {
+  return Epilogue::apply(acc..., inputs[I]...);
 }
 
 // `sums` is acc, or gate and up.
-template <class Epilogue, class... Sums> CUTGEN_FN float evaluate(float const* inputs, Sums... sums) {
-  return apply_to<Epilogue>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, sums...);
+template <class Epilogue, class... Acc> CUTGEN_FN float evaluate(float const* inputs, Acc... acc) {
+  return apply_to<Epilogue>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, acc...);
 }
 
 }  // namespace cutgen

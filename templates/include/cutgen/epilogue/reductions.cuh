@@ -8,19 +8,19 @@ namespace cutgen {
 
 // Joins a value over an aligned group of `Lanes` lanes, all of which call it and get the same bits.
 template <int Lanes, bool kWholeWarpCalls = false, class Join>
-CUTGEN_DEVICE float across_lanes(float value, Join join) {
+CUTGEN_DEVICE float reduce_lanes(float value, Join join) {
   uint32_t const group = kWholeWarpCalls ? ~0u : ~0u >> (32 - Lanes) << (threadIdx.x % 32 / Lanes * Lanes);
 #pragma unroll
   for (int distance = 1; distance < Lanes; distance *= 2) value = join(value, __shfl_xor_sync(group, value, distance));
   return value;
 }
 
-template <int Lanes> CUTGEN_DEVICE float sum_across(float value) {
-  return across_lanes<Lanes>(value, [](float a, float b) { return a + b; });
+template <int Lanes> CUTGEN_DEVICE float sum_lanes(float value) {
+  return reduce_lanes<Lanes>(value, [](float a, float b) { return a + b; });
 }
 
 template <int Lanes> CUTGEN_DEVICE float max_across(float value) {
-  return across_lanes<Lanes>(value, [](float a, float b) { return fmaxf(a, b); });
+  return reduce_lanes<Lanes>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
 // The mean square of one row, from its partial sums; `squares.value` is the row's length. Four lanes share the work.
@@ -30,11 +30,11 @@ CUTGEN_DEVICE float mean_square(cutgen_tensor const& squares, int row, int batch
   float sum = 0;
 #pragma unroll 8
   for (int part = threadIdx.x % 4; part < parts; part += 4, at += 4 * squares.col_stride) sum += *at;
-  return sum_across<4>(sum) / fmaxf(squares.value, 1);
+  return sum_lanes<4>(sum) / fmaxf(squares.value, 1);
 }
 
 // The largest magnitude in each run of a fragment. A NaN does not count.
-template <class Fragment> CUTGEN_DEVICE void largest_magnitudes(Fragment& fragment, float (&largest)[Fragment::kRuns]) {
+template <class Fragment> CUTGEN_DEVICE void amax_of_runs(Fragment& fragment, float (&largest)[Fragment::kRuns]) {
   auto const measure = [&](bool is_whole) {
 #pragma unroll
     for (int i = 0; i < Fragment::kSize; ++i) {

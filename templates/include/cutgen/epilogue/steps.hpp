@@ -36,8 +36,8 @@ struct Step {
   CUTGEN_FN void end(cutgen_tensor const*) {}    // called by a whole warp, after its last fragment of a tile
 };
 
-struct Nothing {};
-template <class T, int N> using Several = std::conditional_t<N == 0, Nothing, T[greater(N, 1)]>;
+struct Empty {};
+template <class T, int N> using ArrayOrEmpty = std::conditional_t<N == 0, Empty, T[max(N, 1)]>;
 template <class Of> constexpr int kTensorCount = int(Of::kTensors.size());
 
 // The steps in the order that they run, with one thread's state of each.
@@ -54,7 +54,7 @@ template <class... Each> struct Steps : Each... {
     (append(Each::kTensors), ...);
     return all;
   }();
-  using Tensors = Several<cutgen_tensor, int(kTensors.size())>;
+  using Tensors = ArrayOrEmpty<cutgen_tensor, int(kTensors.size())>;
 
 #ifdef __CUDACC__
   CUTGEN_DEVICE void begin(Tensors const& tensors) {
@@ -93,19 +93,19 @@ struct OneOutput {
 };
 
 template <class Epilogue> constexpr int kExtraCount = int(Epilogue::kExtras.size());
-template <class Epilogue> constexpr int kExtraSlots = greater(1, kExtraCount<Epilogue>);
+template <class Epilogue> constexpr int kExtraSlots = max(1, kExtraCount<Epilogue>);
 template <class Epilogue, int I> constexpr Type kExtraType = Epilogue::kExtras[I].type;
 
 // Whether values of one row meet in the epilogue, so that a thread past the last column must take part.
 template <class Epilogue> constexpr bool kReducesRows = Epilogue::Steps::kReducesRows || has_mean_square<Epilogue>();
 
-template <class Epilogue, int E, int... I, class... Sums>
-CUTGEN_FN float apply_extra_to(float const* inputs, std::integer_sequence<int, I...>, Sums... sums) {
-  return Epilogue::apply(Index<E>{}, sums..., inputs[I]...);
+template <class Epilogue, int E, int... I, class... Acc>
+CUTGEN_FN float apply_extra_to(float const* inputs, std::integer_sequence<int, I...>, Acc... acc) {
+  return Epilogue::apply(Index<E>{}, acc..., inputs[I]...);
 }
 
-template <class Epilogue, int E, class... Sums> CUTGEN_FN float evaluate_extra(float const* inputs, Sums... sums) {
-  return apply_extra_to<Epilogue, E>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, sums...);
+template <class Epilogue, int E, class... Acc> CUTGEN_FN float evaluate_extra(float const* inputs, Acc... acc) {
+  return apply_extra_to<Epilogue, E>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, acc...);
 }
 
 }  // namespace cutgen

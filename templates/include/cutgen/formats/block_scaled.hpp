@@ -18,7 +18,7 @@ template <bool OfA, bool OfB> struct BlockScaled : Dense {
       return;
     }
     auto const scales = [&](char const* name, cutgen_tensor const& given, int64_t rows, int64_t cols) {
-      return operands.written.admit(planner, name, View::of(given, Type::fp32, rows, cols, call.batch));
+      return operands.written.check_input(planner, name, View::of(given, Type::fp32, rows, cols, call.batch));
     };
     int64_t const blocks = ceil_div(call.k, kScaleBlock);
     if constexpr (OfA) operands.a_scale = scales("a_scale", call.format[0], call.m, blocks);

@@ -12,18 +12,19 @@ struct Dense {
   static constexpr int kTensors = 0;         // in a Call's `format`
   static constexpr bool kIsDecoded = false;  // in registers, with a table of scales for each group along K
   static constexpr bool kBlockScalesA = false, kBlockScalesB = false;
-  using Bound = Nothing;  // what `bind` leaves in the Operands' `format`
+  using Bound = Empty;  // what `bind` leaves in the Operands' `format`
 
   // Its part of one of Hopper's pipeline stages. sm90::Source loads it.
-  template <class Spec, int Rows, int Depth, bool KMajor, int Sharers>
-  using Sm90Tile = sm90::OperandTile<Spec::kTypeB, Rows, Depth, KMajor, kHalves<Spec>, Sharers>;
+  template <class Spec, int Rows, int Depth, bool KMajor, int Multicast>
+  using Sm90Tile = sm90::OperandTile<Spec::kTypeB, Rows, Depth, KMajor, kHalves<Spec>, Multicast>;
 
   // Checks and stages both factors.
   template <class Kernel, class Spec>
   static void bind(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
     if (call.k == 0) return bind_zeros<Kernel>(planner, call, operands);
     gemm::bind_a<Kernel>(planner, call, operands);
-    View const b = operands.written.admit(planner, "b", View::of(call.b, Spec::kTypeB, call.k, call.n, call.batch));
+    View const b =
+        operands.written.check_input(planner, "b", View::of(call.b, Spec::kTypeB, call.k, call.n, call.batch));
     gemm::check_layout<Spec>(planner, "b", b, 1);
     for (int half = 0; half < kHalves<Spec>; ++half) {
       operands.b[half] = gemm::readable_weight(planner, gemm::half_of<Spec>(b, half), Kernel::kLayoutB, operands);

@@ -15,7 +15,7 @@ template <int GroupSize, bool HasZeros> struct Int4 : Dense {
   };
 
   // Interleaved gate and up are loaded as one matrix, and part on their way to the epilogue.
-  template <class Spec, int Rows, int Depth, bool KMajor, int Sharers>
+  template <class Spec, int Rows, int Depth, bool KMajor, int Multicast>
   using Sm90Tile =
       w4::PackedTile<Spec::kTypeA, Rows, Depth, Spec::kGating == gemm::Gating::halves ? 2 : 1, GroupSize, HasZeros>;
 
@@ -25,7 +25,7 @@ template <int GroupSize, bool HasZeros> struct Int4 : Dense {
   static void bind(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
     constexpr int kChunk = 32, kChunkWords = 4;
     constexpr int kParts = Spec::kGating == gemm::Gating::interleaved && Kernel::kReadsInterleaved ? 1 : kHalves<Spec>;
-    int64_t const k = greater(call.k, int64_t(1)), chunks = ceil_div(k, kChunk), groups = ceil_div(k, GroupSize);
+    int64_t const k = max(call.k, int64_t(1)), chunks = ceil_div(k, kChunk), groups = ceil_div(k, GroupSize);
 
     // An empty sum is one K tile of zeros, so no kernel needs a path for it.
     auto const zeros_like = [&](View view, Layout layout) {
@@ -35,7 +35,7 @@ template <int GroupSize, bool HasZeros> struct Int4 : Dense {
       return view;
     };
     auto const bind_array = [&](char const* name, View const& given, Layout layout, View(&parts)[2]) {
-      View const whole = call.k > 0 ? operands.written.admit(planner, name, given) : zeros_like(given, layout);
+      View const whole = call.k > 0 ? operands.written.check_input(planner, name, given) : zeros_like(given, layout);
       for (int i = 0; i < kParts; ++i) {
         parts[i] =
             gemm::readable_weight(planner, kParts == 1 ? whole : gemm::half_of<Spec>(whole, i), layout, operands);

@@ -11,8 +11,8 @@ struct Sparse : Dense {
   static constexpr int kTensors = 1;
   using Bound = sparse::Weight;
 
-  template <class Spec, int Rows, int Depth, bool KMajor, int Sharers>
-  using Sm90Tile = sparse::WeightTile<Spec::kTypeB, Rows, Depth, kHalves<Spec>, Sharers>;
+  template <class Spec, int Rows, int Depth, bool KMajor, int Multicast>
+  using Sm90Tile = sparse::WeightTile<Spec::kTypeB, Rows, Depth, kHalves<Spec>, Multicast>;
 
   template <class Tile, class Spec> static void bind_tile(Planner&, Operands<Spec> const& operands, Bound& maps) {
     maps = operands.format;
@@ -58,7 +58,7 @@ struct Sparse : Dense {
     };
     bool readable = true;
     for (int half = 0; half < kHalves; ++half) {
-      readable &= operands.written.admit(planner, name, half_of(half)).tma_can_read(Layout::row_major);
+      readable &= operands.written.check_input(planner, name, half_of(half)).tma_can_read(Layout::row_major);
     }
     View const first = half_of(0);
     if (readable) return {first.data, half_bytes, first.batch_stride * size, first.row_stride * size};

@@ -31,7 +31,7 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
   static constexpr int kVectorFloats = kVectorStart<kInputCount<Spec>>;
 
   struct SharedStorage {
-    alignas(16) float vectors[greater(kVectorFloats, 1)];
+    alignas(16) float vectors[max(kVectorFloats, 1)];
   };
 
   struct Arguments {
@@ -50,7 +50,7 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
   CUTGEN_FN EpilogueVisitor(Params const& params, SharedStorage const& storage)
       : params(params), vectors(const_cast<float*>(storage.vectors)) {}
 
-  CUTGEN_DEVICE bool is_C_load_needed() const { return kSource >= 0 && params.inputs[greater(kSource, 0)].data; }
+  CUTGEN_DEVICE bool is_C_load_needed() const { return kSource >= 0 && params.inputs[max(kSource, 0)].data; }
   CUTGEN_DEVICE bool is_producer_load_needed() const { return is_C_load_needed(); }
 
   template <class Args> CUTGEN_DEVICE auto get_producer_load_callbacks(Args const&) {
@@ -80,8 +80,8 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
 #pragma unroll
           for (int first = 0; first < kLength; first += kThreads) {
             int const i = first + thread;
-            int const row = kRows ? lesser(tile.x + i, problem.x - 1) : 0;
-            int const col = kRows ? 0 : lesser(tile.y + i, problem.y - 1);
+            int const row = kRows ? min(tile.x + i, problem.x - 1) : 0;
+            int const col = kRows ? 0 : min(tile.y + i, problem.y - 1);
             if (i < kLength) vectors[kVectorStart<I> + i] = float(*address<T>(params.inputs[I], row, col, batch));
           }
         }
@@ -92,7 +92,7 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
     CUTGEN_DEVICE bool begin_sync_needed() const { return kVectorFloats > 0; }
 
     template <class Accumulator, int kSize>
-    CUTGEN_DEVICE cutlass::Array<float, kSize> visit(cutlass::Array<Accumulator, kSize> const& sums, int fragment,
+    CUTGEN_DEVICE cutlass::Array<float, kSize> visit(cutlass::Array<Accumulator, kSize> const& acc, int fragment,
                                                      int epi_m, int epi_n) {
       cutlass::Array<float, kSize> results;
       auto const subtile = coords(cute::_, cute::_, cute::_, epi_m, epi_n);
@@ -110,7 +110,7 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
           else if (tile.x + row >= problem.x || tile.y + col >= problem.y) inputs[I] = 0;
           else inputs[I] = load<kTypeOf<Spec, I>>(params.inputs[I], tile.x + row, tile.y + col, batch);
         });
-        results[e] = evaluate<Spec>(inputs, float(sums[e]));
+        results[e] = evaluate<Spec>(inputs, float(acc[e]));
       }
       return results;
     }

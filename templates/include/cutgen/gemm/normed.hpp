@@ -48,7 +48,7 @@ template <class Product, class Norm> struct Normed : Product {
 template <class To, class From> Call<To> call_as(Call<From> const& from) {
   Call<To> to{from.m, from.n, from.k, from.batch, from.a, from.b, from.out, {}};
   for (int i = 0; i < To::Format::kTensors; ++i) to.format[i] = from.format[i];
-  for (int i = 0; i < lesser(kInputCount<To>, kInputCount<From>); ++i) to.inputs[i] = from.inputs[i];
+  for (int i = 0; i < min(kInputCount<To>, kInputCount<From>); ++i) to.inputs[i] = from.inputs[i];
   for (int i = 0; i < kExtraCount<To>; ++i) to.extras[i] = from.extras[i];
   return to;
 }

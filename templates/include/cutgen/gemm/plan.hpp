@@ -28,9 +28,9 @@ template <class Spec> struct Call {
   int64_t m, n, k, batch;
   cutgen_tensor a, b, out;
   cutgen_tensor inputs[kInputSlots<Spec>];
-  cutgen_tensor format[greater(Spec::Format::kTensors, 1)]{};  // the weight format's further arrays
+  cutgen_tensor format[max(Spec::Format::kTensors, 1)]{};  // the weight format's further arrays
   int64_t format_version = 0;
-  cutgen_tensor extras[kExtraSlots<Spec>]{}, steps[greater(kTensorCount<typename Spec::Steps>, 1)]{};
+  cutgen_tensor extras[kExtraSlots<Spec>]{}, steps[max(kTensorCount<typename Spec::Steps>, 1)]{};
 };
 
 template <class Spec> struct Operands {
@@ -42,7 +42,7 @@ template <class Spec> struct Operands {
   bool b_is_constant;
   View a_scale, b_scale, extras[kExtraSlots<Spec>];
   typename Spec::Format::Bound format;
-  cutgen_tensor steps[greater(kTensorCount<typename Spec::Steps>, 1)];
+  cutgen_tensor steps[max(kTensorCount<typename Spec::Steps>, 1)];
   Written written;
   char const* entry = "cutgen_main";
 };
@@ -88,7 +88,7 @@ template <class Spec> void bind_outputs(Planner& planner, Call<Spec> const& call
       operands.steps[i] = add(own.name, given, Type::fp32, ceil_div(width, own.block)).tensor();
     } else if (own.is_scale) {
       planner.require(given.data || given.value > 0, "%s must be positive, got %g", own.name, given.value);
-      operands.steps[i] = (given.data ? written.admit(planner, own.name, number) : number).tensor(given.value);
+      operands.steps[i] = (given.data ? written.check_input(planner, own.name, number) : number).tensor(given.value);
     } else {
       operands.steps[i] = written.add(planner, own.name, number).tensor();
     }
@@ -110,7 +110,7 @@ template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call,
     if (input.is_mean_square) {
       planner.require(call.k <= 1 << 24, "a norm's rows are at most 2^24 long");
       view = View::of(tensor, input.type, call.m, ceil_div(call.k, kSquaresBlock), call.batch);
-      operands.inputs[i] = call.k ? operands.written.admit(planner, input.name, view) : view;
+      operands.inputs[i] = call.k ? operands.written.check_input(planner, input.name, view) : view;
       operands.values[i] = float(call.k);
       continue;
     }
@@ -131,7 +131,7 @@ template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call,
 template <class Kernel, class Spec> void bind_a(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
   planner.require(Spec::kTypeA != Type::int8 || call.k < 1 << 17,
                   "K is %lld, and int8 sums can overflow int32 beyond 131071; split the call", (long long)call.k);
-  View const a = operands.written.admit(planner, "a", View::of(call.a, Spec::kTypeA, call.m, call.k, call.batch));
+  View const a = operands.written.check_input(planner, "a", View::of(call.a, Spec::kTypeA, call.m, call.k, call.batch));
   check_layout<Spec>(planner, "a", a, 0);
   operands.a = a.tma_can_read(Kernel::kLayoutA) ? a : stage(planner, a, Kernel::kLayoutA);
 }

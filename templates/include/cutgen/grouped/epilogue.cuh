@@ -1,4 +1,5 @@
-// Applies a generated epilogue to one warp's sums, and lays the results in shared memory, a line for each token.
+// Applies a generated epilogue to one warp's accumulators, and lays the results in shared memory, a line for each
+// token.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -13,17 +14,17 @@ template <class Kernel> class Epilogue {
   using Params = typename Kernel::Params;
   static constexpr Type kOut = Spec::kTypeOut;
   static constexpr int kParts = Kernel::kBlocks / Kernel::kHalves, kPartStride = Kernel::kTileCols / 2;
-  static constexpr int kRowsHeld = ceil_div(Kernel::kTileRows, 32);
+  static constexpr int kRowsPerLane = ceil_div(Kernel::kTileRows, 32);
 
   // Unconverted, so that nothing waits for a load until the value is used.
-  template <int I> struct Held {
-    Stored<kTypeOf<Spec, I>> line[greater(2 * kParts, kRowsHeld)];
+  template <int I> struct InputFragment {
+    Stored<kTypeOf<Spec, I>> line[max(2 * kParts, kRowsPerLane)];
   };
 
   Params const& params_;
   ExpertWork const& work_;
   int const first_col_, lane_ = threadIdx.x % 32;  // the warp's first column in the tile
-  ForEachInput<Spec, Held> held_;
+  ForEachInput<Spec, InputFragment> fragments_;
 
  public:
   // Requests the inputs. They arrive, or reach L2, while the mainloop runs.
@@ -31,7 +32,7 @@ template <class Kernel> class Epilogue {
       : params_(params), work_(work), first_col_(16 * warp) {
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
-      auto& line = static_cast<Held<I>&>(held_).line;
+      auto& line = static_cast<InputFragment<I>&>(fragments_).line;
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
         if (params.inputs[I].data) line[0] = *at<I>(0, 0);
       } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
@@ -40,7 +41,7 @@ template <class Kernel> class Epilogue {
       } else {
         // The lanes share the tokens out. Those of a vector are shuffled to where they are needed.
 #pragma unroll
-        for (int i = 0; i < kRowsHeld; ++i) {
+        for (int i = 0; i < kRowsPerLane; ++i) {
           if (32 * i + lane_ >= work.rows || !params.inputs[I].data) continue;
           if constexpr (kAxesOf<Spec, I> == Axes::m) line[i] = *at<I>(work.row + 32 * i + lane_, 0);
           for (int part = 0; part < kParts * (kAxesOf<Spec, I> == Axes::mn); ++part) {
@@ -52,19 +53,19 @@ template <class Kernel> class Epilogue {
   }
 
   // `line(token)` is where a token's results go. Each eight lines from a multiple of eight follow one another.
-  template <class Sums, class Line> CUTGEN_DEVICE void write(Sums const& sums, Line line) const {
+  template <class Acc, class Line> CUTGEN_DEVICE void write(Acc const& acc, Line line) const {
     constexpr int kTogether = 4;  // groups of eight tokens between branches, so that their latencies overlap
 #pragma unroll
     for (int first = 0; first < Kernel::kTileRows / 8; first += kTogether) {
       if (8 * first >= work_.rows) break;
       Pair<kOut> pairs[kTogether][kParts][2];
 #pragma unroll
-      for (int i = 0; i < lesser(kTogether, Kernel::kTileRows / 8 - first) * kParts * 2; ++i) {
+      for (int i = 0; i < min(kTogether, Kernel::kTileRows / 8 - first) * kParts * 2; ++i) {
         int const j = first + i / (2 * kParts), part = i / 2 % kParts, half = i % 2;
-        pairs[j - first][part][half] = to_pair<kOut>(result(sums, j, part, half, 0), result(sums, j, part, half, 1));
+        pairs[j - first][part][half] = to_pair<kOut>(result(acc, j, part, half, 0), result(acc, j, part, half, 1));
       }
 #pragma unroll
-      for (int i = 0; i < lesser(kTogether, Kernel::kTileRows / 8 - first) * kParts; ++i) {
+      for (int i = 0; i < min(kTogether, Kernel::kTileRows / 8 - first) * kParts; ++i) {
         int const j = first + i / kParts, part = i % kParts;
         if (8 * j < work_.rows) put(pairs[j - first][part], line(8 * j), part);
       }
@@ -78,22 +79,22 @@ template <class Kernel> class Epilogue {
 
   // Past the edge, a thread reads the last column instead. What it computes from that is never stored.
   CUTGEN_DEVICE int col_of(int part, int half) const {
-    return lesser(work_.col + first_col_ + part * kPartStride + 8 * half + lane_ / 4, params_.cols - 1);
+    return min(work_.col + first_col_ + part * kPartStride + 8 * half + lane_ / 4, params_.cols - 1);
   }
 
   // For token `e` of this thread's two in the j-th eight.
-  template <class Sums> CUTGEN_DEVICE float result(Sums const& sums, int j, int part, int half, int e) const {
+  template <class Acc> CUTGEN_DEVICE float result(Acc const& acc, int j, int part, int half, int e) const {
     int const token = 8 * j + lane_ % 4 * 2 + e;
     float inputs[kInputSlots<Spec>];
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
-      Held<I> const& held = held_;
+      InputFragment<I> const& loaded = fragments_;
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
-        inputs[I] = scalar_of(params_.inputs[I], held.line[0]);
+        inputs[I] = scalar_of(params_.inputs[I], loaded.line[0]);
       } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
-        inputs[I] = float(held.line[2 * part + half]);
+        inputs[I] = float(loaded.line[2 * part + half]);
       } else if constexpr (kAxesOf<Spec, I> == Axes::m) {
-        inputs[I] = __shfl_sync(kAllLanes, float(held.line[j / 4]), token % 32);
+        inputs[I] = __shfl_sync(kAllLanes, float(loaded.line[j / 4]), token % 32);
       } else {
         Stored<kTypeOf<Spec, I>> value{};
         if (params_.inputs[I].data && token < work_.rows) value = *at<I>(work_.row + token, col_of(part, half));
@@ -101,8 +102,8 @@ template <class Kernel> class Epilogue {
       }
     });
     int const i = 4 * j + 2 * half + e;
-    if constexpr (Kernel::kHalves == 2) return evaluate<Spec>(inputs, sums.block[0][i], sums.block[1][i]);
-    else return evaluate<Spec>(inputs, sums.block[part][i]);
+    if constexpr (Kernel::kHalves == 2) return evaluate<Spec>(inputs, acc.block[0][i], acc.block[1][i]);
+    else return evaluate<Spec>(inputs, acc.block[part][i]);
   }
 
   // Turns 16 columns of eight tokens round.

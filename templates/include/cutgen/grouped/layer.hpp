@@ -49,16 +49,16 @@ template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased
   }
 
   // Only the last step writes `out`, so it may be a itself.
-  static void plan_products(Planner& planner, Call<Spec> const& call, Written const& written, CombineParams& sum) {
+  static void plan_products(Planner& planner, Call<Spec> const& call, Written const& written, CombineParams& combine) {
     int64_t const rows = call.m * call.top_k, width = call.n / Up::kHalves;
     SortParams const sort = sorting(planner, call);
-    sum.positions = View::of({sort.positions, call.top_k, 1}, Type::int32, call.m, call.top_k, 1);
+    combine.positions = View::of({sort.positions, call.top_k, 1}, Type::int32, call.m, call.top_k, 1);
     Operands<UpSpec> up{};
     Operands<DownSpec> down{};
     up.offsets = down.offsets = View::of({sort.offsets, 1}, Type::int32, call.experts, 1, 1);
     up.token_ids = View::of({sort.token_ids, 1}, Type::int32, rows, 1, 1);
     up.out = reserve_rows(planner, Hidden, rows, width);
-    down.out = sum.rows = reserve_rows(planner, Spec::kTypeOut, rows, call.k);
+    down.out = combine.rows = reserve_rows(planner, Spec::kTypeOut, rows, call.k);
 
     Factors first = factors_of(call, call.m);
     Factors second{up.out,
@@ -96,16 +96,16 @@ template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased
     if (!check_call(planner, call) || !call.m || !call.k) return planner.finish();
     planner.require(call.experts <= kMostSortedExperts, "a layer sorts at most %d experts on one GPU, got %lld",
                     kMostSortedExperts, (long long)call.experts);
-    double const blocks = double(call.m) * call.top_k * ceil_div(greater(call.n, call.k), kScaleBlock);
+    double const blocks = double(call.m) * call.top_k * ceil_div(max(call.n, call.k), kScaleBlock);
     planner.require(blocks < (1 << 30), "%lld tokens are too many for one call; split it", (long long)call.m);
     Written written;
-    CombineParams sum{};
-    sum.out = add_output<Spec>(planner, View::of(call.out, Spec::kTypeOut, call.m, call.k, 1), written);
-    sum.weights =
+    CombineParams combine{};
+    combine.out = add_output<Spec>(planner, View::of(call.out, Spec::kTypeOut, call.m, call.k, 1), written);
+    combine.weights =
         checked(planner, "topk_weights", View::of(call.topk_weights, Type::fp32, call.m, call.top_k, 1), written);
     if (planner.ok() && call.top_k && call.experts && (!Maps || call.all_experts))
-      plan_products(planner, call, written, sum);
-    plan_combine(planner, sum);
+      plan_products(planner, call, written, combine);
+    plan_combine(planner, combine);
     return planner.finish();
   }
 };

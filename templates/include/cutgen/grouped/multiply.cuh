@@ -15,8 +15,8 @@ template <class Kernel, class Ring> class Multiplier {
   static constexpr int kBlocks = Kernel::kBlocks, kBlockStride = Kernel::kTileCols / 2;
 
   // Left alone, two FP8 warpgroups multiply together and then scale together, which idles the tensor cores.
-  static constexpr bool kTakesTurns = Kernel::kScaled && Kernel::kGroups == 2;
-  using Turn = cutlass::arch::NamedBarrier;
+  static constexpr bool kPingpong = Kernel::kScaled && Kernel::kGroups == 2;
+  using OrderBarrier = cutlass::arch::NamedBarrier;
 
   Ring& ring_;
   int const group_;
@@ -24,103 +24,105 @@ template <class Kernel, class Ring> class Multiplier {
   Tokens const tokens_;
 
  public:
-  using Sums = sm90::Accumulators<kBlocks, Kernel::kTileRows>;
+  using Acc = sm90::Accumulators<kBlocks, Kernel::kTileRows>;
 
   CUTGEN_DEVICE Multiplier(Ring& ring, int group)
       : ring_(ring), group_(group), weights_(ring.smem, 64 * group), tokens_(ring.smem + Kernel::Weights::kBytes, 0) {
-    if (kTakesTurns && group == 1) Turn::arrive(256, 0);
+    if (kPingpong && group == 1) OrderBarrier::arrive(256, 0);
   }
 
-  // Sets the sums of at least the first `tokens` columns.
+  // Sets the accumulators of at least the first `tokens` columns.
   template <class Instruction, class... Wider>
-  CUTGEN_DEVICE void run(Widths<Instruction, Wider...>, Sums& sums, int tokens, int steps) {
-    constexpr int kCount = sm90::kSumsOf<Instruction>;
+  CUTGEN_DEVICE void run(Widths<Instruction, Wider...>, Acc& acc, int tokens, int k_tiles) {
+    constexpr int kCount = sm90::kAccCount<Instruction>;
     if constexpr (sizeof...(Wider) > 0) {
-      if (tokens > 2 * kCount) return run(Widths<Wider...>{}, sums, tokens, steps);
+      if (tokens > 2 * kCount) return run(Widths<Wider...>{}, acc, tokens, k_tiles);
     }
-    if constexpr (Kernel::kScaled) sum_scaled<Instruction, kCount>(sums, steps);
-    else sum<Instruction, kCount>(sums, steps);
+    if constexpr (Kernel::kScaled) multiply_scaled<Instruction, kCount>(acc, k_tiles);
+    else multiply<Instruction, kCount>(acc, k_tiles);
   }
 
  private:
   CUTGEN_DEVICE void wait_for_stage() {
-    ring_.pipeline.wait(ring_.cursor);
+    ring_.pipeline.wait(ring_.state);
     if constexpr (Kernel::kGathers) cutlass::arch::fence_view_async_shared();  // cp.async's writes, for wgmma
   }
 
-  template <int kCount> CUTGEN_DEVICE static void fence(float* sums) {
+  template <int kCount> CUTGEN_DEVICE static void fence(float* acc) {
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(sums[i]);
+    for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(acc[i]);
   }
 
-  template <class Instruction> CUTGEN_DEVICE void issue(int block, int k, float* sums, bool add) const {
-    uint32_t const offset = ring_.cursor.stage * Kernel::kStageBytes;
-    sm90::issue<Instruction>(sums, add, weights_.at(offset, block * kBlockStride, k), tokens_.at(offset, 0, k));
+  template <class Instruction> CUTGEN_DEVICE void issue(int block, int k, float* acc, bool add) const {
+    uint32_t const offset = ring_.state.stage * Kernel::kStageBytes;
+    sm90::issue<Instruction>(acc, add, weights_.at(offset, block * kBlockStride, k), tokens_.at(offset, 0, k));
   }
 
-  template <class Instruction, int kCount> CUTGEN_DEVICE void sum(Sums& sums, int steps) {
-    sm90::InFlight<Sums, (Kernel::kStages > 2), kCount> in_flight;
+  template <class Instruction, int kCount> CUTGEN_DEVICE void multiply(Acc& acc, int k_tiles) {
+    sm90::InFlight<Acc, (Kernel::kStages > 2), kCount> in_flight;
     auto const release = [&](int stage) { ring_.release(stage); };
-    int step = 0;
+    int k_tile = 0;
 #pragma unroll 1
     do {
       wait_for_stage();
-      sums.template fence<kCount>();
+      acc.template fence<kCount>();
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < Kernel::Tokens::kDepth; k += Tokens::kStepDepth) {
+      for (int k = 0; k < Kernel::Tokens::kDepth; k += Tokens::kInstructionK) {
 #pragma unroll
-        for (int b = 0; b < kBlocks; ++b) issue<Instruction>(b, k, sums.block[b], step > 0 || k > 0);
+        for (int b = 0; b < kBlocks; ++b) issue<Instruction>(b, k, acc.block[b], k_tile > 0 || k > 0);
       }
       cute::warpgroup_commit_batch();
-      in_flight.end_step(sums, step, ring_.cursor.stage, release);
-      ring_.cursor.advance();
-    } while (++step < steps);
-    in_flight.end_loop(sums, release);
+      in_flight.end_k_tile(acc, k_tile, ring_.state.stage, release);
+      ring_.state.advance();
+    } while (++k_tile < k_tiles);
+    in_flight.end_loop(acc, release);
   }
 
-  // The tensor core sums 128 of K at a time, in its short accumulator. The scales apply as each part joins an fp32 sum.
-  template <class Instruction, int kCount> CUTGEN_DEVICE void sum_scaled(Sums& sums, int steps) {
+  // The tensor core accumulators 128 of K at a time, in its short accumulator. The scales apply as each part joins an
+  // fp32 sum.
+  template <class Instruction, int kCount> CUTGEN_DEVICE void multiply_scaled(Acc& acc, int k_tiles) {
     constexpr bool kHoldsScales = kCount <= 48;  // a wider tile has no registers for them
-    static_for<kBlocks * kCount>([&](auto i) { sums.block[i / kCount][i % kCount] = 0; });
+    static_for<kBlocks * kCount>([&](auto i) { acc.block[i / kCount][i % kCount] = 0; });
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, ring_.cursor.advance()) {
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, ring_.state.advance()) {
       wait_for_stage();
 #pragma unroll
-      for (int slab = 0; slab < Kernel::kScaleSteps; ++slab) {
+      for (int slab = 0; slab < Kernel::kScaleSlabs; ++slab) {
         float const* const scales = ring_.scales() + slab * Kernel::kScalePitch;
         auto const of_tokens = [&](int j) { return reinterpret_cast<float2 const*>(scales)[4 * j + threadIdx.x % 4]; };
-        float2 held[kCount / 4];
+        float2 token_scales[kCount / 4];
 #pragma unroll
-        for (int j = 0; j < kCount / 4 * kHoldsScales; ++j) held[j] = of_tokens(j);
+        for (int j = 0; j < kCount / 4 * kHoldsScales; ++j) token_scales[j] = of_tokens(j);
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {
           float const of_weights = scales[Kernel::kTileRows + b * Kernel::kGroups + group_];
-          float part[kCount];
-          sum_slab<Instruction>(b, slab, part);
-          sm90::promote<kCount, true>(sums.block[b], part, [&](int j) {
-            float2 const scale = kHoldsScales ? held[j] : of_tokens(j);
+          float partial[kCount];
+          multiply_slab<Instruction>(b, slab, partial);
+          sm90::promote<kCount, true>(acc.block[b], partial, [&](int j) {
+            float2 const scale = kHoldsScales ? token_scales[j] : of_tokens(j);
             return float4{scale.x * of_weights, scale.y * of_weights, scale.x * of_weights, scale.y * of_weights};
           });
-          fence<kCount>(sums.block[b]);
+          fence<kCount>(acc.block[b]);
         }
       }
       __syncwarp();  // every lane has read its scales
-      ring_.release(ring_.cursor.stage);
+      ring_.release(ring_.state.stage);
     }
   }
 
-  template <class Instruction, int kCount> CUTGEN_DEVICE void sum_slab(int block, int slab, float (&part)[kCount]) {
-    if constexpr (kTakesTurns) Turn::sync(256, group_);
+  template <class Instruction, int kCount>
+  CUTGEN_DEVICE void multiply_slab(int block, int slab, float (&partial)[kCount]) {
+    if constexpr (kPingpong) OrderBarrier::sync(256, group_);
     auto const queue = [&] {
 #pragma unroll
-      for (int k = 0; k < kScaleBlock; k += Tokens::kStepDepth)
-        issue<Instruction>(block, slab * kScaleBlock + k, part, k > 0);
+      for (int k = 0; k < kScaleBlock; k += Tokens::kInstructionK)
+        issue<Instruction>(block, slab * kScaleBlock + k, partial, k > 0);
     };
-    sm90::accumulate_stretch(queue, [&] {
-      if constexpr (kTakesTurns) Turn::arrive(256, group_ ^ 1);
+    sm90::accumulate_partial(queue, [&] {
+      if constexpr (kPingpong) OrderBarrier::arrive(256, group_ ^ 1);
     });
-    fence<kCount>(part);
+    fence<kCount>(partial);
   }
 };
 

@@ -36,7 +36,7 @@ template <class Spec> bool check_call(Planner& planner, Call<Spec> const& call) 
 
 // Checks something that is read, unless there is none of it.
 inline View checked(Planner& planner, char const* name, View const& view, Written const& written) {
-  return is_empty(view) ? view : written.admit(planner, name, view);
+  return is_empty(view) ? view : written.check_input(planner, name, view);
 }
 
 template <class Spec> View add_output(Planner& planner, View const& out, Written& written) {
@@ -161,16 +161,16 @@ cutgen_status plan_combined(Call<Spec> const& call, cutgen_launch const& launch,
     return View::of(tensor, type, call.tokens, call.top_k, 1);
   };
   Written written;
-  CombineParams sum{};
-  sum.out = View::of(call.out, Spec::kTypeOut, call.tokens, call.n / Kernel::kHalves, 1);
-  add_output<Spec>(planner, sum.out, written);
-  sum.positions = checked(planner, "positions", choices(call.positions, Type::int32), written);
-  sum.weights = checked(planner, "topk_weights", choices(call.topk_weights, Type::fp32), written);
+  CombineParams combine{};
+  combine.out = View::of(call.out, Spec::kTypeOut, call.tokens, call.n / Kernel::kHalves, 1);
+  add_output<Spec>(planner, combine.out, written);
+  combine.positions = checked(planner, "positions", choices(call.positions, Type::int32), written);
+  combine.weights = checked(planner, "topk_weights", choices(call.topk_weights, Type::fp32), written);
   if (call.m && call.experts) {
-    sum.rows = reserve_rows(planner, Spec::kTypeOut, call.m, sum.out.cols);
-    sum.offsets = plan_rows<Kernel>(planner, call, sum.rows, written);
+    combine.rows = reserve_rows(planner, Spec::kTypeOut, call.m, combine.out.cols);
+    combine.offsets = plan_rows<Kernel>(planner, call, combine.rows, written);
   }
-  plan_combine(planner, sum);
+  plan_combine(planner, combine);
   return planner.finish();
 }
 

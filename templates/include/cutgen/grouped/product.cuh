@@ -10,10 +10,10 @@
 
 namespace cutgen::grouped {
 
-// One warp's place in the stages. After a tile's last step come the stages that its results borrow: the loaders pass
+// One warp's place in the stages. After a tile's last K tile come the stages that its results borrow: the loaders pass
 // them on empty, the consumers fill them, and the storing warp releases them.
 template <class Kernel> struct Ring {
-  using Cluster = sm90::ClusterGrid<1, Kernel::kSharers>;
+  using Cluster = sm90::ClusterGrid<1, Kernel::kMulticast>;
   using Pipeline = sm90::Pipeline<Kernel::kStages, Cluster>;
   using Barrier = cutlass::arch::ClusterBarrier;
 
@@ -22,7 +22,7 @@ template <class Kernel> struct Ring {
   Barrier &written,
       &sent;  // order the consumers' writes of results before the stores, and those before the next writes
   Cluster cluster;
-  sm90::PipelineState<Kernel::kStages> cursor;
+  sm90::PipelineState<Kernel::kStages> state;
 
   CUTGEN_DEVICE explicit Ring(char* smem)
       : smem(smem),
@@ -39,21 +39,21 @@ template <class Kernel> struct Ring {
     cutlass::arch::fence_barrier_init();
   }
 
-  CUTGEN_DEVICE char* stage() const { return smem + cursor.stage * Kernel::kStageBytes; }
+  CUTGEN_DEVICE char* stage() const { return smem + state.stage * Kernel::kStageBytes; }
   CUTGEN_DEVICE float* scales() const {
     return reinterpret_cast<float*>(smem + Kernel::kScaleOffset) +
-           cursor.stage * Kernel::kScaleSteps * Kernel::kScalePitch;
+           state.stage * Kernel::kScaleSlabs * Kernel::kScalePitch;
   }
-  CUTGEN_DEVICE void wait_until_empty() { pipeline.empty[cursor.stage].wait(cursor.phase ^ 1); }
+  CUTGEN_DEVICE void wait_until_empty() { pipeline.empty[state.stage].wait(state.phase ^ 1); }
   CUTGEN_DEVICE void release(int stage) { pipeline.release(stage, cluster); }
 
-  // Where a token's results lie, while the cursor is at the first borrowed stage.
+  // Where a token's results lie, while the state is at the first borrowed stage.
   CUTGEN_DEVICE char* line(int token) const {
     int const beyond = token - Kernel::kOwnLines;
     if (Kernel::kOwnLines == Kernel::kTileRows || beyond < 0) {
       return smem + Kernel::kLineOffset + token * Kernel::kLineBytes;
     }
-    int const at = cursor.stage + beyond / Kernel::kStageLines;
+    int const at = state.stage + beyond / Kernel::kStageLines;
     return smem + (at < Kernel::kStages ? at : at - Kernel::kStages) * Kernel::kStageBytes +
            beyond % Kernel::kStageLines * Kernel::kLineBytes;
   }
@@ -69,52 +69,55 @@ template <class Kernel, class Instructions> struct ProductBlock {
   // Before the dependency wait the offsets are only a guess. A wrong one fetches other weights into L2, and no more.
   CUTGEN_DEVICE static void prefetch_weights(Params const& params, Stages const& ring) {
     ExpertWork work;
-    if (ExpertScheduler<Kernel, /*kGuesses=*/true>(params).next(work) && cute::elect_one_sync()) {
+    if (ExpertScheduler<Kernel, /*kSpeculative=*/true>(params).next(work) && cute::elect_one_sync()) {
       sm90::Source<Weights> const source{params.weights, work.col, work.batch, {}, ring.cluster.col};
-      sm90::prefetch_to_l2(source, 0, lesser(work.k_tiles, Kernel::kStages));
+      sm90::prefetch_to_l2(source, 0, min(work.k_tiles, Kernel::kStages));
     }
     __syncwarp();
   }
 
-  // Rows past the weights' edge are left stale, since their sums are never stored.
+  // Rows past the weights' edge are left stale, since their accumulators are never stored.
   CUTGEN_DEVICE static void load_weights(Params const& params, Stages& ring) {
     using sm90::CacheHint;
     if (cute::elect_one_sync()) sm90::prefetch_maps<Weights>(params.weights);
     if (params.prefetches_weights) prefetch_weights(params, ring);
     wait_for_previous_kernel();
-    ExpertScheduler<Kernel> schedule(params);
-    for (ExpertWork work; schedule.next(work);) {
+    ExpertScheduler<Kernel> scheduler(params);
+    for (ExpertWork work; scheduler.next(work);) {
       // Weights that only stream should not push the rest out of L2. Under wide tiles the hint measured slower.
-      bool const streams = work.weights_are_read_once && work.share <= 32;
+      bool const streams = work.weights_are_read_once && work.cta_rows <= 32;
       CacheHint const hint = streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
       sm90::Source<Weights> const source{params.weights, work.col,         work.batch,
                                          hint,           ring.cluster.col, ring.cluster.row_mask()};
       int const bytes = Weights::kBytes - source.trimmed_bytes();
 #pragma unroll 1
-      for (int step = 0; step < work.k_tiles + Kernel::borrowed_stages(work.share); ++step, ring.cursor.advance()) {
+      for (int k_tile = 0; k_tile < work.k_tiles + Kernel::borrowed_stages(work.cta_rows);
+           ++k_tile, ring.state.advance()) {
         ring.wait_until_empty();
         __syncwarp();  // no lane is still waiting when the stage comes round again
         if (!cute::elect_one_sync()) continue;
-        ring.pipeline.full[ring.cursor.stage].arrive_and_expect_tx(step < work.k_tiles ? bytes : 0);
-        if (step < work.k_tiles) source.load(step, ring.stage(), ring.pipeline.signal(ring.cursor.stage), true);
+        ring.pipeline.full[ring.state.stage].arrive_and_expect_tx(k_tile < work.k_tiles ? bytes : 0);
+        if (k_tile < work.k_tiles)
+          source.load(k_tile, ring.stage(), ring.pipeline.full_barrier(ring.state.stage), true);
       }
     }
-    if constexpr (Kernel::kSharers > 1) ring.pipeline.drain(ring.cursor);
+    if constexpr (Kernel::kMulticast > 1) ring.pipeline.drain(ring.state);
   }
 
   CUTGEN_DEVICE static void load_tokens(Params const& params, Stages& ring) {
     if (!Kernel::kGathers && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&params.tokens);
     wait_for_previous_kernel();
     allow_next_kernel();  // only now, so that the offsets are written when it guesses from them
-    ExpertScheduler<Kernel> schedule(params);
-    for (ExpertWork work; schedule.next(work);) {
+    ExpertScheduler<Kernel> scheduler(params);
+    for (ExpertWork work; scheduler.next(work);) {
       TokenLoader<Kernel> loader(params, work);
 #pragma unroll 1
-      for (int step = 0; step < work.k_tiles + Kernel::borrowed_stages(work.share); ++step, ring.cursor.advance()) {
-        auto& full = ring.pipeline.full[ring.cursor.stage];
+      for (int k_tile = 0; k_tile < work.k_tiles + Kernel::borrowed_stages(work.cta_rows);
+           ++k_tile, ring.state.advance()) {
+        auto& full = ring.pipeline.full[ring.state.stage];
         ring.wait_until_empty();
         __syncwarp();
-        if (step < work.k_tiles) loader.load(step, ring.stage() + Weights::kBytes, ring.scales(), full);
+        if (k_tile < work.k_tiles) loader.load(k_tile, ring.stage() + Weights::kBytes, ring.scales(), full);
         else loader.skip(full);
       }
     }
@@ -124,27 +127,27 @@ template <class Kernel, class Instructions> struct ProductBlock {
   CUTGEN_DEVICE static void consume(Params const& params, Stages& ring, int warp) {
     Multiplier<Kernel, Stages> multiplier(ring, warp / 4);
     wait_for_previous_kernel();
-    ExpertScheduler<Kernel> schedule(params);
+    ExpertScheduler<Kernel> scheduler(params);
     uint32_t phase = 0;
-    for (ExpertWork work; schedule.next(work); phase ^= 1) {
+    for (ExpertWork work; scheduler.next(work); phase ^= 1) {
       Epilogue<Kernel> const epilogue(params, work, warp);
-      typename Multiplier<Kernel, Stages>::Sums sums;
-      multiplier.run(Instructions{}, sums, work.rows, work.k_tiles);
-      auto after = ring.cursor;
-      for (int i = 0; i < Kernel::borrowed_stages(work.share); ++i, after.advance()) ring.pipeline.wait(after);
+      typename Multiplier<Kernel, Stages>::Acc acc;
+      multiplier.run(Instructions{}, acc, work.rows, work.k_tiles);
+      auto after = ring.state;
+      for (int i = 0; i < Kernel::borrowed_stages(work.cta_rows); ++i, after.advance()) ring.pipeline.wait(after);
       ring.sent.wait(phase ^ 1);
-      epilogue.write(sums, [&](int token) { return ring.line(token); });
+      epilogue.write(acc, [&](int token) { return ring.line(token); });
       cute::tma_store_fence();
       __syncwarp();  // every lane's writes are visible to the bulk copies
       if (threadIdx.x % 32 == 0) ring.written.arrive();
-      ring.cursor = after;
+      ring.state = after;
     }
   }
 
   // Stores the lines of tokens from `first` up to `end`, which follow one another. Each goes by itself, so that nothing
   // is written to another expert's rows.
   CUTGEN_DEVICE static void send(Params const& params, ExpertWork const& work, char const* line, int first, int end) {
-    int const cols = lesser(Kernel::kOutCols, params.cols - work.col), count = lesser(end, work.rows) - first;
+    int const cols = min(Kernel::kOutCols, params.cols - work.col), count = min(end, work.rows) - first;
     Stored<kOut>* target = address<kOut>(params.out, work.row + first, work.col, 0);
     if (!params.vector_stores) {
 #pragma unroll 1
@@ -168,15 +171,15 @@ template <class Kernel, class Instructions> struct ProductBlock {
   // The borrowed stages go first, since the loaders are waiting for them.
   CUTGEN_DEVICE static void store(Params const& params, Stages& ring) {
     wait_for_previous_kernel();
-    ExpertScheduler<Kernel> schedule(params);
+    ExpertScheduler<Kernel> scheduler(params);
     uint32_t phase = 0;
-    for (ExpertWork work; schedule.next(work); phase ^= 1) {
-      ring.cursor.skip(work.k_tiles);
+    for (ExpertWork work; scheduler.next(work); phase ^= 1) {
+      ring.state.skip(work.k_tiles);
       ring.written.wait(phase);
-      for (int i = 0; i < Kernel::borrowed_stages(work.share); ++i, ring.cursor.advance()) {
+      for (int i = 0; i < Kernel::borrowed_stages(work.cta_rows); ++i, ring.state.advance()) {
         int const first = Kernel::kOwnLines + i * Kernel::kStageLines;
         send(params, work, ring.stage(), first, first + Kernel::kStageLines);
-        for (int warp = 0; warp < Kernel::kConsumerWarps; ++warp) ring.release(ring.cursor.stage);
+        for (int warp = 0; warp < Kernel::kConsumerWarps; ++warp) ring.release(ring.state.stage);
       }
       send(params, work, ring.smem + Kernel::kLineOffset, 0, Kernel::kOwnLines);
       if (threadIdx.x % 32 == 0) ring.sent.arrive();
@@ -188,7 +191,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
     int const warp = sm90::warp_index(), role = warp - Kernel::kConsumerWarps;
     if (warp == 0) ring.init(threadIdx.x);
     // Every peer's barriers are initialised before anyone signals them.
-    if constexpr (Kernel::kSharers > 1) cute::cluster_sync();
+    if constexpr (Kernel::kMulticast > 1) cute::cluster_sync();
     else __syncthreads();
 
     if (role >= 0) {

@@ -18,8 +18,8 @@ template <class T> CUTGEN_DEVICE T* element(View const& view, int64_t row, int64
 // Where the last expert's rows end, as ExpertScheduler reads the offsets. Every lane calls it.
 CUTGEN_DEVICE int rows_in_use(View const& offsets, int rows) {
   int end = 0;
-  for (int i = threadIdx.x % 32; i < offsets.rows; i += 32) end = greater(end, *element<int>(offsets, i, 0));
-  return lesser(__reduce_max_sync(kAllLanes, end), rows);
+  for (int i = threadIdx.x % 32; i < offsets.rows; i += 32) end = max(end, *element<int>(offsets, i, 0));
+  return min(__reduce_max_sync(kAllLanes, end), rows);
 }
 
 // The grid is one cluster. Each block counts its part of the choices, reads the others' counts, and places its part.
@@ -133,7 +133,7 @@ template <Type T> CUTGEN_DEVICE void combine_rows(CombineParams const& params) {
 }
 
 // Eight neighbours, with zeros outside the matrix, as epilogue/steps.hpp describes a fragment.
-struct Eight {
+struct VectorFragment {
   static constexpr int kRuns = 1, kSize = 8;
   float values[kSize];
   float* scale;  // null unless this thread stores its span's
@@ -143,7 +143,7 @@ struct Eight {
   CUTGEN_DEVICE static constexpr bool is_whole() { return true; }
 
   template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
-    return across_lanes<Span / kSize, true>(value, join);
+    return reduce_lanes<Span / kSize, true>(value, join);
   }
 
   template <int Span> CUTGEN_DEVICE void store_for_span(cutgen_tensor const&, int, int, float value) const {
@@ -163,7 +163,8 @@ template <Type T> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params)
   alignas(16) Stored<T> elements[8];
   reinterpret_cast<uint4&>(elements) =
       present ? *reinterpret_cast<uint4*>(element<Stored<T>>(from, row, col)) : uint4{};
-  Eight own{{}, present && threadIdx.x % 16 == 0 ? element<float>(params.scales, row, group % across) : nullptr};
+  VectorFragment own{{},
+                     present && threadIdx.x % 16 == 0 ? element<float>(params.scales, row, group % across) : nullptr};
 #pragma unroll
   for (int e = 0; e < 8; ++e) own.values[e] = col + e < from.cols ? float(elements[e]) : 0;
   cutgen_tensor const unused{};

@@ -1,5 +1,5 @@
 // Loads a tile's tokens, and its FP8 scales. Rows past the tile's last hold stale bytes or the next expert's tokens;
-// each makes a column of sums of its own, which is never stored.
+// each makes a column of accumulators of its own, which is never stored.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -39,12 +39,12 @@ template <class Kernel> class TokenLoader {
     for (int i = 0; i < kScaleRows * Kernel::kScaled; ++i) scale_[i] = first_scale(64 * i + thread_);
   }
 
-  // Steps are loaded in order.
-  CUTGEN_DEVICE void load(int step, char* tile, float* scales, Barrier& full) {
-    if constexpr (Kernel::kScaled) copy_scales(step, scales);
-    if constexpr (!kGathers) load_boxes(step, tile, full);
-    else if ((step + 1) * Tokens::kDepth <= params_.depth) gather<false>(step, tile);
-    else gather<true>(step, tile);
+  // K tiles are loaded in order.
+  CUTGEN_DEVICE void load(int k_tile, char* tile, float* scales, Barrier& full) {
+    if constexpr (Kernel::kScaled) copy_scales(k_tile, scales);
+    if constexpr (!kGathers) load_boxes(k_tile, tile, full);
+    else if ((k_tile + 1) * Tokens::kDepth <= params_.depth) gather<false>(k_tile, tile);
+    else gather<true>(k_tile, tile);
     if constexpr (kCopies) cutlass::arch::cpasync_barrier_arrive_noinc(reinterpret_cast<uint64_t*>(&full));
 #pragma unroll
     for (int i = 0; i < Tokens::kRows / 8 * kGathers; ++i) source_[i] += Tokens::kDepth * kSize;
@@ -60,11 +60,11 @@ template <class Kernel> class TokenLoader {
   // An id that names no row of a reads the nearest that there is. Places past the tile's last row repeat that row.
   CUTGEN_DEVICE int source_row(int row) const {
     if (!kGathers) return work_.row + row;
-    int const id = index_at(params_.token_ids, lesser(work_.row + lesser(row, work_.rows - 1), params_.rows - 1));
-    return greater(lesser(id, params_.source_rows - 1), 0);
+    int const id = index_at(params_.token_ids, min(work_.row + min(row, work_.rows - 1), params_.rows - 1));
+    return max(min(id, params_.source_rows - 1), 0);
   }
 
-  CUTGEN_DEVICE void load_boxes(int step, char* tile, Barrier& full) const {
+  CUTGEN_DEVICE void load_boxes(int k_tile, char* tile, Barrier& full) const {
     if (__shfl_sync(kAllLanes, thread_, 0) || !cute::elect_one_sync()) return;
     full.arrive_and_expect_tx(round_up(work_.rows, Kernel::kBoxRows) * Tokens::kDepth * kSize);
 #pragma unroll 1
@@ -74,13 +74,13 @@ template <class Kernel> class TokenLoader {
         cute::SM90_TMA_LOAD_3D::copy(&params_.tokens, reinterpret_cast<uint64_t*>(&full),
                                      uint64_t(sm90::CacheHint::EVICT_NORMAL),
                                      tile + (slab * Tokens::kRows + row) * sm90::kSwizzleBytes,
-                                     step * Tokens::kDepth + slab * Tokens::kWidth, work_.row + row, 0);
+                                     k_tile * Tokens::kDepth + slab * Tokens::kWidth, work_.row + row, 0);
       }
     }
   }
 
-  // Writes the 128-byte swizzle that TMA would. In the last step of K, zeros follow the end of each row.
-  template <bool kRagged> CUTGEN_DEVICE void gather(int step, char* tile) const {
+  // Writes the 128-byte swizzle that TMA would. In the last K tile, zeros follow the end of each row.
+  template <bool kRagged> CUTGEN_DEVICE void gather(int k_tile, char* tile) const {
     int const line = thread_ / 8, vector = thread_ % 8;
     uint32_t const first = cute::cast_smem_ptr_to_uint(tile) + line * sm90::kSwizzleBytes + (vector ^ line) * 16;
 #pragma unroll
@@ -89,8 +89,8 @@ template <class Kernel> class TokenLoader {
       if (i % 6 == 0 && 8 * i >= work_.rows) break;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
-        int const k = step * Tokens::kDepth + slab * Tokens::kWidth + vector * 16 / kSize;
-        int const bytes = greater(lesser(params_.depth - k, 16 / kSize), 0) * kSize;
+        int const k = k_tile * Tokens::kDepth + slab * Tokens::kWidth + vector * 16 / kSize;
+        int const bytes = max(min(params_.depth - k, 16 / kSize), 0) * kSize;
         uint32_t const to = first + (slab * Tokens::kRows + 8 * i) * sm90::kSwizzleBytes;
         char const* const from = source_[i] + slab * sm90::kSwizzleBytes;
         if (kRagged) asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes));
@@ -111,10 +111,10 @@ template <class Kernel> class TokenLoader {
   }
 
   // Past the end of K the scales are zero, like the operands.
-  CUTGEN_DEVICE void copy_scales(int step, float* scales) const {
+  CUTGEN_DEVICE void copy_scales(int k_tile, float* scales) const {
 #pragma unroll
-    for (int i = 0; i < kScaleRows * Kernel::kScaleSteps; ++i) {
-      int const place = i % kScaleRows * 64 + thread_, part = i / kScaleRows, k = step * Kernel::kScaleSteps + part;
+    for (int i = 0; i < kScaleRows * Kernel::kScaleSlabs; ++i) {
+      int const place = i % kScaleRows * 64 + thread_, part = i / kScaleRows, k = k_tile * Kernel::kScaleSlabs + part;
       if (!scale_[i % kScaleRows]) continue;
       bool const present = k * kScaleBlock < params_.depth;
       int64_t const stride = place < Tokens::kRows ? params_.a_scale.col_stride : params_.b_scale.row_stride;

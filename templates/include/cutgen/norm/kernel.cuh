@@ -12,8 +12,8 @@ template <class Kernel> struct Block {
   using Params = typename Kernel::Params;
 
   static constexpr bool kLayer = Spec::kNorm == Kind::layer, kRowScale = Spec::kScaleOut == Scaling::row;
-  // Without a mean or a bias, the norm only multiplies the weighed row, and so its peak. One exchange then finds both.
-  static constexpr bool kEarlyPeak = kRowScale && Spec::kNorm == Kind::rms && !Spec::kNormBias;
+  // Without a mean or a bias, the norm only multiplies the weighed row, and so its amax. One exchange then finds both.
+  static constexpr bool kEarlyAmax = kRowScale && Spec::kNorm == Kind::rms && !Spec::kNormBias;
 
   Params const& params;
   Row<Kernel> row;
@@ -52,36 +52,37 @@ template <class Kernel> struct Block {
 #endif
   }
 
-  CUTGEN_DEVICE void set_row_scale(float peak) {
-    scale_out.scale = scale_out.scale_for(peak);
+  CUTGEN_DEVICE void set_row_scale(float amax) {
+    scale_out.scale = scale_out.scale_for(amax);
     if (threadIdx.x == 0 && row.exists) *reinterpret_cast<float*>(row.out_scale) = scale_out.scale;
   }
 
   // LayerNorm's first mean is only as exact as fp32 is near it, which may be coarse beside the row's spread. So the
   // second exchange finds the mean of what is left, as well as the squares.
   struct Moments {
-    float rest, inverse_spread;
+    float mean_error, rstd;
   };
 
   CUTGEN_DEVICE Moments moments(float squares, float sum) const {
-    float const rest = kLayer ? sum * params.per_col : 0.0f, mean_square = squares * params.per_col;
-    return {rest, op::rsqrt((kLayer ? op::max(fmaf(-rest, rest, mean_square), 0.0f) : mean_square) + eps)};
+    float const mean_error = kLayer ? sum * params.inverse_cols : 0.0f, mean_square = squares * params.inverse_cols;
+    return {mean_error,
+            op::rsqrt((kLayer ? op::max(fmaf(-mean_error, mean_error, mean_square), 0.0f) : mean_square) + eps)};
   }
 
   CUTGEN_DEVICE float mean(float own_sum) const {
-    Tally<1, false> total{{own_sum}};
+    RowReduction<1, false> total{{own_sum}};
     total.over_row();
-    return total.sums[0] * params.per_col;
+    return total.sums[0] * params.inverse_cols;
   }
 
-  CUTGEN_DEVICE void find_row_scale(float own_peak) {
-    Tally<0, true> most{{}, own_peak};
+  CUTGEN_DEVICE void find_row_scale(float own_amax) {
+    RowReduction<0, true> most{{}, own_amax};
     most.over_row();
-    set_row_scale(most.peak);
+    set_row_scale(most.amax);
   }
 
   // The row, or this block's piece of it, is read once and stays in registers.
-  template <bool kAligned> CUTGEN_DEVICE void run_held() {
+  template <bool kAligned> CUTGEN_DEVICE void run_in_registers() {
     using Segment = norm::Segment<Kernel, kAligned, Kernel::kChunks>;
     // Where registers allow, the weights' loads overlap the row's.
     constexpr int kSizes = size_of(Spec::kTypeX) + Spec::kResidual * size_of(Spec::kTypeResidual) +
@@ -106,72 +107,72 @@ template <class Kernel> struct Block {
     if constexpr (Kernel::kNormalises) {
       if constexpr (!kEarlyWeights) own.load_weights();
       if constexpr (kLayer) own.subtract(mean(own.template sum<false>()));
-      Tally<1 + kLayer, kEarlyPeak> total{{own.template sum<true>(), own.template sum<false>()}};
-      if constexpr (!kLayer) own.weigh();
-      if constexpr (kEarlyPeak) total.peak = own.peak();
+      RowReduction<1 + kLayer, kEarlyAmax> total{{own.template sum<true>(), own.template sum<false>()}};
+      if constexpr (!kLayer) own.apply_weights();
+      if constexpr (kEarlyAmax) total.amax = own.amax();
       total.over_row();
-      Moments const found = moments(total.sums[0], total.sums[1]);
+      Moments const stats = moments(total.sums[0], total.sums[1]);
       if constexpr (kLayer) {
-        own.subtract(found.rest);
-        own.weigh();
+        own.subtract(stats.mean_error);
+        own.apply_weights();
       }
       if constexpr (!kEarlyWeights) own.load_biases();
-      own.finish(found.inverse_spread);
-      if constexpr (kEarlyPeak) set_row_scale(total.peak * found.inverse_spread);
+      own.finish(stats.rstd);
+      if constexpr (kEarlyAmax) set_row_scale(total.amax * stats.rstd);
     }
-    if constexpr (kRowScale && !kEarlyPeak) find_row_scale(own.peak());
+    if constexpr (kRowScale && !kEarlyAmax) find_row_scale(own.amax());
     own.write(scale_out);
   }
 
   // Each step walks along the row, which after the first comes from L2.
   template <bool kAligned> CUTGEN_DEVICE void run_wide() {
     using Segment = norm::Segment<Kernel, kAligned, 2>;
-    auto const walk = [&](auto is_first, auto&& step) {
+    auto const walk = [&](auto is_first, auto&& visit) {
 #pragma unroll 1
       for (int start = 0; start < params.cols; start += Segment::span()) {
         Segment own(params, row, start);
         if constexpr (decltype(is_first)::value) own.read([] {});
         else own.read_again();
-        step(own);
+        visit(own);
       }
     };
     wait();
     read_scalars();
     float centre = 0;
-    Moments found{};
+    Moments stats{};
     if constexpr (kLayer) {
       walk(std::true_type{}, [&](Segment& own) { centre += own.template sum<false>(); });
       centre = mean(centre);
     }
     if constexpr (Kernel::kNormalises) {
-      Tally<1 + kLayer, false> total{};
+      RowReduction<1 + kLayer, false> total{};
       walk(std::bool_constant<!kLayer>{}, [&](Segment& own) {
         if constexpr (kLayer) own.subtract(centre);
         total.sums[0] += own.template sum<true>();
         total.sums[1] += own.template sum<false>();
       });
       total.over_row();
-      found = moments(total.sums[0], total.sums[1]);
+      stats = moments(total.sums[0], total.sums[1]);
     }
     auto const normalise = [&](Segment& own) {
       if constexpr (kLayer) {
         own.subtract(centre);
-        own.subtract(found.rest);
+        own.subtract(stats.mean_error);
       }
       if constexpr (Kernel::kNormalises) {
         own.load_weights();
-        own.weigh();
+        own.apply_weights();
         own.load_biases();
-        own.finish(found.inverse_spread);
+        own.finish(stats.rstd);
       }
     };
     if constexpr (kRowScale) {
-      float peak = 0;
+      float amax = 0;
       walk(std::bool_constant<!Kernel::kNormalises>{}, [&](Segment& own) {
         normalise(own);
-        peak = fmaxf(peak, own.peak());
+        amax = fmaxf(amax, own.amax());
       });
-      find_row_scale(peak);
+      find_row_scale(amax);
     }
     walk(std::bool_constant<!Kernel::kNeedsWholeRows>{}, [&](Segment& own) {
       normalise(own);
@@ -179,12 +180,15 @@ template <class Kernel> struct Block {
     });
   }
 
-  CUTGEN_DEVICE static void run_aligned(Params const& params, char*) { Block(params).template run_held<true>(); }
+  CUTGEN_DEVICE static void run_aligned(Params const& params, char*) {
+    Block(params).template run_in_registers<true>();
+  }
 
   // Any call.
   CUTGEN_DEVICE static void run(Params const& params) {
     Block block(params);
-    if (params.held) params.aligned ? block.template run_held<true>() : block.template run_held<false>();
+    if (params.in_registers)
+      params.aligned ? block.template run_in_registers<true>() : block.template run_in_registers<false>();
     else params.aligned ? block.template run_wide<true>() : block.template run_wide<false>();
   }
 };

@@ -6,13 +6,13 @@
 namespace cutgen::norm {
 
 // Two sums and a maximum. `kSums` and `kPeak` say which are in use.
-template <int kSums, bool kPeak> struct Tally {
-  float sums[2], peak;
+template <int kSums, bool kAmax> struct RowReduction {
+  float sums[2], amax;
 
   CUTGEN_DEVICE void exchange(int distance) {
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] += __shfl_xor_sync(~0u, sums[i], distance);
-    if constexpr (kPeak) peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, distance));
+    if constexpr (kAmax) amax = fmaxf(amax, __shfl_xor_sync(~0u, amax, distance));
   }
 
   // Over aligned sets of `lanes`, rounded up to a power of two, and a warp at most.
@@ -26,20 +26,20 @@ template <int kSums, bool kPeak> struct Tally {
   // Every thread of the block calls this. Each kind of Tally has its own board, and a kernel uses it once, so that
   // no barrier need protect a board from its next use.
   CUTGEN_DEVICE void over_row() {
-    __shared__ float board[kSums + kPeak][kMostThreads / 32];
+    __shared__ float scratch[kSums + kAmax][kMaxThreads / 32];
     if (blockDim.x <= 32) return over_lanes(blockDim.x);
     over_lanes(32);
     uint32_t const warps = blockDim.x / 32, first = threadIdx.y * warps;
     if (threadIdx.x % 32 == 0) {
 #pragma unroll
-      for (int i = 0; i < kSums; ++i) board[i][first + threadIdx.x / 32] = sums[i];
-      if constexpr (kPeak) board[kSums][first + threadIdx.x / 32] = peak;
+      for (int i = 0; i < kSums; ++i) scratch[i][first + threadIdx.x / 32] = sums[i];
+      if constexpr (kAmax) scratch[kSums][first + threadIdx.x / 32] = amax;
     }
     uint32_t const source = threadIdx.x & ~0u >> __clz(warps - 1);
     __syncthreads();  // every warp's share is on the board before any is read
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) sums[i] = source < warps ? board[i][first + source] : 0.0f;
-    if constexpr (kPeak) peak = source < warps ? board[kSums][first + source] : 0.0f;
+    for (int i = 0; i < kSums; ++i) sums[i] = source < warps ? scratch[i][first + source] : 0.0f;
+    if constexpr (kAmax) amax = source < warps ? scratch[kSums][first + source] : 0.0f;
     over_lanes(warps);
   }
 };

@@ -19,7 +19,7 @@ enum class Kind { none, rms, layer };
 
 constexpr int kChunk = 8;  // elements that a thread moves together
 constexpr int kGroupLanes = kScaleBlock / kChunk;
-constexpr int kMostThreads = 1024;
+constexpr int kMaxThreads = 1024;
 
 // Those that the Spec lacks are ignored.
 struct Call {
@@ -32,7 +32,7 @@ struct Call {
 template <class Spec_, int Chunks = 2> struct Kernel {
   using Spec = Spec_;
 
-  static constexpr int kChunks = Chunks, kStages = Chunks, kThreads = kMostThreads, kSmemBytes = 0;
+  static constexpr int kChunks = Chunks, kStages = Chunks, kThreads = kMaxThreads, kSmemBytes = 0;
   static constexpr int kMinBlocks = 0;  // a block's size varies, so ptxas is left to weigh registers against occupancy
   using ScaleOut = step::ScaleOut<Spec::kScaleOut, Spec::kTypeOut>;
   static constexpr bool kNormalises = Spec::kNorm != Kind::none;
@@ -40,11 +40,11 @@ template <class Spec_, int Chunks = 2> struct Kernel {
 
   struct Params {
     cutgen_tensor x, residual, norm_weight, norm_bias, eps, out, residual_out, out_scale;
-    uint32_t rows, lines;  // in one matrix, and in the whole batch
+    uint32_t rows, batch_rows;  // in one matrix, and in the whole batch
     int cols;
-    float per_col;
-    bool aligned;  // every chunk is one access
-    bool held;     // otherwise a row is too wide for its threads, and is read again for each step
+    float inverse_cols;
+    bool aligned;       // every chunk is one access
+    bool in_registers;  // otherwise a row is too wide for its threads, and is read again for each step
   };
 
   static void check(Planner& planner, Call const& call) {
@@ -62,7 +62,7 @@ template <class Spec_, int Chunks = 2> struct Kernel {
       written.check_apart(planner, name, rows(name, tensor, type, is_matrix ? call.m : 1), is_matrix);
     };
     auto const read_scalar = [&](char const* name, cutgen_tensor const& tensor, bool is_sound, char const* rule) {
-      if (tensor.data) written.admit(planner, name, View::of(tensor, Type::fp32, 1, 1, call.batch));
+      if (tensor.data) written.check_input(planner, name, View::of(tensor, Type::fp32, 1, 1, call.batch));
       else planner.require(is_sound, "%s must %s, got %g", name, rule, tensor.value);
     };
     if (call.n > 0) written.add(planner, "out", rows("out", call.out, Spec::kTypeOut, call.m));
@@ -86,8 +86,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
   static bool is_aligned(Call const& call) {
     auto const fits = [&](cutgen_tensor const& tensor, Type type, int64_t rows) {
       View const v = View::of(tensor, type, rows, call.n, call.batch);
-      int const step = lesser(kChunk, 16 / size_of(type));
-      return uintptr_t(v.data) % (step * size_of(type)) == 0 && v.row_stride % step == 0 && v.batch_stride % step == 0;
+      int const unit = min(kChunk, 16 / size_of(type));
+      return uintptr_t(v.data) % (unit * size_of(type)) == 0 && v.row_stride % unit == 0 && v.batch_stride % unit == 0;
     };
     return call.n % kChunk == 0 && fits(call.x, Spec::kTypeX, call.m) && fits(call.out, Spec::kTypeOut, call.m) &&
            (!Spec::kResidual || fits(call.residual, Spec::kTypeResidual, call.m)) &&
@@ -100,7 +100,7 @@ template <class Spec_, int Chunks = 2> struct Kernel {
   // added in the same order in any batch.
   static int lanes_for(int64_t cols, bool aligned) {
     int64_t const wanted = ceil_div(cols, kChunk * kChunks);
-    if (wanted > 32) return int(round_up(lesser(wanted, int64_t(kMostThreads)), 32));
+    if (wanted > 32) return int(round_up(min(wanted, int64_t(kMaxThreads)), 32));
     int lanes = Spec::kScaleOut == Scaling::block || !(aligned || Spec::kBatchInvariant) ? kGroupLanes : 4;
     while (lanes < wanted) lanes *= 2;
     return lanes;
@@ -114,24 +114,24 @@ template <class Spec_, int Chunks = 2> struct Kernel {
     Params params{call.x,   call.residual, call.norm_weight,  call.norm_bias,
                   call.eps, call.out,      call.residual_out, call.out_scale};
     params.rows = uint32_t(call.m);
-    params.lines = uint32_t(call.m * call.batch);
+    params.batch_rows = uint32_t(call.m * call.batch);
     params.cols = int(call.n);
-    params.per_col = float(1.0 / greater(params.cols, 1));
+    params.inverse_cols = float(1.0 / max(params.cols, 1));
     params.aligned = is_aligned(call);
 
     // Where nothing depends on the whole row, several blocks each take a piece of it.
     int64_t pieces = kNeedsWholeRows ? 1 : ceil_div(call.n, kUsualThreads * kChunks * kChunk);
     if (pieces > kMostPieces) pieces = 1;
     uint32_t const lanes = lanes_for(ceil_div(call.n, pieces), params.aligned);
-    params.held = pieces * lanes * kChunks * kChunk >= call.n;
+    params.in_registers = pieces * lanes * kChunks * kChunk >= call.n;
 
     // Narrow rows share a block, once there are enough of them for every SM.
-    int64_t const warp_rows = ceil_div(32u, lanes), spare = params.lines / (warp_rows * planner.device.sm_count);
-    uint32_t const rows = uint32_t(warp_rows * greater(lesser(spare, kUsualThreads / (lanes * warp_rows)), int64_t(1)));
-    Geometry const geometry{{ceil_div(params.lines, rows), uint32_t(pieces)}, {lanes, rows}};
-    planner.run(fast_entry && params.aligned && params.held ? fast_entry : entry, geometry, params, pdl);
+    int64_t const warp_rows = ceil_div(32u, lanes), spare = params.batch_rows / (warp_rows * planner.device.sm_count);
+    uint32_t const rows = uint32_t(warp_rows * max(min(spare, kUsualThreads / (lanes * warp_rows)), int64_t(1)));
+    Geometry const geometry{{ceil_div(params.batch_rows, rows), uint32_t(pieces)}, {lanes, rows}};
+    planner.run(fast_entry && params.aligned && params.in_registers ? fast_entry : entry, geometry, params, pdl);
     if (fast_entry) {
-      int64_t const blocks = lesser(geometry.grid.x * pieces, int64_t(INT32_MAX));
+      int64_t const blocks = min(geometry.grid.x * pieces, int64_t(INT32_MAX));
       planner.report_work(blocks, blocks);
     }
   }

@@ -8,7 +8,7 @@
 namespace cutgen::norm {
 
 // A chunk as it is stored. It stays packed until it is used, which halves the registers that loads in flight take.
-template <Type T> struct alignas(lesser(16, kChunk* size_of(T))) Packed {
+template <Type T> struct alignas(min(16, kChunk* size_of(T))) Packed {
   static constexpr int kSize = size_of(T);
   using Element = std::conditional_t<kSize == 1, uint8_t, std::conditional_t<kSize == 2, uint16_t, uint32_t>>;
 
@@ -53,7 +53,7 @@ template <class Kernel> struct Row {
       int64_t const down = has_rows ? (line - batch * params.rows) * tensor.row_stride : 0;
       return static_cast<char*>(tensor.data) + (batch * tensor.batch_stride + down) * size_of(type);
     };
-    exists = line < params.lines;
+    exists = line < params.batch_rows;
     cols = exists ? params.cols : 0;
     x = start(params.x, Spec::kTypeX);
     residual = start(params.residual, Spec::kTypeResidual);
@@ -70,7 +70,7 @@ template <class Kernel> struct Row {
 // Otherwise each element is an access of its own, and the lanes take turns, so that those accesses coalesce.
 template <class Kernel, bool kAligned, int kChunks> struct Segment {
   using Spec = typename Kernel::Spec;
-  static constexpr int kStep = kAligned || Spec::kBatchInvariant ? 1 : kGroupLanes;
+  static constexpr int kStride = kAligned || Spec::kBatchInvariant ? 1 : kGroupLanes;
 
   template <Type T> using Chunks = Packed<T>[kChunks];
 
@@ -84,10 +84,10 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
   CUTGEN_DEVICE static int span() { return blockDim.x * kChunks * kChunk; }
 
   CUTGEN_DEVICE Segment(typename Kernel::Params const& params, Row<Kernel> const& row, int start)
-      : params(params), row(row), first(start + threadIdx.x / kStep * kStep * kChunk + threadIdx.x % kStep) {}
+      : params(params), row(row), first(start + threadIdx.x / kStride * kStride * kChunk + threadIdx.x % kStride) {}
 
   CUTGEN_DEVICE int col(int chunk) const { return first + chunk * int(blockDim.x) * kChunk; }
-  CUTGEN_DEVICE bool inside(int chunk, int i = 0) const { return (kAligned ? 0 : i * kStep) < row.cols - col(chunk); }
+  CUTGEN_DEVICE bool inside(int chunk, int i = 0) const { return (kAligned ? 0 : i * kStride) < row.cols - col(chunk); }
 
   template <class F> CUTGEN_DEVICE void each(F&& body) {
 #pragma unroll
@@ -107,7 +107,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
         if (inside(c)) chunks[c] = *reinterpret_cast<Packed<T> const*>(line + col(c));
       } else {
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) chunks[c].merge(i, inside(c, i) ? (line + col(c))[i * kStep] : 0);
+        for (int i = 0; i < kChunk; ++i) chunks[c].merge(i, inside(c, i) ? (line + col(c))[i * kStride] : 0);
       }
     }
   }
@@ -119,7 +119,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     } else {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
-        if (inside(c, i)) (line + col(c))[i * kStep] = chunk.bits(i);
+        if (inside(c, i)) (line + col(c))[i * kStride] = chunk.bits(i);
       }
     }
   }
@@ -130,13 +130,13 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     if constexpr (Spec::kNormBias) load<Spec::kTypeBias>(biases, row.bias);
   }
 
-  // Adds the residual and stores the sum, which goes on as it was rounded. `meanwhile` runs once the loads are issued.
-  template <class F> CUTGEN_DEVICE void read(F&& meanwhile) {
+  // Adds the residual and stores the sum, which goes on as it was rounded. `overlapped` runs once the loads are issued.
+  template <class F> CUTGEN_DEVICE void read(F&& overlapped) {
     Chunks<Spec::kTypeX> x;
     Chunks<Spec::kTypeResidual> residual;
     load<Spec::kTypeX>(x, row.x);
     if constexpr (Spec::kResidual) load<Spec::kTypeResidual>(residual, row.residual);
-    meanwhile();
+    overlapped();
     each([&](float& value, int c, int i) { value = x[c][i]; });
     if constexpr (Spec::kResidual) {
       each([&](float& value, int c, int i) { value += residual[c][i]; });
@@ -170,28 +170,26 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     each([&](float& value, int c, int i) { value = inside(c, i) ? value - mean : 0.0f; });
   }
 
-  CUTGEN_DEVICE void weigh() {
+  CUTGEN_DEVICE void apply_weights() {
     each([&](float& value, int c, int i) { value *= Spec::kNormOffset ? 1.0f + weights[c][i] : weights[c][i]; });
   }
 
-  CUTGEN_DEVICE void finish(float inverse_spread) {
-    each([&](float& value, int c, int i) {
-      value = Spec::kNormBias ? fmaf(value, inverse_spread, biases[c][i]) : value * inverse_spread;
-    });
+  CUTGEN_DEVICE void finish(float rstd) {
+    each([&](float& value, int c, int i) { value = Spec::kNormBias ? fmaf(value, rstd, biases[c][i]) : value * rstd; });
   }
 
   // The largest magnitude in a chunk, and in them all. A NaN does not count.
-  CUTGEN_DEVICE float peak(int c) const {
-    float peaks[2]{};
+  CUTGEN_DEVICE float amax(int c) const {
+    float maxima[2]{};
 #pragma unroll
-    for (int i = 0; i < kChunk; ++i) peaks[i % 2] = fmaxf(peaks[i % 2], fabsf(values[c][i]));
-    return fmaxf(peaks[0], peaks[1]);
+    for (int i = 0; i < kChunk; ++i) maxima[i % 2] = fmaxf(maxima[i % 2], fabsf(values[c][i]));
+    return fmaxf(maxima[0], maxima[1]);
   }
 
-  CUTGEN_DEVICE float peak() const {
-    float most = peak(0);
+  CUTGEN_DEVICE float amax() const {
+    float most = amax(0);
 #pragma unroll
-    for (int c = 1; c < kChunks; ++c) most = fmaxf(most, peak(c));
+    for (int c = 1; c < kChunks; ++c) most = fmaxf(most, amax(c));
     return most;
   }
 
@@ -201,12 +199,12 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     Segment& own;
 
     CUTGEN_DEVICE float& operator()(int r, int i) const { return own.values[r][i]; }
-    CUTGEN_DEVICE int col(int r, int i) const { return own.col(r) + i * kStep; }
+    CUTGEN_DEVICE int col(int r, int i) const { return own.col(r) + i * kStride; }
     CUTGEN_DEVICE bool valid(int r, int i) const { return own.inside(r, i); }
     CUTGEN_DEVICE static constexpr bool is_whole() { return true; }
 
     template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
-      return across_lanes<Span / kChunk, true>(value, join);
+      return reduce_lanes<Span / kChunk, true>(value, join);
     }
 
     template <int Span> CUTGEN_DEVICE void store_for_span(cutgen_tensor const& tensor, int r, int, float value) const {

@@ -115,12 +115,12 @@ template <class Tables> struct Context {
   RecentPages pages;
 
   // The scope's context, loaded if this is the first use of it.
-  static Status find(Scope& scope, Context*& found) {
+  static Status find(Scope& scope, Context*& context) {
     unsigned long long id;
     CUTGEN_TRY(checked(driver.cuCtxGetId(scope.context, &id), "identifying the context"));
-    if ((found = search(id))) return kOk;
+    if ((context = search(id))) return kOk;
     pthread_mutex_lock(&loading);
-    Status const status = (found = search(id)) ? kOk : add(id, found);
+    Status const status = (context = search(id)) ? kOk : add(id, context);
     pthread_mutex_unlock(&loading);
     if (!status) scope.keep();
     return status;

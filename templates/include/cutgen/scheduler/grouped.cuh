@@ -6,11 +6,9 @@
 
 namespace cutgen::grouped {
 
-constexpr uint32_t kAllLanes = 0xffffffff;
-
 // One block's tile. `share` is the most rows that any block of the cluster has.
 struct ExpertWork : Work {
-  int rows, share;
+  int rows, cta_rows;
   bool weights_are_read_once;
 };
 
@@ -28,20 +26,20 @@ CUTGEN_DEVICE int index_at(cutgen_tensor const& indices, int64_t at) {
 }
 
 // The lanes hold a window of 32 experts, which only moves forward. An expert with no rows has no tiles.
-// Only a schedule that `kGuesses` may be walked before the dependency wait.
-template <class Kernel, bool kGuesses = false> class ExpertScheduler {
+// Only a schedule that `kSpeculative` may be walked before the dependency wait.
+template <class Kernel, bool kSpeculative = false> class ExpertScheduler {
   using Params = typename Kernel::Params;
-  static constexpr int kSharers = Kernel::kSharers, kSpan = Kernel::kTileRows * kSharers;
+  static constexpr int kMulticast = Kernel::kMulticast, kSpan = Kernel::kTileRows * kMulticast;
 
   Params const& params_;
-  int tile_ = blockIdx.x / kSharers, window_ = -32;
+  int tile_ = blockIdx.x / kMulticast, window_ = -32;
   int begin_ = 0, end_ = 0, tiles_end_ = 0;  // of this lane's expert
 
  public:
   // The later windows are fetched now, so that they do not wait on one another.
   CUTGEN_DEVICE explicit ExpertScheduler(Params const& params) : params_(params) {
     int const expert = threadIdx.x % 32 * 8 + 32;
-    if (!kGuesses && expert < params.experts) {
+    if (!kSpeculative && expert < params.experts) {
       int const* const offset = static_cast<int const*>(params.offsets.data) + expert * params.offsets.row_stride;
       asm volatile("prefetch.global.L1 [%0];" ::"l"(offset));
     }
@@ -60,20 +58,20 @@ template <class Kernel, bool kGuesses = false> class ExpertScheduler {
     int const first_tile = __shfl_sync(kAllLanes, tiles_end_, lane) - down * across;
     TileCoord const at = TileScheduler{across, down, params_.band, down * across}[tile_ - first_tile];
     work.batch = window_ + lane;
-    work.first_k_tile = 0, work.k_tiles = params_.steps;
-    work.share = round_up(ceil_div<uint32_t>(end - begin, down * kSharers), 8);
-    work.row = begin + (at.row * kSharers + blockIdx.x % kSharers) * work.share;
-    work.rows = greater(lesser(end - work.row, work.share), 0);
+    work.first_k_tile = 0, work.k_tiles = params_.k_tiles;
+    work.cta_rows = round_up(ceil_div<uint32_t>(end - begin, down * kMulticast), 8);
+    work.row = begin + (at.row * kMulticast + blockIdx.x % kMulticast) * work.cta_rows;
+    work.rows = max(min(end - work.row, work.cta_rows), 0);
     work.col = at.col * Kernel::kOutCols;
     work.weights_are_read_once = down == 1;
-    tile_ += gridDim.x / kSharers;
+    tile_ += gridDim.x / kMulticast;
     return true;
   }
 
  private:
   // A relaxed load may meet another kernel's store, and leaves no stale line in L1.
   CUTGEN_DEVICE int offset(int expert) const {
-    if constexpr (!kGuesses) return index_at(params_.offsets, expert);
+    if constexpr (!kSpeculative) return index_at(params_.offsets, expert);
     int const* const at = static_cast<int const*>(params_.offsets.data) + expert * params_.offsets.row_stride;
     int value;
     asm volatile("ld.relaxed.gpu.global.s32 %0, [%1];" : "=r"(value) : "l"(at));
@@ -84,8 +82,8 @@ template <class Kernel, bool kGuesses = false> class ExpertScheduler {
   CUTGEN_DEVICE void load_window() {
     int const lane = threadIdx.x % 32, expert = window_ + lane;
     int const rows_before = __shfl_sync(kAllLanes, end_, 31), tiles_before = __shfl_sync(kAllLanes, tiles_end_, 31);
-    int const given = expert < params_.experts ? lesser(offset(expert), params_.rows) : 0;
-    end_ = scan_warp(greater(given, rows_before), greater<int>);
+    int const given = expert < params_.experts ? min(offset(expert), params_.rows) : 0;
+    end_ = scan_warp(max(given, rows_before), max<int>);
     begin_ = __shfl_up_sync(kAllLanes, end_, 1);
     if (lane == 0) begin_ = rows_before;
     int const tiles = ceil_div(end_ - begin_, kSpan) * params_.tiles_across;

@@ -24,7 +24,7 @@ struct TileScheduler {
   CUTGEN_FN TileCoord operator[](uint32_t index) const {
     uint32_t const batch = index / (length * breadth), in_batch = index % (length * breadth);
     uint32_t const which = in_batch / (length * band), in_band = in_batch % (length * band);
-    uint32_t const width = lesser(band, breadth - which * band);
+    uint32_t const width = min(band, breadth - which * band);
     int const across = which * band + in_band % width;
     int const along = which % 2 ? length - 1 - in_band / width : in_band / width;
     return along_rows ? TileCoord{along, across, int(batch)} : TileCoord{across, along, int(batch)};

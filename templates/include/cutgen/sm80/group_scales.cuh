@@ -11,12 +11,12 @@ template <class Shape> struct GroupScales {
   using Tile = typename Shape::ScaleTile;
   using Converter = w4::Converter<Shape::TileA::kType, Tile::kHasZeros>;
   static constexpr int kHalves = Shape::kHalves, kCols = Shape::kOutCols, kBlocksN = Shape::kWarpN / 8;
-  static constexpr int kGroupSteps = Tile::kGroupSize / 16;
+  static constexpr int kGroupKBlocks = Tile::kGroupSize / 16;
 
   GroupSources const& from;
   int batch, col, k;                           // of the next stage to fill
   int own;                                     // this thread's first scale, within a stage
-  uint16_t scales[kBlocksN], zeros[kBlocksN];  // as read, a step early
+  uint16_t scales[kBlocksN], zeros[kBlocksN];  // as read, a K block early
   Converter converters[kBlocksN];
 
   CUTGEN_DEVICE GroupScales(GroupSources const& from, Corner const& tile, Corner const& warp)
@@ -35,7 +35,7 @@ template <class Shape> struct GroupScales {
       uint32_t const chunk = first + threadIdx.x, line = chunk / kLineChunks;
       int const group = uint32_t(k) / Tile::kGroupSize + line / kHalves, n = col + chunk % kLineChunks * kPerChunk;
       Lines const& source = sources[line % kHalves];
-      int const count = group < from.groups ? lesser(greater(from.cols - n, 0), kPerChunk) : 0;
+      int const count = group < from.groups ? min(max(from.cols - n, 0), kPerChunk) : 0;
       char const* const start = source.data + batch * source.batch_stride + group * source.pitch + int64_t(n) * Size;
       if (chunk < kChunks) copy_async(to + chunk * kChunkBytes, start, count * Size);
     }
@@ -47,26 +47,26 @@ template <class Shape> struct GroupScales {
     k += Shape::kTileK;
   }
 
-  CUTGEN_DEVICE void read(char const* tile, int step) {
-    if (step % kGroupSteps) return;
+  CUTGEN_DEVICE void read(char const* tile, int k_block) {
+    if (k_block % kGroupKBlocks) return;
 #pragma unroll
     for (int n = 0; n < kBlocksN; ++n) {
-      int const at = own + (step / kGroupSteps * kHalves + n % kHalves) * kCols + n / kHalves * 8;
+      int const at = own + (k_block / kGroupKBlocks * kHalves + n % kHalves) * kCols + n / kHalves * 8;
       scales[n] = reinterpret_cast<uint16_t const*>(tile)[at];
       zeros[n] = Tile::kHasZeros ? uint8_t(tile[Tile::kScaleBytes + at]) : 0;
     }
   }
 
-  CUTGEN_DEVICE void begin(int step) {
-    if (step % kGroupSteps) return;
+  CUTGEN_DEVICE void begin(int k_block) {
+    if (k_block % kGroupKBlocks) return;
 #pragma unroll
     for (int n = 0; n < kBlocksN; ++n) converters[n] = {scales[n], zeros[n]};
   }
 
-  // One step's fragment of block `n`, from that block's two words, which hold four steps.
-  CUTGEN_DEVICE uint2 weights(uint32_t const* words, int n, int step) const {
-    uint32_t const word = words[step / 2 % 2];
-    if (step % 2) return {converters[n].template pair<2>(word), converters[n].template pair<3>(word)};
+  // One K block's fragment of block `n`, from that block's two words, which hold four K blocks.
+  CUTGEN_DEVICE uint2 weights(uint32_t const* words, int n, int k_block) const {
+    uint32_t const word = words[k_block / 2 % 2];
+    if (k_block % 2) return {converters[n].template pair<2>(word), converters[n].template pair<3>(word)};
     return {converters[n].template pair<0>(word), converters[n].template pair<1>(word)};
   }
 };

@@ -64,9 +64,9 @@ template <Type A, Type B> constexpr auto instruction_for() {
   else return cute::SM89_16x8x32_F32E5M2E5M2F32_TN{};
 }
 
-// One lane's four sums of a 16 x 8 product: columns 2c and 2c + 1 of rows r and r + 8, where the lane is 4r + c.
-// Every instruction takes 32 bytes of K.
-template <Type A, Type B, Type Sum> struct Product {
+// One lane's four accumulators of a 16 x 8 product: columns 2c and 2c + 1 of rows r and r + 8, where the lane is 4r +
+// c. Every instruction takes 32 bytes of K.
+template <Type A, Type B, Type Accumulator> struct Product {
   using Instruction = decltype(instruction_for<A, B>());
 
   typename Instruction::CRegisters c{};
@@ -74,7 +74,9 @@ template <Type A, Type B, Type Sum> struct Product {
   CUTGEN_DEVICE void add(uint32_t const (&a)[4], uint32_t b0, uint32_t b1) {
     Instruction::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b0, b1, c[0], c[1], c[2], c[3]);
   }
-  CUTGEN_DEVICE auto operator[](int i) const { return std::conditional_t<Sum == Type::int32, int32_t, float>(c[i]); }
+  CUTGEN_DEVICE auto operator[](int i) const {
+    return std::conditional_t<Accumulator == Type::int32, int32_t, float>(c[i]);
+  }
 };
 
 template <> struct Product<Type::fp16, Type::fp16, Type::fp16> {

@@ -8,9 +8,9 @@
 
 namespace cutgen::sm80 {
 
-// Scales fill their share of a stage, are read from it a step early, and are then made ready as the step begins.
+// Scales fill their share of a stage, are read from it a K block early, and are then made ready as the K block begins.
 struct NoScales {
-  CUTGEN_DEVICE NoScales(Nothing, Corner const&, Corner const&) {}
+  CUTGEN_DEVICE NoScales(Empty, Corner const&, Corner const&) {}
   CUTGEN_DEVICE void fill(char*) {}
   CUTGEN_DEVICE void read(char const*, int) {}
   CUTGEN_DEVICE void begin(int) {}
@@ -29,12 +29,12 @@ template <class Shape> struct Mainloop {
 
   static constexpr int kStages = Shape::kStages, kStageBytes = Shape::kStageBytes, kHalves = Shape::kHalves;
   static constexpr int kBlocksM = Shape::kWarpM / 16, kPairsN = Shape::kWarpN / 16;
-  static constexpr int kSteps = Shape::kWarpK * TileA::kSize / kMmaBytes;
+  static constexpr int kKBlocks = Shape::kWarpK * TileA::kSize / kMmaBytes;
   static constexpr int kScalesAt = TileA::kBytes + kHalves * TileB::kBytes;
   static constexpr int kCopies = LoaderA::kCopies + kHalves * LoaderB::kCopies;
 
   // In a gated kernel, the odd products along N are up's.
-  using Sums = Product<TileA::kType, TileB::kType, Shape::kSum>[kBlocksM][2 * kPairsN];
+  using Acc = Product<TileA::kType, TileB::kType, Shape::kTypeAcc>[kBlocksM][2 * kPairsN];
 
   char* smem;
   LoaderA load_a;
@@ -42,18 +42,18 @@ template <class Shape> struct Mainloop {
   Reader<TileA, kBlocksM, 1, false> read_a;
   Reader<TileB, kPairsN, kHalves, true> read_b;
   Scales scales;
-  uint32_t a[2][kBlocksM][4], b[2][kPairsN][4];  // a packed B is read into b[0], and used from b[1] for four steps
+  uint32_t a[2][kBlocksM][4], b[2][kPairsN][4];  // a packed B is read into b[0], and used from b[1] for four K blocks
   uint32_t reading, filling;                     // the stages' offsets
 
   // Issues one of `parts` parts of a stage's copies.
-  template <bool kCareful> CUTGEN_DEVICE void fill(int part, int parts) {
+  template <bool kGuarded> CUTGEN_DEVICE void fill(int part, int parts) {
     char* const stage = smem + filling;
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       if (i * parts / kCopies != part) continue;
       int const half = (i - LoaderA::kCopies) / LoaderB::kCopies, index = (i - LoaderA::kCopies) % LoaderB::kCopies;
-      if (i < LoaderA::kCopies) load_a.template copy<kCareful>(stage, i);
-      else load_b[half].template copy<kCareful>(stage + TileA::kBytes + half * TileB::kBytes, index);
+      if (i < LoaderA::kCopies) load_a.template copy<kGuarded>(stage, i);
+      else load_b[half].template copy<kGuarded>(stage + TileA::kBytes + half * TileB::kBytes, index);
     }
     if (part == 0) scales.fill(stage + kScalesAt);
   }
@@ -70,59 +70,59 @@ template <class Shape> struct Mainloop {
     __syncthreads();  // everyone's copies into the next stage have landed, and everyone has read the last one
   }
 
-  CUTGEN_DEVICE void read(int step) {
-    read_a.read(smem + reading, step, a[step % 2]);
-    if (step % Shape::kPacking == 0) {
-      read_b.read(smem + reading + TileA::kBytes, step / Shape::kPacking, b[Shape::kPacked ? 0 : step % 2]);
+  CUTGEN_DEVICE void read(int k_block) {
+    read_a.read(smem + reading, k_block, a[k_block % 2]);
+    if (k_block % Shape::kPacking == 0) {
+      read_b.read(smem + reading + TileA::kBytes, k_block / Shape::kPacking, b[Shape::kPacked ? 0 : k_block % 2]);
     }
-    scales.read(smem + reading + kScalesAt, step);
+    scales.read(smem + reading + kScalesAt, k_block);
   }
 
-  CUTGEN_DEVICE uint2 fragment_of_b(int n, int step) const {
-    uint32_t const* const words = b[Shape::kPacked ? 1 : step % 2][n / 2] + n % 2 * 2;
-    if constexpr (Shape::kPacked) return scales.weights(words, n, step);
+  CUTGEN_DEVICE uint2 fragment_of_b(int n, int k_block) const {
+    uint32_t const* const words = b[Shape::kPacked ? 1 : k_block % 2][n / 2] + n % 2 * 2;
+    if constexpr (Shape::kPacked) return scales.weights(words, n, k_block);
     else return {words[0], words[1]};
   }
 
-  // Ada's tensor cores keep only 14 bits of an FP8 sum. Promoted, the sums start again after each stage or 128 of K,
-  // whichever comes first, and are then scaled and added in fp32.
-  CUTGEN_DEVICE void add(Sums& sums, Sums& recent, int m, int n, int step, uint2 of_b) const {
-    constexpr int kSlabSteps = kScaleBlock / kMmaBytes;
+  // Ada's tensor cores keep only 14 bits of an FP8 sum. Promoted, the accumulators start again after each stage or 128
+  // of K, whichever comes first, and are then scaled and added in fp32.
+  CUTGEN_DEVICE void add(Acc& acc, Acc& partial, int m, int n, int k_block, uint2 of_b) const {
+    constexpr int kSlabKBlocks = kScaleBlock / kMmaBytes;
     if constexpr (Shape::Spec::kPromotes) {
-      if (step % kSlabSteps == 0) recent[m][n] = {};
-      recent[m][n].add(a[step % 2][m], of_b.x, of_b.y);
-      if (step % kSlabSteps < kSlabSteps - 1 && step < kSteps - 1) return;
+      if (k_block % kSlabKBlocks == 0) partial[m][n] = {};
+      partial[m][n].add(a[k_block % 2][m], of_b.x, of_b.y);
+      if (k_block % kSlabKBlocks < kSlabKBlocks - 1 && k_block < kKBlocks - 1) return;
 #pragma unroll
-      for (int i = 0; i < 4; ++i) sums[m][n].c[i] = fmaf(recent[m][n].c[i], scales.factor(m, n, i), sums[m][n].c[i]);
+      for (int i = 0; i < 4; ++i) acc[m][n].c[i] = fmaf(partial[m][n].c[i], scales.factor(m, n, i), acc[m][n].c[i]);
     } else {
-      sums[m][n].add(a[step % 2][m], of_b.x, of_b.y);
+      acc[m][n].add(a[k_block % 2][m], of_b.x, of_b.y);
     }
   }
 
   // Multiplies one stage and, if there is `more` of K, refills the one before it.
-  template <bool kCareful> CUTGEN_DEVICE void multiply_stage(Sums& sums, bool more) {
-    Sums recent;
+  template <bool kGuarded> CUTGEN_DEVICE void multiply_stage(Acc& acc, bool more) {
+    Acc partial;
 #pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      scales.begin(step);
-      if (Shape::kPacked && step % Shape::kPacking == 0) {
+    for (int k_block = 0; k_block < kKBlocks; ++k_block) {
+      scales.begin(k_block);
+      if (Shape::kPacked && k_block % Shape::kPacking == 0) {
 #pragma unroll
         for (int i = 0; i < 4 * kPairsN; ++i) b[1][i / 4][i % 4] = b[0][i / 4][i % 4];
       }
-      read((step + 1) % kSteps);
-      read_a.round(a[step % 2]);
-      read_b.round(b[step % 2]);
+      read((k_block + 1) % kKBlocks);
+      read_a.round(a[k_block % 2]);
+      read_b.round(b[k_block % 2]);
 #pragma unroll
       for (int n = 0; n < 2 * kPairsN; ++n) {
-        uint2 const of_b = fragment_of_b(n, step);
+        uint2 const of_b = fragment_of_b(n, k_block);
 #pragma unroll
         for (int i = 0; i < kBlocksM; ++i) {
           int const m = n % 2 ? kBlocksM - 1 - i : i;  // back and forth, so that each product shares an operand
-          add(sums, recent, m, n, step, of_b);
+          add(acc, partial, m, n, k_block, of_b);
         }
       }
-      if (step < kSteps - 1 && more) fill<kCareful>(step, kSteps - 1);
-      if (step == kSteps - 2) {
+      if (k_block < kKBlocks - 1 && more) fill<kGuarded>(k_block, kKBlocks - 1);
+      if (k_block == kKBlocks - 2) {
         end_fill();
         wait_for_stage();
         filling = reading;
@@ -132,25 +132,25 @@ template <class Shape> struct Mainloop {
   }
 
   // K is `stages` stages long, and the first `whole` of them need no care. Shared memory is free afterwards.
-  CUTGEN_DEVICE void multiply(Sums& sums, int stages, int whole) {
+  CUTGEN_DEVICE void multiply(Acc& acc, int k_tiles, int whole) {
     reading = filling = 0;
 #pragma unroll 1
     for (int stage = 0; stage < kStages - 1; ++stage, filling += kStageBytes) {
-      if (stage < stages) fill<true>(0, 1);
+      if (stage < k_tiles) fill<true>(0, 1);
       end_fill();
     }
     wait_for_stage();
     read(0);
     int next = kStages - 1;
 #pragma unroll 1
-    for (; next < whole; ++next) multiply_stage<false>(sums, true);
+    for (; next < whole; ++next) multiply_stage<false>(acc, true);
 #pragma unroll 1
-    for (; next < stages + kStages - 1; ++next) multiply_stage<true>(sums, next < stages);
+    for (; next < k_tiles + kStages - 1; ++next) multiply_stage<true>(acc, next < k_tiles);
     __syncthreads();  // everyone has read ahead for the last time, before the epilogue overwrites the stages
     if constexpr (Shape::kPacked) {  // the converter's weights are too small by a power of two
 #pragma unroll
       for (int i = 0; i < kBlocksM * kPairsN * 8; ++i) {
-        sums[i / 8 / kPairsN][i / 4 % (2 * kPairsN)].c[i % 4] *= Scales::Converter::kFactor;
+        acc[i / 8 / kPairsN][i / 4 % (2 * kPairsN)].c[i % 4] *= Scales::Converter::kFactor;
       }
     }
   }

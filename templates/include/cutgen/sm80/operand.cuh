@@ -33,15 +33,15 @@ template <class Tile, int Threads> struct Loader {
     return source.pitch <= INT32_MAX && (Tile::kKMajor || rows % kChunkElements == 0 || row + Tile::kRows <= rows);
   }
 
-  // A careful copy fills whatever is outside the operand with zeros. Any other needs a plain tile and a whole step of
-  // K, and leaves the rows outside as they were: their products are never stored.
-  template <bool kCareful> CUTGEN_DEVICE void copy(char* tile, int index) const {
+  // A careful copy fills whatever is outside the operand with zeros. Any other needs a plain tile and a whole K block
+  // of K, and leaves the rows outside as they were: their products are never stored.
+  template <bool kGuarded> CUTGEN_DEVICE void copy(char* tile, int index) const {
     int const down = index / kStrips * kPassLines, along = index % kStrips * Tile::kWidest;
     if (down + kPassLines > Tile::kLines && down + line >= Tile::kLines) return;
     char* const to = tile + Tile::offset(line + down % 8, byte) + down / 8 * 8 * Tile::kPanel + along * Tile::kLines;
     int const elements = elements_left - along / Tile::kSize;
-    if constexpr (kCareful) {
-      int const bytes = down < lines_left ? lesser(greater(elements, 0), kChunkElements) * Tile::kSize : 0;
+    if constexpr (kGuarded) {
+      int const bytes = down < lines_left ? min(max(elements, 0), kChunkElements) * Tile::kSize : 0;
       copy_async(to, from + down * pitch + along, bytes);
     } else {
       copy_line_async(to, from + along, int(pitch), down, Tile::kKMajor ? lines_left : elements > 0 ? INT32_MAX : 0);
@@ -57,7 +57,7 @@ template <class Tile, int Threads> struct Loader {
 // A warp's fragments of an operand, `Blocks` for each instruction's worth of K. A fragment is 16 rows. With two
 // `Halves`, which are tiles that follow one another, it is the same 8 rows of each.
 template <class Tile, int Blocks, int Halves, bool IsB> struct Reader {
-  static constexpr int kBlockRows = 16 / Halves, kPeriod = greater(Tile::kPanel / kMmaBytes, 1);
+  static constexpr int kBlockRows = 16 / Halves, kPeriod = max(Tile::kPanel / kMmaBytes, 1);
   // The swizzle is not linear along a line, so each position there has its own offset.
   static constexpr int kOffsets = Tile::kKMajor ? kPeriod : Blocks;
 
@@ -77,12 +77,12 @@ template <class Tile, int Blocks, int Halves, bool IsB> struct Reader {
     }
   }
 
-  CUTGEN_DEVICE void read(char const* tile, int step, uint32_t (&fragments)[Blocks][4]) const {
+  CUTGEN_DEVICE void read(char const* tile, int k_block, uint32_t (&fragments)[Blocks][4]) const {
 #pragma unroll
     for (int block = 0; block < Blocks; ++block) {
-      int const lines = Tile::kKMajor ? block * kBlockRows : step * 16;
-      int const panels = Tile::kKMajor ? step / kPeriod * kPeriod * kMmaBytes * Tile::kLines : 0;
-      uint32_t const offset = offsets[Tile::kKMajor ? step % kPeriod : block];
+      int const lines = Tile::kKMajor ? block * kBlockRows : k_block * 16;
+      int const panels = Tile::kKMajor ? k_block / kPeriod * kPeriod * kMmaBytes * Tile::kLines : 0;
+      uint32_t const offset = offsets[Tile::kKMajor ? k_block % kPeriod : block];
       load_matrices<!Tile::kKMajor>(tile + offset + lines * Tile::kPanel + panels, fragments[block]);
     }
   }

@@ -12,7 +12,7 @@ struct Corner {
 };
 
 struct NoScaleTile {
-  using Sources = Nothing;
+  using Sources = Empty;
   static constexpr int kBytes = 0;
 };
 

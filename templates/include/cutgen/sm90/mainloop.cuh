@@ -12,71 +12,73 @@ namespace cutgen::sm90 {
 template <class Instruction, class TileX, class TileY, int Stages, class Cluster> struct Mainloop {
   static constexpr int kStageBytes = TileX::kBytes + TileY::kBytes;
   using Barriers = Pipeline<Stages, Cluster>;
-  using At = PipelineState<Stages>;
-  using Sum = std::remove_extent_t<typename Instruction::CRegisters>;  // uint32_t holds int8's signed sums
-  static constexpr int kShortSums = 0, kProducers = 1;                 // promoted.cuh has others
+  using State = PipelineState<Stages>;
+  using ElementAcc =
+      std::remove_extent_t<typename Instruction::CRegisters>;  // uint32_t holds int8's signed accumulators
+  static constexpr int kPartialAccs = 0, kProducers = 1;       // promoted.cuh has others
 
   char* stages;
   Barriers& pipeline;
   Cluster cluster;
-  At cursor;
+  State state;
 
   CUTGEN_DEVICE Mainloop(char* stages, Barriers& pipeline) : stages(stages), pipeline(pipeline) {}
 
-  // Producer: step `first + i` of K, where `first` began this tile. Its first lap leaves zeros past the edge in every
+  // Producer: K tile `first + i` of K, where `first` began this tile. Its first lap leaves zeros past the edge in every
   // stage, and later laps load around them.
   CUTGEN_DEVICE void load(Source<TileX> const& x, Source<TileY> const& y, int first, int i) {
     bool const trim = i >= Stages;
-    pipeline.acquire(cursor, kStageBytes - (trim ? x.trimmed_bytes() + y.trimmed_bytes() : 0));
-    load_side<true>(x, y, first + i, cursor.stage, trim);
-    load_side<false>(x, y, first + i, cursor.stage, trim);
-    cursor.advance();
+    pipeline.acquire(state, kStageBytes - (trim ? x.trimmed_bytes() + y.trimmed_bytes() : 0));
+    load_side<true>(x, y, first + i, state.stage, trim);
+    load_side<false>(x, y, first + i, state.stage, trim);
+    state.advance();
   }
 
-  // Producer: the start of a kernel. The weights of the first `early` steps, no more than there are stages, are
-  // requested before the wait on the previous kernel; then `meanwhile` runs. Nothing else is read until the wait.
+  // Producer: the start of a kernel. The weights of the first `early` K tiles, no more than there are stages, are
+  // requested before the wait on the previous kernel; then `overlapped` runs. Nothing else is read until the wait.
   template <bool kWeightsAreX, class Hook>
-  CUTGEN_DEVICE void start(Source<TileX> const& x, Source<TileY> const& y, int first, int early, Hook meanwhile) {
-    for (int i = 0; i < early; ++i, cursor.advance()) {
-      pipeline.acquire(cursor, kStageBytes);
+  CUTGEN_DEVICE void start(Source<TileX> const& x, Source<TileY> const& y, int first, int early, Hook overlapped) {
+    for (int i = 0; i < early; ++i, state.advance()) {
+      pipeline.acquire(state, kStageBytes);
       load_side<kWeightsAreX>(x, y, first + i, i);
     }
-    meanwhile();
+    overlapped();
     wait_for_previous_kernel();
     for (int i = 0; i < early; ++i) load_side<!kWeightsAreX>(x, y, first + i, i);
   }
 
-  // Consumer: sets `sums` to the product over `steps` steps, at least one, for the rows of X from `row` on.
-  // `issued(i)` runs once step i's instructions are on their way.
-  template <class Sums, class Hook> CUTGEN_DEVICE void multiply(Sums& sums, int row, int steps, Hook issued) {
+  // Consumer: sets `acc` to the product over `k_tiles` K tiles, at least one, for the rows of X from `row` on.
+  // `issued(i)` runs once K tile i's instructions are on their way.
+  template <class Acc, class Hook> CUTGEN_DEVICE void multiply(Acc& acc, int row, int k_tiles, Hook issued) {
     Descriptor<TileX> const x(stages, row);
     Descriptor<TileY> const y(stages + TileX::kBytes, 0);
-    InFlight<Sums, (Stages > 2)> in_flight;
+    InFlight<Acc, (Stages > 2)> in_flight;
 #pragma unroll 1
-    for (int i = 0; i < steps; ++i, cursor.advance()) {
-      uint32_t const offset = cursor.stage * kStageBytes;
-      pipeline.wait(cursor);
-      sums.fence();
+    for (int i = 0; i < k_tiles; ++i, state.advance()) {
+      uint32_t const offset = state.stage * kStageBytes;
+      pipeline.wait(state);
+      acc.fence();
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int k = 0; k < TileX::kDepth; k += Descriptor<TileX>::kStepDepth) {
+      for (int k = 0; k < TileX::kDepth; k += Descriptor<TileX>::kInstructionK) {
 #pragma unroll
-        for (int b = 0; b < Sums::kBlocks; ++b) {
-          issue<Instruction>(sums.block[b], i > 0 || k > 0, x.at(offset, 64 * b, k), y.at(offset, 0, k));
+        for (int b = 0; b < Acc::kBlocks; ++b) {
+          issue<Instruction>(acc.block[b], i > 0 || k > 0, x.at(offset, 64 * b, k), y.at(offset, 0, k));
         }
       }
       cute::warpgroup_commit_batch();
       issued(i);
-      in_flight.end_step(sums, i, cursor.stage, releaser());
+      in_flight.end_k_tile(acc, i, state.stage, releaser());
     }
-    in_flight.end_loop(sums, releaser());
+    in_flight.end_loop(acc, releaser());
   }
 
  protected:
   template <bool kX>
-  CUTGEN_DEVICE void load_side(Source<TileX> const& x, Source<TileY> const& y, int step, int stage, bool trim = false) {
-    if constexpr (kX) x.load(step, stages + stage * kStageBytes, pipeline.signal(stage), trim);
-    else y.load(step, stages + stage * kStageBytes + TileX::kBytes, pipeline.signal(stage), trim);
+  CUTGEN_DEVICE void load_side(Source<TileX> const& x, Source<TileY> const& y, int k_tile, int stage,
+                               bool trim = false) {
+    if constexpr (kX) x.load(k_tile, stages + stage * kStageBytes, pipeline.full_barrier(stage), trim);
+    else y.load(k_tile, stages + stage * kStageBytes + TileX::kBytes, pipeline.full_barrier(stage), trim);
   }
 
   CUTGEN_DEVICE auto releaser() {

@@ -13,19 +13,19 @@ template <class Tile> struct Source {
   typename Tile::Maps const& maps;
   int row, batch;  // `row` counts within a half
   CacheHint hint = CacheHint::EVICT_NORMAL;
-  int share = 0;  // this block's place among the sharers
-  uint16_t sharers = 0;
+  int multicast_rank = 0;  // this block's place among the sharers
+  uint16_t multicast_mask = 0;
 
   // Calls `visit(map, byte offset in the tile, inner coordinate, outer coordinate)` for each of this block's boxes.
   // With `trim`, they leave out the rows past the edge.
-  template <class Visit> CUTGEN_DEVICE void for_each_box(int step, bool trim, Visit visit) const {
-    int const k = step * Tile::kDepth;
-    constexpr bool kSharesRows = Tile::kKMajor && !Tile::kTakesTurns;
-    constexpr int kOwnRows = kSharesRows ? Tile::kRows / Tile::kSharers : Tile::kRows;
-    if (Tile::kTakesTurns && uint32_t(step) % Tile::kSharers != share) return;
+  template <class Visit> CUTGEN_DEVICE void for_each_box(int k_tile, bool trim, Visit visit) const {
+    int const k = k_tile * Tile::kDepth;
+    constexpr bool kSplitsRows = Tile::kKMajor && !Tile::kAlternates;
+    constexpr int kOwnRows = kSplitsRows ? Tile::kRows / Tile::kMulticast : Tile::kRows;
+    if (Tile::kAlternates && uint32_t(k_tile) % Tile::kMulticast != multicast_rank) return;
 #pragma unroll
     for (int own = 0; own < kOwnRows; own += Tile::kBoxRows) {
-      int const first = kSharesRows ? share * kOwnRows + own : own;
+      int const first = kSplitsRows ? multicast_rank * kOwnRows + own : own;
       int const half = Tile::kHalves > 1 ? first / Tile::kHalfRows : 0;
       CUtensorMap const* map = &maps.half[half];
       int const at = row + (Tile::kHalves > 1 ? first % Tile::kHalfRows : first);
@@ -37,7 +37,7 @@ template <class Tile> struct Source {
           visit(map, (slab * Tile::kRows + first) * kSwizzleBytes, k + slab * Tile::kWidth, at);
         }
       } else {
-        int const depth = share * Tile::kBoxDepth;
+        int const depth = multicast_rank * Tile::kBoxDepth;
         visit(map, (first / Tile::kWidth * Tile::kDepth + depth) * kSwizzleBytes, at, k + depth);
       }
     }
@@ -45,23 +45,23 @@ template <class Tile> struct Source {
 
   // What trimming saves of a stage, counting every sharer's boxes.
   CUTGEN_DEVICE int trimmed_bytes() const {
-    int const rows = Tile::kKMajor ? lesser(greater(row + Tile::kHalfRows - maps.rows, 0), Tile::kHalfRows) : 0;
+    int const rows = Tile::kKMajor ? min(max(row + Tile::kHalfRows - maps.rows, 0), Tile::kHalfRows) : 0;
     return rows * (Tile::kBytes / Tile::kHalfRows);
   }
 
-  CUTGEN_DEVICE void load(int step, char* tile, uint64_t* signal, bool trim) const {
-    for_each_box(step, trim, [&](CUtensorMap const* map, int offset, int inner, int outer) {
-      if constexpr (Tile::kSharers > 1) {
-        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, signal, sharers, uint64_t(hint), tile + offset, inner, outer,
-                                               batch);
+  CUTGEN_DEVICE void load(int k_tile, char* tile, uint64_t* barrier, bool trim) const {
+    for_each_box(k_tile, trim, [&](CUtensorMap const* map, int offset, int inner, int outer) {
+      if constexpr (Tile::kMulticast > 1) {
+        cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, barrier, multicast_mask, uint64_t(hint), tile + offset, inner,
+                                               outer, batch);
       } else {
-        cute::SM90_TMA_LOAD_3D::copy(map, signal, uint64_t(hint), tile + offset, inner, outer, batch);
+        cute::SM90_TMA_LOAD_3D::copy(map, barrier, uint64_t(hint), tile + offset, inner, outer, batch);
       }
     });
   }
 
-  CUTGEN_DEVICE void prefetch_to_l2(int step) const {
-    for_each_box(step, false, [&](CUtensorMap const* map, int, int inner, int outer) {
+  CUTGEN_DEVICE void prefetch_to_l2(int k_tile) const {
+    for_each_box(k_tile, false, [&](CUtensorMap const* map, int, int inner, int outer) {
       cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, inner, outer, batch);
     });
   }
@@ -77,7 +77,7 @@ template <class Tile> struct Source {
 // Brings the K tiles from `first` up to `end` into L2. L2 is coherent, so this is safe before the dependency wait.
 template <class From> CUTGEN_DEVICE void prefetch_to_l2(From const& source, int first, int end) {
 #pragma unroll 1
-  for (int step = first; step < end; ++step) source.prefetch_to_l2(step);
+  for (int k_tile = first; k_tile < end; ++k_tile) source.prefetch_to_l2(k_tile);
 }
 
 template <class Tile> CUTGEN_DEVICE void prefetch_maps(typename Tile::Maps const& maps) {
@@ -86,7 +86,7 @@ template <class Tile> CUTGEN_DEVICE void prefetch_maps(typename Tile::Maps const
 
 // A wgmma matrix descriptor. Addresses and offsets in it count 16 bytes.
 template <class Tile> struct Descriptor {
-  static constexpr int kStepDepth = 32 / size_of(Tile::kType);  // K of one instruction
+  static constexpr int kInstructionK = 32 / size_of(Tile::kType);  // K of one instruction
   static constexpr uint64_t kPanel = Tile::kKMajor ? 1 : Tile::kDepth * kSwizzleBytes / 16;
   static constexpr uint64_t kEightLines = kSwizzleAlignment / 16, kSwizzle128 = 1;
 

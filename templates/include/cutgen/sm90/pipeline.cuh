@@ -15,8 +15,8 @@ template <int Stages> struct PipelineState {
     if (++stage == Stages) stage = 0, phase ^= 1;
   }
 
-  CUTGEN_DEVICE void skip(uint32_t steps) {
-    uint32_t const position = stage + steps;
+  CUTGEN_DEVICE void skip(uint32_t k_tiles) {
+    uint32_t const position = stage + k_tiles;
     stage = position % Stages;
     phase ^= position / Stages % 2;
   }
@@ -45,7 +45,7 @@ CUTGEN_DEVICE void finish_reading_stage() {
 }
 
 template <int Stages, class Cluster> struct Pipeline {
-  using At = PipelineState<Stages>;
+  using State = PipelineState<Stages>;
 
   cutlass::arch::ClusterTransactionBarrier full[Stages];  // orders TMA's writes before wgmma's reads
   cutlass::arch::ClusterBarrier empty[Stages];            // orders those reads, in every peer, before the next writes
@@ -59,27 +59,27 @@ template <int Stages, class Cluster> struct Pipeline {
     cutlass::arch::fence_barrier_init();
   }
 
-  CUTGEN_DEVICE void wait_until_empty(At at) { empty[at.stage].wait(at.phase ^ 1); }
+  CUTGEN_DEVICE void wait_until_empty(State state) { empty[state.stage].wait(state.phase ^ 1); }
 
   // Producer: claims a stage that `bytes` will fill. The first lap never blocks.
-  CUTGEN_DEVICE void acquire(At at, uint32_t bytes) {
-    wait_until_empty(at);
-    full[at.stage].arrive_and_expect_tx(bytes);
+  CUTGEN_DEVICE void acquire(State state, uint32_t bytes) {
+    wait_until_empty(state);
+    full[state.stage].arrive_and_expect_tx(bytes);
   }
 
-  CUTGEN_DEVICE uint64_t* signal(int stage) { return reinterpret_cast<uint64_t*>(&full[stage]); }
+  CUTGEN_DEVICE uint64_t* full_barrier(int stage) { return reinterpret_cast<uint64_t*>(&full[stage]); }
 
   // Producer: keeps this block alive while a peer may still signal its barriers.
-  CUTGEN_DEVICE void drain(At at) {
-    for (int i = 0; i < Stages; ++i, at.advance()) wait_until_empty(at);
+  CUTGEN_DEVICE void drain(State state) {
+    for (int i = 0; i < Stages; ++i, state.advance()) wait_until_empty(state);
   }
 
-  CUTGEN_DEVICE void wait(At at) { full[at.stage].wait(at.phase); }
+  CUTGEN_DEVICE void wait(State state) { full[state.stage].wait(state.phase); }
 
   // Consumer: whether the wait on the stage after this one can be left out.
-  CUTGEN_DEVICE bool is_next_full(At at) {
-    at.advance();
-    return full[at.stage].test_wait(at.phase);
+  CUTGEN_DEVICE bool is_next_full(State state) {
+    state.advance();
+    return full[state.stage].test_wait(state.phase);
   }
 
   // Consumer: every lane calls it, and lane r tells the block of rank r.

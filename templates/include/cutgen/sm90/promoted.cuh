@@ -9,28 +9,28 @@
 namespace cutgen::sm90 {
 
 // The ring of `Scales` lies just before the barriers. The instruction may be half as wide as the tile, which halves
-// the registers that the short sums take.
+// the registers that the partial accumulators take.
 template <class Instruction, class TileX, class TileY, int Stages, class Cluster, class Scales, bool kWeightsAreX>
 struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
   using Base = Mainloop<Instruction, TileX, TileY, Stages, Cluster>;
-  using Base::Base, Base::cluster, Base::cursor, Base::kStageBytes, Base::pipeline, Base::stages;
+  using Base::Base, Base::cluster, Base::state, Base::kStageBytes, Base::pipeline, Base::stages;
 
-  static constexpr int kShortSums = kSumsOf<Instruction>;
+  static constexpr int kPartialAccs = kAccCount<Instruction>;
   static constexpr int kProducers = Scales::kAny ? 1 + 32 : 1;  // that arrive on a full barrier
 
-  // Called by a whole warp of its own, once the previous kernel has ended: the scales of some steps of K, for the tile
+  // Called by a whole warp of its own, once the previous kernel has ended: the scales of some K tiles, for the tile
   // at this token and this row of each half of the weights. Past an edge they are 0. This warp shares its scheduler
-  // with two that multiply, so a step must cost it few instructions.
+  // with two that multiply, so a K tile must cost it few instructions.
   template <class Sources>
-  CUTGEN_DEVICE void load_scales(Sources const& from, int token, int row, int batch, int first, int steps) {
+  CUTGEN_DEVICE void load_scales(Sources const& from, int token, int row, int batch, int first, int k_tiles) {
     int const lane = threadIdx.x % 32, half = lane * Scales::kGroupRows / Scales::kHalfRows;
     int const block = (row + lane * Scales::kGroupRows % Scales::kHalfRows) / kScaleBlock;
     int k = first * Scales::kSlabs;
     float const* tokens = address<Type::fp32>(from.tokens, token + lane, k, batch);
     float const* weights = address<Type::fp32>(from.weights, k, half * from.half_blocks + block, batch);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step, cursor.advance()) {
-      pipeline.wait_until_empty(cursor);
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile, state.advance()) {
+      pipeline.wait_until_empty(state);
 #pragma unroll
       for (int slab = 0; slab < Scales::kSlabs; ++slab, ++k) {
         float* const to = scales_of(slab) + lane;
@@ -43,64 +43,66 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
         if (lane < Scales::kGroups) copy(to + Scales::kTokens, weights, k < from.depth && block < from.half_blocks);
         tokens += from.tokens.col_stride, weights += from.weights.row_stride;
       }
-      cutlass::arch::cpasync_barrier_arrive_noinc(pipeline.signal(cursor.stage));
+      cutlass::arch::cpasync_barrier_arrive_noinc(pipeline.full_barrier(state.stage));
     }
   }
 
   CUTGEN_DEVICE void finish_scales() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-  template <class Sums, class Hook> CUTGEN_DEVICE void multiply(Sums& sums, int row, int steps, Hook issued) {
-    // A unit is one instruction's sums over one slab of K. Narrow ones go several at once, to share the wait.
-    constexpr int kParts = Sums::kPerBlock / kShortSums, kPerSlab = Sums::kBlocks * kParts;
-    constexpr int kUnits = Scales::kSlabs * kPerSlab, kAtOnce = std::gcd(kUnits, greater(32 / kShortSums, 1));
+  template <class Acc, class Hook> CUTGEN_DEVICE void multiply(Acc& acc, int row, int k_tiles, Hook issued) {
+    // A unit is one instruction's accumulators over one slab of K. Narrow ones go several at once, to share the wait.
+    constexpr int kParts = Acc::kPerBlock / kPartialAccs, kPerSlab = Acc::kBlocks * kParts;
+    constexpr int kUnits = Scales::kSlabs * kPerSlab, kAtOnce = std::gcd(kUnits, max(32 / kPartialAccs, 1));
     // Scales along the columns are too many to hold, so there the stage stays until they have been used.
     constexpr bool kReleasesEarly = !(kWeightsAreX && Scales::kOfTokens);
     Descriptor<TileX> const x(stages, row);
     Descriptor<TileY> const y(stages + TileX::kBytes, 0);
     int const own_row = row + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4;
-    Accumulators<kAtOnce, 2 * kShortSums> recent;
-    sums.for_each([](float& sum) { sum = 0; });
+    Accumulators<kAtOnce, 2 * kPartialAccs> partial;
+    acc.for_each([](float& value) { value = 0; });
     bool is_full = false;
 #pragma unroll 1
-    for (int i = 0; i < steps; ++i, cursor.advance()) {
-      uint32_t const offset = cursor.stage * kStageBytes;
-      if (!is_full) pipeline.wait(cursor);
-      static_for<kUnits / kAtOnce>([&](auto turn) {
-        constexpr int kFirst = decltype(turn)::value * kAtOnce;
+    for (int i = 0; i < k_tiles; ++i, state.advance()) {
+      uint32_t const offset = state.stage * kStageBytes;
+      if (!is_full) pipeline.wait(state);
+      static_for<kUnits / kAtOnce>([&](auto batch) {
+        constexpr int kFirst = decltype(batch)::value * kAtOnce;
         constexpr bool kIsLast = kFirst + kAtOnce == kUnits;
-        recent.fence();
+        partial.fence();
         auto const queue = [&] {
 #pragma unroll
-          for (int k = 0; k < kScaleBlock; k += Descriptor<TileX>::kStepDepth) {
+          for (int k = 0; k < kScaleBlock; k += Descriptor<TileX>::kInstructionK) {
 #pragma unroll
             for (int u = kFirst; u < kFirst + kAtOnce; ++u) {
               int const depth = u / kPerSlab * kScaleBlock + k;
-              issue<Instruction>(recent.block[u - kFirst], k > 0, x.at(offset, u % kPerSlab / kParts * 64, depth),
-                                 y.at(offset, u % kParts * 2 * kShortSums, depth));
+              issue<Instruction>(partial.block[u - kFirst], k > 0, x.at(offset, u % kPerSlab / kParts * 64, depth),
+                                 y.at(offset, u % kParts * 2 * kPartialAccs, depth));
             }
           }
         };
         Factors factors[kAtOnce];
-        accumulate_stretch(queue, [&] {
+        accumulate_partial(queue, [&] {
           if constexpr (kFirst == 0) issued(i);
 #pragma unroll
           for (int u = kFirst; u < kFirst + kAtOnce; ++u) {
             factors[u - kFirst].read(scales_of(u / kPerSlab), own_row + u % kPerSlab / kParts * 64,
-                                     u % kParts * 2 * kShortSums);
+                                     u % kParts * 2 * kPartialAccs);
           }
           // Whatever stands between one unit's adds and the next one's instructions can idle the tensor cores.
-          if constexpr (kIsLast) is_full = pipeline.is_next_full(cursor);
+          if constexpr (kIsLast) is_full = pipeline.is_next_full(state);
         });
-        recent.fence();
-        // A zero that depends on the sums. Without it, ptxas waits for the scales between two wgmma instructions.
-        uint32_t const late_zero = __float_as_uint(recent.block[0][0]) & steps >> 31;
+        partial.fence();
+        // A zero that depends on the accumulators. Without it, ptxas waits for the scales between two wgmma
+        // instructions.
+        uint32_t const late_zero = __float_as_uint(partial.block[0][0]) & k_tiles >> 31;
         if constexpr (kIsLast && kReleasesEarly) release();
 #pragma unroll
         for (int u = kFirst; u < kFirst + kAtOnce; ++u) {
-          factors[u - kFirst].add(sums.block[u % kPerSlab / kParts] + u % kParts * kShortSums, recent.block[u - kFirst],
-                                  scales_of(u / kPerSlab), u % kParts * 2 * kShortSums, late_zero);
+          factors[u - kFirst].add(acc.block[u % kPerSlab / kParts] + u % kParts * kPartialAccs,
+                                  partial.block[u - kFirst], scales_of(u / kPerSlab), u % kParts * 2 * kPartialAccs,
+                                  late_zero);
         }
-        sums.fence();  // these adds end before the next instruction overwrites what they read
+        acc.fence();  // these adds end before the next instruction overwrites what they read
         if constexpr (kIsLast && !kReleasesEarly) release();
       });
     }
@@ -109,12 +111,12 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
  private:
   CUTGEN_DEVICE float* scales_of(int slab) const {
     char* const ring = reinterpret_cast<char*>(&pipeline) - Stages * Scales::kBytes;
-    return reinterpret_cast<float*>(ring + cursor.stage * Scales::kBytes) + slab * Scales::kSlabFloats;
+    return reinterpret_cast<float*>(ring + state.stage * Scales::kBytes) + slab * Scales::kSlabFloats;
   }
 
   CUTGEN_DEVICE void release() {
     if constexpr (Scales::kAny) __syncwarp();  // every lane has read its scales
-    pipeline.release(cursor.stage, cluster);
+    pipeline.release(state.stage, cluster);
   }
 
   CUTGEN_DEVICE static void copy(float* to, float const* from, bool exists) {
@@ -126,7 +128,7 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
   // One unit's scales: for this thread's two rows, and each group of the weights that its columns touch.
   struct Factors {
     static constexpr int kGroups =
-        kWeightsAreX || !Scales::kOfWeights ? 1 : ceil_div(2 * kShortSums, Scales::kGroupRows);
+        kWeightsAreX || !Scales::kOfWeights ? 1 : ceil_div(2 * kPartialAccs, Scales::kGroupRows);
     static constexpr bool kTokensAreRows = Scales::kOfTokens && !kWeightsAreX;
     float weights[kGroups], rows[2];
 
@@ -139,8 +141,8 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
       if constexpr (kTokensAreRows) rows[0] = scales[row], rows[1] = scales[row + 8];
     }
 
-    CUTGEN_DEVICE void add(float* sums, float const* recent, float const* scales, int col, uint32_t zero) const {
-      promote<kShortSums, Scales::kAny>(sums, recent, [&](int j) {
+    CUTGEN_DEVICE void add(float* acc, float const* partial, float const* scales, int col, uint32_t zero) const {
+      promote<kPartialAccs, Scales::kAny>(acc, partial, [&](int j) {
         float const weight = weights[kGroups == 1 ? 0 : (col + 8 * j) / Scales::kGroupRows - col / Scales::kGroupRows];
         if constexpr (kTokensAreRows) {
           float const late = __uint_as_float(__float_as_uint(weight) | zero);

@@ -60,7 +60,7 @@ template <bool kCentres, int Blocks, int Cols, class Cluster> class RowNorm {
   Cluster const& cluster_;
   uint32_t tiles_ = 0;
 
-  CUTGEN_DEVICE static int columns_of(int peer, int width) { return lesser(greater(width - peer * Cols, 0), Cols); }
+  CUTGEN_DEVICE static int columns_of(int peer, int width) { return min(max(width - peer * Cols, 0), Cols); }
 
   // This thread has two of every eight columns of `row`.
   CUTGEN_DEVICE static float2 measure(float const* row, int columns) {
@@ -71,9 +71,9 @@ template <bool kCentres, int Blocks, int Cols, class Cluster> class RowNorm {
       for (int i = 0; i < Cols / 4; ++i) {
         if (i / 2 * 8 + i % 2 < end) sums[i % 2] += term(row[i / 2 * 4 + i % 2]);
       }
-      return sum_across<4>(sums[0] + sums[1]);
+      return sum_lanes<4>(sums[0] + sums[1]);
     };
-    float const mean = kCentres ? total([](float value) { return value; }) / greater(columns, 1) : 0;
+    float const mean = kCentres ? total([](float value) { return value; }) / max(columns, 1) : 0;
     return {mean, total([&](float value) { return (value - mean) * (value - mean); })};
   }
 

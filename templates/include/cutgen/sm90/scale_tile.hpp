@@ -21,7 +21,7 @@ template <bool OfTokens, bool OfWeights, int Tokens, int Weights, int Halves, in
     cutgen_tensor tokens, weights;  // M x blocks of K; and blocks of K x blocks of N
     int rows, half_blocks, depth;   // the tokens, the blocks in each half of N, and the blocks of K
   };
-  using Sources = std::conditional_t<kAny, Tensors, Nothing>;
+  using Sources = std::conditional_t<kAny, Tensors, Empty>;
 
   static Sources bind(View const& tokens, View const& weights) {
     if constexpr (!kAny) return {};

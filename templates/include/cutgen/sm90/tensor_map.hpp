@@ -46,7 +46,7 @@ inline CUtensorMap encode(Planner& planner, View const& view, int box_cols, int 
 
 // The width of the boxes that store a further output, beside a main one in tiles `cols` wide.
 CUTGEN_FN constexpr int extra_box_cols(Type extra, Type main, int cols) {
-  int box = kSwizzleBytes / greater(size_of(extra), size_of(main));
+  int box = kSwizzleBytes / max(size_of(extra), size_of(main));
   while (cols % box) box /= 2;
   return box;
 }
@@ -54,18 +54,18 @@ CUTGEN_FN constexpr int extra_box_cols(Type extra, Type main, int cols) {
 // One wgmma operand in one pipeline stage: `Rows` rows of M or N, by `Depth` of K.
 //
 // K-major, it is slabs of [Rows][128 bytes of K]. Otherwise it is panels of [Depth][128 bytes of rows].
-// The rows come from `Halves` separate matrices, and `Sharers` blocks each fetch a part and multicast it.
-template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Sharers = 1> struct OperandTile {
+// The rows come from `Halves` separate matrices, and `Multicast` blocks each fetch a part and multicast it.
+template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Multicast = 1> struct OperandTile {
   static constexpr Type kType = T;
   static constexpr bool kKMajor = KMajor;
-  static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kSharers = Sharers;
+  static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kMulticast = Multicast;
   static constexpr int kWidth = kSwizzleBytes / size_of(T);
   static constexpr int kBytes = Rows * Depth * size_of(T);
   static constexpr int kHalfRows = Rows / Halves;
-  // Where equal parts would cut a swizzle pattern, the sharers instead take turns to fetch a whole step.
-  static constexpr bool kTakesTurns = KMajor && Rows % (8 * Sharers) != 0;
-  static constexpr int kBoxRows = KMajor ? Rows / greater(Halves, kTakesTurns ? 1 : Sharers) : kWidth;
-  static constexpr int kBoxDepth = KMajor ? kWidth : Depth / Sharers;
+  // Where equal parts would cut a swizzle pattern, the sharers instead take turns to fetch a whole K tile.
+  static constexpr bool kAlternates = KMajor && Rows % (8 * Multicast) != 0;
+  static constexpr int kBoxRows = KMajor ? Rows / max(Halves, kAlternates ? 1 : Multicast) : kWidth;
+  static constexpr int kBoxDepth = KMajor ? kWidth : Depth / Multicast;
 
   static_assert(!KMajor || Depth % kWidth == 0, "tile K must fill whole swizzled rows");
   static_assert(KMajor ? kBoxRows % 8 == 0 : kHalfRows % kWidth == 0 && kBoxDepth % 8 == 0,

@@ -20,18 +20,18 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   static constexpr bool kHasSteps = kTensorCount<typename Spec::Steps> > 0;
 
   // Each input's values, unconverted, so that nothing waits for a load until the value is used.
-  template <int I> struct Held {
-    Stored<kTypeOf<Spec, I>> line[greater(2 * Blocks, ceil_div(Cols, 32))];  // a scalar or a vector
-    Pair<kTypeOf<Spec, I>> chunk[2][kChunkCols / 8][2];                      // this chunk and the next of a matrix
+  template <int I> struct InputFragment {
+    Stored<kTypeOf<Spec, I>> line[max(2 * Blocks, ceil_div(Cols, 32))];  // a scalar or a vector
+    Pair<kTypeOf<Spec, I>> chunk[2][kChunkCols / 8][2];                  // this chunk and the next of a matrix
   };
 
   // The next chunk of a matrix is requested before this one is used, where there are registers for both.
   static constexpr bool kLoadAhead =
-      Blocks * Cols * Halves / 2 + greater(kChunkCols, 64) * (count_inputs<Spec>(Axes::mn) + kExtraCount<Spec>) <= 192;
+      Blocks * Cols * Halves / 2 + max(kChunkCols, 64) * (count_inputs<Spec>(Axes::mn) + kExtraCount<Spec>) <= 192;
 
   Output const& output_;
   int const row_, col_, batch_, lane_;
-  ForEachInput<Spec, Held> held_;
+  ForEachInput<Spec, InputFragment> fragments_;
   typename Spec::Steps steps_;
 
  public:
@@ -41,7 +41,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     if constexpr (kHasSteps) steps_.begin(output.steps);
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
-      auto& line = static_cast<Held<I>&>(held_).line;
+      auto& line = static_cast<InputFragment<I>&>(fragments_).line;
       auto const read = [&](int r, int c) { return *address<kTypeOf<Spec, I>>(input<I>(), r, c, batch); };
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
         if (input<I>().data) line[0] = read(0, 0);
@@ -54,7 +54,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
       } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
         // The lanes share the vector out, and shuffle it to where it is needed.
 #pragma unroll
-        for (int i = 0; i < ceil_div(Cols, 32); ++i) line[i] = read(0, lesser(col + 32 * i + lane_, output.cols - 1));
+        for (int i = 0; i < ceil_div(Cols, 32); ++i) line[i] = read(0, min(col + 32 * i + lane_, output.cols - 1));
       }
     });
   }
@@ -66,15 +66,15 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
       if constexpr (kAxesOf<Spec, I> == Axes::mn && Transposed) {
         if (!input<I>().data) return;
 #pragma unroll 1
-        for (int col = col_ + lane_; col < lesser(col_ + Cols, output_.cols); col += 32) {
-          for (int row = row_; row < lesser(row_ + 64 * Blocks, output_.rows); row += 64) {
+        for (int col = col_ + lane_; col < min(col_ + Cols, output_.cols); col += 32) {
+          for (int row = row_; row < min(row_ + 64 * Blocks, output_.rows); row += 64) {
             asm volatile("prefetch.global.L2 [%0];" ::"l"(address<kTypeOf<Spec, I>>(input<I>(), row, col, batch_)));
           }
         }
       } else if constexpr (kAxesOf<Spec, I> == Axes::mn) {
         int const row = row_ + lane_ / 16 * 64 + lane_ % 16;
-        int const bytes = lesser(Cols, output_.cols - col_) * size_of(kTypeOf<Spec, I>);
-        for (int r = row; r < lesser(row_ + 64 * Blocks, output_.rows) && bytes > 0 && input<I>().data; r += 128) {
+        int const bytes = min(Cols, output_.cols - col_) * size_of(kTypeOf<Spec, I>);
+        for (int r = row; r < min(row_ + 64 * Blocks, output_.rows) && bytes > 0 && input<I>().data; r += 128) {
           asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(
                            address<kTypeOf<Spec, I>>(input<I>(), r, col_, batch_)),
                        "r"(bytes));
@@ -84,40 +84,40 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   }
 
   // The output goes out in turns, one for each chunk of each block. A tile's finished values can wait here for theirs.
-  static constexpr int kTurns = Blocks * kChunks;
+  static constexpr int kSubtiles = Blocks * kChunks;
 
   struct Results {
-    Pair<kOut> pairs[kTurns][kChunkCols / 8][2];
+    Pair<kOut> pairs[kSubtiles][kChunkCols / 8][2];
     int row, col, batch;
 
-    template <int kTurn, class Store> CUTGEN_DEVICE void send(Output const& output, Store& store) const {
-      constexpr int kFirst = kTurn % kChunks * kChunkCols, kCols = lesser(kChunkCols, Cols - kFirst);
-      store.template send<kCols / 8>(pairs[kTurn], kCols == kChunkCols ? output.chunk : output.tail,
-                                     row + kTurn / kChunks * 64, col + kFirst, batch);
+    template <int kSubtile, class Store> CUTGEN_DEVICE void send(Output const& output, Store& store) const {
+      constexpr int kFirst = kSubtile % kChunks * kChunkCols, kCols = min(kChunkCols, Cols - kFirst);
+      store.template send<kCols / 8>(pairs[kSubtile], kCols == kChunkCols ? output.chunk : output.tail,
+                                     row + kSubtile / kChunks * 64, col + kFirst, batch);
     }
   };
 
   // Turns are computed in order. The extras go straight out through `store`, which is needed only for them.
-  template <int kTurn, class Sums, class Store = Nothing>
-  CUTGEN_DEVICE void compute(Sums const& sums, Results& results, Store&& store = {}) {
-    if constexpr (kTurn == 0) results.row = row_, results.col = col_, results.batch = batch_;
+  template <int kSubtile, class Acc, class Store = Empty>
+  CUTGEN_DEVICE void compute(Acc const& acc, Results& results, Store&& store = {}) {
+    if constexpr (kSubtile == 0) results.row = row_, results.col = col_, results.batch = batch_;
     Chunk values;
-    evaluate_chunk<kTurn>(sums, values, store);
+    evaluate_chunk<kSubtile>(acc, values, store);
     if constexpr (kHasSteps) {
-      steps_.template apply<-1>(output_.steps, Fragment<kTurn>{*this, values});
-      if constexpr (kTurn + 1 == kTurns) steps_.end(output_.steps);
+      steps_.template apply<-1>(output_.steps, Fragment<kSubtile>{*this, values});
+      if constexpr (kSubtile + 1 == kSubtiles) steps_.end(output_.steps);
     }
-    round<kOut, kGroupsIn<kTurn>>(values, results.pairs[kTurn]);
+    round<kOut, kGroupsIn<kSubtile>>(values, results.pairs[kSubtile]);
   }
 
-  // Instead of `compute`: leaves the epilogue's values in place of the sums, for a norm to finish.
-  template <int kTurn, class Sums, class Kept, class Store>
-  CUTGEN_DEVICE void keep(Sums const& sums, Kept& kept, Store& store) {
+  // Instead of `compute`: leaves the epilogue's values in place of the accumulators, for a norm to finish.
+  template <int kSubtile, class Acc, class Kept, class Store>
+  CUTGEN_DEVICE void keep(Acc const& acc, Kept& kept, Store& store) {
     Chunk values;
-    evaluate_chunk<kTurn>(sums, values, store);
+    evaluate_chunk<kSubtile>(acc, values, store);
 #pragma unroll
-    for (int i = 0; i < 4 * kGroupsIn<kTurn>; ++i) {
-      kept.block[kTurn / kChunks][kTurn % kChunks * kChunkCols / 2 + i] = values[i / 4][i % 4];
+    for (int i = 0; i < 4 * kGroupsIn<kSubtile>; ++i) {
+      kept.block[kSubtile / kChunks][kSubtile % kChunks * kChunkCols / 2 + i] = values[i / 4][i % 4];
     }
   }
 
@@ -125,7 +125,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   template <int I> CUTGEN_DEVICE cutgen_tensor const& input() const { return output_.inputs[Spec::kFirstInput + I]; }
 
   using Chunk = float[kChunkCols / 8][4];  // this thread's four elements of each group of 8 columns
-  template <int kTurn> static constexpr int kGroupsIn = lesser(kChunkCols, Cols - kTurn % kChunks * kChunkCols) / 8;
+  template <int kSubtile> static constexpr int kGroupsIn = min(kChunkCols, Cols - kSubtile % kChunks * kChunkCols) / 8;
 
   template <Type T, int Groups> CUTGEN_DEVICE static void round(float const (*values)[4], Pair<T> (*pairs)[2]) {
 #pragma unroll
@@ -133,15 +133,15 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
       pairs[i / 2][i % 2] = to_pair<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
   }
 
-  template <int kTurn, class Sums, class Store>
-  CUTGEN_DEVICE void evaluate_chunk(Sums const& sums, Chunk& values, Store& store) {
-    if constexpr (kTurn == 0 && kLoadAhead) load_matrices<0>();
-    load_matrices<kTurn + kLoadAhead>();
+  template <int kSubtile, class Acc, class Store>
+  CUTGEN_DEVICE void evaluate_chunk(Acc const& acc, Chunk& values, Store& store) {
+    if constexpr (kSubtile == 0 && kLoadAhead) load_matrices<0>();
+    load_matrices<kSubtile + kLoadAhead>();
     Chunk extras[kExtraSlots<Spec>];
 #pragma unroll
-    for (int j = 0; j < kGroupsIn<kTurn>; ++j) {
+    for (int j = 0; j < kGroupsIn<kSubtile>; ++j) {
       float inputs[4][kSlots];
-      gather<kTurn>(inputs, j);
+      gather<kSubtile>(inputs, j);
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         auto const apply = [&](auto... terms) {
@@ -149,37 +149,37 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
           static_for<kExtraCount<Spec>>(
               [&](auto x) { extras[x][j][e] = evaluate_extra<Spec, x>(inputs[e], terms...); });
         };
-        auto const* const sum = &sums.block[kTurn / kChunks][kTurn % kChunks * kChunkCols / 2 + 4 * j + e];
-        if constexpr (Halves == 2) apply(value_of<kOut>(sum[0]), value_of<kOut>(sum[Cols / 2]));
-        else apply(value_of<kOut>(sum[0]));
+        auto const* const value = &acc.block[kSubtile / kChunks][kSubtile % kChunks * kChunkCols / 2 + 4 * j + e];
+        if constexpr (Halves == 2) apply(value_of<kOut>(value[0]), value_of<kOut>(value[Cols / 2]));
+        else apply(value_of<kOut>(value[0]));
       }
     }
     static_for<kExtraCount<Spec>>([&](auto x) {
-      if constexpr (kHasSteps) steps_.template apply<x>(output_.steps, Fragment<kTurn>{*this, extras[x]});
-      send_extra<kTurn, x>(extras[x], store);
+      if constexpr (kHasSteps) steps_.template apply<x>(output_.steps, Fragment<kSubtile>{*this, extras[x]});
+      send_extra<kSubtile, x>(extras[x], store);
     });
   }
 
-  template <int kTurn, int X, class Store> CUTGEN_DEVICE void send_extra(Chunk const& values, Store& store) const {
+  template <int kSubtile, int X, class Store> CUTGEN_DEVICE void send_extra(Chunk const& values, Store& store) const {
     constexpr Type kType = kExtraType<Spec, X>;
     constexpr int kGroups = extra_box_cols(kType, kOut, Cols) / 8;
 #pragma unroll
-    for (int j = 0; j < kGroupsIn<kTurn>; j += kGroups) {
+    for (int j = 0; j < kGroupsIn<kSubtile>; j += kGroups) {
       Pair<kType> pairs[kGroups][2];
       round<kType, kGroups>(values + j, pairs);
-      store.template send<kGroups, kType>(pairs, output_.extras[X], row_ + kTurn / kChunks * 64,
-                                          col_ + kTurn % kChunks * kChunkCols + 8 * j, batch_);
+      store.template send<kGroups, kType>(pairs, output_.extras[X], row_ + kSubtile / kChunks * 64,
+                                          col_ + kSubtile % kChunks * kChunkCols + 8 * j, batch_);
     }
   }
 
   // A chunk as epilogue/steps.hpp describes it. Four lanes share each of its two rows, two columns in every eight.
-  template <int kTurn> struct Fragment {
-    static constexpr int kRuns = 2, kSize = 2 * kGroupsIn<kTurn>, kFirst = kTurn % kChunks * kChunkCols;
+  template <int kSubtile> struct Fragment {
+    static constexpr int kRuns = 2, kSize = 2 * kGroupsIn<kSubtile>, kFirst = kSubtile % kChunks * kChunkCols;
     TileEpilogue const& tile;
     Chunk& values;
 
     CUTGEN_DEVICE float& operator()(int r, int i) const { return values[i / 2][2 * r + i % 2]; }
-    CUTGEN_DEVICE int row(int r) const { return tile.row_ + kTurn / kChunks * 64 + 8 * r + tile.lane_ / 4; }
+    CUTGEN_DEVICE int row(int r) const { return tile.row_ + kSubtile / kChunks * 64 + 8 * r + tile.lane_ / 4; }
     CUTGEN_DEVICE int col(int, int i) const { return tile.col_ + tile.lane_ % 4 * 2 + offset(i); }
     CUTGEN_DEVICE bool has_row(int r) const { return row(r) < tile.output_.rows; }
     CUTGEN_DEVICE bool valid(int r, int i) const { return offset(i) < tile.output_.cols - (col(r, i) - offset(i)); }
@@ -189,7 +189,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     template <int Span> CUTGEN_DEVICE static constexpr bool ends(int i) { return offset(i) % Span == Span - 7; }
 
     template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
-      return across_lanes<4>(value, join);
+      return reduce_lanes<4>(value, join);
     }
 
     template <int Span>
@@ -202,26 +202,26 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
 
   // Past the edge, a thread reads the last row or column instead. TMA drops what it computes from them.
   CUTGEN_DEVICE int row_of(int block, int half) const {
-    return lesser(row_ + 64 * block + 8 * half + lane_ / 4, output_.rows - 1);
+    return min(row_ + 64 * block + 8 * half + lane_ / 4, output_.rows - 1);
   }
 
-  template <int kTurn> CUTGEN_DEVICE void load_matrices() {
+  template <int kSubtile> CUTGEN_DEVICE void load_matrices() {
     static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value, kFirst = kTurn % kChunks * kChunkCols;
-      if constexpr (kAxesOf<Spec, I> == Axes::mn && kTurn < kTurns && Transposed) {
-        load_transposed<kTurn, I>();
-      } else if constexpr (kAxesOf<Spec, I> == Axes::mn && kTurn < kTurns) {
+      constexpr int I = decltype(index)::value, kFirst = kSubtile % kChunks * kChunkCols;
+      if constexpr (kAxesOf<Spec, I> == Axes::mn && kSubtile < kSubtiles && Transposed) {
+        load_transposed<kSubtile, I>();
+      } else if constexpr (kAxesOf<Spec, I> == Axes::mn && kSubtile < kSubtiles) {
         using Two = Pair<kTypeOf<Spec, I>>;
         cutgen_tensor const& matrix = input<I>();
         int const col = col_ + kFirst + lane_ % 4 * 2;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
           auto const* line = reinterpret_cast<Two const*>(
-              address<kTypeOf<Spec, I>>(matrix, row_of(kTurn / kChunks, half), 0, batch_) + col);
+              address<kTypeOf<Spec, I>>(matrix, row_of(kSubtile / kChunks, half), 0, batch_) + col);
 #pragma unroll
-          for (int j = 0; j < lesser(kChunkCols, Cols - kFirst) / 8; ++j) {
+          for (int j = 0; j < min(kChunkCols, Cols - kFirst) / 8; ++j) {
             bool const present = matrix.data && col + 8 * j < output_.cols;
-            static_cast<Held<I>&>(held_).chunk[kTurn % 2][j][half] = present ? line[4 * j] : Two{};
+            static_cast<InputFragment<I>&>(fragments_).chunk[kSubtile % 2][j][half] = present ? line[4 * j] : Two{};
           }
         }
       }
@@ -229,18 +229,18 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   }
 
   // A thread loads two neighbours in memory, which are rows. `gather` turns each 8 x 8 of them round.
-  template <int kTurn, int I> CUTGEN_DEVICE void load_transposed() {
+  template <int kSubtile, int I> CUTGEN_DEVICE void load_transposed() {
     using Two = Pair<kTypeOf<Spec, I>>;
-    constexpr int kFirst = kTurn % kChunks * kChunkCols;
+    constexpr int kFirst = kSubtile % kChunks * kChunkCols;
     cutgen_tensor const& matrix = input<I>();
-    int const row = row_ + kTurn / kChunks * 64 + lane_ % 4 * 2, col = col_ + kFirst + lane_ / 4;
+    int const row = row_ + kSubtile / kChunks * 64 + lane_ % 4 * 2, col = col_ + kFirst + lane_ / 4;
     auto const* line = address<kTypeOf<Spec, I>>(matrix, 0, col, batch_) + row;
 #pragma unroll
-    for (int j = 0; j < lesser(kChunkCols, Cols - kFirst) / 8; ++j, line += 8 * matrix.col_stride) {
+    for (int j = 0; j < min(kChunkCols, Cols - kFirst) / 8; ++j, line += 8 * matrix.col_stride) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         bool const present = matrix.data && col + 8 * j < output_.cols && row + 8 * half < output_.rows;
-        static_cast<Held<I>&>(held_).chunk[kTurn % 2][j][half] =
+        static_cast<InputFragment<I>&>(fragments_).chunk[kSubtile % 2][j][half] =
             present ? reinterpret_cast<Two const*>(line)[4 * half] : Two{};
       }
     }
@@ -255,7 +255,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     } else {
       auto const element = [&](int e) {
         int const holder = (lane_ % 4 * 2 + e) * 4 + lane_ / 8;
-        float const even = __shfl_sync(0xffffffff, pair.x, holder), odd = __shfl_sync(0xffffffff, pair.y, holder);
+        float const even = __shfl_sync(kAllLanes, pair.x, holder), odd = __shfl_sync(kAllLanes, pair.y, holder);
         return lane_ / 4 % 2 ? odd : even;
       };
       return {element(0), element(1)};
@@ -263,21 +263,21 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   }
 
   // The inputs of this thread's four elements in one group of 8 columns.
-  template <int kTurn> CUTGEN_DEVICE void gather(float (&inputs)[4][kSlots], int group) const {
+  template <int kSubtile> CUTGEN_DEVICE void gather(float (&inputs)[4][kSlots], int group) const {
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
-      Held<I> const& held = held_;
+      InputFragment<I> const& loaded = fragments_;
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
-          inputs[e][I] = scalar_of(input<I>(), held.line[0]);
+          inputs[e][I] = scalar_of(input<I>(), loaded.line[0]);
         } else if constexpr (kAxesOf<Spec, I> == Axes::m) {
-          inputs[e][I] = float(held.line[kTurn / kChunks * 2 + e / 2]);
+          inputs[e][I] = float(loaded.line[kSubtile / kChunks * 2 + e / 2]);
         } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
-          int const first = kTurn % kChunks * kChunkCols + 8 * group, holder = first % 32 + lane_ % 4 * 2 + e % 2;
-          inputs[e][I] = e < 2 ? __shfl_sync(0xffffffff, float(held.line[first / 32]), holder) : inputs[e % 2][I];
+          int const first = kSubtile % kChunks * kChunkCols + 8 * group, holder = first % 32 + lane_ % 4 * 2 + e % 2;
+          inputs[e][I] = e < 2 ? __shfl_sync(kAllLanes, float(loaded.line[first / 32]), holder) : inputs[e % 2][I];
         } else if (e % 2 == 0) {
-          auto pair = held.chunk[kTurn % 2][group][e / 2];
+          auto pair = loaded.chunk[kSubtile % 2][group][e / 2];
           if constexpr (Transposed) pair = transpose(pair);
           inputs[e][I] = float(pair.x), inputs[e + 1][I] = float(pair.y);
         }

@@ -1,4 +1,4 @@
-// A warpgroup's sums, the instruction that adds to them, and the wait that ends each step of a loop over K.
+// A warpgroup's accumulators, the instruction that adds to them, and the wait that ends each K tile of a loop over K.
 #pragma once
 
 #include <cute/arch/mma_sm90_desc.hpp>
@@ -7,11 +7,11 @@
 
 namespace cutgen::sm90 {
 
-// One warpgroup's sums: `Blocks` blocks of 64 rows. In a block, a thread's element i is at
+// One warpgroup's accumulators: `Blocks` blocks of 64 rows. In a block, a thread's element i is at
 // row 16 * warp + lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
-template <int Blocks, int Cols, class Sum = float> struct Accumulators {
+template <int Blocks, int Cols, class ElementAcc = float> struct Accumulators {
   static constexpr int kBlocks = Blocks, kPerBlock = Cols / 2;
-  Sum block[Blocks][kPerBlock];
+  ElementAcc block[Blocks][kPerBlock];
 
   // Visits the first `Count` of each block.
   template <int Count = kPerBlock, class F> CUTGEN_DEVICE void for_each(F visit) {
@@ -24,75 +24,76 @@ template <int Blocks, int Cols, class Sum = float> struct Accumulators {
 
   // Stops the compiler from moving a use of the registers across an asynchronous wgmma.
   template <int Count = kPerBlock> CUTGEN_DEVICE void fence() {
-    for_each<Count>([](Sum& sum) { cute::warpgroup_fence_operand(sum); });
+    for_each<Count>([](ElementAcc& value) { cute::warpgroup_fence_operand(value); });
   }
 };
 
-// How many of a thread's sums the instruction writes.
-template <class Instruction> constexpr int kSumsOf = std::extent_v<typename Instruction::CRegisters>;
+// How many of a thread's accumulators the instruction writes.
+template <class Instruction> constexpr int kAccCount = std::extent_v<typename Instruction::CRegisters>;
 
-template <class Instruction, class Sum, int... I, class... Operands>
-CUTGEN_DEVICE void issue_spread(Sum* sums, bool add, std::integer_sequence<int, I...>, Operands... operands) {
-  Instruction::fma(operands..., sums[I]..., cute::SM90::GMMA::ScaleOut(add));
+template <class Instruction, class ElementAcc, int... I, class... Operands>
+CUTGEN_DEVICE void issue_spread(ElementAcc* acc, bool add, std::integer_sequence<int, I...>, Operands... operands) {
+  Instruction::fma(operands..., acc[I]..., cute::SM90::GMMA::ScaleOut(add));
 }
 
-// One wgmma, which replaces the sums unless `add`. The operands are A's descriptor or registers, then B's descriptor.
-template <class Instruction, class Sum, class... Operands>
-CUTGEN_DEVICE void issue(Sum* sums, bool add, Operands... operands) {
-  issue_spread<Instruction>(sums, add, std::make_integer_sequence<int, kSumsOf<Instruction>>{}, operands...);
+// One wgmma, which replaces the accumulators unless `add`. The operands are A's descriptor or registers, then B's
+// descriptor.
+template <class Instruction, class ElementAcc, class... Operands>
+CUTGEN_DEVICE void issue(ElementAcc* acc, bool add, Operands... operands) {
+  issue_spread<Instruction>(acc, add, std::make_integer_sequence<int, kAccCount<Instruction>>{}, operands...);
 }
 
-// Waits for each step's instructions, which write `Count` sums of each block, and calls `release` on its stage.
-// A narrow tile waits on memory, so each stage goes back at once. A wide one keeps a step in flight instead, if it
-// has a stage to spare.
-template <class Sums, bool kHasSpareStage, int Count = Sums::kPerBlock> class InFlight {
+// Waits for each K tile's instructions, which write `Count` accumulators of each block, and calls `release` on its
+// stage. A narrow tile waits on memory, so each stage goes back at once. A wide one keeps a K tile in flight instead,
+// if it has a stage to spare.
+template <class Acc, bool kHasSpareStage, int Count = Acc::kPerBlock> class InFlight {
   int previous_ = 0;
 
  public:
-  static constexpr bool kOverlaps = Sums::kBlocks * Count > 32 && kHasSpareStage;
+  static constexpr bool kOverlaps = Acc::kBlocks * Count > 32 && kHasSpareStage;
 
-  template <class Release> CUTGEN_DEVICE void end_step(Sums& sums, int step, int stage, Release release) {
+  template <class Release> CUTGEN_DEVICE void end_k_tile(Acc& acc, int k_tile, int stage, Release release) {
     cute::warpgroup_wait<kOverlaps ? 1 : 0>();
-    sums.template fence<Count>();
+    acc.template fence<Count>();
     if (!kOverlaps) release(stage);
-    else if (step > 0) release(previous_);
+    else if (k_tile > 0) release(previous_);
     previous_ = stage;
   }
 
-  template <class Release> CUTGEN_DEVICE void end_loop(Sums& sums, Release release) {
+  template <class Release> CUTGEN_DEVICE void end_loop(Acc& acc, Release release) {
     if constexpr (kOverlaps) {
       cute::warpgroup_wait<0>();
-      sums.template fence<Count>();
+      acc.template fence<Count>();
       release(previous_);
     }
   }
 };
 
 // FP8 promotion. The tensor core keeps only 14 bits of a sum, so it accumulates a short stretch of K on its own, and
-// `promote` then adds that in fp32. `issue` queues the stretch's instructions, and `meanwhile` runs while they do.
-template <class Issue, class Meanwhile> CUTGEN_DEVICE void accumulate_stretch(Issue issue, Meanwhile meanwhile) {
+// `promote` then adds that in fp32. `issue` queues the stretch's instructions, and `overlapped` runs while they do.
+template <class Issue, class Overlapped> CUTGEN_DEVICE void accumulate_partial(Issue issue, Overlapped overlapped) {
   cute::warpgroup_arrive();
   issue();
   cute::warpgroup_commit_batch();
-  meanwhile();
+  overlapped();
   cute::warpgroup_wait<0>();
 }
 
 // Adds one instruction's partial accumulators. `factors(j)` gives the scales of the four in the j-th group of columns.
 template <int Count, bool kIsScaled, class Factors>
-CUTGEN_DEVICE void promote(float* sums, float const* partial, Factors factors) {
+CUTGEN_DEVICE void promote(float* acc, float const* partial, Factors factors) {
 #pragma unroll
   for (int j = 0; j < Count / 4; ++j) {
     float4 const of = factors(j);
     float const scales[]{of.x, of.y, of.z, of.w};
 #pragma unroll
     for (int i = 4 * j; i < 4 * j + 4; ++i)
-      sums[i] = kIsScaled ? fmaf(partial[i], scales[i % 4], sums[i]) : sums[i] + partial[i];
+      acc[i] = kIsScaled ? fmaf(partial[i], scales[i % 4], acc[i]) : acc[i] + partial[i];
   }
 }
 
 // The same value in every lane, in a way that the compiler can see: descriptors then stay in uniform registers.
-CUTGEN_DEVICE int uniform(int value) { return __shfl_sync(0xffffffff, value, 0); }
+CUTGEN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 CUTGEN_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 
 }  // namespace cutgen::sm90

@@ -55,7 +55,7 @@ inline cutgen_status plan(cutgen_arguments const& args, Planner planner, Type ty
 
   planner.run("cutgen_main", {{uint32_t(across), uint32_t(down), uint32_t(args.batch)}, block, {}, 0}, params, false);
   int64_t const tiles = down * across * args.batch;
-  planner.report_work(tiles, lesser<int64_t>(tiles, planner.device.sm_count));
+  planner.report_work(tiles, min<int64_t>(tiles, planner.device.sm_count));
   return planner.finish();
 }
 

@@ -16,7 +16,7 @@ struct Amax : Step {
 
   template <class Fragment> CUTGEN_DEVICE void apply(cutgen_tensor const*, Fragment& fragment) {
     float of_runs[Fragment::kRuns];
-    largest_magnitudes(fragment, of_runs);
+    amax_of_runs(fragment, of_runs);
 #pragma unroll
     for (int r = 0; r < Fragment::kRuns; ++r) {
       if (fragment.has_row(r)) largest = fmaxf(largest, of_runs[r]);
@@ -25,7 +25,7 @@ struct Amax : Step {
 
   // Floats that are not negative are in the order of their bits, so the result is exact.
   CUTGEN_DEVICE void end(cutgen_tensor const* amax) const {
-    int const bits = __reduce_max_sync(0xffffffff, __float_as_int(largest));
+    int const bits = __reduce_max_sync(kAllLanes, __float_as_int(largest));
     if (threadIdx.x % 32 == 0) atomicMax(static_cast<int*>(amax->data), bits);
   }
 #endif

@@ -33,7 +33,7 @@ template <Scaling How, Type Out> struct ScaleOut : Step {
   // With block scales, each run lies within one block.
   template <class Fragment> CUTGEN_DEVICE void apply(cutgen_tensor const* scales, Fragment& fragment) const {
     float largest[Fragment::kRuns];
-    if constexpr (How == Scaling::block) largest_magnitudes(fragment, largest);
+    if constexpr (How == Scaling::block) amax_of_runs(fragment, largest);
 #pragma unroll
     for (int r = 0; r < Fragment::kRuns; ++r) {
       float own = scale;

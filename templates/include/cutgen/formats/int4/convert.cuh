@@ -10,11 +10,11 @@ namespace cutgen::w4 {
 // A word costs one shift, four masks, and four or eight fused multiply-adds, so each byte's high nibble is used where
 // it lies. In fp16 it counts ones in the fraction of 64, as the low nibble does in that of 1024. bf16's fraction has
 // only 7 bits, but a byte alone is a count of 2^-133, because subnormals run on into the first binade. No bf16 is
-// large enough to undo that, so the results are too small by `kFactor`, which the kernel applies to its sums.
+// large enough to undo that, so the results are too small by `kFactor`, which the kernel applies to its accumulators.
 template <Type T, bool kHasZero> class Converter {
   // 8 times a scale is exact, so there the subtraction joins the scaling.
-  static constexpr bool kOneStep = T == Type::bf16 && !kHasZero;
-  static constexpr int kShortfall = T == Type::fp16 ? 0 : kOneStep ? 24 : 6;
+  static constexpr bool kSingleFma = T == Type::bf16 && !kHasZero;
+  static constexpr int kShortfall = T == Type::fp16 ? 0 : kSingleFma ? 24 : 6;
   static constexpr uint32_t kBoth = 0x10001, kNegative = 0x8000 * kBoth;
 
   CUTGEN_DEVICE static constexpr uint32_t bf16_power(int exponent) { return (127 + exponent << 7) * kBoth; }
@@ -30,7 +30,7 @@ template <Type T, bool kHasZero> class Converter {
   // `scale` is the bits of a T.
   CUTGEN_DEVICE Converter(uint16_t scale, uint16_t zero) {
     scale_[0] = scale_[1] = both(scale);
-    if constexpr (kOneStep) {
+    if constexpr (kSingleFma) {
       offset_[0] = offset_[1] = times(both(scale), kNegative | bf16_power(3 - kShortfall));
       scale_[0] = times(both(scale), bf16_power(133 - kShortfall));
       scale_[1] = times(both(scale), bf16_power(129 - kShortfall));
@@ -47,7 +47,7 @@ template <Type T, bool kHasZero> class Converter {
     constexpr int kHigh = P % 2;
     constexpr uint32_t kMask = (kHigh ? 0xf0 : 0x0f) * kBoth;
     if (P >= 2) word >>= 8;
-    if constexpr (kOneStep) {
+    if constexpr (kSingleFma) {
       return fma_pair<T>(word & kMask, scale_[kHigh], offset_[kHigh]);
     } else if constexpr (T == Type::bf16) {
       return times(fma_pair<T>(word & kMask, bf16_power(133 - 4 * kHigh - kShortfall), offset_[kHigh]), scale_[kHigh]);

@@ -17,29 +17,29 @@ struct cutgen::sm90::Source<cutgen::w4::PackedTile<T, Rows, Depth, Halves, Group
   sm90::CacheHint hint;
 
   // Calls `visit(map, whether it is in the table, byte offset, inner coordinate, outer coordinate)` for each box.
-  template <class Visit> CUTGEN_DEVICE void for_each_box(int step, Visit visit) const {
-    int const group = uint32_t(step) * Tile::kDepth / Tile::kGroup;
+  template <class Visit> CUTGEN_DEVICE void for_each_box(int k_tile, Visit visit) const {
+    int const group = uint32_t(k_tile) * Tile::kDepth / Tile::kGroup;
 #pragma unroll
     for (int half = 0; half < Tile::kHalves; ++half) {
 #pragma unroll
       for (int slab = 0; slab < Tile::kSlabs; ++slab) {
         visit(&maps.words[half], false, (slab * Tile::kRows + half * Tile::kHalfRows) * Tile::kLineBytes,
-              (step * Tile::kSlabs + slab) * (Tile::kLineBytes / 4), row);
+              (k_tile * Tile::kSlabs + slab) * (Tile::kLineBytes / 4), row);
       }
       visit(&maps.scales[half], true, half * Tile::kHalfTableBytes, row, group);
       if (Tile::kHasZero) visit(&maps.zeros[half], true, half * Tile::kHalfTableBytes + Tile::kZeroOffset, row, group);
     }
   }
 
-  CUTGEN_DEVICE void load(int step, char* words, char* table, uint64_t* signal) const {
-    for_each_box(step, [&](CUtensorMap const* map, bool in_table, int offset, int inner, int outer) {
-      cute::SM90_TMA_LOAD_3D::copy(map, signal, uint64_t(hint), (in_table ? table : words) + offset, inner, outer,
+  CUTGEN_DEVICE void load(int k_tile, char* words, char* table, uint64_t* barrier) const {
+    for_each_box(k_tile, [&](CUtensorMap const* map, bool in_table, int offset, int inner, int outer) {
+      cute::SM90_TMA_LOAD_3D::copy(map, barrier, uint64_t(hint), (in_table ? table : words) + offset, inner, outer,
                                    batch);
     });
   }
 
-  CUTGEN_DEVICE void prefetch_to_l2(int step) const {
-    for_each_box(step, [&](CUtensorMap const* map, bool, int, int inner, int outer) {
+  CUTGEN_DEVICE void prefetch_to_l2(int k_tile) const {
+    for_each_box(k_tile, [&](CUtensorMap const* map, bool, int, int inner, int outer) {
       cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, inner, outer, batch);
     });
   }
@@ -55,22 +55,22 @@ namespace cutgen::w4 {
 using sm90::Source;
 
 // Shared memory is every stage's words and tokens, then every stage's table of scales and zero points.
-// `Ways` warpgroups share each row, and take equal parts of each stage's K.
-template <class Instruction, class Weights, class Tokens, int Stages, int Ways> struct Mainloop {
+// `Slices` warpgroups share each row, and take equal parts of each stage's K.
+template <class Instruction, class Weights, class Tokens, int Stages, int Slices> struct Mainloop {
   static constexpr int kStageBytes = Weights::kBytes + Tokens::kBytes;
   using Cluster = sm90::ClusterGrid<1, 1>;
   using Barriers = sm90::Pipeline<Stages, Cluster>;
-  using Sum = float;
+  using ElementAcc = float;
   static constexpr int kProducers = 1;
 
   char* stages;
   Barriers& pipeline;
-  sm90::PipelineState<Stages> cursor;
+  sm90::PipelineState<Stages> state;
 
   CUTGEN_DEVICE Mainloop(char* stages, Barriers& pipeline) : stages(stages), pipeline(pipeline) {}
 
-  // Producer: step `first + i` of K. Tokens past the edge are never loaded: whatever a stage holds in their place
-  // reaches only their own sums, which nobody reads.
+  // Producer: K tile `first + i` of K. Tokens past the edge are never loaded: whatever a stage holds in their place
+  // reaches only their own accumulators, which nobody reads.
   CUTGEN_DEVICE void load(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int first, int i) {
     int const stage = claim(weights, tokens, first + i);
     load_tokens(tokens, first + i, stage);
@@ -79,28 +79,28 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Ways> 
   // Producer: as sm90::Mainloop's.
   template <bool kWeightsAreX, class Hook>
   CUTGEN_DEVICE void start(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int first, int early,
-                           Hook meanwhile) {
+                           Hook overlapped) {
 #pragma unroll 1
     for (int i = 0; i < early; ++i) claim(weights, tokens, first + i);
-    meanwhile();
+    overlapped();
     wait_for_previous_kernel();
 #pragma unroll 1
     for (int i = 0; i < early; ++i) load_tokens(tokens, first + i, i);
   }
 
-  // Consumer: turns `sums`, which are zero, into the product over `steps` steps, at least one, for the weight's rows
+  // Consumer: turns `acc`, which are zero, into the product over `k_tiles` K tiles, at least one, for the weight's rows
   // from `row` on. While one chunk of K multiplies, the next is converted into a second set of registers.
-  template <class Sums> CUTGEN_DEVICE void multiply(Sums& sums, int row, int way, int steps) {
-    constexpr int kBlocks = Sums::kBlocks, kDepth = Weights::kDepth / Ways;
-    Reader<kBlocks> const reader(row + threadIdx.x / 32 % 4 * 16, way * kDepth);
-    sm90::Descriptor<Tokens> const descriptor(stages + Weights::kBytes + way * (Tokens::kBytes / Ways), 0);
+  template <class Acc> CUTGEN_DEVICE void multiply(Acc& acc, int row, int slice, int k_tiles) {
+    constexpr int kBlocks = Acc::kBlocks, kDepth = Weights::kDepth / Slices;
+    Reader<kBlocks> const reader(row + threadIdx.x / 32 % 4 * 16, slice * kDepth);
+    sm90::Descriptor<Tokens> const descriptor(stages + Weights::kBytes + slice * (Tokens::kBytes / Slices), 0);
     int previous = 0;
-    sums.fence();
+    acc.fence();
 #pragma unroll 1
-    for (int i = 0; i < steps; ++i, cursor.advance()) {
-      char const *const words = stages + cursor.stage * kStageBytes, *const table = table_of(cursor.stage);
-      uint64_t const tokens = descriptor.at(cursor.stage * kStageBytes, 0, 0);  // adding to it is one instruction
-      pipeline.wait(cursor);
+    for (int i = 0; i < k_tiles; ++i, state.advance()) {
+      char const *const words = stages + state.stage * kStageBytes, *const table = table_of(state.stage);
+      uint64_t const tokens = descriptor.at(state.stage * kStageBytes, 0, 0);  // adding to it is one instruction
+      pipeline.wait(state);
       Packed packed[kDepth / 64][kBlocks];
       Convert converters[kBlocks][2];
       reader.template read<0>(words, table, packed[0]);
@@ -116,18 +116,18 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Ways> 
         for (int j = 0; j < 2 * kBlocks; ++j) {
           int const b = j % kBlocks, half = j / kBlocks;
           Operand const& a = operands[b][half];
-          sm90::issue<Instruction>(sums.block[b], true, a[0], a[1], a[2], a[3],
+          sm90::issue<Instruction>(acc.block[b], true, a[0], a[1], a[2], a[3],
                                    tokens + descriptor.offset(0, K + 16 * half) / 16);
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
         if (K == 0 && i > 0) pipeline.release(previous, Cluster());
       });
-      previous = cursor.stage;
+      previous = state.stage;
     }
     cute::warpgroup_wait<0>();
-    sums.fence();
-    sums.for_each([](float& sum) { sum *= Convert::kFactor; });
+    acc.fence();
+    acc.for_each([](float& value) { value *= Convert::kFactor; });
   }
 
  private:
@@ -195,23 +195,23 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Ways> 
   CUTGEN_DEVICE char* table_of(int stage) const { return stages + Stages * kStageBytes + stage * Weights::kTableBytes; }
 
   // Takes the next stage, and requests its weights.
-  CUTGEN_DEVICE int claim(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int step) {
-    int const stage = cursor.stage;
-    pipeline.acquire(cursor, Weights::kLoadedBytes + Tokens::kBytes - tokens.trimmed_bytes());
-    weights.load(step, stages + stage * kStageBytes, table_of(stage), pipeline.signal(stage));
-    cursor.advance();
+  CUTGEN_DEVICE int claim(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int k_tile) {
+    int const stage = state.stage;
+    pipeline.acquire(state, Weights::kLoadedBytes + Tokens::kBytes - tokens.trimmed_bytes());
+    weights.load(k_tile, stages + stage * kStageBytes, table_of(stage), pipeline.full_barrier(stage));
+    state.advance();
     return stage;
   }
 
-  CUTGEN_DEVICE void load_tokens(sm90::Source<Tokens> const& tokens, int step, int stage) {
-    tokens.load(step, stages + stage * kStageBytes + Weights::kBytes, pipeline.signal(stage), true);
+  CUTGEN_DEVICE void load_tokens(sm90::Source<Tokens> const& tokens, int k_tile, int stage) {
+    tokens.load(k_tile, stages + stage * kStageBytes + Weights::kBytes, pipeline.full_barrier(stage), true);
   }
 };
 
 // The mainloop in the form in which a kernel asks for one.
-template <int Ways> struct Loop {
+template <int Slices> struct Loop {
   template <class Spec, class Instruction, class Weights, class Tokens, int Stages, class Cluster, class Scales, bool>
-  using Of = Mainloop<Instruction, Weights, Tokens, Stages, Ways>;
+  using Of = Mainloop<Instruction, Weights, Tokens, Stages, Slices>;
 };
 
 }  // namespace cutgen::w4

@@ -12,14 +12,14 @@ template <Type T, int Rows, int Depth, int Halves, int Group, bool HasZero> stru
   static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kHalfRows = Rows / Halves, kGroup = Group;
 
   // The words are slabs of [Rows][kLineBytes], swizzled at that width.
-  static constexpr int kLineBytes = lesser(Depth / 2, sm90::kSwizzleBytes), kSlabs = Depth / 2 / kLineBytes;
+  static constexpr int kLineBytes = min(Depth / 2, sm90::kSwizzleBytes), kSlabs = Depth / 2 / kLineBytes;
   static constexpr auto kSwizzle = kLineBytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
                                    : kLineBytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                                       : CU_TENSOR_MAP_SWIZZLE_32B;
   static constexpr int kBytes = Rows * Depth / 2;
 
   // Each half's scales are [kGroups][kHalfRows], and then so are its zero points. TMA writes to whole 128-byte lines.
-  static constexpr int kGroups = greater(Depth / Group, 1);
+  static constexpr int kGroups = max(Depth / Group, 1);
   static constexpr int kZeroOffset = round_up(2 * kGroups * kHalfRows, 128);
   static constexpr int kHalfTableBytes = kZeroOffset + HasZero * round_up(kGroups * kHalfRows, 128);
   static constexpr int kTableBytes = Halves * kHalfTableBytes;

@@ -15,12 +15,13 @@ template <class First, class Second = First> struct Instructions {
 };
 
 // One warpgroup's view of the stages. Each of its products is a block of 64 rows of weights, times all the tokens.
-// Sums that are twice as wide as the tokens hold a product of gate beside its product of up.
-template <class Instruction, class Weights, class Tokens, class Sums> class Products {
-  static constexpr int kSums = Tokens::kRows / 2, kSides = Sums::kPerBlock / kSums, kParts = size_of(Weights::kType);
+// Accumulators that are twice as wide as the tokens hold a product of gate beside its product of up.
+template <class Instruction, class Weights, class Tokens, class Acc> class Products {
+  static constexpr int kProductAccs = Tokens::kRows / 2, kSides = Acc::kPerBlock / kProductAccs,
+                       kParts = size_of(Weights::kType);
 
  public:
-  static constexpr int kCount = Sums::kBlocks * kSides, kWords = Weights::kDepth / 64, kInstructions = kWords * kParts;
+  static constexpr int kCount = Acc::kBlocks * kSides, kWords = Weights::kDepth / 64, kInstructions = kWords * kParts;
   using Metadata = uint32_t[kCount][kWords];
 
   CUTGEN_DEVICE Products(char const* stages, int row)
@@ -29,8 +30,8 @@ template <class Instruction, class Weights, class Tokens, class Sums> class Prod
                   threadIdx.x % 128 * 4),
         tokens_(stages + Weights::kBytes, 0) {}
 
-  CUTGEN_DEVICE static float* sums_of(Sums& sums, int product) {
-    return sums.block[product / kSides] + product % kSides * kSums;
+  CUTGEN_DEVICE static float* acc_of(Acc& acc, int product) {
+    return acc.block[product / kSides] + product % kSides * kProductAccs;
   }
 
   // `stage` is an offset in bytes.
@@ -45,15 +46,15 @@ template <class Instruction, class Weights, class Tokens, class Sums> class Prod
 
   // `kIndex` counts a stage's instructions along K.
   template <int kIndex>
-  CUTGEN_DEVICE void issue(int product, uint32_t stage, Metadata const& words, float* sums, bool add) const {
+  CUTGEN_DEVICE void issue(int product, uint32_t stage, Metadata const& words, float* acc, bool add) const {
     // The values need no swizzle, as the eight rows that wgmma reads together are contiguous. These count 16 bytes.
     constexpr uint64_t kAlongK = kUnitRows, kEightRows = 8;
     constexpr int kDepth = kIndex * 64 / kParts;
     uint32_t const offset = block_of(product) * Weights::kValueBytes + value_bytes(Weights::kType, kDepth);
     uint32_t const low = values_ + stage / 16 + offset / 16 + uint32_t(kAlongK << 16);
     fma<typename Instruction::template Part<kIndex % kParts>>(low | kEightRows << 32, tokens_.at(stage, 0, kDepth),
-                                                              words[product][kIndex / kParts], sums, add,
-                                                              std::make_integer_sequence<int, kSums>{});
+                                                              words[product][kIndex / kParts], acc, add,
+                                                              std::make_integer_sequence<int, kProductAccs>{});
   }
 
  private:
@@ -66,9 +67,9 @@ template <class Instruction, class Weights, class Tokens, class Sums> class Prod
   }
 
   template <class Part, int... I>
-  CUTGEN_DEVICE static void fma(uint64_t weights, uint64_t tokens, uint32_t word, float* sums, bool add,
+  CUTGEN_DEVICE static void fma(uint64_t weights, uint64_t tokens, uint32_t word, float* acc, bool add,
                                 std::integer_sequence<int, I...>) {
-    Part::fma(weights, tokens, sums[I]..., word, cute::SM90::GMMA::ScaleOut(add));
+    Part::fma(weights, tokens, acc[I]..., word, cute::SM90::GMMA::ScaleOut(add));
   }
 };
 
@@ -77,75 +78,75 @@ template <class Spec, class Instruction, class Weights, class Tokens, int Stages
           bool kWeightsAreX>
 struct Mainloop : sm90::Mainloop<Instruction, Weights, Tokens, Stages, Cluster> {
   using Dense = sm90::Mainloop<Instruction, Weights, Tokens, Stages, Cluster>;
-  using Dense::Dense, Dense::kStageBytes, Dense::stages, Dense::pipeline, Dense::cluster, Dense::cursor;
+  using Dense::Dense, Dense::kStageBytes, Dense::stages, Dense::pipeline, Dense::cluster, Dense::state;
   static_assert(kWeightsAreX && !Scales::kAny, "only wgmma's A can be sparse, and this loop applies no block scales");
 
-  static constexpr int kShortSums = Spec::kPromotes ? Tokens::kRows / 2 : 0;
+  static constexpr int kPartialAccs = Spec::kPromotes ? Tokens::kRows / 2 : 0;
 
   // Consumer: as the dense one's.
-  template <class Sums, class Hook> CUTGEN_DEVICE void multiply(Sums& sums, int row, int steps, Hook issued) {
-    Products<Instruction, Weights, Tokens, Sums> const products(stages, row);
-    if constexpr (Spec::kPromotes) add_promoted(products, sums, steps, issued);
-    else add(products, sums, steps, issued);
+  template <class Acc, class Hook> CUTGEN_DEVICE void multiply(Acc& acc, int row, int k_tiles, Hook issued) {
+    Products<Instruction, Weights, Tokens, Acc> const products(stages, row);
+    if constexpr (Spec::kPromotes) add_promoted(products, acc, k_tiles, issued);
+    else add(products, acc, k_tiles, issued);
   }
 
  private:
-  template <class Own, class Sums, class Hook>
-  CUTGEN_DEVICE void add(Own const& products, Sums& sums, int steps, Hook issued) {
-    sm90::InFlight<Sums, (Stages > 3)> in_flight;
-    auto const step = [&](int i) {
-      typename Own::Metadata words;
-      pipeline.wait(cursor);
-      products.read(cursor.stage * kStageBytes, words);
-      sums.fence();
+  template <class Operands, class Acc, class Hook>
+  CUTGEN_DEVICE void add(Operands const& products, Acc& acc, int k_tiles, Hook issued) {
+    sm90::InFlight<Acc, (Stages > 3)> in_flight;
+    auto const multiply_k_tile = [&](int i) {
+      typename Operands::Metadata words;
+      pipeline.wait(state);
+      products.read(state.stage * kStageBytes, words);
+      acc.fence();
       cute::warpgroup_arrive();
-      static_for<Own::kInstructions>([&](auto k) {
-        static_for<Own::kCount>([&](auto p) {
-          products.template issue<k>(p, cursor.stage * kStageBytes, words, Own::sums_of(sums, p), i > 0 || k > 0);
+      static_for<Operands::kInstructions>([&](auto k) {
+        static_for<Operands::kCount>([&](auto p) {
+          products.template issue<k>(p, state.stage * kStageBytes, words, Operands::acc_of(acc, p), i > 0 || k > 0);
         });
       });
       cute::warpgroup_commit_batch();
       issued(i);
-      in_flight.end_step(sums, i, cursor.stage, Dense::releaser());
-      cursor.advance();
+      in_flight.end_k_tile(acc, i, state.stage, Dense::releaser());
+      state.advance();
     };
-    // wgmma reads its metadata's registers for as long as it runs, so two steps in flight each need their own.
+    // wgmma reads its metadata's registers for as long as it runs, so two K tiles in flight each need their own.
 #pragma unroll 1
-    for (int i = 0; i < steps; ++i) {
-      step(i);
+    for (int i = 0; i < k_tiles; ++i) {
+      multiply_k_tile(i);
       if constexpr (decltype(in_flight)::kOverlaps) {
-        if (++i == steps) break;
-        step(i);
+        if (++i == k_tiles) break;
+        multiply_k_tile(i);
       }
     }
-    in_flight.end_loop(sums, Dense::releaser());
+    in_flight.end_loop(acc, Dense::releaser());
   }
 
-  // The tensor core's FP8 sums are short, so each step starts afresh and is added in fp32. Products take turns,
-  // which needs spare registers for only one.
-  template <class Own, class Sums, class Hook>
-  CUTGEN_DEVICE void add_promoted(Own const& products, Sums& sums, int steps, Hook issued) {
-    sm90::Accumulators<1, Tokens::kRows> recent;
-    sums.for_each([](float& sum) { sum = 0; });
+  // The tensor core's FP8 accumulators are short, so each K tile starts afresh and is added in fp32. Products take
+  // turns, which needs spare registers for only one.
+  template <class Operands, class Acc, class Hook>
+  CUTGEN_DEVICE void add_promoted(Operands const& products, Acc& acc, int k_tiles, Hook issued) {
+    sm90::Accumulators<1, Tokens::kRows> partial;
+    acc.for_each([](float& value) { value = 0; });
 #pragma unroll 1
-    for (int i = 0; i < steps; ++i, cursor.advance()) {
-      typename Own::Metadata words;
-      pipeline.wait(cursor);
-      products.read(cursor.stage * kStageBytes, words);
-      static_for<Own::kCount>([&](auto p) {
+    for (int i = 0; i < k_tiles; ++i, state.advance()) {
+      typename Operands::Metadata words;
+      pipeline.wait(state);
+      products.read(state.stage * kStageBytes, words);
+      static_for<Operands::kCount>([&](auto p) {
         auto const queue = [&] {
-          static_for<Own::kInstructions>([&](auto k) {
-            products.template issue<k>(p, cursor.stage * kStageBytes, words, recent.block[0], k > 0);
+          static_for<Operands::kInstructions>([&](auto k) {
+            products.template issue<k>(p, state.stage * kStageBytes, words, partial.block[0], k > 0);
           });
         };
-        recent.fence();
-        sm90::accumulate_stretch(queue, [&] {
+        partial.fence();
+        sm90::accumulate_partial(queue, [&] {
           if (p == 0) issued(i);
         });
-        recent.fence();
-        if constexpr (p == Own::kCount - 1) pipeline.release(cursor.stage, cluster);
-        sm90::promote<kShortSums, false>(Own::sums_of(sums, p), recent.block[0], [](int) { return float4{}; });
-        sums.fence();  // these adds end before the next instruction overwrites what they read
+        partial.fence();
+        if constexpr (p == Operands::kCount - 1) pipeline.release(state.stage, cluster);
+        sm90::promote<kPartialAccs, false>(Operands::acc_of(acc, p), partial.block[0], [](int) { return float4{}; });
+        acc.fence();  // these adds end before the next instruction overwrites what they read
       });
     }
   }

@@ -28,10 +28,10 @@ struct Weight {
 };
 
 // The weights of one pipeline stage: every block's values, then every block's metadata.
-// The blocks come from `Halves` parts of the weight, and `Sharers` blocks of a cluster each fetch a part.
-template <Type T, int Rows, int Depth, int Halves, int Sharers> struct WeightTile {
+// The blocks come from `Halves` parts of the weight, and `Multicast` blocks of a cluster each fetch a part.
+template <Type T, int Rows, int Depth, int Halves, int Multicast> struct WeightTile {
   static constexpr Type kType = T;
-  static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kSharers = Sharers;
+  static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kMulticast = Multicast;
   static constexpr int kBlocks = Rows / kUnitRows;
   static constexpr int kValueBytes = value_bytes(T, Depth), kMetadataBytes = metadata_bytes(Depth);
   static constexpr int kBytes = kBlocks * (kValueBytes + kMetadataBytes);

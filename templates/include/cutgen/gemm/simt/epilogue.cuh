@@ -1,4 +1,5 @@
-// The end of the fp32 kernel: applies the epilogue and stores, or leaves partial sums for a second kernel to add.
+// The end of the fp32 kernel: applies the epilogue and stores, or leaves partial accumulators for a second kernel to
+// add.
 #pragma once
 
 #include <cutgen/core/convert.cuh>
@@ -28,7 +29,7 @@ template <class Kernel> class SimtEpilogue {
   // The first `count` of a run that starts at (row, col).
   template <int kLength>
   CUTGEN_DEVICE static void store(Params const& params, int row, int col, int batch, int count,
-                                  float const (&sums)[kLength][kParts]) {
+                                  float const (&acc)[kLength][kParts]) {
     float inputs[kLength][kInputSlots<Spec>];
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
@@ -44,20 +45,20 @@ template <class Kernel> class SimtEpilogue {
 #pragma unroll
     for (int i = 0; i < kLength; ++i, to += run_stride(params.out)) {
       float result;
-      if constexpr (kParts == 2) result = evaluate<Spec>(inputs[i], sums[i][0], sums[i][1]);
-      else result = evaluate<Spec>(inputs[i], sums[i][0]);
+      if constexpr (kParts == 2) result = evaluate<Spec>(inputs[i], acc[i][0], acc[i][1]);
+      else result = evaluate<Spec>(inputs[i], acc[i][0]);
       if (i < count) *to = Stored<Spec::kTypeOut>(result);
     }
   }
 
   CUTGEN_DEVICE static void store_partial(Params const& params, int row, int col, int batch, int count,
-                                          float const (&sums)[kRun][kParts]) {
+                                          float const (&acc)[kRun][kParts]) {
     float* to = address<Type::fp32>(params.partial, row, col, batch) + blockIdx.y * kParts * params.plane;
 #pragma unroll
     for (int i = 0; i < kRun; ++i, to += run_stride(params.partial)) {
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        if (i < count) to[part * params.plane] = sums[i][part];
+        if (i < count) to[part * params.plane] = acc[i][part];
       }
     }
   }
@@ -76,35 +77,35 @@ template <class Kernel> class SimtEpilogue {
       int const r = kRunsDown ? first : lane % 16, c = kRunsDown ? lane : lane / 16 * 16 + first;
       int const row = top + r, col = left + c;
       if (row >= params.rows || col >= params.cols) break;
-      float sums[kRun][kParts];
+      float acc[kRun][kParts];
 #pragma unroll
       for (int i = 0; i < kRun * kParts; ++i) {
-        int const step = i / kParts, part = i % kParts;
-        sums[step][part] = patch[kRunsDown ? slot(part, r + step, c ^ 1) : slot(part, r, c + (step ^ 1))];
+        int const element = i / kParts, part = i % kParts;
+        acc[element][part] = patch[kRunsDown ? slot(part, r + element, c ^ 1) : slot(part, r, c + (element ^ 1))];
       }
       int const count = kRunsDown ? params.rows - row : params.cols - col;
-      if (params.splits == 1) store(params, row, col, batch, count, sums);
-      else store_partial(params, row, col, batch, count, sums);
+      if (params.splits == 1) store(params, row, col, batch, count, acc);
+      else store_partial(params, row, col, batch, count, acc);
     }
   }
 
   // The second kernel. It adds the splits in order, so that every run gives the same bits.
-  CUTGEN_DEVICE static void sum_splits(Params const& params) {
+  CUTGEN_DEVICE static void reduce(Params const& params) {
 #if __CUDA_ARCH__ >= 900
     wait_for_previous_kernel();
 #endif
     int64_t const length = kRunsDown ? params.cols : params.rows, lines = kRunsDown ? params.rows : params.cols;
-    int64_t const first = int64_t(blockIdx.x) * Kernel::kSumThreads + threadIdx.x;
-    for (int64_t at = first; at < params.plane; at += int64_t(gridDim.x) * Kernel::kSumThreads) {
+    int64_t const first = int64_t(blockIdx.x) * Kernel::kReduceThreads + threadIdx.x;
+    for (int64_t at = first; at < params.plane; at += int64_t(gridDim.x) * Kernel::kReduceThreads) {
       float const* from = static_cast<float const*>(params.partial.data) + at;
-      float sums[1][kParts]{};
+      float acc[1][kParts]{};
 #pragma unroll 8
       for (int split = 0; split < params.splits; ++split) {
 #pragma unroll
-        for (int part = 0; part < kParts; ++part, from += params.plane) sums[0][part] += *from;
+        for (int part = 0; part < kParts; ++part, from += params.plane) acc[0][part] += *from;
       }
       int const along = int(at % length), line = int(at / length % lines), batch = int(at / length / lines);
-      store(params, kRunsDown ? line : along, kRunsDown ? along : line, batch, 1, sums);
+      store(params, kRunsDown ? line : along, kRunsDown ? along : line, batch, 1, acc);
     }
   }
 };

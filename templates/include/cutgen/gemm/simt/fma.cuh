@@ -1,4 +1,4 @@
-// The fp32 kernel on CUDA cores. Both levels are double-buffered: later steps of K fly into shared memory while this
+// The fp32 kernel on CUDA cores. Both levels are double-buffered: later K tiles fly into shared memory while this
 // one is multiplied, and the next k's values come into registers while this k's are.
 #pragma once
 
@@ -14,17 +14,17 @@ template <class Kernel> class SimtBlock {
   static constexpr int kParts = Kernel::kParts, kDepth = Kernel::kTileK, kStages = Kernel::kStages;
   static constexpr int kDown = Kernel::kWarpRows / Kernel::kPatchRows,
                        kAcross = Kernel::kWarpOutCols / Kernel::kPatchCols;
-  static constexpr int kRows = 4 * kDown, kCols = 4 * kAcross * kParts;  // of one thread's sums
+  static constexpr int kRows = 4 * kDown, kCols = 4 * kAcross * kParts;  // of one thread's accumulators
 
   using OperandA = SimtOperand<Kernel::kTileRows, kDepth, Kernel::kThreads, Kernel::kLayoutA == Layout::row_major>;
   using OperandB = SimtOperand<Kernel::kOutCols, kDepth, Kernel::kThreads, Kernel::kLayoutB == Layout::col_major>;
   static constexpr int kCopies = OperandA::kCopies + kParts * OperandB::kCopies;
 
-  // Copies are spread over a step, because a burst of them holds up the reads of every warp. With two stages they are
-  // for the very next step, and keep to the first half.
+  // Copies are spread over a K tile, because a burst of them holds up the reads of every warp. With two stages they are
+  // for the very next K tile, and keep to the first half.
   static constexpr int kShares = kStages == 2 ? kDepth / 2 : kDepth - 1;
 
-  struct Factors {
+  struct Fragments {
     float a[kRows], b[kCols];
   };
 
@@ -32,11 +32,11 @@ template <class Kernel> class SimtBlock {
   OperandB b_[kParts];
   int left_;  // of K, still to be requested
   int warp_row_, warp_col_, lane_row_, lane_col_;
-  float sums_[kRows][kCols]{};
+  float acc_[kRows][kCols]{};
 
   CUTGEN_DEVICE static int offset_of_b(int part) { return kDepth * (Kernel::kPitchA + part * Kernel::kPitchB); }
 
-  // One of `shares` even shares of the next step's copies. The last share closes the group.
+  // One of `shares` even shares of the next K tile's copies. The last share closes the group.
   CUTGEN_DEVICE void request(float* stage, int share, int shares) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
@@ -58,7 +58,7 @@ template <class Kernel> class SimtBlock {
     into[0] = four.x, into[1] = four.y, into[2] = four.z, into[3] = four.w;
   }
 
-  CUTGEN_DEVICE static void read(uint32_t a, uint32_t b, int k, Factors& into) {
+  CUTGEN_DEVICE static void read(uint32_t a, uint32_t b, int k, Fragments& into) {
     a += 4 * k * Kernel::kPitchA, b += 4 * k * Kernel::kPitchB;
 #pragma unroll
     for (int i = 0; i < kDown; ++i) read_four(a + 4 * i * Kernel::kPatchRows, into.a + 4 * i);
@@ -69,46 +69,46 @@ template <class Kernel> class SimtBlock {
   }
 
   // In a zigzag, so that each multiply-add shares a factor with the one before and reads only two registers.
-  CUTGEN_DEVICE void multiply(Factors const& factors) {
+  CUTGEN_DEVICE void multiply(Fragments const& fragments) {
 #pragma unroll
     for (int n = 0; n < kRows * kCols; ++n) {
       int const i = n / kCols, j = i % 2 ? kCols - 1 - n % kCols : n % kCols;
-      sums_[i][j] = fmaf(factors.a[i], factors.b[j], sums_[i][j]);
+      acc_[i][j] = fmaf(fragments.a[i], fragments.b[j], acc_[i][j]);
     }
   }
 
-  CUTGEN_DEVICE void mainloop(float* smem, int steps) {
+  CUTGEN_DEVICE void mainloop(float* smem, int k_tiles) {
 #pragma unroll
     for (int stage = 0; stage < kStages - 1; ++stage) request(smem + stage * Kernel::kStageFloats, 0, 1);
     sm80::wait_for_copies<kStages - 2>();
-    __syncthreads();  // every thread's part of the first step has landed
+    __syncthreads();  // every thread's part of the first K tile has landed
 
     int reading = 0, filling = (kStages - 1) * Kernel::kStageFloats;
-    Factors factors[2];
+    Fragments fragments[2];
     uint32_t a = simt::shared_address(smem + warp_row_ + lane_row_),
              b = simt::shared_address(smem + warp_col_ + lane_col_);
-    read(a, b, 0, factors[0]);
+    read(a, b, 0, fragments[0]);
 #pragma unroll 1
-    for (; steps > 0; --steps) {
+    for (; k_tiles > 0; --k_tiles) {
 #pragma unroll
       for (int k = 0; k < kDepth; ++k) {
         if (k == kDepth - 1) {
           sm80::wait_for_copies<kStages - 2>();
-          __syncthreads();  // the next step has landed, and this one's last values are in registers
+          __syncthreads();  // the next K tile has landed, and this one's last values are in registers
           filling = reading;
           reading = reading == (kStages - 1) * Kernel::kStageFloats ? 0 : reading + Kernel::kStageFloats;
           a += 4 * (reading - filling), b += 4 * (reading - filling);
         }
-        read(a, b, (k + 1) % kDepth, factors[(k + 1) % 2]);
+        read(a, b, (k + 1) % kDepth, fragments[(k + 1) % 2]);
         if (k < kShares) request(smem + filling, k, kShares);
-        multiply(factors[k % 2]);
+        multiply(fragments[k % 2]);
       }
     }
     sm80::wait_for_copies<0>();
     __syncthreads();  // no copy or read of a stage is left when the epilogue takes their place
   }
 
-  // The loop stays rolled, so that the epilogue's code is there once however many sums a thread holds.
+  // The loop stays rolled, so that the epilogue's code is there once however many accumulators a thread holds.
   CUTGEN_DEVICE void finish(Params const& params, float* patch, int top, int left, int batch) const {
 #pragma unroll 1
     for (int index = 0; index < kDown * kAcross; ++index) {
@@ -119,7 +119,7 @@ template <class Kernel> class SimtBlock {
 #pragma unroll
         for (int n = 0; n < 4 * kParts; ++n) {
           int const part = n / 4, i = n % 4;
-          float const* const four = sums_[kIndex / kAcross * 4 + i] + (kIndex % kAcross * kParts + part) * 4;
+          float const* const four = acc_[kIndex / kAcross * 4 + i] + (kIndex % kAcross * kParts + part) * 4;
           // Stored in this order, a sum gets a register of the other bank from its factor of B.
           *reinterpret_cast<float4*>(own + Epilogue::slot(part, i, 0)) = {four[1], four[0], four[3], four[2]};
         }
@@ -135,7 +135,7 @@ template <class Kernel> class SimtBlock {
   CUTGEN_DEVICE static void run(Params const& params, char* shared) {
     float* const smem = reinterpret_cast<float*>(shared);
     int const warp = threadIdx.x / 32, lane = threadIdx.x % 32;
-    TileCoord const tile = params.order[blockIdx.x];
+    TileCoord const tile = params.scheduler[blockIdx.x];
     int const top = tile.row * Kernel::kTileRows, left = tile.col * Kernel::kOutCols;
     int const k = blockIdx.y * params.split_depth;
 
@@ -145,7 +145,7 @@ template <class Kernel> class SimtBlock {
     // Lanes pair up along both axes. A 16-byte read takes half the cycles when neighbouring lanes share its address.
     block.lane_row_ = 4 * (lane / 16 * 2 + lane % 2);
     block.lane_col_ = 4 * (lane / 2 % 8);
-    block.left_ = lesser(params.split_depth, params.depth - k);
+    block.left_ = min(params.split_depth, params.depth - k);
     block.a_.start(params.a, top, params.rows, k, tile.batch);
 #pragma unroll
     for (int part = 0; part < kParts; ++part) block.b_[part].start(params.b[part], left, params.cols, k, tile.batch);

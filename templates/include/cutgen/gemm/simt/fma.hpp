@@ -15,7 +15,7 @@ template <class Spec_, class Config_> struct Simt {
   static constexpr int kTileRows = Config::kTileM, kTileCols = Config::kTileN, kTileK = Config::kTileK;
   static constexpr int kParts = kHalves<Spec>, kOutCols = kTileCols / kParts;
 
-  // A warp's lanes stand 4 by 8, and each holds 4 x 4 sums of every 16 x 32 patch of the warp's tile.
+  // A warp's lanes stand 4 by 8, and each holds 4 x 4 accumulators of every 16 x 32 patch of the warp's tile.
   static constexpr int kPatchRows = 16, kPatchCols = 32;
   static constexpr int kWarpRows = Config::kWarpM, kWarpOutCols = Config::kWarpN / kParts;
   static constexpr int kWarpsAcross = kTileCols / Config::kWarpN, kWarps = kTileRows / kWarpRows * kWarpsAcross;
@@ -29,9 +29,9 @@ template <class Spec_, class Config_> struct Simt {
   // banks. Afterwards each warp passes one patch at a time through the same memory.
   static constexpr int kPitchA = kTileRows + 4, kPitchB = kOutCols + 4, kPatchPitch = kPatchCols + 4;
   static constexpr int kStageFloats = kTileK * (kPitchA + kParts * kPitchB), kPatchFloats = kPatchRows * kPatchPitch;
-  static constexpr int kSmemBytes = 4 * greater(kStages * kStageFloats, kWarps * kParts * kPatchFloats);
+  static constexpr int kSmemBytes = 4 * max(kStages * kStageFloats, kWarps * kParts * kPatchFloats);
 
-  static constexpr int kMaxSplits = 32, kSumThreads = 256;
+  static constexpr int kMaxSplits = 32, kReduceThreads = 256;
 
   struct Params {
     cutgen_tensor a, b[kParts];  // B is transposed, so that K runs along the columns of both
@@ -39,7 +39,7 @@ template <class Spec_, class Config_> struct Simt {
     cutgen_tensor inputs[kInputSlots<Spec>];
     cutgen_tensor partial;  // shaped like the output, one `plane` for each part of each split
     int64_t plane;
-    TileScheduler order;
+    TileScheduler scheduler;
     int rows, cols, depth, batch;
     int splits, split_depth;
   };
@@ -48,9 +48,7 @@ template <class Spec_, class Config_> struct Simt {
   static int auto_splits(cutgen_device const& device, int64_t tiles, int64_t depth) {
     constexpr int kLeastDepth = 64;
     int64_t const room = int64_t(device.sm_count) * kMinBlocks / tiles;
-    return Spec::kBatchInvariant
-               ? 1
-               : int(lesser<int64_t>(greater<int64_t>(lesser(room, depth / kLeastDepth), 1), kMaxSplits));
+    return Spec::kBatchInvariant ? 1 : int(min<int64_t>(max<int64_t>(min(room, depth / kLeastDepth), 1), kMaxSplits));
   }
 
   static void plan(Planner& planner, Operands<Spec> const& operands) {
@@ -69,9 +67,9 @@ template <class Spec_, class Config_> struct Simt {
 
     int64_t const down = ceil_div(out.rows, kTileRows), across = ceil_div(out.cols, kOutCols);
     bool const along_rows = launch.raster == CUTGEN_RASTER_AUTO ? down > across : launch.raster == CUTGEN_RASTER_M;
-    params.order = TileScheduler::make(down, across, out.batch, along_rows, launch.swizzle ? launch.swizzle : 8);
+    params.scheduler = TileScheduler::make(down, across, out.batch, along_rows, launch.swizzle ? launch.swizzle : 8);
 
-    uint32_t const tiles = params.order.count;
+    uint32_t const tiles = params.scheduler.count;
     int const wanted = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.depth);
     params.split_depth = round_up(ceil_div(params.depth, wanted), kTileK);
     params.splits = int(ceil_div<int64_t>(params.depth, params.split_depth));  // none is left empty
@@ -84,11 +82,11 @@ template <class Spec_, class Config_> struct Simt {
 
     planner.run("cutgen_main", {{tiles, uint32_t(params.splits)}, {kThreads}, {}, kSmemBytes}, params, launch.pdl);
     if (params.splits > 1) {
-      uint32_t const blocks = uint32_t(lesser<int64_t>(ceil_div(elements, kSumThreads), 1 << 20));
-      planner.run("cutgen_reduce", {{blocks}, {kSumThreads}, {}, 0}, params, launch.pdl);
+      uint32_t const blocks = uint32_t(min<int64_t>(ceil_div(elements, kReduceThreads), 1 << 20));
+      planner.run("cutgen_reduce", {{blocks}, {kReduceThreads}, {}, 0}, params, launch.pdl);
     }
-    int64_t const work = lesser<int64_t>(int64_t(tiles) * params.splits, INT32_MAX);
-    planner.report_work(work, lesser<int64_t>(work, planner.device.sm_count * kMinBlocks));
+    int64_t const work = min<int64_t>(int64_t(tiles) * params.splits, INT32_MAX);
+    planner.report_work(work, min<int64_t>(work, planner.device.sm_count * kMinBlocks));
   }
 };
 

@@ -6,7 +6,8 @@
 
 namespace cutgen::gemm {
 
-// What lies past the end of K arrives as zeros. Lines past the edge may hold anything: their sums are never stored.
+// What lies past the end of K arrives as zeros. Lines past the edge may hold anything: their accumulators are never
+// stored.
 template <int kLines, int kDepth, int kThreads, bool kKMajor> class SimtOperand;
 
 // Lines are neighbours in memory already, so they move four at a time.
@@ -25,12 +26,12 @@ template <int kLines, int kDepth, int kThreads> class SimtOperand<kLines, kDepth
     int const line = threadIdx.x % kAcross * 4;
     k_ = threadIdx.x / kAcross;
     to_ = k_ * kPitch + line;
-    bytes_ = 4 * lesser(greater(lines - first - line, 0), 4);
+    bytes_ = 4 * min(max(lines - first - line, 0), 4);
     from_ = address<Type::fp32>(tensor, bytes_ ? first + line : 0, k + k_, batch);
     stride_ = tensor.col_stride;
   }
 
-  // `left` is how much of K remains, this step included.
+  // `left` is how much of K remains, this K tile included.
   CUTGEN_DEVICE void copy(int i, float* stage, int left) {
     if ((kThreads % kAcross && k_ >= kDown) || (kDepth % kDown && k_ + i * kDown >= kDepth)) return;
     sm80::copy_async(reinterpret_cast<char*>(stage + to_ + i * kDown * kPitch),
@@ -57,7 +58,7 @@ template <int kLines, int kDepth, int kThreads> class SimtOperand<kLines, kDepth
     line_ = threadIdx.x / 8;
 #pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) {
-      from_[pass] = address<Type::fp32>(tensor, lesser(first + line_ + pass * kAtOnce, lines - 1), 0, batch) + k + k_;
+      from_[pass] = address<Type::fp32>(tensor, min(first + line_ + pass * kAtOnce, lines - 1), 0, batch) + k + k_;
     }
   }
 

@@ -14,8 +14,8 @@ struct BlackwellVisitor : EpilogueVisitor<Spec, BlockShape, kSwap> {
 
   template <class Inner> struct Converting : Inner {
     template <int kSize>
-    CUTGEN_DEVICE auto visit(cutlass::Array<float, kSize> const& sums, int fragment, int epi_m, int epi_n) {
-      return cutlass::NumericArrayConverter<ElementD, float, kSize>{}(Inner::visit(sums, fragment, epi_m, epi_n));
+    CUTGEN_DEVICE auto visit(cutlass::Array<float, kSize> const& acc, int fragment, int epi_m, int epi_n) {
+      return cutlass::NumericArrayConverter<ElementD, float, kSize>{}(Inner::visit(acc, fragment, epi_m, epi_n));
     }
   };
 
@@ -85,7 +85,7 @@ template <class Spec, class Gemm, bool kSwap> struct Blackwell : Builder<Spec, G
                 launch.pdl);
     int64_t const tiles = int64_t(grid.x) * grid.y * grid.z;
     int const resident = planner.resident_clusters(kClusterM * kClusterN) * kClusterM * kClusterN;
-    planner.report_work(tiles, lesser(tiles, int64_t(lesser(resident, planner.device.sm_count))));
+    planner.report_work(tiles, min(tiles, int64_t(min(resident, planner.device.sm_count))));
   }
 };
 

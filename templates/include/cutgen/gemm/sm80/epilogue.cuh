@@ -1,4 +1,4 @@
-// Where the mma.sync kernel's sums go. A thread handles runs of `kRun` neighbouring columns, one under another.
+// Where the mma.sync kernel's accumulators go. A thread handles runs of `kRun` neighbouring columns, one under another.
 #pragma once
 
 #include <cutgen/core/convert.cuh>
@@ -11,7 +11,7 @@ template <class Element, int N> struct alignas(N * sizeof(Element)) Packet {
   Element at[N];
 };
 
-template <class Kernel> struct SumRun {
+template <class Kernel> struct AccRun {
   using Four = Packet<typename Kernel::Wide, 4>;
   static constexpr int kFours = Kernel::kRun / 4;
 
@@ -19,9 +19,9 @@ template <class Kernel> struct SumRun {
 
   CUTGEN_DEVICE auto operator()(int half, int i) const { return fours[half][i / 4].at[i % 4]; }
 
-  // Up's sums are `gap` after gate's.
-  CUTGEN_DEVICE static SumRun read(typename Kernel::Wide const* from, int gap) {
-    SumRun run;
+  // Up's accumulators are `gap` after gate's.
+  CUTGEN_DEVICE static AccRun read(typename Kernel::Wide const* from, int gap) {
+    AccRun run;
 #pragma unroll
     for (int i = 0; i < Kernel::kHalves * kFours; ++i) {
       run.fours[i / kFours][i % kFours] = reinterpret_cast<Four const*>(from + i / kFours * gap)[i % kFours];
@@ -36,7 +36,7 @@ template <class Kernel> struct SumRun {
     }
   }
 
-  CUTGEN_DEVICE void operator+=(SumRun const& other) {
+  CUTGEN_DEVICE void operator+=(AccRun const& other) {
 #pragma unroll
     for (int half = 0; half < Kernel::kHalves; ++half) {
 #pragma unroll
@@ -45,8 +45,8 @@ template <class Kernel> struct SumRun {
   }
 };
 
-// One split's sums, on their way to cutgen_reduce.
-template <class Kernel> struct PartialSums {
+// One split's accumulators, on their way to cutgen_reduce.
+template <class Kernel> struct PartialStore {
   struct Inputs {};
 
   typename Kernel::Params const& params;
@@ -58,8 +58,8 @@ template <class Kernel> struct PartialSums {
   }
 
   CUTGEN_DEVICE Inputs read(int) const { return {}; }
-  CUTGEN_DEVICE void write(int row, Inputs, SumRun<Kernel> const& sums) const {
-    sums.write(address(row), params.partial_pitch);
+  CUTGEN_DEVICE void write(int row, Inputs, AccRun<Kernel> const& acc) const {
+    acc.write(address(row), params.partial_pitch);
   }
 };
 
@@ -86,7 +86,7 @@ template <class Kernel> struct Results {
       } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
 #pragma unroll
         for (int i = 0; i < kRun; ++i) {
-          fixed.of[i][I] = float(*address<T>(params.inputs[I], 0, lesser(col + i, params.cols - 1), batch));
+          fixed.of[i][I] = float(*address<T>(params.inputs[I], 0, min(col + i, params.cols - 1), batch));
         }
       }
     });
@@ -111,7 +111,7 @@ template <class Kernel> struct Results {
       if constexpr (kAxesOf<Spec, I> == Axes::m) {
         spread<I>(inputs, row < params.rows ? float(*address<T>(tensor, row, 0, batch)) : 0.0f);
       } else if constexpr (kAxesOf<Spec, I> == Axes::mn) {
-        constexpr int kWidth = lesser(kRun, sm80::kChunkBytes / size_of(T));
+        constexpr int kWidth = min(kRun, sm80::kChunkBytes / size_of(T));
         using Words = Packet<uint32_t, kWidth * size_of(T) / 4>;
 #pragma unroll
         for (int first = 0; first < kRun; first += kWidth) {
@@ -129,15 +129,15 @@ template <class Kernel> struct Results {
     return inputs;
   }
 
-  CUTGEN_DEVICE void write(int row, Inputs const& inputs, SumRun<Kernel> const& sums) const {
+  CUTGEN_DEVICE void write(int row, Inputs const& inputs, AccRun<Kernel> const& acc) const {
     constexpr Type T = Spec::kTypeOut;
     auto const result = [&](int i) {
-      if constexpr (Kernel::kHalves == 2) return evaluate<Spec>(inputs.of[i], float(sums(0, i)), float(sums(1, i)));
-      else return evaluate<Spec>(inputs.of[i], float(sums(0, i)));
+      if constexpr (Kernel::kHalves == 2) return evaluate<Spec>(inputs.of[i], float(acc(0, i)), float(acc(1, i)));
+      else return evaluate<Spec>(inputs.of[i], float(acc(0, i)));
     };
     uint4 words;
     if constexpr (T == Type::int32) {
-      memcpy(&words, &sums.fours[0][0], sizeof words);  // fp32 would round sums above 2^24
+      memcpy(&words, &acc.fours[0][0], sizeof words);  // fp32 would round accumulators above 2^24
     } else {
       Pair<T> pairs[kRun / 2];
 #pragma unroll

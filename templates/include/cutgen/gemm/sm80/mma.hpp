@@ -29,7 +29,7 @@ template <class Spec_, class Config> struct Mma {
   static constexpr int kTileRows = Config::kTileM, kTileCols = Config::kTileN, kTileK = Config::kTileK;
   static constexpr int kOutCols = kTileCols / kHalves;
 
-  // Warps whose K is less than the tile's each take a slice of every stage, and add their sums at the end.
+  // Warps whose K is less than the tile's each take a slice of every stage, and add their accumulators at the end.
   static constexpr int kWarpM = Config::kWarpM, kWarpN = Config::kWarpN, kWarpK = Config::kWarpK;
   static constexpr int kWarpsM = kTileRows / kWarpM, kWarpsN = kTileCols / kWarpN, kSlices = kTileK / kWarpK;
   static constexpr int kThreads = 32 * kWarpsM * kWarpsN * kSlices, kMinBlocks = Config::kBlocksPerSm;
@@ -45,16 +45,17 @@ template <class Spec_, class Config> struct Mma {
                            kLayoutB == Layout::col_major, Config::kSwizzle>;
   using ScaleTile = decltype(scale_tile<Spec, Config>());
 
-  // Sums leave the tensor cores as `Wide`, and the epilogue takes 16 bytes of output at a time.
-  static constexpr Type kSum = Config::kSum;
-  using Wide = std::conditional_t<kSum == Type::int32, int32_t, float>;
+  // Accumulators leave the tensor cores as `Wide`, and the epilogue takes 16 bytes of output at a time.
+  static constexpr Type kTypeAcc = Config::kTypeAcc;
+  using Wide = std::conditional_t<kTypeAcc == Type::int32, int32_t, float>;
   static constexpr int kRun = sm80::kChunkBytes / size_of(Spec::kTypeOut);
 
-  // Each warp's patch of 16 rows of sums takes the stages' place. Eight words of padding spread it over the banks.
+  // Each warp's patch of 16 rows of accumulators takes the stages' place. Eight words of padding spread it over the
+  // banks.
   static constexpr int kStages = Config::kStages;
   static constexpr int kStageBytes = TileA::kBytes + kHalves * TileB::kBytes + round_up(ScaleTile::kBytes, 128);
   static constexpr int kPatchPitch = kWarpN + 8, kPatchWords = 16 * kPatchPitch;
-  static constexpr int kSmemBytes = greater(kStages * kStageBytes, kThreads / 32 * kPatchWords * 4);
+  static constexpr int kSmemBytes = max(kStages * kStageBytes, kThreads / 32 * kPatchWords * 4);
 
   static constexpr int kMaxSplits = 128, kReduceThreads = 128;
 
@@ -67,7 +68,7 @@ template <class Spec_, class Config> struct Mma {
     sm80::Lines a, b[kHalves];
     cutgen_tensor out;
     cutgen_tensor inputs[kInputSlots<Spec>];
-    TileScheduler order;
+    TileScheduler scheduler;
     int rows, cols, depth, batches, splits;
     Wide* partial;  // [split][batch][row][half][partial_pitch]
     int partial_pitch;
@@ -77,8 +78,8 @@ template <class Spec_, class Config> struct Mma {
   // The most splits that still give every block an SM, and a kilobyte of each row. A flat tile only streams weights,
   // which goes faster with two blocks on an SM.
   static int auto_splits(cutgen_device const& device, int64_t tiles, int64_t depth) {
-    int64_t const room = device.sm_count * (kTileRows <= 32 ? lesser(kMinBlocks, 2) : 1) / tiles;
-    return Spec::kBatchInvariant ? 1 : int(lesser(lesser(room, depth * TileA::kSize / 1024), int64_t(16)));
+    int64_t const room = device.sm_count * (kTileRows <= 32 ? min(kMinBlocks, 2) : 1) / tiles;
+    return Spec::kBatchInvariant ? 1 : int(min(min(room, depth * TileA::kSize / 1024), int64_t(16)));
   }
 
   static sm80::Lines lines_of(View const& view, Layout layout) {
@@ -101,13 +102,13 @@ template <class Spec_, class Config> struct Mma {
     return sources;
   }
 
-  static TileScheduler tile_order(cutgen_launch const& launch, View const& out) {
+  static TileScheduler make_scheduler(cutgen_launch const& launch, View const& out) {
     constexpr int kBandExtent = 2048;  // about the side of the square that the tiles in flight can form
     int64_t const down = ceil_div(out.rows, kTileRows), across = ceil_div(out.cols, kOutCols);
     bool const along_rows =
         launch.raster == CUTGEN_RASTER_AUTO ? out.rows > out.cols * kHalves : launch.raster == CUTGEN_RASTER_M;
     int64_t const band = launch.swizzle ? launch.swizzle : kBandExtent / (along_rows ? kTileCols : kTileRows);
-    return TileScheduler::make(down, across, out.batch, along_rows, int(lesser(band, along_rows ? across : down)));
+    return TileScheduler::make(down, across, out.batch, along_rows, int(min(band, along_rows ? across : down)));
   }
 
   static void plan(Planner& planner, Operands<Spec> const& operands) {
@@ -122,25 +123,25 @@ template <class Spec_, class Config> struct Mma {
     params.scales = scales_of(operands);
     params.out = out.tensor();
     for (int i = 0; i < kInputCount<Spec>; ++i) params.inputs[i] = operands.inputs[i].tensor(operands.values[i]);
-    params.order = tile_order(launch, out);
+    params.scheduler = make_scheduler(launch, out);
     params.rows = int(out.rows);
     params.cols = int(out.cols);
     params.depth = int(depth);
     params.batches = int(out.batch);
 
-    uint32_t const tiles = params.order.count;
+    uint32_t const tiles = params.scheduler.count;
     int const wanted = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, depth);
-    params.splits = lesser(greater(wanted, 1), ceil_div(params.depth, kTileK));
+    params.splits = min(max(wanted, 1), ceil_div(params.depth, kTileK));
     params.partial_pitch = round_up(params.cols, kRun);
     int64_t const outputs = out.batch * out.rows * params.partial_pitch, blocks = int64_t(tiles) * params.splits;
     int64_t const reducers = ceil_div(outputs / kRun, kReduceThreads);
     if (params.splits > 1) {
-      planner.require(greater(blocks, reducers) <= INT32_MAX, "this call is too large to split K; use --split-k 1");
+      planner.require(max(blocks, reducers) <= INT32_MAX, "this call is too large to split K; use --split-k 1");
       params.partial = reinterpret_cast<Wide*>(planner.reserve(params.splits * outputs * kHalves * sizeof(Wide)));
     }
     planner.run("cutgen_main", {{tiles, uint32_t(params.splits)}, {kThreads}, {}, kSmemBytes}, params, false);
     if (params.splits > 1) planner.run("cutgen_reduce", {{uint32_t(reducers)}, {kReduceThreads}}, params, false);
-    planner.report_work(blocks, lesser(blocks, int64_t(planner.device.sm_count) * kMinBlocks));
+    planner.report_work(blocks, min(blocks, int64_t(planner.device.sm_count) * kMinBlocks));
   }
 };
 

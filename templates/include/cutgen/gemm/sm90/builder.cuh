@@ -105,16 +105,16 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     }
   }
 
-  // The scheduler keeps partial sums for each tile that it splits, and then barriers, which must start at zero.
+  // The scheduler keeps partial accumulators for each tile that it splits, and then barriers, which must start at zero.
   template <class Schedule> static void reserve_for_stream_k(Planner& planner, Schedule& schedule) {
     uint64_t const tiles = schedule.divmod_splits_.divisor > 1 ? schedule.units_per_problem_ : schedule.sk_tiles_;
     if (!tiles) return;
-    size_t const sums = Schedule::get_reduction_workspace_size(tiles, {kTileRows, kTileCols, 1},
-                                                               cute::sizeof_bits_v<typename Gemm::ElementAccumulator>);
+    size_t const acc = Schedule::get_reduction_workspace_size(tiles, {kTileRows, kTileCols, 1},
+                                                              cute::sizeof_bits_v<typename Gemm::ElementAccumulator>);
     size_t const barriers = Schedule::get_barrier_workspace_size(tiles, Gemm::NumFixupBarriers,
                                                                  cute::sizeof_bits_v<typename Scheduler::BarrierType>);
-    char* const workspace = planner.reserve(sums + barriers);
-    planner.clear(workspace + sums, barriers);
+    char* const workspace = planner.reserve(acc + barriers);
+    planner.clear(workspace + acc, barriers);
     schedule.reduction_workspace_ = workspace;
   }
 
@@ -133,7 +133,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
 
     // Stream-K blocks wait for one another, so the grid must never exceed what is resident.
     int const clusters =
-        lesser(planner.resident_clusters(kClusterM * kClusterN), planner.device.sm_count / (kClusterM * kClusterN));
+        min(planner.resident_clusters(kClusterM * kClusterN), planner.device.sm_count / (kClusterM * kClusterN));
     args.hw_info.max_active_clusters = clusters;
     args.hw_info.sm_count = planner.device.sm_count;
 
@@ -146,7 +146,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
 
     if constexpr (kStreamK) {
       using Mode = decltype(args.scheduler.decomposition_mode);
-      int const splits = args.scheduler.splits = greater(launch.split_k, 1);
+      int const splits = args.scheduler.splits = max(launch.split_k, 1);
       args.scheduler.decomposition_mode = !launch.split_k ? Mode::StreamK
                                           : splits > 1    ? Mode::SplitK
                                                           : Mode::DataParallel;
@@ -158,8 +158,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     planner.run("cutgen_main", {{grid.x, grid.y, grid.z}, {kThreads}, {kClusterM, kClusterN}, kSmemBytes}, params,
                 launch.pdl);
     int64_t const tiles = down * across * first.batch, blocks = int64_t(grid.x) * grid.y * grid.z;
-    planner.report_work(kStreamK && !launch.split_k ? round_up(tiles, blocks) : tiles * greater(launch.split_k, 1),
-                        blocks);
+    planner.report_work(kStreamK && !launch.split_k ? round_up(tiles, blocks) : tiles * max(launch.split_k, 1), blocks);
   }
 
   // CUTLASS pads the grid of tiles to a multiple of the swizzle and computes the padding too.

@@ -34,19 +34,19 @@ struct PersistentBlock {
   static constexpr int kGroupRows = Kernel::kTileRows / (kPingpong ? 1 : 2);
 
   // Cooperative warpgroups finish together, which would idle the tensor cores while they store. Where registers allow,
-  // they keep the rounded results instead, and send one chunk in each of the next tile's first steps.
-  static constexpr int kHeldRegisters =
-      kGroupRows * (Kernel::kTileCols * 4 + Kernel::kOutCols * greater(size_of(Spec::kTypeOut), 2)) / 512 +
-      Mainloop::kShortSums;
+  // they keep the rounded results instead, and send one chunk in each of the next tile's first K tiles.
+  static constexpr int kLiveRegisters =
+      kGroupRows * (Kernel::kTileCols * 4 + Kernel::kOutCols * max(size_of(Spec::kTypeOut), 2)) / 512 +
+      Mainloop::kPartialAccs;
   // An 8-bit output's chunk is twice as wide, and all of it waits in fp32 for its scale.
   static constexpr int kEpilogueRegisters = 8 * kInputCount<Spec> + (size_of(Spec::kTypeOut) == 1 ? 32 : 0);
-  static constexpr bool kDeferStores = !kPingpong && !Spec::kNormalises && kHeldRegisters + kEpilogueRegisters <= 200;
+  static constexpr bool kDeferStores = !kPingpong && !Spec::kNormalises && kLiveRegisters + kEpilogueRegisters <= 200;
 
   template <class Of, int Halves>
   using EpilogueOf =
       sm90::TileEpilogue<Of, typename Kernel::Output, kGroupRows / 64, Kernel::kOutCols, Halves, Kernel::kSwap>;
   using Store = sm90::WarpStore<Spec::kTypeOut, Config::kStoreBuffers, Kernel::kSwap>;
-  using Sums = sm90::Accumulators<kGroupRows / 64, Kernel::kTileCols, typename Mainloop::Sum>;
+  using Acc = sm90::Accumulators<kGroupRows / 64, Kernel::kTileCols, typename Mainloop::ElementAcc>;
   using Norm = sm90::RowNorm<Spec::kCentres, kGroupRows / 64, Kernel::kOutCols, Cluster>;
 
   CUTGEN_DEVICE static auto& mailbox(char* smem, int warp) {
@@ -57,7 +57,7 @@ struct PersistentBlock {
   CUTGEN_DEVICE static uint32_t tile_stride() { return gridDim.x / Cluster::kSize; }
 
   CUTGEN_DEVICE static Work work_at(Params const& params, Cluster const& cluster, uint32_t index) {
-    return params.order.template work<Kernel::kTileRows, Kernel::kOutCols>(index, cluster, params.steps);
+    return params.scheduler.template work<Kernel::kTileRows, Kernel::kOutCols>(index, cluster, params.k_tiles);
   }
 
   CUTGEN_DEVICE static void produce(Params const& params, Mainloop& mainloop) {
@@ -66,25 +66,25 @@ struct PersistentBlock {
     CacheHint const weights = params.weights_are_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     CacheHint const a_hint = Kernel::kSwap ? weights : CacheHint::EVICT_NORMAL;
     CacheHint const b_hint = Kernel::kSwap ? CacheHint::EVICT_NORMAL : weights;
-    for (uint32_t index = first_tile(); index < params.order.count; index += tile_stride()) {
+    for (uint32_t index = first_tile(); index < params.scheduler.count; index += tile_stride()) {
       Work const work = work_at(params, cluster, index);
       sm90::Source<TileA> const a{params.a, work.row, work.batch, a_hint, cluster.col, cluster.row_mask()};
       sm90::Source<TileB> const b{params.b, work.col, work.batch, b_hint, cluster.row, cluster.column_mask()};
-      int step = 0;
+      int k_tile = 0;
       if (index == first_tile()) {
-        step = params.early_steps;
-        mainloop.template start<Kernel::kSwap>(a, b, work.first_k_tile, step, [] {});
+        k_tile = params.early_k_tiles;
+        mainloop.template start<Kernel::kSwap>(a, b, work.first_k_tile, k_tile, [] {});
       }
 #pragma unroll 1
-      for (; step < work.k_tiles; ++step) mainloop.load(a, b, work.first_k_tile, step);
+      for (; k_tile < work.k_tiles; ++k_tile) mainloop.load(a, b, work.first_k_tile, k_tile);
     }
     allow_next_kernel();
-    if constexpr (Cluster::kSize > 1) mainloop.pipeline.drain(mainloop.cursor);
+    if constexpr (Cluster::kSize > 1) mainloop.pipeline.drain(mainloop.state);
   }
 
   CUTGEN_DEVICE static void produce_scales(Params const& params, Mainloop& mainloop) {
     wait_for_previous_kernel();
-    for (uint32_t index = first_tile(); index < params.order.count; index += tile_stride()) {
+    for (uint32_t index = first_tile(); index < params.scheduler.count; index += tile_stride()) {
       Work const work = work_at(params, mainloop.cluster, index);
       mainloop.load_scales(params.scales, Kernel::kSwap ? work.col : work.row, Kernel::kSwap ? work.row : work.col,
                            work.batch, work.first_k_tile, work.k_tiles);
@@ -94,70 +94,70 @@ struct PersistentBlock {
 
   // The end of a tile whose rows are normalised: the epilogue, the rows' spread, then the norm's weight and the store.
   template <class Epilogue>
-  CUTGEN_DEVICE static void normalise(Params const& params, Epilogue& before, Sums const& sums, Norm& norm,
-                                      Store& store, TileCoord work) {
+  CUTGEN_DEVICE static void normalise(Params const& params, Epilogue& before, Acc const& acc, Norm& norm, Store& store,
+                                      TileCoord work) {
     using After = EpilogueOf<typename Spec::After, 1>;
     After after(params.output, work.row, work.col, work.batch);
     float const eps = load<Type::fp32>(params.output.inputs[Spec::kEps], 0, 0, work.batch);
-    sm90::Accumulators<Sums::kBlocks, Kernel::kOutCols> values;
-    static_for<Epilogue::kTurns>([&](auto turn) { before.template keep<turn>(sums, values, store); });
+    sm90::Accumulators<Acc::kBlocks, Kernel::kOutCols> values;
+    static_for<Epilogue::kSubtiles>([&](auto subtile) { before.template keep<subtile>(acc, values, store); });
     norm.apply(values, params.output.cols, eps);
     typename After::Results results;
-    static_for<After::kTurns>([&](auto turn) {
-      after.template compute<turn>(values, results);
-      results.template send<turn>(params.output, store);
+    static_for<After::kSubtiles>([&](auto subtile) {
+      after.template compute<subtile>(values, results);
+      results.template send<subtile>(params.output, store);
     });
   }
 
   CUTGEN_DEVICE static void consume(Params const& params, Mainloop& mainloop, char* smem, int warp) {
     using Epilogue = EpilogueOf<typename FirstEpilogue<Spec>::type, kHalves<Spec>>;
-    using Turn = cutlass::arch::NamedBarrier;
+    using OrderBarrier = cutlass::arch::NamedBarrier;
     constexpr int kPrefetchLead = 1024 / (Config::kTileK * size_of(Spec::kTypeA));
     int const group = warp / 4, row = kPingpong ? 0 : group * kGroupRows;
     Store store(smem + Kernel::kStoreOffset + warp * Kernel::kWarpStoreBytes);
     Norm norm(mailbox(smem, warp), mainloop.cluster);
     typename Epilogue::Results results;
-    int unsent = Epilogue::kTurns;  // the first turn of the previous tile that is still in registers
+    int unsent = Epilogue::kSubtiles;  // the first turn of the previous tile that is still in registers
     auto const send_until = [&](int end) {
-      static_for<kDeferStores ? Epilogue::kTurns : 0>([&](auto turn) {
-        if (unsent == turn && turn < end) results.template send<turn>(params.output, store), ++unsent;
+      static_for<kDeferStores ? Epilogue::kSubtiles : 0>([&](auto subtile) {
+        if (unsent == subtile && subtile < end) results.template send<subtile>(params.output, store), ++unsent;
       });
     };
     uint32_t index = first_tile();
     if (kPingpong && group == 1) index += tile_stride();
     wait_for_previous_kernel();
 
-    for (; index < params.order.count; index += (kPingpong ? 2 : 1) * tile_stride()) {
+    for (; index < params.scheduler.count; index += (kPingpong ? 2 : 1) * tile_stride()) {
       Work const work = work_at(params, mainloop.cluster, index);
       Epilogue epilogue(params.output, work.row + row + warp % 4 * 16, work.col, work.batch);
       if (kPingpong && index != first_tile()) {
         // The other warpgroup has issued all of the previous tile, so the stages that follow are this one's.
-        Turn::sync(256, group);
-        mainloop.cursor.skip(work.k_tiles);
+        OrderBarrier::sync(256, group);
+        mainloop.state.skip(work.k_tiles);
       }
-      Sums sums;
+      Acc acc;
       // wgmma ignores their values, but ptxas keeps unset registers for the whole kernel. These epilogues need them.
       if constexpr (Spec::kNormalises || kExtraCount<Spec> || size_of(Spec::kTypeOut) == 1)
-        sums.for_each([](auto& sum) { sum = 0; });
-      mainloop.multiply(sums, row, work.k_tiles, [&](int step) {
-        send_until(step + 1);
-        if (step == greater(work.k_tiles - kPrefetchLead, 0)) epilogue.prefetch();
-        if (kPingpong && step == work.k_tiles - 1 && index + tile_stride() < params.order.count) {
-          Turn::arrive(256, group ^ 1);
+        acc.for_each([](auto& value) { value = 0; });
+      mainloop.multiply(acc, row, work.k_tiles, [&](int k_tile) {
+        send_until(k_tile + 1);
+        if (k_tile == max(work.k_tiles - kPrefetchLead, 0)) epilogue.prefetch();
+        if (kPingpong && k_tile == work.k_tiles - 1 && index + tile_stride() < params.scheduler.count) {
+          OrderBarrier::arrive(256, group ^ 1);
         }
       });
-      send_until(Epilogue::kTurns);
+      send_until(Epilogue::kSubtiles);
       if constexpr (Spec::kNormalises) {
-        normalise(params, epilogue, sums, norm, store, {work.row + row + warp % 4 * 16, work.col, work.batch});
+        normalise(params, epilogue, acc, norm, store, {work.row + row + warp % 4 * 16, work.col, work.batch});
       } else {
-        static_for<Epilogue::kTurns>([&](auto turn) {
-          epilogue.template compute<turn>(sums, results, store);
-          if constexpr (!kDeferStores) results.template send<turn>(params.output, store);
+        static_for<Epilogue::kSubtiles>([&](auto subtile) {
+          epilogue.template compute<subtile>(acc, results, store);
+          if constexpr (!kDeferStores) results.template send<subtile>(params.output, store);
         });
       }
       unsent = 0;
     }
-    send_until(Epilogue::kTurns);
+    send_until(Epilogue::kSubtiles);
     store.finish();
   }
 

@@ -18,8 +18,8 @@ template <class Spec> struct TransposedSpec : Spec {
   }();
 };
 
-// Swapped, it computes the transpose: its A is then the weights, and its tile's N can fit the tokens in steps of 8.
-// Gate and up are then rows, which needs a mainloop that keeps the sums of the same rows of both side by side.
+// Swapped, it computes the transpose: its A is then the weights, and its tile's N can fit the tokens in K tiles of 8.
+// Gate and up are then rows, which needs a mainloop that keeps the accumulators of the same rows of both side by side.
 template <class Spec_, class Config_> struct Persistent {
   using Config = Config_;
   static constexpr bool kSwap = Config::kSwap;
@@ -59,7 +59,7 @@ template <class Spec_, class Config_> struct Persistent {
 
   struct Output {
     CUtensorMap chunk, tail;
-    Several<CUtensorMap, kExtraCount<Spec>> extras;
+    ArrayOrEmpty<CUtensorMap, kExtraCount<Spec>> extras;
     typename Spec::Steps::Tensors steps;
     int rows, cols;
     cutgen_tensor inputs[kInputSlots<Spec>];
@@ -69,8 +69,8 @@ template <class Spec_, class Config_> struct Persistent {
     typename TileA::Maps a;
     typename TileB::Maps b;
     Output output;
-    TileScheduler order;  // of whole clusters' tiles
-    int steps, early_steps;
+    TileScheduler scheduler;  // of whole clusters' tiles
+    int k_tiles, early_k_tiles;
     bool weights_are_read_once;
     typename Scales::Sources scales;
   };
@@ -110,8 +110,8 @@ template <class Spec_, class Config_> struct Persistent {
     for (int i = 0; i < kInputCount<Spec>; ++i) {
       params.output.inputs[i] = as_kernel_sees(operands.inputs[i]).tensor(operands.values[i]);
     }
-    params.steps = int(ceil_div(operands.a.cols, Config::kTileK));
-    params.early_steps = operands.b_is_constant ? lesser(params.steps, kStages) : 0;
+    params.k_tiles = int(ceil_div(operands.a.cols, Config::kTileK));
+    params.early_k_tiles = operands.b_is_constant ? min(params.k_tiles, kStages) : 0;
 
     constexpr int kHeight = kTileRows * Config::kClusterM, kWidth = kTileCols * Config::kClusterN;
     int64_t const down = ceil_div(out.rows, kHeight), across = ceil_div(out.cols * kHalves<Spec>, kWidth);
@@ -121,12 +121,12 @@ template <class Spec_, class Config_> struct Persistent {
     int const band = launch.swizzle ? launch.swizzle
                      : along_rows   ? auto_band(across, kWidth)
                                     : auto_band(down, kHeight);
-    params.order = TileScheduler::make(down, across, out.batch, along_rows, band);
+    params.scheduler = TileScheduler::make(down, across, out.batch, along_rows, band);
 
-    uint32_t const resident = lesser(planner.resident_clusters(kClusterSize), planner.device.sm_count / kClusterSize);
-    uint32_t const blocks = lesser(params.order.count, resident) * kClusterSize;
+    uint32_t const resident = min(planner.resident_clusters(kClusterSize), planner.device.sm_count / kClusterSize);
+    uint32_t const blocks = min(params.scheduler.count, resident) * kClusterSize;
     planner.run(operands.entry, {{blocks}, {kThreads}, {kClusterSize}, kSmemBytes}, params, launch.pdl);
-    planner.report_work(int64_t(params.order.count) * kClusterSize, blocks);
+    planner.report_work(int64_t(params.scheduler.count) * kClusterSize, blocks);
   }
 };
 

@@ -1,5 +1,5 @@
 // The CuTe kernel for small M. The weights fill wgmma's 64-row side, the blocks of a cluster each take a part of K,
-// and their partial sums are added in rank order through distributed shared memory.
+// and their partial accumulators are added in rank order through distributed shared memory.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -20,13 +20,13 @@ struct SplitBlock {
   using Tokens = typename Kernel::Tokens;
   using Mainloop =
       Loop<Spec, Instruction, Weights, Tokens, Kernel::kStages, sm90::ClusterGrid<1, 1>, typename Kernel::Scales, true>;
-  using Sum = typename Mainloop::Sum;
+  using ElementAcc = typename Mainloop::ElementAcc;
 
   static constexpr bool kDecodes = Spec::Format::kIsDecoded;
   static constexpr int kGroupRows = Kernel::kTileCols / Kernel::kRowGroups, kConsumerWarps = 4 * Kernel::kGroups;
   // The columns of the output that alternate among the weight's rows.
   static constexpr int kParts = Kernel::kReadsInterleaved && Spec::kGating == Gating::interleaved ? 2 : 1;
-  using Sums = sm90::Accumulators<kGroupRows / 64, Kernel::kTileRows, Sum>;
+  using Acc = sm90::Accumulators<kGroupRows / 64, Kernel::kTileRows, ElementAcc>;
 
   CUTGEN_DEVICE static void sync_consumers() { cutlass::arch::NamedBarrier::sync(32 * kConsumerWarps, 0); }
 
@@ -35,17 +35,16 @@ struct SplitBlock {
     CacheHint const once = params.tiles_down == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     sm90::Source<Weights> const weights{params.weights, work.col * kParts, work.batch, once};
     sm90::Source<Tokens> const tokens{params.tokens, work.row, work.batch};
-    int const first = work.first_k_tile,
-              early = params.weights_are_constant ? lesser(work.k_tiles, Kernel::kStages) : 0;
+    int const first = work.first_k_tile, early = params.weights_are_constant ? min(work.k_tiles, Kernel::kStages) : 0;
     mainloop.template start<true>(weights, tokens, first, early, [&] {
       if (Kernel::hands_over_at_once(params, work.k_tiles)) allow_next_kernel();
-      sm90::prefetch_to_l2(weights, first + early, first + lesser(params.prefetch_end, work.k_tiles));
+      sm90::prefetch_to_l2(weights, first + early, first + min(params.prefetch_end, work.k_tiles));
     });
     // The next kernel starts as this one runs out of loads. Its early loads then keep memory busy in the gap between
     // the two; any sooner, and they would only compete with these.
 #pragma unroll 1
     for (int i = early; i < work.k_tiles; ++i) {
-      if (i == greater(work.k_tiles - params.handover_steps, early)) allow_next_kernel();
+      if (i == max(work.k_tiles - params.handover_k_tiles, early)) allow_next_kernel();
       mainloop.load(weights, tokens, first, i);
     }
     allow_next_kernel();
@@ -59,28 +58,28 @@ struct SplitBlock {
 
   // Leaves the block's accumulators in `partial`, [token][weight row]. Warpgroups that share rows add theirs in turn.
   CUTGEN_DEVICE static void multiply(Mainloop& mainloop, Work const& work, int warp, int tokens, float* partial) {
-    int const way = kDecodes ? warp / 4 / Kernel::kRowGroups : 0;
+    int const slice = kDecodes ? warp / 4 / Kernel::kRowGroups : 0;
     int const group_row = (kDecodes ? warp / 4 % Kernel::kRowGroups : warp / 4) * kGroupRows;
-    Sums sums;
-    sums.for_each([](Sum& sum) { sum = 0; });
+    Acc acc;
+    acc.for_each([](ElementAcc& value) { value = 0; });
     if (work.k_tiles > 0) {
-      if constexpr (kDecodes) mainloop.multiply(sums, group_row, way, work.k_tiles);
-      else mainloop.multiply(sums, group_row, work.k_tiles, [](int) {});
+      if constexpr (kDecodes) mainloop.multiply(acc, group_row, slice, work.k_tiles);
+      else mainloop.multiply(acc, group_row, work.k_tiles, [](int) {});
     }
 
     int const lane = threadIdx.x % 32, row = group_row + warp % 4 * 16 + lane / 4;
-    Sum* const first = reinterpret_cast<Sum*>(partial) + lane % 4 * 2 * Kernel::kSumPitch +
-                       row % kParts * Kernel::kOutCols + row / kParts;
+    ElementAcc* const first = reinterpret_cast<ElementAcc*>(partial) + lane % 4 * 2 * Kernel::kAccPitch +
+                              row % kParts * Kernel::kOutCols + row / kParts;
 #pragma unroll
-    for (int turn = 0; turn < Kernel::kWays; ++turn) {
+    for (int writer = 0; writer < Kernel::kSlices; ++writer) {
       sync_consumers();  // first, every warp has read the stages that these overwrite; then, the turn before is over
 #pragma unroll
-      for (int i = 0; i < Sums::kPerBlock; ++i) {
-        if (turn != way || i / 4 * 8 >= tokens) break;
+      for (int i = 0; i < Acc::kPerBlock; ++i) {
+        if (writer != slice || i / 4 * 8 >= tokens) break;
 #pragma unroll
-        for (int b = 0; b < Sums::kBlocks; ++b) {
-          Sum& total = first[(i / 4 * 8 + i % 2) * Kernel::kSumPitch + (64 * b + i / 2 % 2 * 8) / kParts];
-          total = turn ? total + sums.block[b][i] : sums.block[b][i];
+        for (int b = 0; b < Acc::kBlocks; ++b) {
+          ElementAcc& total = first[(i / 4 * 8 + i % 2) * Kernel::kAccPitch + (64 * b + i / 2 % 2 * 8) / kParts];
+          total = writer ? total + acc.block[b][i] : acc.block[b][i];
         }
       }
     }
@@ -104,7 +103,7 @@ struct SplitBlock {
     float* const partial = reinterpret_cast<float*>(smem);
     bool const is_split = params.splits > 1;
     if (warp >= kConsumerWarps) {
-      if constexpr (Kernel::kLendsRegisters) cutlass::arch::warpgroup_reg_dealloc<40>();
+      if constexpr (Kernel::kReallocates) cutlass::arch::warpgroup_reg_dealloc<40>();
       if (is_producer && cute::elect_one_sync()) produce(params, mainloop, work);
       if constexpr (Kernel::Scales::kAny) {
         if (!is_producer) produce_scales(params, mainloop, work);
@@ -112,14 +111,14 @@ struct SplitBlock {
       __syncwarp();
       if (is_split) sm90::share_with_cluster();
     } else {
-      if constexpr (Kernel::kLendsRegisters) cutlass::arch::warpgroup_reg_alloc<232>();
+      if constexpr (Kernel::kReallocates) cutlass::arch::warpgroup_reg_alloc<232>();
       // Beside many accumulators, decoded weights leave no registers for the epilogue's inputs.
       constexpr bool kReadsEarly =
-          SplitEpilogue<Kernel>::kReadsEarly && (!kDecodes || Sums::kBlocks * Sums::kPerBlock <= 16);
+          SplitEpilogue<Kernel>::kReadsEarly && (!kDecodes || Acc::kBlocks * Acc::kPerBlock <= 16);
       SplitEpilogue<Kernel> epilogue(params, work.row, work.col, work.batch, scheduler.rank());
       wait_for_previous_kernel();
       if constexpr (kReadsEarly) epilogue.read_inputs();
-      multiply(mainloop, work, warp, lesser(Kernel::kTileRows, params.rows - work.row), partial);
+      multiply(mainloop, work, warp, min(Kernel::kTileRows, params.rows - work.row), partial);
       if constexpr (!kReadsEarly) epilogue.read_inputs();
       if (is_split) sm90::share_with_cluster();  // every block's partial accumulators are written
       else sync_consumers();

@@ -19,22 +19,23 @@ template <class Spec_, class Config_> struct Split {
 
   using Tokens = sm90::OperandTile<Spec::kTypeA, kTileRows, Config::kTileK, kLayoutA == Layout::row_major>;
   using Format = typename Spec::Format;
-  using Weights =
-      typename Format::template Sm90Tile<Spec, kTileCols, Config::kTileK, kLayoutB == Layout::col_major, /*Sharers=*/1>;
+  using Weights = typename Format::template Sm90Tile<Spec, kTileCols, Config::kTileK, kLayoutB == Layout::col_major,
+                                                     /*Multicast=*/1>;
 
   using Scales = sm90::ScaleTile<Format::kBlockScalesA, Format::kBlockScalesB, kTileRows, kTileCols, kHalves<Spec>,
                                  Config::kTileK>;
 
   // The consumer warpgroups, then one producer warp, and another for block scales.
-  static constexpr int kRowGroups = kTileCols == 256 ? 2 : kTileCols / 64, kWays = 1, kGroups = kRowGroups;
-  static constexpr bool kLendsRegisters = false, kReadsInterleaved = false;
+  static constexpr int kRowGroups = kTileCols == 256 ? 2 : kTileCols / 64, kSlices = 1, kGroups = kRowGroups;
+  static constexpr bool kReallocates = false, kReadsInterleaved = false;
   static constexpr int kThreads = 128 * kGroups + (Scales::kAny ? 64 : 32), kMinBlocks = Config::kBlocksPerSm,
                        kStages = Config::kStages;
 
-  // The partial sums, [token][weight row], take the stages' place. Four floats of padding spread them over the banks.
-  static constexpr int kSumPitch = kTileCols + 4;
+  // The partial accumulators, [token][weight row], take the stages' place. Four floats of padding spread them over the
+  // banks.
+  static constexpr int kAccPitch = kTileCols + 4;
   static constexpr int kBarrierOffset =
-      greater(kStages * (Weights::kBytes + Tokens::kBytes), kTileRows * kSumPitch * 4) + kStages * Scales::kBytes;
+      max(kStages * (Weights::kBytes + Tokens::kBytes), kTileRows * kAccPitch * 4) + kStages * Scales::kBytes;
   static constexpr int kSmemBytes = kBarrierOffset + 16 * kStages;
 
   // Weights, over the whole grid: how much to pull into L2 beyond the stages before the wait, and how much is still
@@ -45,16 +46,16 @@ template <class Spec_, class Config_> struct Split {
   // Weights that are not constant can only be prefetched into L2. DRAM idles while the stages then fill from there, so
   // less is better: a fixed part of the weights, within these limits, and a later handover.
   static constexpr int kPrefetchedPart = 14, kLeastPrefetchBytes = 3 << 20, kMostPrefetchBytes = 8 << 20;
-  static constexpr int kLateHandoverBytes = lesser(kHandoverBytes, 6 << 20);
+  static constexpr int kLateHandoverBytes = min(kHandoverBytes, 6 << 20);
 
   struct Params {
     typename Weights::Maps weights;
     typename Tokens::Maps tokens;
     cutgen_tensor out;
     cutgen_tensor inputs[kInputSlots<Spec>];
-    int rows, cols, steps, splits;
+    int rows, cols, k_tiles, splits;
     uint32_t tiles_down, tiles_across;
-    int prefetch_end, handover_steps;
+    int prefetch_end, handover_k_tiles;
     bool weights_are_constant, vector_loads, vector_stores;
     typename Scales::Sources scales;
     cutgen_tensor extras[kExtraSlots<Spec>];
@@ -62,11 +63,11 @@ template <class Spec_, class Config_> struct Split {
   };
 
   // The most splits that still give every block an SM of its own, and enough of K to be worth a block.
-  static int auto_splits(cutgen_device const& device, int64_t tiles, int steps) {
+  static int auto_splits(cutgen_device const& device, int64_t tiles, int k_tiles) {
     int best = 1;
     for (int splits = 2; splits <= CUTGEN_MAX_CLUSTER && !Spec::kBatchInvariant; ++splits) {
       bool const fits = tiles * splits <= device.sm_count && tiles <= device.resident_clusters[splits];
-      if (fits && steps * Config::kTileK >= 512 * splits) best = splits;
+      if (fits && k_tiles * Config::kTileK >= 512 * splits) best = splits;
     }
     return best;
   }
@@ -89,7 +90,7 @@ template <class Spec_, class Config_> struct Split {
     }
     params.rows = int(out.rows);
     params.cols = int(out.cols);
-    params.steps = int(ceil_div(operands.a.cols, Config::kTileK));
+    params.k_tiles = int(ceil_div(operands.a.cols, Config::kTileK));
     params.tiles_down = uint32_t(ceil_div(out.rows, kTileRows));
     params.tiles_across = uint32_t(ceil_div(out.cols, kOutCols));
     params.weights_are_constant = operands.b_is_constant;
@@ -105,20 +106,20 @@ template <class Spec_, class Config_> struct Split {
 
   // Whether the next kernel is let in before this one's dependency wait.
   CUTGEN_FN static bool hands_over_at_once(Params const& params, int k_tiles) {
-    return k_tiles <= params.handover_steps;
+    return k_tiles <= params.handover_k_tiles;
   }
 
   // Sets how far the weights are prefetched, and when the next kernel is let in.
-  static void overlap(Planner& planner, Params& params, uint32_t blocks, int step_bytes) {
+  static void overlap(Planner& planner, Params& params, uint32_t blocks, int k_tile_bytes) {
     if (params.weights_are_constant) {
-      bool const long_run = params.steps > 2 * kStages * params.splits;
-      params.prefetch_end = kStages + (long_run ? kPrefetchBytes / step_bytes : 0);
-      params.handover_steps = kHandoverBytes / step_bytes;
+      bool const long_run = params.k_tiles > 2 * kStages * params.splits;
+      params.prefetch_end = kStages + (long_run ? kPrefetchBytes / k_tile_bytes : 0);
+      params.handover_k_tiles = kHandoverBytes / k_tile_bytes;
     } else {
-      int64_t const part = int64_t(params.tiles_across) * params.steps * Weights::kBytes / kPrefetchedPart;
-      int const bytes = greater(int(lesser<int64_t>(part, kMostPrefetchBytes)), kLeastPrefetchBytes);
-      params.prefetch_end = planner.launch.pdl ? (bytes + step_bytes / 2) / step_bytes : 0;
-      params.handover_steps = kLateHandoverBytes / step_bytes;
+      int64_t const part = int64_t(params.tiles_across) * params.k_tiles * Weights::kBytes / kPrefetchedPart;
+      int const bytes = max(int(min<int64_t>(part, kMostPrefetchBytes)), kLeastPrefetchBytes);
+      params.prefetch_end = planner.launch.pdl ? (bytes + k_tile_bytes / 2) / k_tile_bytes : 0;
+      params.handover_k_tiles = kLateHandoverBytes / k_tile_bytes;
     }
   }
 
@@ -128,10 +129,10 @@ template <class Spec_, class Config_> struct Split {
     Params params{};
     if (!bind(planner, operands, params)) return;
     int64_t const tiles = int64_t(params.tiles_down) * params.tiles_across * operands.out.batch;
-    params.splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.steps);
+    params.splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.k_tiles);
     planner.resident_clusters(params.splits);
     uint32_t const blocks = uint32_t(tiles * params.splits);
-    int const resident = lesser(int(blocks), planner.device.sm_count * kMinBlocks);
+    int const resident = min(int(blocks), planner.device.sm_count * kMinBlocks);
     Kernel::overlap(planner, params, blocks, resident * Weights::kBytes);
     Geometry const geometry{{blocks}, {Kernel::kThreads}, {uint32_t(params.splits)}, Kernel::kSmemBytes};
     planner.run("cutgen_main", geometry, params, launch.pdl);

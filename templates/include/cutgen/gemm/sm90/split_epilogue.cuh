@@ -1,4 +1,4 @@
-// The end of the small-M kernel: adds the blocks' partial sums in rank order, applies the epilogue and stores.
+// The end of the small-M kernel: adds the blocks' partial accumulators in rank order, applies the epilogue and stores.
 #pragma once
 
 #include <cutgen/epilogue/reductions.cuh>
@@ -15,7 +15,7 @@ template <class Kernel> class SplitEpilogue {
   using Quad = std::conditional_t<size_of(T) == 1, uint32_t, std::conditional_t<size_of(T) == 2, uint2, uint4>>;
 
   static constexpr Type kOut = Spec::kTypeOut;
-  static constexpr bool kWholeSums = Spec::kTypeA == Type::int8;  // the floats that carry them then hold integers
+  static constexpr bool kIntegerAcc = Spec::kTypeA == Type::int8;  // the floats that carry them then hold integers
   static constexpr int kParts = kHalves<Spec>, kQuads = Kernel::kOutCols / 4;
   static constexpr int kLines = 128 * Kernel::kGroups / kQuads;  // rows in one pass of the block
   static constexpr int kPasses = ceil_div(Kernel::kTileRows, kLines);
@@ -29,19 +29,20 @@ template <class Kernel> class SplitEpilogue {
     }
     return count;
   }
-  static constexpr int kEachPass = input_registers(true);
-  static constexpr int kRegisters = lesser(512 / ceil_div(Kernel::kThreads / 32 * Kernel::kMinBlocks, 4), 255);
-  static constexpr int kRoom = greater((kRegisters >= 128 ? 32 : 16) / greater(kEachPass, 1), 1);  // in passes
+  static constexpr int kPassRegisters = input_registers(true);
+  static constexpr int kRegisters = min(512 / ceil_div(Kernel::kThreads / 32 * Kernel::kMinBlocks, 4), 255);
+  static constexpr int kMaxLoadedPasses = max((kRegisters >= 128 ? 32 : 16) / max(kPassRegisters, 1), 1);  // in passes
 
-  // Passes whose sums are read together, and passes whose inputs are.
-  static constexpr int kBatch = lesser(lesser(kExtraCount<Spec> ? 2 : 4 / kParts, kRoom), kPasses);
-  static constexpr int kHeld = kEachPass ? lesser(kRoom / kBatch, ceil_div(kPasses, kBatch)) * kBatch : kBatch;
+  // Passes whose accumulators are read together, and passes whose inputs are.
+  static constexpr int kBatch = min(min(kExtraCount<Spec> ? 2 : 4 / kParts, kMaxLoadedPasses), kPasses);
+  static constexpr int kLoadedPasses =
+      kPassRegisters ? min(kMaxLoadedPasses / kBatch, ceil_div(kPasses, kBatch)) * kBatch : kBatch;
   static constexpr int kRanksAtOnce = 8 / (kBatch * kParts);
 
   // Unconverted, so that nothing waits for a load until its value is used.
-  template <int I> struct Held {
-    Stored<kTypeOf<Spec, I>> line[greater(kHeld, 4)];  // a scalar or a vector
-    Quad<kTypeOf<Spec, I>> quads[kHeld];               // a matrix
+  template <int I> struct InputFragment {
+    Stored<kTypeOf<Spec, I>> line[max(kLoadedPasses, 4)];  // a scalar or a vector
+    Quad<kTypeOf<Spec, I>> quads[kLoadedPasses];           // a matrix
   };
 
   Params const& params_;
@@ -49,12 +50,13 @@ template <class Kernel> class SplitEpilogue {
   int col_, columns_;  // of the quad that exist
   int row_, end_;      // in the tile
   typename Spec::Steps steps_;
-  ForEachInput<Spec, Held> held_{};
+  ForEachInput<Spec, InputFragment> fragments_{};
 
  public:
   // Whether the inputs fit beside the accumulators, so that they can arrive while the mainloop runs.
   static constexpr int kAccumulators = Kernel::kTileRows * Kernel::kTileCols / (128 * Kernel::kGroups);
-  static constexpr bool kReadsEarly = kAccumulators + kHeld * kEachPass + input_registers(false) + 44 <= kRegisters;
+  static constexpr bool kReadsEarly =
+      kAccumulators + kLoadedPasses * kPassRegisters + input_registers(false) + 44 <= kRegisters;
 
   CUTGEN_DEVICE SplitEpilogue(Params const& params, int row, int col, int batch, int rank)
       : params_(params),
@@ -62,10 +64,10 @@ template <class Kernel> class SplitEpilogue {
         batch_(batch),
         col_(col + threadIdx.x % kQuads * 4),
         columns_(params.cols - col_) {
-    int const tokens = lesser(Kernel::kTileRows, params.rows - row);
+    int const tokens = min(Kernel::kTileRows, params.rows - row);
     int const share = (tokens + kLines * params.splits - 1) / (kLines * params.splits) * kLines;
     row_ = rank * share + threadIdx.x / kQuads;
-    end_ = columns_ > 0 || kReducesRows<Spec> ? lesser(tokens, (rank + 1) * share) : 0;
+    end_ = columns_ > 0 || kReducesRows<Spec> ? min(tokens, (rank + 1) * share) : 0;
     if (kReducesRows<Spec> && columns_ <= 0) col_ = 0;  // it takes part, on inputs that exist, and stores nothing
   }
 
@@ -78,21 +80,22 @@ template <class Kernel> class SplitEpilogue {
       cutgen_tensor const& input = params_.inputs[I];
 #pragma unroll
       for (int e = 0; e < kCount; ++e) {
-        int const col = kCount == 1 ? 0 : lesser(col_ + e, params_.cols - 1);
-        if (input.data) static_cast<Held<I>&>(held_).line[e] = *address<kTypeOf<Spec, I>>(input, 0, col, batch_);
+        int const col = kCount == 1 ? 0 : min(col_ + e, params_.cols - 1);
+        if (input.data)
+          static_cast<InputFragment<I>&>(fragments_).line[e] = *address<kTypeOf<Spec, I>>(input, 0, col, batch_);
       }
     });
     read_rows();
     __syncwarp();
   }
 
-  // `partial` is this block's sums, [token][weight row]. Every block's must be complete.
+  // `partial` is this block's accumulators, [token][weight row]. Every block's must be complete.
   CUTGEN_DEVICE void finish(float const* partial) {
-    for (; row_ < end_; row_ += kHeld * kLines, read_rows()) {
-      float const* const sums = partial + row_ * Kernel::kSumPitch + threadIdx.x % kQuads * 4;
-      static_for<kHeld / kBatch>([&](auto batch) {
+    for (; row_ < end_; row_ += kLoadedPasses * kLines, read_rows()) {
+      float const* const acc = partial + row_ * Kernel::kAccPitch + threadIdx.x % kQuads * 4;
+      static_for<kLoadedPasses / kBatch>([&](auto batch) {
         constexpr int kFirst = decltype(batch)::value * kBatch;
-        if (has(kFirst)) finish_batch<kFirst>(sums);
+        if (has(kFirst)) finish_batch<kFirst>(acc);
       });
     }
     steps_.end(params_.step_tensors);
@@ -109,58 +112,60 @@ template <class Kernel> class SplitEpilogue {
       constexpr Type kType = kTypeOf<Spec, I>;
       if constexpr (kIsMeanSquare<Spec, I>) {
 #pragma unroll
-        for (int pass = 0; pass < kHeld; ++pass) {
-          if (has(pass)) static_cast<Held<I>&>(held_).line[pass] = mean_square(params_.inputs[I], row_of(pass), batch_);
+        for (int pass = 0; pass < kLoadedPasses; ++pass) {
+          if (has(pass))
+            static_cast<InputFragment<I>&>(fragments_).line[pass] =
+                mean_square(params_.inputs[I], row_of(pass), batch_);
         }
       } else if constexpr (kAxesOf<Spec, I> == Axes::m || kAxesOf<Spec, I> == Axes::mn) {
         cutgen_tensor const& input = params_.inputs[I];
-        Held<I>& held = held_;
+        InputFragment<I>& loaded = fragments_;
         if (!input.data || !has(0)) return;
         Stored<kType> const* at =
             address<kType>(input, tile_row_ + row_, kAxesOf<Spec, I> == Axes::m ? 0 : col_, batch_);
         int64_t const down = kLines * input.row_stride;
         if constexpr (kAxesOf<Spec, I> == Axes::m) {
 #pragma unroll
-          for (int pass = 0; pass < kHeld; ++pass, at += down) {
-            if (has(pass)) held.line[pass] = *at;
+          for (int pass = 0; pass < kLoadedPasses; ++pass, at += down) {
+            if (has(pass)) loaded.line[pass] = *at;
           }
         } else if (params_.vector_loads) {
 #pragma unroll
-          for (int pass = 0; pass < kHeld; ++pass, at += down) {
-            if (has(pass)) held.quads[pass] = *reinterpret_cast<Quad<kType> const*>(at);
+          for (int pass = 0; pass < kLoadedPasses; ++pass, at += down) {
+            if (has(pass)) loaded.quads[pass] = *reinterpret_cast<Quad<kType> const*>(at);
           }
         } else {
           int const last = params_.cols - 1 - col_;
 #pragma unroll
-          for (int pass = 0; pass < kHeld; ++pass, at += down) {
+          for (int pass = 0; pass < kLoadedPasses; ++pass, at += down) {
             if (!has(pass)) break;
             alignas(Quad<kType>) Stored<kType> elements[4];
 #pragma unroll
-            for (int e = 0; e < 4; ++e) elements[e] = at[lesser(e, last) * input.col_stride];
-            std::memcpy(&held.quads[pass], elements, sizeof elements);
+            for (int e = 0; e < 4; ++e) elements[e] = at[min(e, last) * input.col_stride];
+            std::memcpy(&loaded.quads[pass], elements, sizeof elements);
           }
         }
       }
     });
   }
 
-  // One block's sums for a batch of passes, or zeros.
+  // One block's accumulators for a batch of passes, or zeros.
   template <int kFirst>
-  CUTGEN_DEVICE void read_sums(float const* from, bool present, float4 (&into)[kBatch][kParts]) const {
+  CUTGEN_DEVICE void read_partials(float const* from, bool present, float4 (&into)[kBatch][kParts]) const {
 #pragma unroll
     for (int i = 0; i < kBatch * kParts; ++i) {
       int const pass = kFirst + i / kParts;
-      float const* const at = from + pass * kLines * Kernel::kSumPitch + i % kParts * Kernel::kOutCols;
+      float const* const at = from + pass * kLines * Kernel::kAccPitch + i % kParts * Kernel::kOutCols;
       into[i / kParts][i % kParts] = present && has(pass) ? *reinterpret_cast<float4 const*>(at) : float4{};
     }
   }
 
   CUTGEN_DEVICE static void add(float& sum, float part) {
-    sum = kWholeSums ? __uint_as_float(__float_as_uint(sum) + __float_as_uint(part)) : sum + part;
+    sum = kIntegerAcc ? __uint_as_float(__float_as_uint(sum) + __float_as_uint(part)) : sum + part;
   }
 
-  template <int kFirst> CUTGEN_DEVICE void add_up(float const* own, float4 (&sums)[kBatch][kParts]) const {
-    read_sums<kFirst>(own, params_.splits == 1, sums);
+  template <int kFirst> CUTGEN_DEVICE void add_up(float const* own, float4 (&acc)[kBatch][kParts]) const {
+    read_partials<kFirst>(own, params_.splits == 1, acc);
     if (params_.splits == 1) return;
 #pragma unroll 1
     for (int first = 0; first < params_.splits; first += kRanksAtOnce) {
@@ -169,37 +174,37 @@ template <class Kernel> class SplitEpilogue {
       for (int r = 0; r < kRanksAtOnce; ++r) {
         bool const present = first + r < params_.splits;
         void* const remote = __cluster_map_shared_rank(own, present ? first + r : 0);
-        read_sums<kFirst>(static_cast<float const*>(remote), present, parts[r]);
+        read_partials<kFirst>(static_cast<float const*>(remote), present, parts[r]);
       }
 #pragma unroll
       for (int i = 0; i < kRanksAtOnce * kBatch * kParts; ++i) {
         float4 const part = parts[i / (kBatch * kParts)][i / kParts % kBatch][i % kParts];
-        float4& sum = sums[i / kParts % kBatch][i % kParts];
+        float4& sum = acc[i / kParts % kBatch][i % kParts];
         add(sum.x, part.x), add(sum.y, part.y), add(sum.z, part.z), add(sum.w, part.w);
       }
     }
   }
 
   // Of the extra `X`; or with -1, of the main output.
-  template <int X> CUTGEN_DEVICE float result(int pass, int e, float4 const (&sums)[kParts]) const {
+  template <int X> CUTGEN_DEVICE float result(int pass, int e, float4 const (&acc)[kParts]) const {
     float inputs[kInputSlots<Spec>];
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
-      Held<I> const& held = held_;
+      InputFragment<I> const& loaded = fragments_;
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
-        inputs[I] = scalar_of(params_.inputs[I], held.line[0]);
+        inputs[I] = scalar_of(params_.inputs[I], loaded.line[0]);
       } else if constexpr (kAxesOf<Spec, I> == Axes::mn) {
         Stored<kTypeOf<Spec, I>> elements[4];
-        std::memcpy(elements, &held.quads[pass], sizeof elements);
+        std::memcpy(elements, &loaded.quads[pass], sizeof elements);
         inputs[I] = float(elements[e]);
       } else {
-        inputs[I] = float(held.line[kAxesOf<Spec, I> == Axes::m ? pass : e]);
+        inputs[I] = float(loaded.line[kAxesOf<Spec, I> == Axes::m ? pass : e]);
       }
     });
     auto const sum = [&](int part) {
-      float4 const quad = sums[part];
-      float const held = e == 0 ? quad.x : e == 1 ? quad.y : e == 2 ? quad.z : quad.w;
-      return kWholeSums ? value_of<kOut>(__float_as_uint(held)) : held;
+      float4 const quad = acc[part];
+      float const loaded = e == 0 ? quad.x : e == 1 ? quad.y : e == 2 ? quad.z : quad.w;
+      return kIntegerAcc ? value_of<kOut>(__float_as_uint(loaded)) : loaded;
     };
     auto const apply = [&](auto... terms) {
       if constexpr (X < 0) return evaluate<Spec>(inputs, terms...);
@@ -210,13 +215,13 @@ template <class Kernel> class SplitEpilogue {
   }
 
   template <int kFirst> CUTGEN_DEVICE void finish_batch(float const* own) {
-    float4 sums[kBatch][kParts];
-    add_up<kFirst>(own, sums);
+    float4 acc[kBatch][kParts];
+    add_up<kFirst>(own, acc);
     static_for<1 + kExtraCount<Spec>>([&](auto index) {
       constexpr int X = decltype(index)::value - 1;
       float values[kBatch][4];
 #pragma unroll
-      for (int i = 0; i < 4 * kBatch; ++i) values[i / 4][i % 4] = result<X>(kFirst + i / 4, i % 4, sums[i / 4]);
+      for (int i = 0; i < 4 * kBatch; ++i) values[i / 4][i % 4] = result<X>(kFirst + i / 4, i % 4, acc[i / 4]);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (has(kFirst + i)) steps_.template apply<X>(params_.step_tensors, Fragment{*this, kFirst + i, values[i]});
@@ -243,7 +248,7 @@ template <class Kernel> class SplitEpilogue {
     template <int Span> CUTGEN_DEVICE static constexpr bool ends(int i) { return i == kSize - 1; }
 
     template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
-      return across_lanes<Span / kSize>(value, join);
+      return reduce_lanes<Span / kSize>(value, join);
     }
 
     template <int Span> CUTGEN_DEVICE void store_for_span(cutgen_tensor const& tensor, int r, int, float value) const {
