@@ -7,7 +7,7 @@
 
 namespace cutgen::attention {
 
-// `Consumer` is Tall or Short.
+// `Consumer` is WgmmaConsumer or MmaSyncConsumer.
 template <class Kernel, class Consumer> CUTGEN_DEVICE void attend(typename Kernel::Params const& params, char* smem) {
   constexpr int kOwn = Kernel::Config::kConsumerRegisters, kOthers = Kernel::Config::kLoaderRegisters;
   Shared<Kernel> const shared{smem};

@@ -1,7 +1,7 @@
 // How a block learns of its next piece of work. One whole warp does this.
 //
-// A listed batch is claimed piece by piece. A small one would wait longer for the list than it gains from it, so there
-// every block works the order out, with a sequence in each lane, and takes every so many pieces.
+// A large batch is listed by the schedule kernel, and blocks claim its pieces with an atomic. A small batch would wait
+// longer for the list than it gains, so there each block computes the order itself, with a sequence in each lane.
 #pragma once
 
 #include <cutgen/attention/schedule.cuh>
@@ -31,7 +31,7 @@ template <class Kernel> class Claims {
     if (blockIdx.x == 0 && lane_ == 0) batch.counters->count = count_;  // for the merge
   }
 
-  // One lane writes the piece, which has no KV tiles if there is none left. Returns whether it is this one.
+  // One lane writes the next piece, which has no KV tiles if no work is left. Returns true in that lane.
   CUTGEN_DEVICE bool fetch(Work& work) const {
     Batch const& batch = partitioner_.batch;
     if (is_listed() || index_ >= count_) {
@@ -45,7 +45,7 @@ template <class Kernel> class Claims {
     return true;
   }
 
-  // Without a list, the blocks take turns forwards and then backwards, since the pieces get shorter.
+  // Without a list, pieces go to the blocks forwards and then backwards, because the pieces get shorter.
   CUTGEN_DEVICE void advance() {
     if (!is_listed()) index_ = (index_ / gridDim.x + 1) * 2 * gridDim.x - 1 - index_;
     else if (lane_ == 0) index_ = gridDim.x + atomicAdd(&partitioner_.batch.counters->claimed, 1);

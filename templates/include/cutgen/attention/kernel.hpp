@@ -9,7 +9,7 @@ namespace cutgen::attention {
 
 constexpr int kScheduleThreads = 256, kMergeThreads = 256;
 
-// A row's softmax so far: its probabilities are exp(score - top) / sum.
+// A row's softmax statistics so far. Its probabilities are exp(score - row_max) / sum.
 struct alignas(8) RowStats {
   float row_max, sum;
 };
@@ -33,8 +33,8 @@ template <class Spec_, class Config_> struct Attention {
   static constexpr int kDim = Spec::kHeadDim, kTileRows = Config::kTileRows, kTileKeys = Config::kTileKeys;
   static constexpr int kStages = Config::kStages;
 
-  // An mma.sync tile's warps each take 16 keys of a KV tile, and widen FP8 in their registers.
-  // A wgmma tile's FP8 lands in narrow stages, and more warps widen it into the two that wgmma reads.
+  // In the mma.sync kernel, each warp takes 16 keys of a KV tile, and widens FP8 in its registers.
+  // In the wgmma kernel, FP8 lands in narrow stages, and extra warps widen it into the two stages that wgmma reads.
   static constexpr bool kUsesMmaSync = kTileRows == 16, kFp8 = size_of(Spec::kTypeCache) == 1,
                         kWidens = kFp8 && !kUsesMmaSync;
   static constexpr int kCacheStages = kWidens ? 2 : kStages, kNarrowBytes = kWidens ? kTileKeys * kDim : 0;
@@ -52,18 +52,16 @@ template <class Spec_, class Config_> struct Attention {
 
   // The warps that compute, the four that load, and then those that widen K and V.
   static constexpr int kConsumerWarps = (kUsesMmaSync ? kTileKeys : kTileRows) / 16;
-  static constexpr int kWideningWarps = !kWidens ? 0 : kTileRows == 64 && kDim < 256 ? 4 : 2;  // for each of the two
+  static constexpr int kWideningWarps = !kWidens ? 0 : kTileRows == 64 && kDim < 256 ? 4 : 2;  // for each of K and V
   static constexpr int kThreads = 32 * (kConsumerWarps + 4 + 2 * kWideningWarps), kMinBlocks = 1;
 
   // A taller tile leaves its loading warps too few registers to order the work themselves. See claims.cuh.
   static constexpr bool kMayGoUnlisted = kTileRows <= 64;
 
-  // A row of one warp's accumulators in an mma.sync tile. The padding spreads the rows over the banks, and holds a
-  // RowStats.
+  // The pitch of one warp's accumulators in the mma.sync kernel. The padding avoids bank conflicts, and holds RowStats.
   static constexpr int kAccPitch = kDim + 8;
 
-  // Shared memory is Q, the stages of K and then of V, their narrow stages or an mma.sync tile's accumulators, and the
-  // barriers.
+  // Shared memory is Q, the stages of K and then V, the narrow stages or mma.sync's accumulators, and the barriers.
   static constexpr int kCacheOffset = kSlabs * kTileRows * sm90::kSwizzleBytes;
   static constexpr int kExtraOffset = kCacheOffset + 2 * kCacheStages * kStageBytes;
   static constexpr int kControlOffset =

@@ -18,7 +18,7 @@ template <class Kernel> struct Loads {
   Shared<Kernel> shared;
   int lane = threadIdx.x % 32;
 
-  // The warp that loads K is the furthest ahead, so it claims the work: as late as it can, which balances best.
+  // The warp that loads K is the furthest ahead, so it claims the work. Claiming as late as possible balances best.
   CUTGEN_DEVICE void claim_and_load_keys() const {
     Claims<Kernel> claims(params.batch);
     PipelineState state;
@@ -98,15 +98,15 @@ template <class Kernel> struct Loads {
     return key < work.length && key + box > work.live_begin;
   }
 
-  // The entry of a box with no live key is never read.
+  // Returns the page that holds a key. The table is not read for a box with no live key.
   CUTGEN_DEVICE int entry(Work const& work, int key) const {
     if (!Spec::kPaged || !is_live(work, key, params.box_keys)) return 0;
     int64_t const at = work.source * params.table.row_stride + uint32_t(key) / params.page * params.table.col_stride;
     return static_cast<int32_t const*>(params.table.data)[at];
   }
 
-  // Each lane has one slab of one box, so the lanes cover a run of KV tiles, and the next run's entries are on their
-  // way meanwhile. A box's slabs go out together, which memory serves faster. A box with no live key is left out.
+  // Each lane loads one slab of one box, so the warp covers a run of KV tiles, and fetches the next run's page numbers
+  // meanwhile. A box's slabs are requested together, which memory serves faster. A box with no live key is skipped.
   template <class Hook>
   CUTGEN_DEVICE void load(int side, Work const& work, PipelineState& state, Hook before_last) const {
     constexpr int kSlabs = Kernel::kLoadSlabs;

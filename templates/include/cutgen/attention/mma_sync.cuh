@@ -1,6 +1,6 @@
 // The warps that compute a tile of 16 rows, for decode. With so few rows wgmma would mostly multiply padding, and one
 // warp would do the whole softmax. Here each warp takes 16 keys of every KV tile with mma.sync, and keeps its own
-// softmax. They are joined once, at the end of a piece of work.
+// softmax. The warps' results are combined once, at the end of a piece of work.
 #pragma once
 
 #include <cutgen/attention/results.cuh>
@@ -151,7 +151,7 @@ template <class Kernel> class MmaSyncConsumer {
         }
       }
     }
-    Barrier::sync(32 * kWarps, 0);  // and this one's written
+    Barrier::sync(32 * kWarps, 0);  // this piece's accumulators have been written
     for (int task = threadIdx.x; task < rows * kDim / 4; task += 32 * kWarps) {
       int const row = task / (kDim / 4), col = task % (kDim / 4) * 4;
       auto const part = [&](int warp) { return *reinterpret_cast<RowStats const*>(shared_.acc(warp, row) + kDim); };

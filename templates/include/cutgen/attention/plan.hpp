@@ -134,7 +134,7 @@ template <class Kernel> class Plan {
     int64_t const section_keys = kSectionBytes / (2 * kDim * size_of(Spec::kTypeCache));
     batch.section_keys = int(min(section_keys * (params_.heads_per_kv / batch.pack), kSizeLimit));
 
-    // Each sequence may end in a part of a tile.
+    // Each sequence may end in a partial tile.
     int64_t const tiles = min(c.tokens, (c.tokens + c.batch * (batch.tile_tokens - 1)) / batch.tile_tokens);
     int64_t const whole = tiles * batch.groups, splits = planner_.launch.split_k;
     if (!planner_.require(whole < kSizeLimit / max<int64_t>(splits, 1),

@@ -7,7 +7,7 @@
 
 namespace cutgen::attention {
 
-// A row that saw nothing gives zeros.
+// A row that saw no keys has a sum of 0, and its output is zeros.
 CUTGEN_DEVICE float divide_or_zero(float weight, float sum) {
   return sum == 0.0f ? 0.0f : weight * op::detail::reciprocal(sum);
 }
@@ -27,8 +27,7 @@ template <Type T> CUTGEN_DEVICE void store_four(Output const& output, int token,
                                                                              packed<T>(values.z, values.w)};
 }
 
-// Where a row of a tile goes, and what its accumulators are multiplied by. Of the threads that share the row, one
-// `leads`.
+// Where a row of a tile goes, and the factor for its accumulators. The thread that `leads` stores its statistics.
 template <class Kernel> struct RowOutput {
   using Spec = typename Kernel::Spec;
   int token, head;
@@ -59,7 +58,7 @@ template <class Kernel> struct RowOutput {
   }
 };
 
-// Stores row `row` of a wgmma tile, which is this thread's row `H`. The whole warp calls it.
+// Stores row `row` of the wgmma kernel's tile, which is this thread's row `H`. The whole warp calls it.
 template <class Kernel, int H>
 CUTGEN_DEVICE void store_row(typename Kernel::Params const& params, Work const& work, uint32_t row, RowStats row_stats,
                              float const (&acc)[Kernel::kDim / 2]) {
@@ -87,8 +86,8 @@ CUTGEN_DEVICE void store_row(typename Kernel::Params const& params, Work const& 
   }
 }
 
-// A block for each slot. Those of one tile share out its rows, in tasks of four columns. The more splits there are, the
-// more lanes share a task. The order of the additions depends on nothing but the number of splits.
+// Merges split sequences, with a block for each slot. The blocks of one tile divide its rows, in tasks of four columns.
+// With more splits, more lanes share a task. The order of the additions depends only on the number of splits.
 template <class Kernel> CUTGEN_DEVICE void merge(MergeParams const& params) {
   using Spec = typename Kernel::Spec;
   constexpr int kWarps = kMergeThreads / 32, kRowTasks = Kernel::kDim / 4, kTogether = 4;

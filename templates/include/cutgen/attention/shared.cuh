@@ -55,7 +55,7 @@ template <class Kernel> struct Shared {
     }
   }
 
-  // 16 rows of Q, as a tensor core's A operand.
+  // Reads 16 rows of Q, as a tensor core's A operand.
   CUTGEN_DEVICE void read_q(int row, uint32_t (&words)[Kernel::kDim / 16][4]) const {
     int const lane = threadIdx.x % 32;
 #pragma unroll

@@ -9,7 +9,7 @@ namespace cutgen::attention {
 
 constexpr float kLog2e = 1.442695041f;
 
-// exp(low - high), where either may be -inf.
+// Returns exp(low - high), where either may be -inf.
 CUTGEN_DEVICE float decay(float low, float high) {
   return low == high ? 1.0f : op::detail::exp2((low - high) * kLog2e);
 }
@@ -25,13 +25,13 @@ template <class Kernel, int Keys> class Softmax {
   using Spec = typename Kernel::Spec;
   using Params = typename Kernel::Params;
   static constexpr int kCount = Keys / 2;
-  // The reference point moves only when a probability would pass 2^8, so most KV tiles leave the sums of V alone.
+  // The row maximum is updated only when a probability would pass 2^8, so most KV tiles need no rescaling.
   static constexpr float kSlack = 8.0f;
-  // Beyond this, the rounding of the reference point could itself overflow a probability.
+  // Beyond this, the rounding of the scaled maximum could itself overflow a probability.
   static constexpr float kHuge = 65536.0f;
 
  public:
-  float rescale[2];  // what the last KV tile asks of the sums so far
+  float rescale[2];  // the factor that the last update requires of the accumulators
 
   CUTGEN_DEVICE explicit Softmax(Params const& params) : params_(params) {
     float scale = load<Type::fp32>(params.scale, 0, 0, 0);
@@ -57,7 +57,7 @@ template <class Kernel, int Keys> class Softmax {
     }
   }
 
-  // Turns the products of the KV tile that starts at `key` into probabilities, in place.
+  // Turns the scores of the KV tile that starts at `key` into unnormalised probabilities, in place.
   CUTGEN_DEVICE void update(float (&scores)[kCount], int key) {
     int const own_key = key + threadIdx.x % 4 * 2;
     if constexpr (Spec::kModifiesScores) modify(scores, own_key);
@@ -110,7 +110,7 @@ template <class Kernel, int Keys> class Softmax {
   CUTGEN_DEVICE static constexpr int column(int i) { return i / 4 * 8 + i % 2; }
 
   CUTGEN_DEVICE void modify(float (&scores)[kCount], int own_key) const {
-    // This adds 0. Terms of the positions then wait for the scores; computed ahead, each would need a register.
+    // This adds 0, so that terms in the positions wait for the scores. Computed ahead, each would need a register.
     own_key += __float_as_int(scores[0]) & params_.heads >> 31;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
@@ -120,7 +120,7 @@ template <class Kernel, int Keys> class Softmax {
     }
   }
 
-  // A select, so that whatever a hidden key holds is gone.
+  // Masks with a select, so that a NaN from a hidden key does not survive.
   CUTGEN_DEVICE void mask(float (&scores)[kCount], int own_key) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

@@ -1,8 +1,8 @@
 // The warps that compute a tile of 64 rows or more. Each warpgroup takes 64 rows, with wgmma.
 //
-// A KV tile issues Q K^T for its own keys and P V for the previous KV tile's, and starts its softmax while P V is in
-// flight. That holds from one piece of work to the next too. The warpgroups issue in turn, so that one's softmax also
-// overlaps the others' products. Both overlaps are FlashAttention-3's ideas.
+// An iteration issues Q K^T for its own KV tile and P V for the previous one, and starts its softmax while P V is in
+// flight, even between pieces of work. The warpgroups issue in ping-pong order, so that one's softmax also overlaps the
+// others' products. Both overlaps are FlashAttention-3's ideas.
 #pragma once
 
 #include <cutgen/attention/results.cuh>
@@ -69,7 +69,7 @@ template <class Kernel, class Scores, class Values> class WgmmaConsumer {
   CUTGEN_DEVICE int group() const { return warp_ / 4; }
   CUTGEN_DEVICE int row() const { return warp_ * 16 + threadIdx.x % 32 / 4; }
 
-  // It also orders the first warpgroup's zeros in V before everyone's wgmma.
+  // Waits for this warpgroup's place in the ping-pong order. It also orders the zeros in V before everyone's wgmma.
   CUTGEN_DEVICE void wait_order() const { OrderBarrier::sync(kGroups > 1 ? 256 : 128, group()); }
   CUTGEN_DEVICE void arrive_order() const {
     if constexpr (kGroups > 1) OrderBarrier::arrive(256, group() + 1 == kGroups ? 0 : group() + 1);
@@ -88,8 +88,7 @@ template <class Kernel, class Scores, class Values> class WgmmaConsumer {
     }
   }
 
-  // Waits for the previous KV tile's V. A zero probability would not stop a NaN, so the rows that are not live are
-  // zeroed.
+  // Waits for the previous KV tile's V. A zero probability would not stop a NaN, so rows that are not live are zeroed.
   CUTGEN_DEVICE void await_values() {
     shared_->cache[kValues].wait(v_state_);
     int const begin = Spec::kWindow ? live_begin_ - (key_ - kTileKeys) : 0, end = live_end_ - (key_ - kTileKeys);
@@ -118,7 +117,7 @@ template <class Kernel, class Scores, class Values> class WgmmaConsumer {
       scores.fence();
       shared_->cache[kKeys].release(k_state_.stage, {});
       k_state_.advance();
-      // Q's tile is free once wgmma has used what was read from it: in a piece's first KV tile, or else in its last.
+      // Q's tile is free once wgmma has used it: after a piece's first KV tile if Q is in registers, or else its last.
       if (kHoldsQ ? q_is_new_ : kv_tiles_left_ == 1) shared_->q.release(0, {});
       q_is_new_ = false;
       softmax_.update(scores.block[0], key_);
@@ -166,7 +165,7 @@ template <class Kernel, class Scores, class Values> class WgmmaConsumer {
     cute::warpgroup_commit_batch();
   }
 
-  // For the previous KV tile's softmax. Here it hides behind Q K^T, and its branch does not split that softmax.
+  // Rescales for the previous softmax. Here it hides behind Q K^T, and its branch does not split that softmax.
   CUTGEN_DEVICE void rescale() {
     if (!has_acc_ || !softmax_.needs_rescale()) return;
 #pragma unroll

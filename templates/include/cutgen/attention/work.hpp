@@ -14,7 +14,7 @@ struct alignas(16) Work {
   int position;             // of the first token among its sequence's keys; negative if it comes before them all
   int source;               // the sequence's first row of K and V, or its row of the table
   int live_begin, length;   // the keys that some query of the sequence sees; all else in memory may be NaN
-  int first_key, kv_tiles;  // no KV tiles: the end of the list
+  int first_key, kv_tiles;  // 0 KV tiles marks the end of the list
   int split, splits;
   int index;  // in the list; also the slot of its partial result
 };
@@ -42,12 +42,12 @@ struct Batch {
   int pack, groups;     // query heads in a tile, which share a KV head; and how many such groups there are
   int tile_tokens;      // tokens in a tile
   int section_keys;     // keys times groups that fit L2 together
-  int blocks;           // that splitting should keep busy; 0 for no splitting
-  int forced_splits;    // or else 0
+  int blocks;           // the blocks that splitting should keep busy; 0 for no splitting
+  int forced_splits;    // 0 unless the caller chose the number of splits
   int capacity, slots;  // of the list, and of the partial results
   Counters* counters;
   Work* list;
-  bool is_listed;  // by a kernel of its own
+  bool is_listed;  // whether the schedule kernel writes the list
 };
 
 // Sums over the sequences: of their tiles, of their costs, and of the squares of those.
@@ -57,7 +57,7 @@ struct Load {
   CUTGEN_FN void operator+=(Load other) { tiles += other.tiles, cost += other.cost, squares += other.squares; }
 };
 
-// The pieces that splitting makes. They go to the sequences by their share of `cost`; or equally to the `first` few.
+// How many pieces splitting may make. Sequences get them by their share of `cost`, or the `first` few share them.
 struct SplitBudget {
   int pieces;
   float cost;
@@ -67,7 +67,7 @@ struct SplitBudget {
 // Several pieces for each block balance better, where each still has enough KV tiles to hide its start and its end.
 constexpr int kMostPiecesPerBlock = 4, kKvTilesPerPiece = 24;
 
-// A shorter piece would spend more on its partial result than the split saves.
+// Returns the fewest KV tiles in a split. A shorter one would spend more on its partial result than it saves.
 CUTGEN_FN constexpr int min_kv_tiles(int rows) { return 2 + rows / 8; }
 
 template <class Spec, int kTileKeys> struct Partitioner {
@@ -96,7 +96,7 @@ template <class Spec, int kTileKeys> struct Partitioner {
     return {tiles, cost, cost * cost};
   }
 
-  // Whether tiles of one length, split into at most so many pieces, leave few blocks idle in their last round.
+  // Whether tiles of one length, split into at most `pieces` pieces, leave few blocks idle in their last wave.
   CUTGEN_FN bool fill_the_blocks(float tiles, int pieces) const {
     float const rounds = tiles * max(floorf(float(pieces) / tiles + kEpsilon), 1.0f) / float(batch.blocks);
     return rounds >= 0.9f * ceilf(rounds - kEpsilon);
@@ -111,7 +111,7 @@ template <class Spec, int kTileKeys> struct Partitioner {
     int pieces = max(int(each), 1) * batch.blocks;
     if (fill_the_blocks(total.tiles, pieces)) return {pieces, total.cost};
 
-    // Only the tiles that make no whole round are split, into rounds of their own.
+    // Only the tiles left over after the last whole wave are split, into waves of their own.
     float const of_each = total.tiles / float(batch.sequences);
     float const left = total.tiles - floorf(total.tiles / float(batch.blocks)) * float(batch.blocks);
     int const first = max(int(ceilf(left / of_each - kEpsilon)), 1);
@@ -154,12 +154,12 @@ template <class Spec, int kTileKeys> struct Partitioner {
     work.source = s.source, work.live_begin = s.live_begin, work.length = s.length;
     work.split = local / width % splits, work.splits = splits, work.index = index;
 
-    // KV tiles start at multiples of the tile, so a row's sums do not depend on which rows share its tile.
+    // KV tiles start at multiples of their size, so a row's result does not depend on which rows share its tile.
     int const begin = first_seen(work.position) / kTileKeys;
     int const kv_tiles = ceil_div(Spec::kCausal ? max(work.position + work.tokens, 0) : s.length, kTileKeys) - begin;
     work.first_key = (begin + work.split * (kv_tiles / splits) + min(work.split, kv_tiles % splits)) * kTileKeys;
     work.kv_tiles = kv_tiles / splits + (work.split < kv_tiles % splits);
-    // Nothing to see is one KV tile past the end, which loads nothing and is wholly masked.
+    // A piece with no visible keys gets one KV tile past the end, which loads nothing and is wholly masked.
     if (!work.kv_tiles) work.first_key = round_up(s.length, kTileKeys), work.kv_tiles = 1;
     return work;
   }

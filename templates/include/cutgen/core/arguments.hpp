@@ -14,7 +14,7 @@ inline void check_memory(Planner& planner, char const* name, View const& view) {
                   "%s has a negative stride; pass a contiguous copy", name);
 }
 
-// The outputs of a call, which must keep apart from each other and from all that is read.
+// Collects a call's outputs, and refuses any that overlaps another output or an input.
 class Written {
  public:
   View add(Planner& planner, char const* name, View const& view) {
@@ -27,7 +27,7 @@ class Written {
     return views_[count_++] = view;
   }
 
-  // An argument that is only read.
+  // Checks an argument that is only read, and returns it.
   View check_input(Planner& planner, char const* name, View const& view) const {
     check_memory(planner, name, view);
     check_apart(planner, name, view);

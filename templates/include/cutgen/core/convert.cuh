@@ -26,7 +26,7 @@ template <> struct Elements<Type::fp16> {
 template <Type T> using Stored = typename Elements<T>::One;
 template <Type T> using Pair = typename Elements<T>::Two;  // two neighbours, moved as one word
 
-// An int32 output takes the bits as they are: they hold a whole sum, which fp32 could round.
+// An int32 output keeps the bits as they are, because they hold an integer accumulator that fp32 could round.
 template <Type T> CUTGEN_DEVICE Pair<T> to_pair(float first, float second) {
   if constexpr (T == Type::bf16) return __floats2bfloat162_rn(first, second);
   else if constexpr (T == Type::fp16) return __floats2half2_rn(first, second);
@@ -38,7 +38,7 @@ template <Type T> CUTGEN_DEVICE Pair<T> to_pair(float first, float second) {
   }
 }
 
-// A sum as an epilogue sees it.
+// Converts an accumulator to the float that an epilogue takes.
 template <Type Out> CUTGEN_DEVICE float value_of(float value) { return value; }
 template <Type Out> CUTGEN_DEVICE float value_of(uint32_t value) {
   return Out == Type::int32 ? __uint_as_float(value) : float(int(value));
@@ -49,7 +49,7 @@ template <Type T> CUTGEN_DEVICE Stored<T>* address(cutgen_tensor const& tensor, 
          batch * tensor.batch_stride;
 }
 
-// One element, or the tensor's `value` where it has no data.
+// Returns one element, or the tensor's `value` if it has no data.
 template <Type T> CUTGEN_DEVICE float load(cutgen_tensor const& tensor, int row, int col, int batch) {
   return tensor.data ? float(*address<T>(tensor, row, col, batch)) : tensor.value;
 }

@@ -5,7 +5,7 @@
 
 namespace cutgen {
 
-// The 16 bytes at any address, from the aligned vectors on either side of it.
+// Loads 16 bytes from any address, by reading the aligned vectors on either side of it.
 CUTGEN_DEVICE uint4 load_unaligned(char const* from) {
   int const offset = uintptr_t(from) % 16;
   auto const* aligned = reinterpret_cast<uint4 const*>(from - offset);
@@ -73,7 +73,7 @@ CUTGEN_DEVICE void copy_tiles(View const& from, View const& to, int64_t batch, u
       int64_t const r_at = row + r + threadIdx.y, c_at = col + threadIdx.x;
       if (r_at < to.rows && c_at < to.cols) target[r_at * to.row_stride + c_at] = tile[threadIdx.x][r + threadIdx.y];
     }
-    __syncthreads();  // and read before it is filled again
+    __syncthreads();  // the tile has been read before it is filled again
   }
 }
 

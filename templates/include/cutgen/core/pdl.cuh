@@ -8,7 +8,7 @@ namespace cutgen {
 // Returns once the previous kernel has ended and its writes are visible.
 CUTGEN_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
-// The next kernel may start once one thread of every block has said so.
+// Lets the next kernel start, once one thread of every block has called this.
 CUTGEN_DEVICE void allow_next_kernel() { asm volatile("griddepcontrol.launch_dependents;"); }
 
 }  // namespace cutgen

@@ -47,7 +47,7 @@ class Planner {
     return holds;
   }
 
-  // Without a workspace the address is a placeholder, and finish() withholds the steps.
+  // Reserves workspace. If the caller gave none, the address is a placeholder and finish() withholds the steps.
   char* reserve(uint64_t bytes) {
     uintptr_t const start = base() + plan_.workspace_bytes;
     plan_.workspace_bytes += round_up(bytes, kWorkspaceAlignment);
@@ -77,7 +77,7 @@ class Planner {
     }
   }
 
-  // How many clusters of this size the device holds at once; a size that it cannot hold is refused.
+  // Returns how many clusters of this size the device holds at once, and refuses a size that it cannot hold.
   int resident_clusters(int size) {
     int const count = device.resident_clusters[size];
     require(count > 0, "this GPU cannot hold a cluster of %d blocks of this kernel; use a smaller cluster", size);

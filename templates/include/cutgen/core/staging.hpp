@@ -36,7 +36,7 @@ inline void plan_copy(Planner& planner, View const& from, View const& to, Layout
   planner.run("cutgen_copy", geometry, params, false);
 }
 
-// Uninitialised workspace with the shape of `like`. A matrix that the whole batch shares stays shared.
+// Reserves uninitialised workspace with the shape of `like`. A matrix that the whole batch shares stays shared.
 inline View reserve_like(Planner& planner, View const& like, Layout layout) {
   constexpr int kLine = 128;  // rows that start on a cache line cost TMA the fewest requests
   View v = like.oriented(layout);

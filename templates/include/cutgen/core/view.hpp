@@ -32,10 +32,10 @@ struct View {
 
   View transposed() const { return {data, type, cols, rows, batch, col_stride, row_stride, batch_stride}; }
 
-  // The same elements, with the axis that `layout` keeps contiguous as the columns. Its own inverse.
+  // Returns the view with the axis that `layout` keeps contiguous as its columns. Applying it twice changes nothing.
   View oriented(Layout layout) const { return layout == Layout::row_major ? *this : transposed(); }
 
-  // `count` columns, `step` apart.
+  // Returns `count` columns that lie `spacing` apart.
   View columns(int64_t first, int64_t spacing, int64_t count) const {
     char* const start = data + first * col_stride * size_of(type);
     return of({start, row_stride, col_stride * spacing, batch_stride, 0}, type, rows, count, batch);
@@ -57,7 +57,7 @@ struct View {
     return tma_can_read(layout) && oriented(layout).cols * size_of(type) % kTmaAlignment == 0;
   }
 
-  // Elements from one line to the next, for a tensor map, which wants a valid stride even for a single line.
+  // Returns the elements from one line to the next. A tensor map needs a valid stride even for a single line.
   int64_t pitch(Layout layout) const {
     View const v = oriented(layout);
     return v.rows > 1 ? v.row_stride : round_up(v.cols, kTmaAlignment / size_of(type));
@@ -86,7 +86,7 @@ struct View {
            col_stride == other.col_stride && batch_stride == other.batch_stride;
   }
 
-  // False only where the views surely share no byte: far apart, or slices that take turns within one buffer.
+  // Returns false only if the views surely share no byte: they are disjoint, or interleaved slices of one buffer.
   bool may_overlap(View const& other) const {
     if (data + span() <= other.data || other.data + other.span() <= data) return false;
     int64_t const strides[]{row_stride, col_stride, batch_stride};

@@ -22,7 +22,7 @@ struct Input {
   bool is_mean_square = false;  // a vector along M that is given as partial sums of squares
 };
 
-constexpr int kSquaresBlock = 64;  // the columns in one such sum
+constexpr int kSquaresBlock = 64;  // the columns that each of those partial sums covers
 
 template <class Epilogue> constexpr int kInputCount = int(Epilogue::kInputs.size());
 template <class Epilogue> constexpr int kInputSlots = max(1, kInputCount<Epilogue>);  // C++ has no empty arrays
@@ -45,14 +45,14 @@ template <class Epilogue> constexpr bool has_mean_square() {
   return false;
 }
 
-// A `InputFragment<I>` for each input, since their types differ.
+// Holds an `InputFragment<I>` for each input. It cannot be an array, because their types differ.
 template <template <int> class InputFragment, class Indices> struct InputFragments;
 template <template <int> class InputFragment, int... I>
 struct InputFragments<InputFragment, std::integer_sequence<int, I...>> : InputFragment<I>... {};
 template <class Epilogue, template <int> class InputFragment>
 using ForEachInput = InputFragments<InputFragment, std::make_integer_sequence<int, kInputCount<Epilogue>>>;
 
-// A scalar is on the GPU, and was read into `held`; or it came with the arguments.
+// Returns a scalar input: `loaded` if the scalar is in GPU memory, or else the value that came with the arguments.
 template <class InputFragment> CUTGEN_FN float scalar_of(cutgen_tensor const& input, InputFragment const& loaded) {
   return input.data ? float(loaded) : input.value;
 }

@@ -6,7 +6,7 @@
 
 namespace cutgen {
 
-// Joins a value over an aligned group of `Lanes` lanes, all of which call it and get the same bits.
+// Reduces a value over an aligned group of `Lanes` lanes. All of them call it, and all get the same bits.
 template <int Lanes, bool kWholeWarpCalls = false, class Join>
 CUTGEN_DEVICE float reduce_lanes(float value, Join join) {
   uint32_t const group = kWholeWarpCalls ? ~0u : ~0u >> (32 - Lanes) << (threadIdx.x % 32 / Lanes * Lanes);
@@ -23,7 +23,7 @@ template <int Lanes> CUTGEN_DEVICE float max_across(float value) {
   return reduce_lanes<Lanes>(value, [](float a, float b) { return fmaxf(a, b); });
 }
 
-// The mean square of one row, from its partial sums; `squares.value` is the row's length. Four lanes share the work.
+// Returns a row's mean square, from its partial sums. `squares.value` is the row's length. Four lanes share the work.
 CUTGEN_DEVICE float mean_square(cutgen_tensor const& squares, int row, int batch) {
   int const parts = ceil_div(int(squares.value), kSquaresBlock);
   float const* at = address<Type::fp32>(squares, row, threadIdx.x % 4, batch);
@@ -33,7 +33,7 @@ CUTGEN_DEVICE float mean_square(cutgen_tensor const& squares, int row, int batch
   return sum_lanes<4>(sum) / fmaxf(squares.value, 1);
 }
 
-// The largest magnitude in each run of a fragment. A NaN does not count.
+// Finds the largest magnitude in each run of a fragment, ignoring NaNs.
 template <class Fragment> CUTGEN_DEVICE void amax_of_runs(Fragment& fragment, float (&largest)[Fragment::kRuns]) {
   auto const measure = [&](bool is_whole) {
 #pragma unroll

@@ -1,7 +1,7 @@
 // What follows an epilogue's expression: further matrices, and a list of steps. Plain C++; steps/ has the steps.
 //
 // A step is written once, against a fragment: what one thread holds of one output matrix, as `kRuns` runs of `kSize`
-// values, each run within one row. Every kernel has a fragment of its own, since the thread layouts are the speed.
+// values, each run within one row. Every kernel has its own fragment type, because its speed depends on its layout.
 //
 //   operator()(r, i)                   Value i of run r, which a step may change.
 //   row(r), col(r, i)                  Where that value lies in the matrix.
@@ -23,8 +23,8 @@ constexpr int kScaleBlock = 128;  // the elements along each axis that share a b
 // An fp32 argument of a step.
 struct StepTensor {
   char const* name;
-  int block = 0;          // it has a value for so many columns of each row; with 0, it is one number
-  bool is_scale = false;  // that number is given, and positive; any other tensor is written
+  int block = 0;          // it has one value for each `block` columns of a row; with 0, it is one number
+  bool is_scale = false;  // whether that number is a positive input; any other tensor is an output
 };
 
 // A step derives from this, declares `kTensors`, and has `apply(tensors, fragment)`.
@@ -79,7 +79,7 @@ template <class... Each> struct Steps : Each... {
 #endif
 };
 
-// A further matrix, as --store gives it: the result of an `apply` of its own, which a kernel stores as it does `out`.
+// A further output, from --store. It has an `apply` of its own, and a kernel stores it as it stores `out`.
 struct Extra {
   char const* name;
   Type type;
@@ -96,7 +96,7 @@ template <class Epilogue> constexpr int kExtraCount = int(Epilogue::kExtras.size
 template <class Epilogue> constexpr int kExtraSlots = max(1, kExtraCount<Epilogue>);
 template <class Epilogue, int I> constexpr Type kExtraType = Epilogue::kExtras[I].type;
 
-// Whether values of one row meet in the epilogue, so that a thread past the last column must take part.
+// Whether the epilogue reduces along rows, in which case even a thread past the last column must take part.
 template <class Epilogue> constexpr bool kReducesRows = Epilogue::Steps::kReducesRows || has_mean_square<Epilogue>();
 
 template <class Epilogue, int E, int... I, class... Acc>

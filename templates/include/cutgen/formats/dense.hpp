@@ -9,16 +9,16 @@ namespace cutgen::format {
 using gemm::Call, gemm::Operands, gemm::kHalves;
 
 struct Dense {
-  static constexpr int kTensors = 0;         // in a Call's `format`
-  static constexpr bool kIsDecoded = false;  // in registers, with a table of scales for each group along K
+  static constexpr int kTensors = 0;         // the arrays in a Call's `format`
+  static constexpr bool kIsDecoded = false;  // whether it is decoded in registers, with scales for each group along K
   static constexpr bool kBlockScalesA = false, kBlockScalesB = false;
   using Bound = Empty;  // what `bind` leaves in the Operands' `format`
 
-  // Its part of one of Hopper's pipeline stages. sm90::Source loads it.
+  // The weight's tile in one of Hopper's pipeline stages. sm90::Source loads it.
   template <class Spec, int Rows, int Depth, bool KMajor, int Multicast>
   using Sm90Tile = sm90::OperandTile<Spec::kTypeB, Rows, Depth, KMajor, kHalves<Spec>, Multicast>;
 
-  // Checks and stages both factors.
+  // Checks and stages A and B.
   template <class Kernel, class Spec>
   static void bind(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
     if (call.k == 0) return bind_zeros<Kernel>(planner, call, operands);
@@ -44,7 +44,7 @@ struct Dense {
     return is_shared;
   }
 
-  // An empty sum is one K tile of zeros, so no kernel needs a path for it.
+  // A K of 0 becomes one K tile of zeros, so no kernel needs a path for it.
   template <class Kernel, class Spec>
   static void bind_zeros(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
     operands.a = reserve_like(planner, View::of({}, Spec::kTypeA, call.m, 1, call.batch), Kernel::kLayoutA);

@@ -14,7 +14,7 @@ template <int GroupSize, bool HasZeros> struct Int4 : Dense {
     View scales[2], zeros[2];  // row-major matrices of groups by N, cut as B is
   };
 
-  // Interleaved gate and up are loaded as one matrix, and part on their way to the epilogue.
+  // Interleaved gate and up are loaded as one matrix, and separated on their way to the epilogue.
   template <class Spec, int Rows, int Depth, bool KMajor, int Multicast>
   using Sm90Tile =
       w4::PackedTile<Spec::kTypeA, Rows, Depth, Spec::kGating == gemm::Gating::halves ? 2 : 1, GroupSize, HasZeros>;
@@ -27,7 +27,7 @@ template <int GroupSize, bool HasZeros> struct Int4 : Dense {
     constexpr int kParts = Spec::kGating == gemm::Gating::interleaved && Kernel::kReadsInterleaved ? 1 : kHalves<Spec>;
     int64_t const k = max(call.k, int64_t(1)), chunks = ceil_div(k, kChunk), groups = ceil_div(k, GroupSize);
 
-    // An empty sum is one K tile of zeros, so no kernel needs a path for it.
+    // A K of 0 becomes one K tile of zeros, so no kernel needs a path for it.
     auto const zeros_like = [&](View view, Layout layout) {
       view.batch_stride = 0;
       view = reserve_like(planner, view, layout);

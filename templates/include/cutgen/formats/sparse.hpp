@@ -32,7 +32,7 @@ struct Sparse : Dense {
                     (long long)call.format_version, kFormat);
     maps.blocks = int(ceil_div(operands.out.cols, kUnitRows));
     if (call.k == 0) {
-      // The empty sum is one step in which both factors are zeros, so that the positions do not matter.
+      // A K of 0 becomes one K tile in which A and B are zeros, so that the metadata does not matter.
       char const* const zeros = planner.reserve(kValueBytes);
       planner.clear(zeros, kValueBytes);
       maps.values = maps.metadata = {zeros, 0, 0, 0};
@@ -63,7 +63,7 @@ struct Sparse : Dense {
     View const first = half_of(0);
     if (readable) return {first.data, half_bytes, first.batch_stride * size, first.row_stride * size};
 
-    operands.b_is_constant = false;  // the steps before the GEMM write this copy
+    operands.b_is_constant = false;  // the launches before the GEMM write this copy
     View copies[kHalves];
     for (int half = 0; half < kHalves; ++half) copies[half] = stage(planner, half_of(half), Layout::row_major);
     View const& copy = copies[0];

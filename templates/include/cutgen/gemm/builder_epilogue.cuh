@@ -11,7 +11,7 @@
 
 namespace cutgen::gemm {
 
-// The input that travels as C, or -1.
+// Returns the index of the input that CUTLASS loads as C, or -1.
 template <class Spec> constexpr int source_input() {
   for (int i = 0; i < kInputCount<Spec>; ++i) {
     if (Spec::kInputs[i].axes == Axes::mn) return i;
@@ -61,7 +61,7 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
   struct Callbacks : cutlass::epilogue::fusion::EmptyConsumerStoreCallbacks {
     Params const& params;
     float* vectors;
-    Coords coords;         // of this thread's elements, from its first
+    Coords coords;         // of this thread's elements, relative to its first
     Source const& source;  // this thread's part of the current subtile of C
     int thread, batch;
     int2 problem, tile, origin;  // the problem's size, the tile's corner, and this thread's first element in the tile

@@ -26,7 +26,7 @@ template <class Product, class Norm> struct Normed : Product {
     return all;
   }();
 
-  // The epilogues that run before the rows are measured, and after.
+  // The epilogues that run before and after the rows are normalised.
   struct Before : Product {
     static constexpr Type kTypeOut = Norm::kTypeOut;  // sets the width of a chunk
   };
@@ -53,8 +53,8 @@ template <class To, class From> Call<To> call_as(Call<From> const& from) {
   return to;
 }
 
-// `Wide` is the kernel of the product alone. `Fused` is the one that finishes rows, or void; if there is one, it is the
-// main entry point.
+// `Wide` is the kernel that computes the product alone. `Fused` is the kernel that also normalises, or void. If there
+// is a fused kernel, it is the main entry point.
 template <class Product, class Norm, class Wide, class Fused>
 cutgen_status plan_normed(Call<Normed<Product, Norm>> const& call, cutgen_launch const& launch,
                           cutgen_device const& device, cutgen_plan& steps) {

@@ -7,7 +7,7 @@
 //   kTileRows, kTileCols   the output tile
 //   plan(planner, operands)
 //
-// `Spec::Format` says how B is stored, and checks and stages both factors. formats/dense.hpp describes its members.
+// `Spec::Format` says how B is stored, and checks and stages A and B. formats/dense.hpp describes its members.
 #pragma once
 
 #include <cutgen/core/arguments.hpp>
@@ -20,7 +20,7 @@ enum class Gating { none, halves, interleaved };
 
 // A generated Spec derives from this, and replaces what differs.
 struct PlainSpec : OneOutput {
-  static constexpr bool kPromotes = false;                      // FP8 sums move to fp32 after every 128 of K
+  static constexpr bool kPromotes = false;  // whether FP8 accumulators move to fp32 after every 128 of K
   static constexpr bool kNormalises = false, kCentres = false;  // see normed.hpp
 };
 
@@ -127,7 +127,7 @@ template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call,
   }
 }
 
-// For a K above 0.
+// Checks and stages A. K must be above 0.
 template <class Kernel, class Spec> void bind_a(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
   planner.require(Spec::kTypeA != Type::int8 || call.k < 1 << 17,
                   "K is %lld, and int8 sums can overflow int32 beyond 131071; split the call", (long long)call.k);

@@ -1,5 +1,4 @@
-// Applies a generated epilogue to one warp's accumulators, and lays the results in shared memory, a line for each
-// token.
+// Applies a generated epilogue to one warp's accumulators, and writes a line of shared memory for each token.
 #pragma once
 
 #include <cute/arch/copy_sm90.hpp>
@@ -16,7 +15,7 @@ template <class Kernel> class Epilogue {
   static constexpr int kParts = Kernel::kBlocks / Kernel::kHalves, kPartStride = Kernel::kTileCols / 2;
   static constexpr int kRowsPerLane = ceil_div(Kernel::kTileRows, 32);
 
-  // Unconverted, so that nothing waits for a load until the value is used.
+  // Inputs stay unconverted, so that nothing waits for a load until its value is used.
   template <int I> struct InputFragment {
     Stored<kTypeOf<Spec, I>> line[max(2 * kParts, kRowsPerLane)];
   };
@@ -39,7 +38,7 @@ template <class Kernel> class Epilogue {
 #pragma unroll
         for (int i = 0; i < 2 * kParts; ++i) line[i] = *at<I>(0, col_of(i / 2, i % 2));
       } else {
-        // The lanes share the tokens out. Those of a vector are shuffled to where they are needed.
+        // Each lane loads for some of the tokens. A vector's values are later shuffled to the lanes that need them.
 #pragma unroll
         for (int i = 0; i < kRowsPerLane; ++i) {
           if (32 * i + lane_ >= work.rows || !params.inputs[I].data) continue;
@@ -52,7 +51,7 @@ template <class Kernel> class Epilogue {
     });
   }
 
-  // `line(token)` is where a token's results go. Each eight lines from a multiple of eight follow one another.
+  // `line(token)` is where a token's results go. The lines of each aligned group of eight tokens are contiguous.
   template <class Acc, class Line> CUTGEN_DEVICE void write(Acc const& acc, Line line) const {
     constexpr int kTogether = 4;  // groups of eight tokens between branches, so that their latencies overlap
 #pragma unroll
@@ -82,7 +81,7 @@ template <class Kernel> class Epilogue {
     return min(work_.col + first_col_ + part * kPartStride + 8 * half + lane_ / 4, params_.cols - 1);
   }
 
-  // For token `e` of this thread's two in the j-th eight.
+  // Evaluates the element for token `e` of this thread's two, in the j-th group of eight.
   template <class Acc> CUTGEN_DEVICE float result(Acc const& acc, int j, int part, int half, int e) const {
     int const token = 8 * j + lane_ % 4 * 2 + e;
     float inputs[kInputSlots<Spec>];
@@ -106,7 +105,7 @@ template <class Kernel> class Epilogue {
     else return evaluate<Spec>(inputs, acc.block[part][i]);
   }
 
-  // Turns 16 columns of eight tokens round.
+  // Writes 16 columns of eight tokens, transposed.
   CUTGEN_DEVICE void put(Pair<kOut> const (&pairs)[2], char* lines, int part) const {
     char* const corner = lines + (first_col_ + part * kPartStride) * size_of(kOut);
     if constexpr (size_of(kOut) == 2) {

@@ -48,7 +48,7 @@ template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased
     return sort;
   }
 
-  // Only the last step writes `out`, so it may be a itself.
+  // Only the last launch writes `out`, so `out` may alias `a`.
   static void plan_products(Planner& planner, Call<Spec> const& call, Written const& written, CombineParams& combine) {
     int64_t const rows = call.m * call.top_k, width = call.n / Up::kHalves;
     SortParams const sort = sorting(planner, call);

@@ -79,8 +79,7 @@ template <class Kernel, class Ring> class Multiplier {
     in_flight.end_loop(acc, release);
   }
 
-  // The tensor core accumulators 128 of K at a time, in its short accumulator. The scales apply as each part joins an
-  // fp32 sum.
+  // The tensor core accumulates 128 of K at a time in partial accumulators, which are scaled and added in fp32.
   template <class Instruction, int kCount> CUTGEN_DEVICE void multiply_scaled(Acc& acc, int k_tiles) {
     constexpr bool kHoldsScales = kCount <= 48;  // a wider tile has no registers for them
     static_for<kBlocks * kCount>([&](auto i) { acc.block[i / kCount][i % kCount] = 0; });

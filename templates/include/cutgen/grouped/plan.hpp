@@ -6,7 +6,7 @@
 
 namespace cutgen::grouped {
 
-// Whatever any routing takes. The rest stays zero.
+// The arguments of every routing. Those that a routing does not take stay zero.
 template <class Spec> struct Call {
   int64_t m, n, k, experts, tokens, top_k, all_experts;
   cutgen_tensor a, b, out, a_scale, b_scale, out_scale;
@@ -34,7 +34,7 @@ template <class Spec> bool check_call(Planner& planner, Call<Spec> const& call) 
   return planner.ok();
 }
 
-// Checks something that is read, unless there is none of it.
+// Checks an input, unless it is empty.
 inline View checked(Planner& planner, char const* name, View const& view, Written const& written) {
   return is_empty(view) ? view : written.check_input(planner, name, view);
 }
@@ -74,7 +74,7 @@ void bind_product(Planner& planner, Factors const& factors, Written const& writt
   using Spec = typename Kernel::Spec;
   View const &a = factors.a, &b = factors.b;
   if (a.cols == 0) {
-    // An empty sum is one step over zeros, so the kernel needs no path for it.
+    // A K of 0 becomes one K tile of zeros, so the kernel needs no path for it.
     operands.a = reserve_rows(planner, a.type, a.rows, 1);
     View const zeros = reserve_like(planner, View::of({}, b.type, 1, operands.out.cols, b.batch), Kernel::kLayoutB);
     operands.b[0] = operands.b[1] = zeros;
@@ -124,7 +124,7 @@ View plan_rows(Planner& planner, Call<Spec> const& call, View const& target, Wri
   return operands.offsets;
 }
 
-// --routing sorted or gather.
+// Plans --routing sorted or gather.
 template <class Kernel, class Spec>
 cutgen_status plan(Call<Spec> const& call, cutgen_launch const& launch, cutgen_device const& device,
                    cutgen_plan& steps) {
@@ -136,7 +136,7 @@ cutgen_status plan(Call<Spec> const& call, cutgen_launch const& launch, cutgen_d
   return planner.finish();
 }
 
-// The same with an e4m3 output. A tile may be narrower than a scale's columns, so a second launch quantises.
+// Plans the same with an e4m3 output. A tile may be narrower than a scale's columns, so a second launch quantises.
 template <class Kernel, class Spec>
 cutgen_status plan_quantised(Call<Spec> const& call, cutgen_launch const& launch, cutgen_device const& device,
                              cutgen_plan& steps) {

@@ -10,7 +10,7 @@
 
 namespace cutgen::grouped {
 
-// One warp's place in the stages. After a tile's last K tile come the stages that its results borrow: the loaders pass
+// One warp's view of the stages. After a tile's last K tile come the stages that its results borrow: the loaders pass
 // them on empty, the consumers fill them, and the storing warp releases them.
 template <class Kernel> struct Ring {
   using Cluster = sm90::ClusterGrid<1, Kernel::kMulticast>;
@@ -47,7 +47,7 @@ template <class Kernel> struct Ring {
   CUTGEN_DEVICE void wait_until_empty() { pipeline.empty[state.stage].wait(state.phase ^ 1); }
   CUTGEN_DEVICE void release(int stage) { pipeline.release(stage, cluster); }
 
-  // Where a token's results lie, while the state is at the first borrowed stage.
+  // Returns where a token's results lie. `state` must be at the first borrowed stage.
   CUTGEN_DEVICE char* line(int token) const {
     int const beyond = token - Kernel::kOwnLines;
     if (Kernel::kOwnLines == Kernel::kTileRows || beyond < 0) {
@@ -66,7 +66,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
   static constexpr Type kOut = Kernel::Spec::kTypeOut;
   static constexpr int kLoaderRegisters = Kernel::kGathers && Kernel::kTileRows > 80 ? 72 : 56;
 
-  // Before the dependency wait the offsets are only a guess. A wrong one fetches other weights into L2, and no more.
+  // Before the dependency wait the offsets may be stale. That only fetches the wrong weights into L2.
   CUTGEN_DEVICE static void prefetch_weights(Params const& params, Stages const& ring) {
     ExpertWork work;
     if (ExpertScheduler<Kernel, /*kSpeculative=*/true>(params).next(work) && cute::elect_one_sync()) {
@@ -107,7 +107,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
   CUTGEN_DEVICE static void load_tokens(Params const& params, Stages& ring) {
     if (!Kernel::kGathers && cute::elect_one_sync()) cute::prefetch_tma_descriptor(&params.tokens);
     wait_for_previous_kernel();
-    allow_next_kernel();  // only now, so that the offsets are written when it guesses from them
+    allow_next_kernel();  // only now, so that the offsets are written before it prefetches from them
     ExpertScheduler<Kernel> scheduler(params);
     for (ExpertWork work; scheduler.next(work);) {
       TokenLoader<Kernel> loader(params, work);
@@ -144,7 +144,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
     }
   }
 
-  // Stores the lines of tokens from `first` up to `end`, which follow one another. Each goes by itself, so that nothing
+  // Stores the contiguous lines of the tokens from `first` up to `end`. Each line is a copy of its own, so that nothing
   // is written to another expert's rows.
   CUTGEN_DEVICE static void send(Params const& params, ExpertWork const& work, char const* line, int first, int end) {
     int const cols = min(Kernel::kOutCols, params.cols - work.col), count = min(end, work.rows) - first;

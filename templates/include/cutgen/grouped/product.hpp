@@ -13,8 +13,8 @@ template <class Spec> struct Operands : gemm::Operands<Spec> {
   bool prefetches_weights;  // worth it where the offsets were written before the previous kernel began
 };
 
-// The weights take wgmma's rows and the tokens its columns, whose number can change from one tile to the next in K
-// tiles of 8. The blocks of a cluster share the weights, and divide the tokens evenly.
+// The weights take wgmma's rows and the tokens its columns, whose number is any multiple of 8 and can change from tile
+// to tile. The blocks of a cluster share the weights, and divide the tokens evenly.
 template <class Spec_, class Config_, bool Gathers> struct Product {
   using Spec = Spec_;
   using Config = Config_;

@@ -15,7 +15,7 @@ template <class T> CUTGEN_DEVICE T* element(View const& view, int64_t row, int64
   return reinterpret_cast<T*>(view.data) + row * view.row_stride + col * view.col_stride;
 }
 
-// Where the last expert's rows end, as ExpertScheduler reads the offsets. Every lane calls it.
+// Returns where the last expert's rows end, as ExpertScheduler reads the offsets. The whole warp calls it.
 CUTGEN_DEVICE int rows_in_use(View const& offsets, int rows) {
   int end = 0;
   for (int i = threadIdx.x % 32; i < offsets.rows; i += 32) end = max(end, *element<int>(offsets, i, 0));
@@ -23,7 +23,7 @@ CUTGEN_DEVICE int rows_in_use(View const& offsets, int rows) {
 }
 
 // The grid is one cluster. Each block counts its part of the choices, reads the others' counts, and places its part.
-// Rows fall in any order within an expert. That changes no result, since no row's sums depend on its place.
+// Rows fall in any order within an expert. That changes no result, since no row's product depends on its place.
 template <class Id> CUTGEN_DEVICE void sort_choices(SortParams const& params) {
   constexpr int kInFlight = 4;
   __shared__ int counts[kMostSortedExperts], next_row[kMostSortedExperts], warp_rows[kSortThreads / 32];
@@ -74,7 +74,7 @@ template <class Id> CUTGEN_DEVICE void sort_choices(SortParams const& params) {
     rows_before += __reduce_add_sync(kAllLanes, warp_rows[lane]);
     next_row[expert] = end - rows + in_earlier_blocks;
     if (blockIdx.x == 0 && expert < params.experts) params.offsets[expert] = end;
-    __syncthreads();  // and have been read; this block's first row of each expert is known
+    __syncthreads();  // the totals have been read, and this block's first row of each expert is known
   }
 
   if (gridDim.x > 1) cute::cluster_arrive_relaxed();
@@ -151,7 +151,7 @@ struct VectorFragment {
   }
 };
 
-// To e4m3. Sixteen threads share a scale. A NaN stays a NaN, and does not disturb its neighbours' scale.
+// Quantises to e4m3. Sixteen threads share a scale. A NaN stays a NaN, and does not disturb its neighbours' scale.
 template <Type T> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params) {
   allow_next_kernel();
   wait_for_previous_kernel();

@@ -8,7 +8,7 @@ namespace cutgen::grouped {
 constexpr int kSortThreads = 1024, kMostSortedExperts = 4096;
 constexpr int kRowThreads = 256;
 
-// A choice is one of a token's top-k experts. Each choice of an expert that is here gets a row.
+// A choice is one of a token's top-k experts. Each choice of an expert on this GPU gets a row.
 struct SortParams {
   View ids, expert_map;
   int experts;
@@ -35,7 +35,7 @@ inline void plan_combine(Planner& planner, CombineParams params) {
   planner.run("cutgen_combine", {{uint32_t(out.rows), uint32_t(across)}, {kRowThreads}}, params, planner.launch.pdl);
 }
 
-// Rows to e4m3, with a scale for each 128 columns. Those past the last offset are left alone.
+// Quantises rows to e4m3, with a scale for each 128 columns. Rows past the last offset are left alone.
 struct QuantiseParams {
   View from, to, scales, offsets;
   bool vector_stores;

@@ -57,7 +57,7 @@ template <class Kernel> class TokenLoader {
   }
 
  private:
-  // An id that names no row of a reads the nearest that there is. Places past the tile's last row repeat that row.
+  // A token id outside A is clamped to the nearest row. Rows past the tile's last repeat that last row.
   CUTGEN_DEVICE int source_row(int row) const {
     if (!kGathers) return work_.row + row;
     int const id = index_at(params_.token_ids, min(work_.row + min(row, work_.rows - 1), params_.rows - 1));
@@ -85,7 +85,7 @@ template <class Kernel> class TokenLoader {
     uint32_t const first = cute::cast_smem_ptr_to_uint(tile) + line * sm90::kSwizzleBytes + (vector ^ line) * 16;
 #pragma unroll
     for (int i = 0; i < Tokens::kRows / 8; ++i) {
-      // Copies with a condition each would take turns with one register, and wait for it.
+      // If each copy had its own condition, they would all reuse one register, and wait for it.
       if (i % 6 == 0 && 8 * i >= work_.rows) break;
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
@@ -99,7 +99,7 @@ template <class Kernel> class TokenLoader {
     }
   }
 
-  // A stage's line of scales has the tokens', then the weights'. Null for a place that nothing stored depends on.
+  // A stage's scales are the tokens', then the weights'. Returns null for a place that no stored result depends on.
   CUTGEN_DEVICE float const* first_scale(int place) const {
     auto const at = [](cutgen_tensor const& scale, int64_t offset) { return static_cast<float*>(scale.data) + offset; };
     if (place < work_.rows) return at(params_.a_scale, source_row(place) * params_.a_scale.row_stride);

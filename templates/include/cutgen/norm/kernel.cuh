@@ -12,7 +12,7 @@ template <class Kernel> struct Block {
   using Params = typename Kernel::Params;
 
   static constexpr bool kLayer = Spec::kNorm == Kind::layer, kRowScale = Spec::kScaleOut == Scaling::row;
-  // Without a mean or a bias, the norm only multiplies the weighed row, and so its amax. One exchange then finds both.
+  // Without a mean or a bias, the norm only scales the weighted row, and so its amax. One reduction then finds both.
   static constexpr bool kEarlyAmax = kRowScale && Spec::kNorm == Kind::rms && !Spec::kNormBias;
 
   Params const& params;
@@ -41,7 +41,7 @@ template <class Kernel> struct Block {
     if constexpr (Spec::kScaleOut == Scaling::tensor) scale_out.scale = scalar(params.out_scale, row.out_scale);
   }
 
-  // A layer's weights were last read a whole model ago. L2 is coherent, so fetching them there is safe at any time.
+  // A layer's weights are cold, as a whole model has run since their last use. L2 is coherent, so a prefetch is safe.
   template <Type T> CUTGEN_DEVICE void prefetch(char const* vector) const {
 #ifdef __CUDA_ARCH__
     constexpr int kLine = 128 / size_of(T);
@@ -57,8 +57,8 @@ template <class Kernel> struct Block {
     if (threadIdx.x == 0 && row.exists) *reinterpret_cast<float*>(row.out_scale) = scale_out.scale;
   }
 
-  // LayerNorm's first mean is only as exact as fp32 is near it, which may be coarse beside the row's spread. So the
-  // second exchange finds the mean of what is left, as well as the squares.
+  // LayerNorm's first mean is rounded to fp32, and that error may be large beside the row's deviation. So the second
+  // reduction finds the mean of the centred row, as well as the squares.
   struct Moments {
     float mean_error, rstd;
   };
@@ -124,7 +124,7 @@ template <class Kernel> struct Block {
     own.write(scale_out);
   }
 
-  // Each step walks along the row, which after the first comes from L2.
+  // For rows too wide for registers. Each pass walks along the row, which after the first pass comes from L2.
   template <bool kAligned> CUTGEN_DEVICE void run_wide() {
     using Segment = norm::Segment<Kernel, kAligned, 2>;
     auto const walk = [&](auto is_first, auto&& visit) {
@@ -184,7 +184,7 @@ template <class Kernel> struct Block {
     Block(params).template run_in_registers<true>();
   }
 
-  // Any call.
+  // Handles any call, at the cost of more registers than run_aligned.
   CUTGEN_DEVICE static void run(Params const& params) {
     Block block(params);
     if (params.in_registers)

@@ -15,7 +15,7 @@ template <int kSums, bool kAmax> struct RowReduction {
     if constexpr (kAmax) amax = fmaxf(amax, __shfl_xor_sync(~0u, amax, distance));
   }
 
-  // Over aligned sets of `lanes`, rounded up to a power of two, and a warp at most.
+  // Reduces over aligned groups of `lanes`, rounded up to a power of two, and a warp at most.
   CUTGEN_DEVICE void over_lanes(uint32_t lanes) {
 #pragma unroll
     for (int distance = 1; distance < 32; distance *= 2) {
@@ -23,8 +23,8 @@ template <int kSums, bool kAmax> struct RowReduction {
     }
   }
 
-  // Every thread of the block calls this. Each kind of Tally has its own board, and a kernel uses it once, so that
-  // no barrier need protect a board from its next use.
+  // Every thread of the block calls this. Each instantiation has its own scratch, and a kernel uses it only once, so no
+  // barrier has to protect the scratch from its next use.
   CUTGEN_DEVICE void over_row() {
     __shared__ float scratch[kSums + kAmax][kMaxThreads / 32];
     if (blockDim.x <= 32) return over_lanes(blockDim.x);
@@ -36,7 +36,7 @@ template <int kSums, bool kAmax> struct RowReduction {
       if constexpr (kAmax) scratch[kSums][first + threadIdx.x / 32] = amax;
     }
     uint32_t const source = threadIdx.x & ~0u >> __clz(warps - 1);
-    __syncthreads();  // every warp's share is on the board before any is read
+    __syncthreads();  // every warp's value is written before any is read
 #pragma unroll
     for (int i = 0; i < kSums; ++i) sums[i] = source < warps ? scratch[i][first + source] : 0.0f;
     if constexpr (kAmax) amax = source < warps ? scratch[kSums][first + source] : 0.0f;

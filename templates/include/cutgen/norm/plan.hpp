@@ -21,7 +21,7 @@ constexpr int kChunk = 8;  // elements that a thread moves together
 constexpr int kGroupLanes = kScaleBlock / kChunk;
 constexpr int kMaxThreads = 1024;
 
-// Those that the Spec lacks are ignored.
+// Tensors that the Spec does not use are ignored.
 struct Call {
   int64_t m, n, batch;
   cutgen_tensor x, residual, norm_weight, norm_bias, eps, out, residual_out, out_scale;
@@ -40,11 +40,11 @@ template <class Spec_, int Chunks = 2> struct Kernel {
 
   struct Params {
     cutgen_tensor x, residual, norm_weight, norm_bias, eps, out, residual_out, out_scale;
-    uint32_t rows, batch_rows;  // in one matrix, and in the whole batch
+    uint32_t rows, batch_rows;  // rows in one matrix, and in the whole batch
     int cols;
     float inverse_cols;
     bool aligned;       // every chunk is one access
-    bool in_registers;  // otherwise a row is too wide for its threads, and is read again for each step
+    bool in_registers;  // otherwise a row is too wide for its threads, and each pass reads it again
   };
 
   static void check(Planner& planner, Call const& call) {
@@ -96,8 +96,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
            (!Spec::kNormBias || fits(call.norm_bias, Spec::kTypeBias, 1));
   }
 
-  // The threads that share a row: whole warps, or a power of two within one. M plays no part, so a row's sums are
-  // added in the same order in any batch.
+  // Returns how many threads share a row: whole warps, or a power of two within one. M plays no part, so a row is
+  // summed in the same order in any batch.
   static int lanes_for(int64_t cols, bool aligned) {
     int64_t const wanted = ceil_div(cols, kChunk * kChunks);
     if (wanted > 32) return int(round_up(min(wanted, int64_t(kMaxThreads)), 32));
@@ -136,7 +136,7 @@ template <class Spec_, int Chunks = 2> struct Kernel {
     }
   }
 
-  // The whole planner of a kernel that does nothing else.
+  // Plans the standalone norm kernel.
   static cutgen_status plan(Call const& call, cutgen_launch const& choices, cutgen_device const& device,
                             cutgen_plan& steps, bool has_pdl) {
     constexpr int64_t kLimit = (int64_t(1) << 31) - (1 << 16);  // the kernel indexes in 32 bits

@@ -1,4 +1,4 @@
-// One thread's share of a row, or of a stretch of a wide one, from its loads to its stores.
+// One thread's share of a row, or of a part of a wide row, from its loads to its stores.
 #pragma once
 
 #include <cutgen/core/convert.cuh>
@@ -39,7 +39,7 @@ template <Type T> struct alignas(min(16, kChunk* size_of(T))) Packed {
   }
 };
 
-// The row that a thread works on. One past the last has no columns, but still takes part in its block's exchanges.
+// The row that a thread works on. A row past the last has no columns, but still takes part in its block's reductions.
 template <class Kernel> struct Row {
   using Spec = typename Kernel::Spec;
 
@@ -67,7 +67,7 @@ template <class Kernel> struct Row {
 };
 
 // Sixteen neighbouring lanes hold each group of 128 columns. When `kAligned`, a chunk is 8 neighbouring elements.
-// Otherwise each element is an access of its own, and the lanes take turns, so that those accesses coalesce.
+// Otherwise each element is an access of its own, and the lanes' elements interleave, so that those accesses coalesce.
 template <class Kernel, bool kAligned, int kChunks> struct Segment {
   using Spec = typename Kernel::Spec;
   static constexpr int kStride = kAligned || Spec::kBatchInvariant ? 1 : kGroupLanes;
@@ -130,7 +130,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     if constexpr (Spec::kNormBias) load<Spec::kTypeBias>(biases, row.bias);
   }
 
-  // Adds the residual and stores the sum, which goes on as it was rounded. `overlapped` runs once the loads are issued.
+  // Adds the residual, stores the sum and keeps it as rounded. `overlapped` runs once the loads are issued.
   template <class F> CUTGEN_DEVICE void read(F&& overlapped) {
     Chunks<Spec::kTypeX> x;
     Chunks<Spec::kTypeResidual> residual;
@@ -149,7 +149,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     }
   }
 
-  // The same values, after this thread has been through `read`.
+  // Loads the values that `read` gave, which this thread must have called before.
   CUTGEN_DEVICE void read_again() {
     constexpr Type T = Spec::kResidual ? Spec::kTypeResidual : Spec::kTypeX;
     Chunks<T> chunks;
@@ -157,7 +157,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     each([&](float& value, int c, int i) { value = chunks[c][i]; });
   }
 
-  // Of the values, or of their squares.
+  // Returns the sum of the values, or of their squares.
   template <bool kSquares> CUTGEN_DEVICE float sum() {
     float sums[2]{};
     each([&](float value, int, int i) {
@@ -178,7 +178,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     each([&](float& value, int c, int i) { value = Spec::kNormBias ? fmaf(value, rstd, biases[c][i]) : value * rstd; });
   }
 
-  // The largest magnitude in a chunk, and in them all. A NaN does not count.
+  // Returns the largest magnitude in a chunk, ignoring NaNs.
   CUTGEN_DEVICE float amax(int c) const {
     float maxima[2]{};
 #pragma unroll

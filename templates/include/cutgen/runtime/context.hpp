@@ -114,7 +114,7 @@ template <class Tables> struct Context {
   RecentPlans<Key<Tables::kMostBytes>> recent;
   RecentPages pages;
 
-  // The scope's context, loaded if this is the first use of it.
+  // Finds the scope's context, and loads its kernels if this is the first use of it.
   static Status find(Scope& scope, Context*& context) {
     unsigned long long id;
     CUTGEN_TRY(checked(driver.cuCtxGetId(scope.context, &id), "identifying the context"));

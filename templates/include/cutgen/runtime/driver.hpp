@@ -134,7 +134,7 @@ class Scope {
     return push();
   }
 
-  // The stream's context; for a default stream the current one; and failing that, the one that holds `pointer`.
+  // Enters the stream's context. A default stream uses the current one, or failing that, the one that holds `pointer`.
   Status enter_stream(Handle stream, void const* pointer) {
     Handle current = nullptr;
     CUTGEN_TRY(checked(driver.cuCtxGetCurrent(&current), "finding the current context"));

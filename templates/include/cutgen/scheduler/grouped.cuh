@@ -6,7 +6,7 @@
 
 namespace cutgen::grouped {
 
-// One block's tile. `share` is the most rows that any block of the cluster has.
+// One block's tile. `cta_rows` is the most rows that any block of the cluster has.
 struct ExpertWork : Work {
   int rows, cta_rows;
   bool weights_are_read_once;
@@ -26,7 +26,7 @@ CUTGEN_DEVICE int index_at(cutgen_tensor const& indices, int64_t at) {
 }
 
 // The lanes hold a window of 32 experts, which only moves forward. An expert with no rows has no tiles.
-// Only a schedule that `kSpeculative` may be walked before the dependency wait.
+// Only a `kSpeculative` scheduler may run before the dependency wait, when the offsets may still change.
 template <class Kernel, bool kSpeculative = false> class ExpertScheduler {
   using Params = typename Kernel::Params;
   static constexpr int kMulticast = Kernel::kMulticast, kSpan = Kernel::kTileRows * kMulticast;
@@ -36,7 +36,7 @@ template <class Kernel, bool kSpeculative = false> class ExpertScheduler {
   int begin_ = 0, end_ = 0, tiles_end_ = 0;  // of this lane's expert
 
  public:
-  // The later windows are fetched now, so that they do not wait on one another.
+  // Prefetches the offsets of the later windows, so that their loads do not wait on one another.
   CUTGEN_DEVICE explicit ExpertScheduler(Params const& params) : params_(params) {
     int const expert = threadIdx.x % 32 * 8 + 32;
     if (!kSpeculative && expert < params.experts) {
@@ -45,7 +45,7 @@ template <class Kernel, bool kSpeculative = false> class ExpertScheduler {
     }
   }
 
-  // Every lane calls it.
+  // Fills in the block's next tile, or returns false if there is none. The whole warp calls it.
   CUTGEN_DEVICE bool next(ExpertWork& work) {
     uint32_t later;
     while (!(later = __ballot_sync(kAllLanes, tile_ < tiles_end_))) {
@@ -69,7 +69,7 @@ template <class Kernel, bool kSpeculative = false> class ExpertScheduler {
   }
 
  private:
-  // A relaxed load may meet another kernel's store, and leaves no stale line in L1.
+  // A relaxed load may race with another kernel's store, and leaves no stale line in L1.
   CUTGEN_DEVICE int offset(int expert) const {
     if constexpr (!kSpeculative) return index_at(params_.offsets, expert);
     int const* const at = static_cast<int const*>(params_.offsets.data) + expert * params_.offsets.row_stride;
@@ -78,7 +78,7 @@ template <class Kernel, bool kSpeculative = false> class ExpertScheduler {
     return value;
   }
 
-  // An offset counts as no less than any before it, and no more than the rows that there are.
+  // Each offset is clamped to be at least every earlier offset, and at most the number of rows.
   CUTGEN_DEVICE void load_window() {
     int const lane = threadIdx.x % 32, expert = window_ + lane;
     int const rows_before = __shfl_sync(kAllLanes, end_, 31), tiles_before = __shfl_sync(kAllLanes, tiles_end_, 31);

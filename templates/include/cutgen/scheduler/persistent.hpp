@@ -30,7 +30,7 @@ struct TileScheduler {
     return along_rows ? TileCoord{along, across, int(batch)} : TileCoord{across, along, int(batch)};
   }
 
-  // For a grid of whole clusters' tiles: the work of one block of the cluster, whose own tile is Rows x Cols.
+  // Returns the work of one block, whose tile is Rows x Cols. `index` counts the tiles of whole clusters.
   template <int Rows, int Cols, class Cluster>
   CUTGEN_FN Work work(uint32_t index, Cluster const& cluster, int k_tiles) const {
     TileCoord const tile = (*this)[index];

@@ -1,4 +1,4 @@
-// FP8's scales for each 128 of K. They travel in the stages, and multiply the accumulators as they are promoted.
+// FP8's scales for each 128 of K. They travel in the stages, and scale the partial accumulators during promotion.
 #pragma once
 
 #include <cutgen/sm80/instructions.cuh>
@@ -13,7 +13,7 @@ template <class Shape> struct BlockScales {
   BlockSources const& from;
   int batch, row, col, k;            // of the next stage to fill
   int own_row, own_col;              // this thread's first scale of each operand, within a stage
-  float rows[kRows], cols[kHalves];  // as read, a K block early
+  float rows[kRows], cols[kHalves];  // read one K block ahead
   float factors[kHalves][kRows];
 
   CUTGEN_DEVICE BlockScales(BlockSources const& from, Corner const& tile, Corner const& warp)
@@ -54,7 +54,7 @@ template <class Shape> struct BlockScales {
     for (int i = 0; i < kHalves * kRows; ++i) factors[i / kRows][i % kRows] = cols[i / kRows] * rows[i % kRows];
   }
 
-  // For the sum `i` of the product in block `m`, `n` of the warp's tile.
+  // Returns the scale of accumulator `i` of the MMA at (`m`, `n`) in the warp's tile.
   CUTGEN_DEVICE float factor(int m, int n, int i) const { return factors[n % kHalves][2 * m + i / 2]; }
 };
 

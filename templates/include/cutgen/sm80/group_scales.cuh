@@ -16,7 +16,7 @@ template <class Shape> struct GroupScales {
   GroupSources const& from;
   int batch, col, k;                           // of the next stage to fill
   int own;                                     // this thread's first scale, within a stage
-  uint16_t scales[kBlocksN], zeros[kBlocksN];  // as read, a K block early
+  uint16_t scales[kBlocksN], zeros[kBlocksN];  // read one K block ahead
   Converter converters[kBlocksN];
 
   CUTGEN_DEVICE GroupScales(GroupSources const& from, Corner const& tile, Corner const& warp)
@@ -63,7 +63,7 @@ template <class Shape> struct GroupScales {
     for (int n = 0; n < kBlocksN; ++n) converters[n] = {scales[n], zeros[n]};
   }
 
-  // One K block's fragment of block `n`, from that block's two words, which hold four K blocks.
+  // Returns one K block's fragment of column block `n`, from its two words, which hold four K blocks.
   CUTGEN_DEVICE uint2 weights(uint32_t const* words, int n, int k_block) const {
     uint32_t const word = words[k_block / 2 % 2];
     if (k_block % 2) return {converters[n].template pair<2>(word), converters[n].template pair<3>(word)};

@@ -46,7 +46,7 @@ template <bool kTransposed> CUTGEN_DEVICE void load_matrices(char const* row, ui
   Load::copy(*reinterpret_cast<cute::uint128_t const*>(row), words[0], words[1], words[2], words[3]);
 }
 
-// The tensor cores alone would truncate.
+// Rounds to nearest, where the tensor cores alone would truncate.
 CUTGEN_DEVICE uint32_t round_to_tf32(uint32_t bits) {
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(__uint_as_float(bits)));
   return bits;
@@ -64,8 +64,8 @@ template <Type A, Type B> constexpr auto instruction_for() {
   else return cute::SM89_16x8x32_F32E5M2E5M2F32_TN{};
 }
 
-// One lane's four accumulators of a 16 x 8 product: columns 2c and 2c + 1 of rows r and r + 8, where the lane is 4r +
-// c. Every instruction takes 32 bytes of K.
+// One lane's four accumulators of a 16 x 8 MMA: columns 2c and 2c + 1 of rows r and r + 8, for lane 4r + c.
+// Every instruction takes 32 bytes of K.
 template <Type A, Type B, Type Accumulator> struct Product {
   using Instruction = decltype(instruction_for<A, B>());
 

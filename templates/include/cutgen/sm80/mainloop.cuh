@@ -1,5 +1,5 @@
 // The multistage mainloop. While one stage is multiplied, cp.async fills the others, and each instruction's fragments
-// are read during the one before. There is one barrier for each stage.
+// are read during the one before. Each K tile needs one barrier. A K block is the K of one instruction.
 #pragma once
 
 #include <cutgen/sm80/block_scales.cuh>
@@ -8,7 +8,8 @@
 
 namespace cutgen::sm80 {
 
-// Scales fill their share of a stage, are read from it a K block early, and are then made ready as the K block begins.
+// Every kind of scales has this interface. `fill` copies them into a stage, `read` loads them from it one K block
+// ahead, and `begin` prepares them as their K block starts.
 struct NoScales {
   CUTGEN_DEVICE NoScales(Empty, Corner const&, Corner const&) {}
   CUTGEN_DEVICE void fill(char*) {}
@@ -42,8 +43,8 @@ template <class Shape> struct Mainloop {
   Reader<TileA, kBlocksM, 1, false> read_a;
   Reader<TileB, kPairsN, kHalves, true> read_b;
   Scales scales;
-  uint32_t a[2][kBlocksM][4], b[2][kPairsN][4];  // a packed B is read into b[0], and used from b[1] for four K blocks
-  uint32_t reading, filling;                     // the stages' offsets
+  uint32_t a[2][kBlocksM][4], b[2][kPairsN][4];  // a packed B is read into b[0], and used from b[1] for 4 K blocks
+  uint32_t reading, filling;                     // byte offsets of the two stages
 
   // Issues one of `parts` parts of a stage's copies.
   template <bool kGuarded> CUTGEN_DEVICE void fill(int part, int parts) {
@@ -84,8 +85,8 @@ template <class Shape> struct Mainloop {
     else return {words[0], words[1]};
   }
 
-  // Ada's tensor cores keep only 14 bits of an FP8 sum. Promoted, the accumulators start again after each stage or 128
-  // of K, whichever comes first, and are then scaled and added in fp32.
+  // Ada's tensor cores accumulate FP8 with only 14 bits. With promotion, the partial accumulators restart after each K
+  // tile or 128 of K, whichever comes first, and are then scaled and added in fp32.
   CUTGEN_DEVICE void add(Acc& acc, Acc& partial, int m, int n, int k_block, uint2 of_b) const {
     constexpr int kSlabKBlocks = kScaleBlock / kMmaBytes;
     if constexpr (Shape::Spec::kPromotes) {
@@ -131,7 +132,7 @@ template <class Shape> struct Mainloop {
     }
   }
 
-  // K is `stages` stages long, and the first `whole` of them need no care. Shared memory is free afterwards.
+  // Multiplies `k_tiles` K tiles, of which the first `whole` need no guarded copies. Shared memory is free afterwards.
   CUTGEN_DEVICE void multiply(Acc& acc, int k_tiles, int whole) {
     reading = filling = 0;
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// An operand's way to the tensor cores: cp.async into a stage, and ldmatrix out of it.
+// Moves an operand to the tensor cores: cp.async copies it into a stage, and ldmatrix reads it from there.
 #pragma once
 
 #include <cutgen/sm80/instructions.cuh>
@@ -28,13 +28,13 @@ template <class Tile, int Threads> struct Loader {
     elements_left = (Tile::kKMajor ? end_k : rows) - first;
   }
 
-  // Whether a tile can do without care: its chunks are wholly inside the rows or outside, and the pitch is an int.
+  // Whether unguarded copies can load the tile: no chunk straddles the last row, and the pitch fits an int.
   CUTGEN_DEVICE static bool is_plain(Lines const& source, int row, int rows) {
     return source.pitch <= INT32_MAX && (Tile::kKMajor || rows % kChunkElements == 0 || row + Tile::kRows <= rows);
   }
 
-  // A careful copy fills whatever is outside the operand with zeros. Any other needs a plain tile and a whole K block
-  // of K, and leaves the rows outside as they were: their products are never stored.
+  // A guarded copy fills whatever is outside the operand with zeros. An unguarded one needs a plain tile and a whole K
+  // tile. It leaves the rows outside unchanged, since their products are never stored.
   template <bool kGuarded> CUTGEN_DEVICE void copy(char* tile, int index) const {
     int const down = index / kStrips * kPassLines, along = index % kStrips * Tile::kWidest;
     if (down + kPassLines > Tile::kLines && down + line >= Tile::kLines) return;

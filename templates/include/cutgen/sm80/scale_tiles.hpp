@@ -6,7 +6,7 @@
 
 namespace cutgen::sm80 {
 
-// Of a block's tile within the problem, or of a warp's within the block's.
+// The origin of a block's tile within the problem, or of a warp's tile within the block's.
 struct Corner {
   int row, col, k, batch = 0;
 };

@@ -31,7 +31,7 @@ template <Type T, int Rows, int Depth, bool KMajor, int Swizzle> struct Tile {
   static_assert(kLines % 8 == 0 && kWidest % kChunkBytes == 0, "a tile is whole ldmatrix matrices");
   static_assert(kLineBytes % kPanel == 0, "a line is whole panels");
 
-  // Eight lines on is `8 * kPanel` bytes on, and a panel on is `kLines * kPanel`, whatever the swizzle.
+  // Whatever the swizzle, moving down eight lines adds `8 * kPanel` bytes, and moving one panel adds `kLines * kPanel`.
   CUTGEN_FN static constexpr uint32_t offset(uint32_t line, uint32_t byte) {
     uint32_t const plain = (byte / kPanel * kLines + line) * kPanel + byte % kPanel;
     return plain ^ (plain >> 3 & (kPanel - kChunkBytes));

@@ -13,9 +13,8 @@ template <class Instruction, class TileX, class TileY, int Stages, class Cluster
   static constexpr int kStageBytes = TileX::kBytes + TileY::kBytes;
   using Barriers = Pipeline<Stages, Cluster>;
   using State = PipelineState<Stages>;
-  using ElementAcc =
-      std::remove_extent_t<typename Instruction::CRegisters>;  // uint32_t holds int8's signed accumulators
-  static constexpr int kPartialAccs = 0, kProducers = 1;       // promoted.cuh has others
+  using ElementAcc = std::remove_extent_t<typename Instruction::CRegisters>;  // int8's signed accumulators are uint32_t
+  static constexpr int kPartialAccs = 0, kProducers = 1;                      // PromotedMainloop overrides these
 
   char* stages;
   Barriers& pipeline;
@@ -24,8 +23,8 @@ template <class Instruction, class TileX, class TileY, int Stages, class Cluster
 
   CUTGEN_DEVICE Mainloop(char* stages, Barriers& pipeline) : stages(stages), pipeline(pipeline) {}
 
-  // Producer: K tile `first + i` of K, where `first` began this tile. Its first lap leaves zeros past the edge in every
-  // stage, and later laps load around them.
+  // Producer: loads K tile `first + i`, where `first` began this output tile. The first pass over the stages leaves
+  // zeros past the edge in every stage, so later passes load only the rows that exist.
   CUTGEN_DEVICE void load(Source<TileX> const& x, Source<TileY> const& y, int first, int i) {
     bool const trim = i >= Stages;
     pipeline.acquire(state, kStageBytes - (trim ? x.trimmed_bytes() + y.trimmed_bytes() : 0));
@@ -34,8 +33,8 @@ template <class Instruction, class TileX, class TileY, int Stages, class Cluster
     state.advance();
   }
 
-  // Producer: the start of a kernel. The weights of the first `early` K tiles, no more than there are stages, are
-  // requested before the wait on the previous kernel; then `overlapped` runs. Nothing else is read until the wait.
+  // Producer: starts the kernel. It requests the weights of the first `early` K tiles, at most one for each stage,
+  // and runs `overlapped`. It reads nothing else until the previous kernel has ended.
   template <bool kWeightsAreX, class Hook>
   CUTGEN_DEVICE void start(Source<TileX> const& x, Source<TileY> const& y, int first, int early, Hook overlapped) {
     for (int i = 0; i < early; ++i, state.advance()) {
@@ -48,7 +47,7 @@ template <class Instruction, class TileX, class TileY, int Stages, class Cluster
   }
 
   // Consumer: sets `acc` to the product over `k_tiles` K tiles, at least one, for the rows of X from `row` on.
-  // `issued(i)` runs once K tile i's instructions are on their way.
+  // It calls `issued(i)` once the wgmmas of K tile i have been issued.
   template <class Acc, class Hook> CUTGEN_DEVICE void multiply(Acc& acc, int row, int k_tiles, Hook issued) {
     Descriptor<TileX> const x(stages, row);
     Descriptor<TileY> const y(stages + TileX::kBytes, 0);

@@ -13,7 +13,7 @@ template <class Tile> struct Source {
   typename Tile::Maps const& maps;
   int row, batch;  // `row` counts within a half
   CacheHint hint = CacheHint::EVICT_NORMAL;
-  int multicast_rank = 0;  // this block's place among the sharers
+  int multicast_rank = 0;  // among the blocks that multicast this tile
   uint16_t multicast_mask = 0;
 
   // Calls `visit(map, byte offset in the tile, inner coordinate, outer coordinate)` for each of this block's boxes.
@@ -43,7 +43,7 @@ template <class Tile> struct Source {
     }
   }
 
-  // What trimming saves of a stage, counting every sharer's boxes.
+  // Returns the bytes of a stage that trimming saves, counting the boxes of every multicast peer.
   CUTGEN_DEVICE int trimmed_bytes() const {
     int const rows = Tile::kKMajor ? min(max(row + Tile::kHalfRows - maps.rows, 0), Tile::kHalfRows) : 0;
     return rows * (Tile::kBytes / Tile::kHalfRows);

@@ -61,7 +61,7 @@ template <int Stages, class Cluster> struct Pipeline {
 
   CUTGEN_DEVICE void wait_until_empty(State state) { empty[state.stage].wait(state.phase ^ 1); }
 
-  // Producer: claims a stage that `bytes` will fill. The first lap never blocks.
+  // Producer: claims a stage that `bytes` will fill. The first pass over the stages never blocks.
   CUTGEN_DEVICE void acquire(State state, uint32_t bytes) {
     wait_until_empty(state);
     full[state.stage].arrive_and_expect_tx(bytes);
@@ -76,7 +76,7 @@ template <int Stages, class Cluster> struct Pipeline {
 
   CUTGEN_DEVICE void wait(State state) { full[state.stage].wait(state.phase); }
 
-  // Consumer: whether the wait on the stage after this one can be left out.
+  // Consumer: returns whether the next stage is already full, so that its wait can be skipped.
   CUTGEN_DEVICE bool is_next_full(State state) {
     state.advance();
     return full[state.stage].test_wait(state.phase);

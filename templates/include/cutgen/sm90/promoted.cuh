@@ -1,5 +1,5 @@
-// The mainloop for FP8. The tensor core keeps only 14 bits of a sum, so each 128 of K is summed on its own, and then
-// scaled and added in fp32. While one warpgroup adds, another multiplies.
+// The mainloop for FP8. The tensor core accumulates with only 14 bits, so each 128 of K goes into partial accumulators,
+// which are then scaled and added in fp32. While one warpgroup adds, another multiplies.
 #pragma once
 
 #include <cutgen/core/convert.cuh>
@@ -8,7 +8,7 @@
 
 namespace cutgen::sm90 {
 
-// The ring of `Scales` lies just before the barriers. The instruction may be half as wide as the tile, which halves
+// The stages of `Scales` lie just before the barriers. The instruction may be half as wide as the tile, which halves
 // the registers that the partial accumulators take.
 template <class Instruction, class TileX, class TileY, int Stages, class Cluster, class Scales, bool kWeightsAreX>
 struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
@@ -16,11 +16,11 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
   using Base::Base, Base::cluster, Base::state, Base::kStageBytes, Base::pipeline, Base::stages;
 
   static constexpr int kPartialAccs = kAccCount<Instruction>;
-  static constexpr int kProducers = Scales::kAny ? 1 + 32 : 1;  // that arrive on a full barrier
+  static constexpr int kProducers = Scales::kAny ? 1 + 32 : 1;  // the threads that arrive on a full barrier
 
-  // Called by a whole warp of its own, once the previous kernel has ended: the scales of some K tiles, for the tile
-  // at this token and this row of each half of the weights. Past an edge they are 0. This warp shares its scheduler
-  // with two that multiply, so a K tile must cost it few instructions.
+  // Loads the scales of `k_tiles` K tiles, for the tile at this token and this row of each half of the weights. Scales
+  // past an edge are 0. A dedicated warp calls it, once the previous kernel has ended. That warp shares its warp
+  // scheduler with two that multiply, so a K tile must cost it few instructions.
   template <class Sources>
   CUTGEN_DEVICE void load_scales(Sources const& from, int token, int row, int batch, int first, int k_tiles) {
     int const lane = threadIdx.x % 32, half = lane * Scales::kGroupRows / Scales::kHalfRows;
@@ -50,10 +50,10 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
   CUTGEN_DEVICE void finish_scales() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
   template <class Acc, class Hook> CUTGEN_DEVICE void multiply(Acc& acc, int row, int k_tiles, Hook issued) {
-    // A unit is one instruction's accumulators over one slab of K. Narrow ones go several at once, to share the wait.
+    // A unit is one instruction's accumulators over 128 of K. Narrow units are issued in batches that share one wait.
     constexpr int kParts = Acc::kPerBlock / kPartialAccs, kPerSlab = Acc::kBlocks * kParts;
     constexpr int kUnits = Scales::kSlabs * kPerSlab, kAtOnce = std::gcd(kUnits, max(32 / kPartialAccs, 1));
-    // Scales along the columns are too many to hold, so there the stage stays until they have been used.
+    // Scales along the columns do not fit in registers, so with those the stage is kept until they have been used.
     constexpr bool kReleasesEarly = !(kWeightsAreX && Scales::kOfTokens);
     Descriptor<TileX> const x(stages, row);
     Descriptor<TileY> const y(stages + TileX::kBytes, 0);
@@ -88,12 +88,11 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
             factors[u - kFirst].read(scales_of(u / kPerSlab), own_row + u % kPerSlab / kParts * 64,
                                      u % kParts * 2 * kPartialAccs);
           }
-          // Whatever stands between one unit's adds and the next one's instructions can idle the tensor cores.
+          // Any instruction between one unit's adds and the next unit's wgmmas can idle the tensor cores.
           if constexpr (kIsLast) is_full = pipeline.is_next_full(state);
         });
         partial.fence();
-        // A zero that depends on the accumulators. Without it, ptxas waits for the scales between two wgmma
-        // instructions.
+        // This zero depends on the accumulators. Without it, ptxas waits for the scales between two wgmmas.
         uint32_t const late_zero = __float_as_uint(partial.block[0][0]) & k_tiles >> 31;
         if constexpr (kIsLast && kReleasesEarly) release();
 #pragma unroll
@@ -158,7 +157,7 @@ struct PromotedMainloop : Mainloop<Instruction, TileX, TileY, Stages, Cluster> {
   };
 };
 
-// The mainloop that a Spec asks for.
+// Selects the promoting mainloop if the Spec asks for it, and otherwise the plain one.
 template <class Spec, class Instruction, class TileX, class TileY, int Stages, class Cluster, class Scales,
           bool kWeightsAreX>
 using MainloopFor =

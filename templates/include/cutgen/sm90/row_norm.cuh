@@ -1,7 +1,7 @@
 // Normalises rows that are spread over the accumulators of one row of a cluster's blocks.
 //
-// Each warp measures its own columns about their own mean, so a mean far larger than the spread costs no accuracy. It
-// sends that to the same warp of every block in the row, and all of them join the parts in one order.
+// Each warp sums the squares of its own columns about their own mean, so a mean far larger than the deviation costs no
+// accuracy. It sends both to the same warp of every block in the row, and all of them combine the parts in one order.
 #pragma once
 
 #include <cutgen/epilogue/reductions.cuh>
@@ -13,7 +13,7 @@ template <bool kCentres, int Blocks, int Cols, class Cluster> class RowNorm {
   static constexpr int kRows = 16 * Blocks, kPeers = Cluster::kCols;
 
  public:
-  // One warp's. A peer can be one tile ahead but not two, so tiles take the two halves in turn.
+  // Each warp has one. A peer can be one tile ahead but not two, so successive tiles alternate between two buffers.
   struct Mailbox {
     cutlass::arch::ClusterTransactionBarrier filled[2];  // orders the peers' stores before this warp's reads
     float2 parts[2][kPeers][kRows];                      // the mean, and the sum of squares about it
@@ -26,7 +26,7 @@ template <bool kCentres, int Blocks, int Cols, class Cluster> class RowNorm {
 
   CUTGEN_DEVICE RowNorm(Mailbox& mailbox, Cluster const& cluster) : mailbox_(mailbox), cluster_(cluster) {}
 
-  // Divides each row by its spread. `width` is the whole row's.
+  // Divides each row by its standard deviation, or its root mean square. `width` is that of the whole row.
   template <class Values> CUTGEN_DEVICE void apply(Values& values, int width, float eps) {
     int const lane = threadIdx.x % 32, half = tiles_ % 2;
     float2 own[2 * Blocks];
@@ -52,7 +52,7 @@ template <bool kCentres, int Blocks, int Cols, class Cluster> class RowNorm {
         value = (kCentres ? value - whole.x : value) * factor;
       }
     }
-    __syncwarp();  // every lane has read this half before any tells a peer to go on
+    __syncwarp();  // every lane has read this buffer before any lane lets a peer go on
   }
 
  private:

@@ -7,8 +7,8 @@
 
 namespace cutgen::sm90 {
 
-// For each 128 of K: a scale for every token, if `OfTokens`; and if `OfWeights`, one for each group of the weights'
-// rows. A group is as many rows as are sure to lie within one block, wherever the tile starts.
+// For each 128 of K, it holds a scale for every token if `OfTokens`, and one for each group of the weights' rows if
+// `OfWeights`. A group is as many rows as are sure to lie within one scale block, wherever the tile starts.
 template <bool OfTokens, bool OfWeights, int Tokens, int Weights, int Halves, int Depth> struct ScaleTile {
   static constexpr bool kOfTokens = OfTokens, kOfWeights = OfWeights, kAny = OfTokens || OfWeights;
   static constexpr int kTokens = OfTokens ? Tokens : 0, kSlabs = ceil_div(Depth, kScaleBlock);

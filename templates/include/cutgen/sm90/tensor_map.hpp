@@ -11,7 +11,7 @@ namespace cutgen::sm90 {
 constexpr int kSwizzleBytes = 128;  // the width of a swizzled row of shared memory
 constexpr int kSwizzleAlignment = 8 * kSwizzleBytes;
 
-// A map of any rank. `dims` and `box` start with the contiguous axis, and `strides` are the others', in bytes.
+// Encodes a map of any rank. `dims` and `box` start with the contiguous axis. `strides` has the others, in bytes.
 inline CUtensorMap encode(Planner& planner, void* data, Type type, int rank, cuuint64_t const* dims,
                           cuuint64_t const* strides, cuuint32_t const* box, CUtensorMapSwizzle swizzle,
                           CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
@@ -38,13 +38,13 @@ inline CUtensorMap encode(Planner& planner, View const& view, int box_cols, int 
   return encode(planner, view.data, view.type, 3, dims, strides, box, swizzle);
 }
 
-// The same, where a full-width box is swizzled.
+// Encodes the same map, and swizzles the box if it is 128 bytes wide.
 inline CUtensorMap encode(Planner& planner, View const& view, int box_cols, int box_rows) {
   bool const is_full = box_cols * size_of(view.type) == kSwizzleBytes;
   return encode(planner, view, box_cols, box_rows, is_full ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
-// The width of the boxes that store a further output, beside a main one in tiles `cols` wide.
+// Returns the width of the boxes that store an extra output, when the main output's tiles are `cols` wide.
 CUTGEN_FN constexpr int extra_box_cols(Type extra, Type main, int cols) {
   int box = kSwizzleBytes / max(size_of(extra), size_of(main));
   while (cols % box) box /= 2;
@@ -62,7 +62,7 @@ template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Multicas
   static constexpr int kWidth = kSwizzleBytes / size_of(T);
   static constexpr int kBytes = Rows * Depth * size_of(T);
   static constexpr int kHalfRows = Rows / Halves;
-  // Where equal parts would cut a swizzle pattern, the sharers instead take turns to fetch a whole K tile.
+  // If equal parts would cut a swizzle pattern, the multicast peers alternate, and each fetches whole K tiles.
   static constexpr bool kAlternates = KMajor && Rows % (8 * Multicast) != 0;
   static constexpr int kBoxRows = KMajor ? Rows / max(Halves, kAlternates ? 1 : Multicast) : kWidth;
   static constexpr int kBoxDepth = KMajor ? kWidth : Depth / Multicast;

@@ -10,7 +10,7 @@ namespace cutgen::sm90 {
 // The warp holds 16 rows of each of `Blocks` blocks, 64 rows apart, and `Cols` columns of the output.
 // With two `Halves`, the accumulators are twice as wide: all of gate, then all of up.
 // `Output` has the tensor maps `chunk` and `tail`, the size `rows` by `cols`, and the epilogue's `inputs`.
-// For an epilogue that stores more, it also has the `steps`' tensors, and a map for each of the `extras`.
+// For an epilogue with steps or extra outputs, it also has the tensors of the `steps`, and maps of the `extras`.
 // If `Transposed`, the matrix inputs are contiguous down the columns.
 template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Transposed = false> class TileEpilogue {
   static constexpr Type kOut = Spec::kTypeOut;
@@ -52,14 +52,14 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
 #pragma unroll
         for (int i = 0; i < 2 * Blocks; ++i) line[i] = read(row_of(i / 2, i % 2), 0);
       } else if constexpr (kAxesOf<Spec, I> == Axes::n) {
-        // The lanes share the vector out, and shuffle it to where it is needed.
+        // Each lane loads a part of the vector, and `gather` shuffles it to the lanes that need it.
 #pragma unroll
         for (int i = 0; i < ceil_div(Cols, 32); ++i) line[i] = read(0, min(col + 32 * i + lane_, output.cols - 1));
       }
     });
   }
 
-  // Brings the M x N inputs into L2. Best called shortly before the mainloop ends.
+  // Prefetches the M x N inputs into L2. Call it shortly before the mainloop ends.
   CUTGEN_DEVICE void prefetch() const {
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
@@ -83,7 +83,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     });
   }
 
-  // The output goes out in turns, one for each chunk of each block. A tile's finished values can wait here for theirs.
+  // An epilogue subtile is one chunk of one block. `Results` holds finished subtiles until they are stored.
   static constexpr int kSubtiles = Blocks * kChunks;
 
   struct Results {
@@ -97,7 +97,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     }
   };
 
-  // Turns are computed in order. The extras go straight out through `store`, which is needed only for them.
+  // Subtiles must be computed in order. `store` is needed only for the extras, which are stored at once.
   template <int kSubtile, class Acc, class Store = Empty>
   CUTGEN_DEVICE void compute(Acc const& acc, Results& results, Store&& store = {}) {
     if constexpr (kSubtile == 0) results.row = row_, results.col = col_, results.batch = batch_;
@@ -110,7 +110,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     round<kOut, kGroupsIn<kSubtile>>(values, results.pairs[kSubtile]);
   }
 
-  // Instead of `compute`: leaves the epilogue's values in place of the accumulators, for a norm to finish.
+  // Replaces `compute` before a norm: it leaves the epilogue's values in `kept`, for the norm to finish.
   template <int kSubtile, class Acc, class Kept, class Store>
   CUTGEN_DEVICE void keep(Acc const& acc, Kept& kept, Store& store) {
     Chunk values;
@@ -228,7 +228,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     });
   }
 
-  // A thread loads two neighbours in memory, which are rows. `gather` turns each 8 x 8 of them round.
+  // A thread loads two neighbours in memory, which lie in successive rows. `gather` transposes each 8 x 8 of them.
   template <int kSubtile, int I> CUTGEN_DEVICE void load_transposed() {
     using Two = Pair<kTypeOf<Spec, I>>;
     constexpr int kFirst = kSubtile % kChunks * kChunkCols;
@@ -246,7 +246,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     }
   }
 
-  // Of an 8 x 8 matrix in which a lane holds row lane / 4, and columns 2 * (lane % 4) and the next.
+  // Transposes an 8 x 8 matrix in which a lane holds row lane / 4, and columns 2 * (lane % 4) and the next.
   template <class Two> CUTGEN_DEVICE Two transpose(Two pair) const {
     if constexpr (sizeof pair == 4) {
       uint32_t& word = reinterpret_cast<uint32_t&>(pair);
@@ -262,7 +262,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     }
   }
 
-  // The inputs of this thread's four elements in one group of 8 columns.
+  // Collects the inputs of this thread's four elements in one group of 8 columns.
   template <int kSubtile> CUTGEN_DEVICE void gather(float (&inputs)[4][kSlots], int group) const {
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;

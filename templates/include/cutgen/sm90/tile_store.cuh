@@ -17,7 +17,7 @@ template <Type T, int Buffers, bool Transposes = false> class WarpStore {
 
   // `pairs[j][h]` is this thread's two columns of the j-th group of 8, in row lane / 4 + 8 * h.
   // A chunk of another type `U` may go through the same buffers, if it is no wider in bytes.
-  // `map` has boxes of 16 rows by `Groups` * 8 columns; or, if it `Transposes`, the other way round.
+  // `map` has boxes of 16 rows by `Groups` * 8 columns, or their transpose if `Transposes`.
   template <int Groups, Type U = T>
   CUTGEN_DEVICE void send(Pair<U> const (*pairs)[2], CUtensorMap const& map, int row, int col, int batch) {
     int const lane = threadIdx.x % 32;

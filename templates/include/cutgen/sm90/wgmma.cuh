@@ -1,4 +1,4 @@
-// A warpgroup's accumulators, the instruction that adds to them, and the wait that ends each K tile of a loop over K.
+// A warpgroup's accumulators, the wgmma that adds to them, and the wait that ends each K tile.
 #pragma once
 
 #include <cute/arch/mma_sm90_desc.hpp>
@@ -36,15 +36,14 @@ CUTGEN_DEVICE void issue_spread(ElementAcc* acc, bool add, std::integer_sequence
   Instruction::fma(operands..., acc[I]..., cute::SM90::GMMA::ScaleOut(add));
 }
 
-// One wgmma, which replaces the accumulators unless `add`. The operands are A's descriptor or registers, then B's
-// descriptor.
+// Issues one wgmma, which overwrites `acc` unless `add`. The operands are A's descriptor or registers, then B's.
 template <class Instruction, class ElementAcc, class... Operands>
 CUTGEN_DEVICE void issue(ElementAcc* acc, bool add, Operands... operands) {
   issue_spread<Instruction>(acc, add, std::make_integer_sequence<int, kAccCount<Instruction>>{}, operands...);
 }
 
-// Waits for each K tile's instructions, which write `Count` accumulators of each block, and calls `release` on its
-// stage. A narrow tile waits on memory, so each stage goes back at once. A wide one keeps a K tile in flight instead,
+// Waits for each K tile's wgmmas, which write `Count` accumulators of each block, and calls `release` on its stage.
+// A narrow tile is bound by memory, so each stage is released at once. A wide tile keeps one K tile in flight instead,
 // if it has a stage to spare.
 template <class Acc, bool kHasSpareStage, int Count = Acc::kPerBlock> class InFlight {
   int previous_ = 0;
@@ -69,8 +68,8 @@ template <class Acc, bool kHasSpareStage, int Count = Acc::kPerBlock> class InFl
   }
 };
 
-// FP8 promotion. The tensor core keeps only 14 bits of a sum, so it accumulates a short stretch of K on its own, and
-// `promote` then adds that in fp32. `issue` queues the stretch's instructions, and `overlapped` runs while they do.
+// Runs the wgmmas that `issue` queues, and `overlapped` while they are in flight. The tensor core accumulates FP8 with
+// only 14 bits, so these cover a short range of K, and `promote` then adds their partial accumulators in fp32.
 template <class Issue, class Overlapped> CUTGEN_DEVICE void accumulate_partial(Issue issue, Overlapped overlapped) {
   cute::warpgroup_arrive();
   issue();
@@ -92,7 +91,7 @@ CUTGEN_DEVICE void promote(float* acc, float const* partial, Factors factors) {
   }
 }
 
-// The same value in every lane, in a way that the compiler can see: descriptors then stay in uniform registers.
+// Returns a warp-uniform value in a way that the compiler can see, so that descriptors stay in uniform registers.
 CUTGEN_DEVICE int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 CUTGEN_DEVICE int warp_index() { return uniform(threadIdx.x / 32); }
 

@@ -5,14 +5,14 @@
 
 namespace cutgen::w4 {
 
-// For one group of one row. A word holds four pairs: pair P is at bits 4P and 16 + 4P.
+// Converts one group of one row. A word holds four pairs: pair P is at bits 4P and 16 + 4P.
 //
-// A word costs one shift, four masks, and four or eight fused multiply-adds, so each byte's high nibble is used where
-// it lies. In fp16 it counts ones in the fraction of 64, as the low nibble does in that of 1024. bf16's fraction has
-// only 7 bits, but a byte alone is a count of 2^-133, because subnormals run on into the first binade. No bf16 is
-// large enough to undo that, so the results are too small by `kFactor`, which the kernel applies to its accumulators.
+// A word costs one shift, four masks, and four or eight FMAs, because each byte's high nibble is used where it lies.
+// In fp16, the low nibble goes into the mantissa of 1024 and the high nibble into that of 64, where each has a unit
+// of 1. bf16's mantissa has only 7 bits, but a byte alone reads as a multiple of 2^-133, since subnormals run on into
+// the first binade. No bf16 is large enough to undo that, so the kernel scales its accumulators by `kFactor`.
 template <Type T, bool kHasZero> class Converter {
-  // 8 times a scale is exact, so there the subtraction joins the scaling.
+  // Without zero points the offset is 8 times the scale, which is exact, so one FMA both subtracts and scales.
   static constexpr bool kSingleFma = T == Type::bf16 && !kHasZero;
   static constexpr int kShortfall = T == Type::fp16 ? 0 : kSingleFma ? 24 : 6;
   static constexpr uint32_t kBoth = 0x10001, kNegative = 0x8000 * kBoth;

@@ -13,7 +13,7 @@ template <Type T> CUTGEN_DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32
   return result;
 }
 
-// One value in both halves. Written so, it folds into the instruction that uses it.
+// Returns the value in both halves of a word. As this PTX, it folds into the instruction that uses it.
 CUTGEN_DEVICE uint32_t both(uint16_t bits) {
   uint32_t result;
   asm("mov.b32 %0, {%1, %1};" : "=r"(result) : "h"(bits));

@@ -69,14 +69,14 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Slices
 
   CUTGEN_DEVICE Mainloop(char* stages, Barriers& pipeline) : stages(stages), pipeline(pipeline) {}
 
-  // Producer: K tile `first + i` of K. Tokens past the edge are never loaded: whatever a stage holds in their place
-  // reaches only their own accumulators, which nobody reads.
+  // Producer: loads K tile `first + i`. Tokens past the edge are never loaded. Whatever a stage holds in their place
+  // reaches only their own accumulators, which are never stored.
   CUTGEN_DEVICE void load(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int first, int i) {
     int const stage = claim(weights, tokens, first + i);
     load_tokens(tokens, first + i, stage);
   }
 
-  // Producer: as sm90::Mainloop's.
+  // Producer: starts the kernel, as sm90::Mainloop::start does.
   template <bool kWeightsAreX, class Hook>
   CUTGEN_DEVICE void start(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int first, int early,
                            Hook overlapped) {
@@ -88,8 +88,8 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Slices
     for (int i = 0; i < early; ++i) load_tokens(tokens, first + i, i);
   }
 
-  // Consumer: turns `acc`, which are zero, into the product over `k_tiles` K tiles, at least one, for the weight's rows
-  // from `row` on. While one chunk of K multiplies, the next is converted into a second set of registers.
+  // Consumer: turns `acc`, which must be zero, into the product over `k_tiles` K tiles, at least one, for the weight's
+  // rows from `row` on. While one chunk of K multiplies, the next is converted into a second set of registers.
   template <class Acc> CUTGEN_DEVICE void multiply(Acc& acc, int row, int slice, int k_tiles) {
     constexpr int kBlocks = Acc::kBlocks, kDepth = Weights::kDepth / Slices;
     Reader<kBlocks> const reader(row + threadIdx.x / 32 % 4 * 16, slice * kDepth);
@@ -178,7 +178,7 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Slices
     }
   };
 
-  // The chunk at K, for the lane's upper and lower row.
+  // Converts the chunk at K, for the lane's upper and lower row.
   template <int K> CUTGEN_DEVICE static void convert(Packed const& from, Convert (&converters)[2], Operand (&into)[2]) {
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
@@ -208,7 +208,7 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Slices
   }
 };
 
-// The mainloop in the form in which a kernel asks for one.
+// Adapts Mainloop to the template parameters that SplitBlock gives its loop.
 template <int Slices> struct Loop {
   template <class Spec, class Instruction, class Weights, class Tokens, int Stages, class Cluster, class Scales, bool>
   using Of = Mainloop<Instruction, Weights, Tokens, Stages, Slices>;

@@ -7,8 +7,8 @@
 
 namespace cutgen::sparse {
 
-// A thread has one word of metadata for each 64 of K. In FP8 that is one instruction's. In 16 bits it is two
-// instructions', which differ in the two threads of each four whose words they read.
+// A thread has one word of metadata for each 64 of K. In FP8 that serves one instruction. In 16 bits it serves two,
+// whose sparsity selectors pick different threads of each quad.
 template <class First, class Second = First> struct Instructions {
   using CRegisters = typename First::CRegisters;
   template <int kPart> using Part = std::conditional_t<kPart == 0, First, Second>;
@@ -83,7 +83,7 @@ struct Mainloop : sm90::Mainloop<Instruction, Weights, Tokens, Stages, Cluster> 
 
   static constexpr int kPartialAccs = Spec::kPromotes ? Tokens::kRows / 2 : 0;
 
-  // Consumer: as the dense one's.
+  // Consumer: has the same contract as sm90::Mainloop::multiply.
   template <class Acc, class Hook> CUTGEN_DEVICE void multiply(Acc& acc, int row, int k_tiles, Hook issued) {
     Products<Instruction, Weights, Tokens, Acc> const products(stages, row);
     if constexpr (Spec::kPromotes) add_promoted(products, acc, k_tiles, issued);
@@ -122,8 +122,8 @@ struct Mainloop : sm90::Mainloop<Instruction, Weights, Tokens, Stages, Cluster> 
     in_flight.end_loop(acc, Dense::releaser());
   }
 
-  // The tensor core's FP8 accumulators are short, so each K tile starts afresh and is added in fp32. Products take
-  // turns, which needs spare registers for only one.
+  // The tensor core accumulates FP8 with few bits, so each K tile starts from zero and is then added in fp32. The
+  // products run one after another, so that only one needs partial accumulators.
   template <class Operands, class Acc, class Hook>
   CUTGEN_DEVICE void add_promoted(Operands const& products, Acc& acc, int k_tiles, Hook issued) {
     sm90::Accumulators<1, Tokens::kRows> partial;

@@ -1,5 +1,4 @@
-// The end of the fp32 kernel: applies the epilogue and stores, or leaves partial accumulators for a second kernel to
-// add.
+// The fp32 kernel's epilogue: evaluates and stores, or leaves partial accumulators for a second kernel to add.
 #pragma once
 
 #include <cutgen/core/convert.cuh>
@@ -26,7 +25,7 @@ template <class Kernel> class SimtEpilogue {
     return kRunsDown ? tensor.row_stride : tensor.col_stride;
   }
 
-  // The first `count` of a run that starts at (row, col).
+  // Evaluates and stores the first `count` elements of a run that starts at (row, col).
   template <int kLength>
   CUTGEN_DEVICE static void store(Params const& params, int row, int col, int batch, int count,
                                   float const (&acc)[kLength][kParts]) {
@@ -64,7 +63,7 @@ template <class Kernel> class SimtEpilogue {
   }
 
  public:
-  // Where a patch's element waits in shared memory, but for each pair of columns having changed places.
+  // Returns where a patch's element lies in shared memory. SimtBlock::finish also swaps each pair of columns.
   CUTGEN_DEVICE static int slot(int part, int row, int col) {
     return part * Kernel::kPatchFloats + row * Kernel::kPatchPitch + col;
   }
@@ -89,7 +88,7 @@ template <class Kernel> class SimtEpilogue {
     }
   }
 
-  // The second kernel. It adds the splits in order, so that every run gives the same bits.
+  // The second kernel adds the splits in order, so that the result is deterministic.
   CUTGEN_DEVICE static void reduce(Params const& params) {
 #if __CUDA_ARCH__ >= 900
     wait_for_previous_kernel();

@@ -1,5 +1,5 @@
-// The fp32 kernel on CUDA cores. Both levels are double-buffered: later K tiles fly into shared memory while this
-// one is multiplied, and the next k's values come into registers while this k's are.
+// The fp32 kernel on CUDA cores. Both levels are pipelined: later K tiles are copied to shared memory while this one is
+// multiplied, and the next k's fragments are read into registers while this k's are multiplied.
 #pragma once
 
 #include <cutgen/gemm/simt/epilogue.cuh>
@@ -21,7 +21,7 @@ template <class Kernel> class SimtBlock {
   static constexpr int kCopies = OperandA::kCopies + kParts * OperandB::kCopies;
 
   // Copies are spread over a K tile, because a burst of them holds up the reads of every warp. With two stages they are
-  // for the very next K tile, and keep to the first half.
+  // for the very next K tile, so they all go out in the first half.
   static constexpr int kShares = kStages == 2 ? kDepth / 2 : kDepth - 1;
 
   struct Fragments {
@@ -36,7 +36,7 @@ template <class Kernel> class SimtBlock {
 
   CUTGEN_DEVICE static int offset_of_b(int part) { return kDepth * (Kernel::kPitchA + part * Kernel::kPitchB); }
 
-  // One of `shares` even shares of the next K tile's copies. The last share closes the group.
+  // Issues one of `shares` equal parts of the next K tile's copies. The last part commits the group.
   CUTGEN_DEVICE void request(float* stage, int share, int shares) {
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
@@ -68,7 +68,7 @@ template <class Kernel> class SimtBlock {
     }
   }
 
-  // In a zigzag, so that each multiply-add shares a factor with the one before and reads only two registers.
+  // The order is serpentine, so that each FMA shares an operand with the one before and reads only two registers.
   CUTGEN_DEVICE void multiply(Fragments const& fragments) {
 #pragma unroll
     for (int n = 0; n < kRows * kCols; ++n) {
@@ -120,14 +120,14 @@ template <class Kernel> class SimtBlock {
         for (int n = 0; n < 4 * kParts; ++n) {
           int const part = n / 4, i = n % 4;
           float const* const four = acc_[kIndex / kAcross * 4 + i] + (kIndex % kAcross * kParts + part) * 4;
-          // Stored in this order, a sum gets a register of the other bank from its factor of B.
+          // Stored in this order, an accumulator gets a register in the other bank from its element of B.
           *reinterpret_cast<float4*>(own + Epilogue::slot(part, i, 0)) = {four[1], four[0], four[3], four[2]};
         }
       });
       __syncwarp();  // the patch is whole before it is read
       int const row = top + warp_row_ + index / kAcross * Kernel::kPatchRows;
       Epilogue::finish(params, patch, row, left + warp_col_ + index % kAcross * Kernel::kPatchCols, batch);
-      __syncwarp();  // and read before the next replaces it
+      __syncwarp();  // the patch has been read before the next replaces it
     }
   }
 

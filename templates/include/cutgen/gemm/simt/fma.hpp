@@ -1,4 +1,4 @@
-// The fp32 kernel on CUDA cores: its parameters, shared memory and planner. Plain C++; simt.cuh is the kernel.
+// The fp32 kernel on CUDA cores: its parameters, shared memory and planner. Plain C++; fma.cuh is the kernel.
 #pragma once
 
 #include <cutgen/gemm/plan.hpp>
@@ -44,7 +44,7 @@ template <class Spec_, class Config_> struct Simt {
     int splits, split_depth;
   };
 
-  // The most splits that the SMs hold at once, while each keeps enough of K to be worth a block.
+  // Returns the most splits that the SMs hold at once, while each keeps enough of K to be worth a block.
   static int auto_splits(cutgen_device const& device, int64_t tiles, int64_t depth) {
     constexpr int kLeastDepth = 64;
     int64_t const room = int64_t(device.sm_count) * kMinBlocks / tiles;

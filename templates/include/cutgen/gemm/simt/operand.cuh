@@ -6,8 +6,7 @@
 
 namespace cutgen::gemm {
 
-// What lies past the end of K arrives as zeros. Lines past the edge may hold anything: their accumulators are never
-// stored.
+// What lies past the end of K arrives as zeros. Lines past the edge may hold anything: their results are not stored.
 template <int kLines, int kDepth, int kThreads, bool kKMajor> class SimtOperand;
 
 // Lines are neighbours in memory already, so they move four at a time.

@@ -1,4 +1,4 @@
-// What differs from builder.cuh when CUTLASS's CollectiveBuilder makes a GEMM for sm_100a.
+// What differs from sm90/builder.cuh when CUTLASS's CollectiveBuilder makes a GEMM for sm_100a.
 #pragma once
 
 #include <cutgen/gemm/sm90/builder.cuh>
@@ -31,7 +31,7 @@ struct BlackwellVisitor : EpilogueVisitor<Spec, BlockShape, kSwap> {
 };
 
 // The builder's mainloop also carries tensor maps for a cluster shape chosen at run time. Without them, there is room
-// in a step for the epilogue's inputs.
+// in a launch's parameters for the epilogue's inputs.
 template <class Mainloop> struct FixedCluster : Mainloop {
   using Whole = typename Mainloop::Params;
   static_assert(cute::is_static_v<typename Mainloop::DispatchPolicy::ClusterShape>);

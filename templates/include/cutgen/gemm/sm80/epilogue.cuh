@@ -1,4 +1,4 @@
-// Where the mma.sync kernel's accumulators go. A thread handles runs of `kRun` neighbouring columns, one under another.
+// The mma.sync kernel's epilogue. A thread handles runs of `kRun` neighbouring columns, one under another.
 #pragma once
 
 #include <cutgen/core/convert.cuh>
@@ -45,7 +45,7 @@ template <class Kernel> struct AccRun {
   }
 };
 
-// One split's accumulators, on their way to cutgen_reduce.
+// Stores one split's accumulators in the workspace, for cutgen_reduce.
 template <class Kernel> struct PartialStore {
   struct Inputs {};
 
@@ -63,7 +63,7 @@ template <class Kernel> struct PartialStore {
   }
 };
 
-// The epilogue itself. The planner sees to it that the output's and the M x N inputs' rows are whole 16-byte vectors.
+// Evaluates and stores. The planner ensures that rows of the output and the M x N inputs are whole 16-byte vectors.
 template <class Kernel> struct Results {
   using Spec = typename Kernel::Spec;
   static constexpr int kRun = Kernel::kRun;
@@ -137,7 +137,7 @@ template <class Kernel> struct Results {
     };
     uint4 words;
     if constexpr (T == Type::int32) {
-      memcpy(&words, &acc.fours[0][0], sizeof words);  // fp32 would round accumulators above 2^24
+      memcpy(&words, &acc.fours[0][0], sizeof words);  // fp32 would round values above 2^24
     } else {
       Pair<T> pairs[kRun / 2];
 #pragma unroll

@@ -1,5 +1,5 @@
-// The mma.sync kernel. A block computes one tile over one split of K. Its accumulators pass through shared memory, 16
-// rows of each warp at a time, so that every thread ends up with 16 contiguous bytes of output.
+// The mma.sync kernel. A block computes one tile over one split of K. Its accumulators pass through shared memory, in
+// a patch of 16 rows for each warp, so that every thread ends up with 16 contiguous bytes of output.
 #pragma once
 
 #include <cutgen/gemm/sm80/epilogue.cuh>
@@ -16,7 +16,7 @@ template <class Kernel> struct MmaBlock {
 
   static constexpr int kWarpCols = Kernel::kWarpN / Kernel::kHalves, kSliceWarps = Kernel::kWarpsM * Kernel::kWarpsN;
 
-  // The lanes that share a row of a patch, a power of two of which some may idle, and the rows that a warp then covers.
+  // `kRowLanes` lanes share a row of a patch. That is a power of two, so some may idle. A pass covers `kPassRows` rows.
   static constexpr int kRuns = kWarpCols / Kernel::kRun;
   static constexpr int kRowLanes = kRuns <= 2 ? 2 : kRuns <= 4 ? 4 : kRuns <= 8 ? 8 : kRuns <= 16 ? 16 : 32;
   static constexpr int kPassRows = 32 / kRowLanes, kPasses = 16 / kPassRows;
@@ -24,7 +24,7 @@ template <class Kernel> struct MmaBlock {
   static constexpr int kMatrices = count_inputs<typename Kernel::Spec>(Axes::mn);
   static constexpr int kAhead = min(kPasses, kMatrices <= 1 ? 4 : kMatrices == 2 ? 2 : 1);
 
-  // Orders a patch's writes and reads. Only slices read each other's.
+  // Orders a patch's writes and reads. Warps read each other's patches only when they slice K.
   CUTGEN_DEVICE static void sync_patch() {
     if constexpr (Kernel::kSlices > 1) __syncthreads();
     else __syncwarp();
@@ -60,7 +60,7 @@ template <class Kernel> struct MmaBlock {
     }
   }
 
-  // `row` is the warp's first.
+  // Passes all of a warp's accumulators to `sink`. `row` is the warp's first row in the output.
   template <class Sink> CUTGEN_DEVICE static void drain(Acc const& acc, Sink const& sink, int row, char* smem) {
     int const warp = threadIdx.x / 32, down = threadIdx.x % 32 / kRowLanes, run = threadIdx.x % kRowLanes;
     Wide* const patch = reinterpret_cast<Wide*>(smem) + warp * Kernel::kPatchWords;
@@ -107,7 +107,7 @@ template <class Kernel> struct MmaBlock {
     else drain(acc, Results<Kernel>(params, own_col, tile.batch), row + warp_row, smem);
   }
 
-  // Adds the splits' accumulators in their order, so that every run gives the same bits. A thread has one run.
+  // Adds the splits in order, so that the result is deterministic. Each thread handles one run of columns.
   CUTGEN_DEVICE static void reduce(Params const& params) {
     int const runs = params.partial_pitch / Kernel::kRun;
     int64_t const index = int64_t(blockIdx.x) * Kernel::kReduceThreads + threadIdx.x, line = index / runs;

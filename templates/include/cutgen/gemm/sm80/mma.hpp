@@ -29,7 +29,7 @@ template <class Spec_, class Config> struct Mma {
   static constexpr int kTileRows = Config::kTileM, kTileCols = Config::kTileN, kTileK = Config::kTileK;
   static constexpr int kOutCols = kTileCols / kHalves;
 
-  // Warps whose K is less than the tile's each take a slice of every stage, and add their accumulators at the end.
+  // If a warp's K is less than the tile's, warps take slices of every K tile, and add them at the end.
   static constexpr int kWarpM = Config::kWarpM, kWarpN = Config::kWarpN, kWarpK = Config::kWarpK;
   static constexpr int kWarpsM = kTileRows / kWarpM, kWarpsN = kTileCols / kWarpN, kSlices = kTileK / kWarpK;
   static constexpr int kThreads = 32 * kWarpsM * kWarpsN * kSlices, kMinBlocks = Config::kBlocksPerSm;
@@ -50,8 +50,7 @@ template <class Spec_, class Config> struct Mma {
   using Wide = std::conditional_t<kTypeAcc == Type::int32, int32_t, float>;
   static constexpr int kRun = sm80::kChunkBytes / size_of(Spec::kTypeOut);
 
-  // Each warp's patch of 16 rows of accumulators takes the stages' place. Eight words of padding spread it over the
-  // banks.
+  // Each warp's patch of 16 rows of accumulators reuses the stages. Eight words of padding avoid bank conflicts.
   static constexpr int kStages = Config::kStages;
   static constexpr int kStageBytes = TileA::kBytes + kHalves * TileB::kBytes + round_up(ScaleTile::kBytes, 128);
   static constexpr int kPatchPitch = kWarpN + 8, kPatchWords = 16 * kPatchPitch;
@@ -75,8 +74,8 @@ template <class Spec_, class Config> struct Mma {
     typename ScaleTile::Sources scales;
   };
 
-  // The most splits that still give every block an SM, and a kilobyte of each row. A flat tile only streams weights,
-  // which goes faster with two blocks on an SM.
+  // Returns the most splits that still give every block an SM, and a kilobyte of each row. A tile with few rows only
+  // streams weights, which goes faster with two blocks on an SM.
   static int auto_splits(cutgen_device const& device, int64_t tiles, int64_t depth) {
     int64_t const room = device.sm_count * (kTileRows <= 32 ? min(kMinBlocks, 2) : 1) / tiles;
     return Spec::kBatchInvariant ? 1 : int(min(min(room, depth * TileA::kSize / 1024), int64_t(16)));

@@ -40,7 +40,7 @@ constexpr bool kWaitsForPreviousKernel = true;
 constexpr bool kWaitsForPreviousKernel = false;
 #endif
 
-// The builder picks the shared-memory swizzle itself. This is its mainloop again, with other layout atoms.
+// The builder picks the shared-memory swizzle itself. This rebuilds its mainloop with other layout atoms.
 template <class Mainloop, class AtomA, class AtomB>
 using WithSmemAtoms = cutlass::gemm::collective::CollectiveMma<
     typename Mainloop::DispatchPolicy, typename Mainloop::TileShape, typename Mainloop::ElementA,
@@ -96,7 +96,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     if constexpr (constexpr int kSource = source_input<Spec>(); kSource >= 0) {
       View source = as_kernel_sees(operands.inputs[kSource]);
       if (!source.data) {
-        // Never loaded, but its tensor map must still be valid.
+        // C is never loaded, but its tensor map must still be valid.
         source.data = out.data;
         source.row_stride = source.col_stride = round_up(out.pitch(kLayoutOf<typename Gemm::StrideD>), kTmaAlignment);
         source.batch_stride = 0;
@@ -105,7 +105,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     }
   }
 
-  // The scheduler keeps partial accumulators for each tile that it splits, and then barriers, which must start at zero.
+  // The scheduler's workspace has partial accumulators for each split tile, then barriers that must start at zero.
   template <class Schedule> static void reserve_for_stream_k(Planner& planner, Schedule& schedule) {
     uint64_t const tiles = schedule.divmod_splits_.divisor > 1 ? schedule.units_per_problem_ : schedule.sk_tiles_;
     if (!tiles) return;

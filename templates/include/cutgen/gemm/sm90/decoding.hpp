@@ -9,8 +9,8 @@ template <class Spec, class Config> struct Decoding : Split<Spec, Config> {
   using Base = Split<Spec, Config>;
   using typename Base::Params, typename Base::Tokens, typename Base::Weights;
 
-  // Warpgroups divide the tile's rows, and `kSlices` of them share each row. The producer is one warp; or a warpgroup,
-  // which can lend its registers to the others.
+  // `kRowGroups` warpgroups divide the tile's rows, and `kSlices` warpgroups divide each row's K. The producer is one
+  // warp, or with `kReallocates` a whole warpgroup, which gives its registers to the consumers.
   static constexpr int kRowGroups = Config::kRowGroups, kSlices = Config::kSlices, kGroups = kRowGroups * kSlices;
   static constexpr bool kReallocates = Config::kReallocates, kReadsInterleaved = true;
   static constexpr int kThreads = 128 * kGroups + (kReallocates ? 128 : 32);
@@ -23,8 +23,8 @@ template <class Spec, class Config> struct Decoding : Split<Spec, Config> {
     return params.handover_k_tiles > params.k_tiles;
   }
 
-  // The next kernel's blocks fetch their weights at once, which slows these unless some SMs are idle. Where this grid
-  // takes most of the room, those that fit might as well start.
+  // The next kernel's blocks fetch their weights at once, which slows this kernel unless some SMs are idle. If this
+  // grid has more blocks than there are SMs, the next kernel's blocks may start as soon as they fit.
   static void overlap(Planner& planner, Params& params, uint32_t blocks, int) {
     constexpr int kBytes = 4 << 20;
     int64_t const count = blocks, sms = planner.device.sm_count;

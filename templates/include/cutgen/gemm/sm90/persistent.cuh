@@ -1,5 +1,5 @@
-// The CuTe kernel for large M. Each block stays resident and works through output tiles. One thread loads; two
-// warpgroups multiply, either sharing each tile's rows (cooperative) or taking whole tiles in turn (pingpong).
+// The CuTe kernel for large M. Each block stays resident and works through output tiles. One thread loads, and two
+// warpgroups multiply. They share each tile's rows (cooperative), or take alternate tiles (pingpong).
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -34,7 +34,7 @@ struct PersistentBlock {
   static constexpr int kGroupRows = Kernel::kTileRows / (kPingpong ? 1 : 2);
 
   // Cooperative warpgroups finish together, which would idle the tensor cores while they store. Where registers allow,
-  // they keep the rounded results instead, and send one chunk in each of the next tile's first K tiles.
+  // they keep the rounded results instead, and store one subtile during each of the next tile's first K tiles.
   static constexpr int kLiveRegisters =
       kGroupRows * (Kernel::kTileCols * 4 + Kernel::kOutCols * max(size_of(Spec::kTypeOut), 2)) / 512 +
       Mainloop::kPartialAccs;
@@ -92,7 +92,7 @@ struct PersistentBlock {
     mainloop.finish_scales();
   }
 
-  // The end of a tile whose rows are normalised: the epilogue, the rows' spread, then the norm's weight and the store.
+  // Finishes a tile whose rows are normalised: runs the epilogue, normalises, applies the norm's weight and stores.
   template <class Epilogue>
   CUTGEN_DEVICE static void normalise(Params const& params, Epilogue& before, Acc const& acc, Norm& norm, Store& store,
                                       TileCoord work) {
@@ -117,7 +117,7 @@ struct PersistentBlock {
     Store store(smem + Kernel::kStoreOffset + warp * Kernel::kWarpStoreBytes);
     Norm norm(mailbox(smem, warp), mainloop.cluster);
     typename Epilogue::Results results;
-    int unsent = Epilogue::kSubtiles;  // the first turn of the previous tile that is still in registers
+    int unsent = Epilogue::kSubtiles;  // the first subtile of the previous tile that is still in registers
     auto const send_until = [&](int end) {
       static_for<kDeferStores ? Epilogue::kSubtiles : 0>([&](auto subtile) {
         if (unsent == subtile && subtile < end) results.template send<subtile>(params.output, store), ++unsent;
@@ -136,7 +136,7 @@ struct PersistentBlock {
         mainloop.state.skip(work.k_tiles);
       }
       Acc acc;
-      // wgmma ignores their values, but ptxas keeps unset registers for the whole kernel. These epilogues need them.
+      // wgmma ignores these zeros, but ptxas reserves unset registers for the whole kernel. These epilogues need them.
       if constexpr (Spec::kNormalises || kExtraCount<Spec> || size_of(Spec::kTypeOut) == 1)
         acc.for_each([](auto& value) { value = 0; });
       mainloop.multiply(acc, row, work.k_tiles, [&](int k_tile) {

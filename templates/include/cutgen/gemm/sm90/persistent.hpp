@@ -18,8 +18,8 @@ template <class Spec> struct TransposedSpec : Spec {
   }();
 };
 
-// Swapped, it computes the transpose: its A is then the weights, and its tile's N can fit the tokens in K tiles of 8.
-// Gate and up are then rows, which needs a mainloop that keeps the accumulators of the same rows of both side by side.
+// With `kSwap` it computes the transpose. Its A is then the weights, and its tile's N can fit the tokens to within 8.
+// Gate and up are then rows, so the mainloop must keep the accumulators of their matching rows side by side.
 template <class Spec_, class Config_> struct Persistent {
   using Config = Config_;
   static constexpr bool kSwap = Config::kSwap;
@@ -75,7 +75,7 @@ template <class Spec_, class Config_> struct Persistent {
     typename Scales::Sources scales;
   };
 
-  // About as tall as the tiles in flight are wide, which minimises the operands that a wave reads.
+  // Returns a band about as wide as the tiles in flight are long, which minimises the operands that a wave reads.
   static int auto_band(int64_t breadth, int tile_extent) {
     constexpr int kBandExtent = 2048;
     return int(ceil_div(breadth, ceil_div(breadth * tile_extent, kBandExtent + tile_extent / 2)));

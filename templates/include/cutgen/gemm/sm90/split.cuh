@@ -1,5 +1,5 @@
-// The CuTe kernel for small M. The weights fill wgmma's 64-row side, the blocks of a cluster each take a part of K,
-// and their partial accumulators are added in rank order through distributed shared memory.
+// The CuTe kernel for small M. The weights fill wgmma's 64-row side. The blocks of a cluster each take a part of K,
+// and add their partial accumulators in rank order through distributed shared memory.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
@@ -24,7 +24,7 @@ struct SplitBlock {
 
   static constexpr bool kDecodes = Spec::Format::kIsDecoded;
   static constexpr int kGroupRows = Kernel::kTileCols / Kernel::kRowGroups, kConsumerWarps = 4 * Kernel::kGroups;
-  // The columns of the output that alternate among the weight's rows.
+  // How many halves (gate and up) are interleaved among the weight's rows.
   static constexpr int kParts = Kernel::kReadsInterleaved && Spec::kGating == Gating::interleaved ? 2 : 1;
   using Acc = sm90::Accumulators<kGroupRows / 64, Kernel::kTileRows, ElementAcc>;
 
@@ -56,7 +56,7 @@ struct SplitBlock {
     mainloop.finish_scales();
   }
 
-  // Leaves the block's accumulators in `partial`, [token][weight row]. Warpgroups that share rows add theirs in turn.
+  // Leaves the block's accumulators in `partial`, as [token][weight row]. The slices of K add theirs in order.
   CUTGEN_DEVICE static void multiply(Mainloop& mainloop, Work const& work, int warp, int tokens, float* partial) {
     int const slice = kDecodes ? warp / 4 / Kernel::kRowGroups : 0;
     int const group_row = (kDecodes ? warp / 4 % Kernel::kRowGroups : warp / 4) * kGroupRows;
@@ -72,7 +72,7 @@ struct SplitBlock {
                               row % kParts * Kernel::kOutCols + row / kParts;
 #pragma unroll
     for (int writer = 0; writer < Kernel::kSlices; ++writer) {
-      sync_consumers();  // first, every warp has read the stages that these overwrite; then, the turn before is over
+      sync_consumers();  // every warp has read the stages that these overwrite, and the previous slice has written
 #pragma unroll
       for (int i = 0; i < Acc::kPerBlock; ++i) {
         if (writer != slice || i / 4 * 8 >= tokens) break;

@@ -25,26 +25,26 @@ template <class Spec_, class Config_> struct Split {
   using Scales = sm90::ScaleTile<Format::kBlockScalesA, Format::kBlockScalesB, kTileRows, kTileCols, kHalves<Spec>,
                                  Config::kTileK>;
 
-  // The consumer warpgroups, then one producer warp, and another for block scales.
+  // The block has the consumer warpgroups, then one producer warp, and another warp if there are block scales.
   static constexpr int kRowGroups = kTileCols == 256 ? 2 : kTileCols / 64, kSlices = 1, kGroups = kRowGroups;
   static constexpr bool kReallocates = false, kReadsInterleaved = false;
   static constexpr int kThreads = 128 * kGroups + (Scales::kAny ? 64 : 32), kMinBlocks = Config::kBlocksPerSm,
                        kStages = Config::kStages;
 
-  // The partial accumulators, [token][weight row], take the stages' place. Four floats of padding spread them over the
-  // banks.
+  // The partial accumulators, [token][weight row], reuse the stages. Four floats of padding avoid bank conflicts.
   static constexpr int kAccPitch = kTileCols + 4;
   static constexpr int kBarrierOffset =
       max(kStages * (Weights::kBytes + Tokens::kBytes), kTileRows * kAccPitch * 4) + kStages * Scales::kBytes;
   static constexpr int kSmemBytes = kBarrierOffset + 16 * kStages;
 
-  // Weights, over the whole grid: how much to pull into L2 beyond the stages before the wait, and how much is still
-  // to load when the next kernel is let in. Each is a microsecond or two of memory traffic; much more measured slower.
+  // These count bytes of weights over the whole grid: those prefetched into L2, beyond the stages, before the
+  // dependency wait; and those still to load when the next kernel may start (the handover). Each is a microsecond or
+  // two of memory traffic. Much more measured slower.
   static constexpr int kPrefetchBytes = kMinBlocks == 2 ? 6 << 20 : 0;
   static constexpr int kHandoverBytes = kMinBlocks == 2 ? 10 << 20 : 4 << 20;
 
   // Weights that are not constant can only be prefetched into L2. DRAM idles while the stages then fill from there, so
-  // less is better: a fixed part of the weights, within these limits, and a later handover.
+  // the kernel prefetches less: 1 / kPrefetchedPart of the weights, within these limits. It also hands over later.
   static constexpr int kPrefetchedPart = 14, kLeastPrefetchBytes = 3 << 20, kMostPrefetchBytes = 8 << 20;
   static constexpr int kLateHandoverBytes = min(kHandoverBytes, 6 << 20);
 
@@ -62,7 +62,7 @@ template <class Spec_, class Config_> struct Split {
     typename Spec::Steps::Tensors step_tensors;
   };
 
-  // The most splits that still give every block an SM of its own, and enough of K to be worth a block.
+  // Returns the most splits that still give every block an SM of its own, and enough of K to be worth a block.
   static int auto_splits(cutgen_device const& device, int64_t tiles, int k_tiles) {
     int best = 1;
     for (int splits = 2; splits <= CUTGEN_MAX_CLUSTER && !Spec::kBatchInvariant; ++splits) {

@@ -1,4 +1,4 @@
-// The end of the small-M kernel: adds the blocks' partial accumulators in rank order, applies the epilogue and stores.
+// The small-M kernel's epilogue: adds the blocks' partial accumulators in rank order, evaluates and stores.
 #pragma once
 
 #include <cutgen/epilogue/reductions.cuh>
@@ -7,7 +7,7 @@
 namespace cutgen::gemm {
 
 // A thread keeps to four neighbouring columns, a quad, and walks down its rank's share of the tokens.
-// Few warps run this, and nothing hides it, so addresses are worked out once and loads go out in batches.
+// Few warps run this, and nothing hides its latency, so addresses are computed once and loads are batched.
 template <class Kernel> class SplitEpilogue {
   using Spec = typename Kernel::Spec;
   using Params = typename Kernel::Params;
@@ -15,12 +15,12 @@ template <class Kernel> class SplitEpilogue {
   using Quad = std::conditional_t<size_of(T) == 1, uint32_t, std::conditional_t<size_of(T) == 2, uint2, uint4>>;
 
   static constexpr Type kOut = Spec::kTypeOut;
-  static constexpr bool kIntegerAcc = Spec::kTypeA == Type::int8;  // the floats that carry them then hold integers
+  static constexpr bool kIntegerAcc = Spec::kTypeA == Type::int8;  // the floats then carry integer bits
   static constexpr int kParts = kHalves<Spec>, kQuads = Kernel::kOutCols / 4;
   static constexpr int kLines = 128 * Kernel::kGroups / kQuads;  // rows in one pass of the block
   static constexpr int kPasses = ceil_div(Kernel::kTileRows, kLines);
 
-  // Registers that the inputs take: for each pass, and once.
+  // Returns the registers that the inputs take: those loaded for each pass, or those loaded once.
   static constexpr int input_registers(bool each_pass) {
     int count = 0;
     for (Input const& input : Spec::kInputs) {
@@ -33,13 +33,13 @@ template <class Kernel> class SplitEpilogue {
   static constexpr int kRegisters = min(512 / ceil_div(Kernel::kThreads / 32 * Kernel::kMinBlocks, 4), 255);
   static constexpr int kMaxLoadedPasses = max((kRegisters >= 128 ? 32 : 16) / max(kPassRegisters, 1), 1);  // in passes
 
-  // Passes whose accumulators are read together, and passes whose inputs are.
+  // The accumulators of `kBatch` passes are read together, and the inputs of `kLoadedPasses`.
   static constexpr int kBatch = min(min(kExtraCount<Spec> ? 2 : 4 / kParts, kMaxLoadedPasses), kPasses);
   static constexpr int kLoadedPasses =
       kPassRegisters ? min(kMaxLoadedPasses / kBatch, ceil_div(kPasses, kBatch)) * kBatch : kBatch;
   static constexpr int kRanksAtOnce = 8 / (kBatch * kParts);
 
-  // Unconverted, so that nothing waits for a load until its value is used.
+  // Inputs stay unconverted, so that nothing waits for a load until its value is used.
   template <int I> struct InputFragment {
     Stored<kTypeOf<Spec, I>> line[max(kLoadedPasses, 4)];  // a scalar or a vector
     Quad<kTypeOf<Spec, I>> quads[kLoadedPasses];           // a matrix
@@ -47,8 +47,8 @@ template <class Kernel> class SplitEpilogue {
 
   Params const& params_;
   int const tile_row_, batch_;
-  int col_, columns_;  // of the quad that exist
-  int row_, end_;      // in the tile
+  int col_, columns_;  // the quad's first column, and how many columns exist from there on
+  int row_, end_;      // this thread's current row in the tile, and the end of its rank's rows
   typename Spec::Steps steps_;
   ForEachInput<Spec, InputFragment> fragments_{};
 
@@ -68,7 +68,7 @@ template <class Kernel> class SplitEpilogue {
     int const share = (tokens + kLines * params.splits - 1) / (kLines * params.splits) * kLines;
     row_ = rank * share + threadIdx.x / kQuads;
     end_ = columns_ > 0 || kReducesRows<Spec> ? min(tokens, (rank + 1) * share) : 0;
-    if (kReducesRows<Spec> && columns_ <= 0) col_ = 0;  // it takes part, on inputs that exist, and stores nothing
+    if (kReducesRows<Spec> && columns_ <= 0) col_ = 0;  // it joins the reductions, but stores nothing
   }
 
   // Requests the inputs of the first rows. The previous kernel must have ended.
@@ -89,7 +89,7 @@ template <class Kernel> class SplitEpilogue {
     __syncwarp();
   }
 
-  // `partial` is this block's accumulators, [token][weight row]. Every block's must be complete.
+  // `partial` has this block's accumulators, as [token][weight row]. Every block must have written its own.
   CUTGEN_DEVICE void finish(float const* partial) {
     for (; row_ < end_; row_ += kLoadedPasses * kLines, read_rows()) {
       float const* const acc = partial + row_ * Kernel::kAccPitch + threadIdx.x % kQuads * 4;
@@ -149,7 +149,7 @@ template <class Kernel> class SplitEpilogue {
     });
   }
 
-  // One block's accumulators for a batch of passes, or zeros.
+  // Reads one block's accumulators for a batch of passes, or zeros if the block is not `present`.
   template <int kFirst>
   CUTGEN_DEVICE void read_partials(float const* from, bool present, float4 (&into)[kBatch][kParts]) const {
 #pragma unroll
@@ -185,7 +185,7 @@ template <class Kernel> class SplitEpilogue {
     }
   }
 
-  // Of the extra `X`; or with -1, of the main output.
+  // Evaluates one element of the extra output `X`, or of the main output if X is -1.
   template <int X> CUTGEN_DEVICE float result(int pass, int e, float4 const (&acc)[kParts]) const {
     float inputs[kInputSlots<Spec>];
     static_for<kInputCount<Spec>>([&](auto index) {
