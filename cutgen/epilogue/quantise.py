@@ -1,4 +1,4 @@
-"""The bounds of a quantiser's scales, and of the values that it stores. quantise.cuh is the C++."""
+"""The bounds of a quantiser's scales, and of the values that it stores. convert.cuh is the C++."""
 
 from typing import Any
 

@@ -3,7 +3,6 @@
 
 #include <cutgen/attention/claims.cuh>
 #include <cutgen/attention/shared.cuh>
-#include <cutgen/attention/words.cuh>
 
 namespace cutgen::attention {
 

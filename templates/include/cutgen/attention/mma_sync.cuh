@@ -4,7 +4,6 @@
 #pragma once
 
 #include <cutgen/attention/results.cuh>
-#include <cutgen/attention/shared.cuh>
 
 namespace cutgen::attention {
 

@@ -38,10 +38,7 @@ template <class Kernel> class Plan {
 
   bool check_sizes() {
     Call<Spec> const& c = call_;
-    for (int64_t size : {c.tokens, c.heads, c.kv_heads, c.batch, c.pages, c.page, c.max_pages}) {
-      planner_.require(size >= 0 && size <= kSizeLimit, "sizes must be from 0 to %lld, got %lld", (long long)kSizeLimit,
-                       (long long)size);
-    }
+    planner_.require_sizes(kSizeLimit, c.tokens, c.heads, c.kv_heads, c.batch, c.pages, c.page, c.max_pages);
     if (!planner_.ok()) return false;
     planner_.require(c.kv_heads ? c.heads % c.kv_heads == 0 : !c.heads,
                      "q's %d heads must be a multiple of the %d heads of k and v", int(c.heads), int(c.kv_heads));
@@ -148,17 +145,15 @@ template <class Kernel> class Plan {
     batch.slots = splits > 1 ? int(whole * splits) : kMostPiecesPerBlock * batch.blocks;
     batch.capacity = splits > 1 ? batch.slots : int(whole) + batch.slots;
     batch.is_listed = !Kernel::kMayGoUnlisted || batch.sequences > 32 || whole > blocks();
-    batch.counters = reserve<Counters>(1);
-    batch.list = reserve<Work>(batch.capacity);
+    batch.counters = planner_.reserve<Counters>(1);
+    batch.list = planner_.reserve<Work>(batch.capacity);
 
     Output& output = params_.output;
     output.out = c.out, output.lse = c.lse;
     output.slot_rows = min(batch.tokens, batch.tile_tokens) * batch.pack;
-    output.stats = reserve<RowStats>(int64_t(batch.slots) * output.slot_rows);
-    output.partials = reserve<float>(int64_t(batch.slots) * output.slot_rows * kDim);
+    output.stats = planner_.reserve<RowStats>(int64_t(batch.slots) * output.slot_rows);
+    output.partials = planner_.reserve<float>(int64_t(batch.slots) * output.slot_rows * kDim);
   }
-
-  template <class T> T* reserve(int64_t count) { return reinterpret_cast<T*>(planner_.reserve(count * sizeof(T))); }
 
   // Coordinates are (element, head, token, page).
   CUtensorMap map(cutgen_tensor const& tensor, Type type, int64_t heads, int64_t tokens, int64_t pages, Dim tile,
@@ -202,13 +197,5 @@ template <class Kernel> class Plan {
     planner_.report_work(batch.capacity, grid);
   }
 };
-
-template <class Kernel>
-cutgen_status plan(Call<typename Kernel::Spec> const& call, cutgen_launch const& launch, cutgen_device const& device,
-                   cutgen_plan& kv_tiles) {
-  Planner planner(launch, device, kv_tiles);
-  Plan<Kernel>(planner, call).make();
-  return planner.finish();
-}
 
 }  // namespace cutgen::attention

@@ -1,16 +1,14 @@
 // Finishing rows: storing a tile's results, and the kernel that merges those of a split sequence.
 #pragma once
 
+#include <cutgen/attention/shared.cuh>
 #include <cutgen/attention/softmax.cuh>
-#include <cutgen/attention/words.cuh>
 #include <cutgen/core/pdl.cuh>
 
 namespace cutgen::attention {
 
 // A row that saw no keys has a sum of 0, and its output is zeros.
-CUTGEN_DEVICE float divide_or_zero(float weight, float sum) {
-  return sum == 0.0f ? 0.0f : weight * op::detail::reciprocal(sum);
-}
+CUTGEN_DEVICE float divide_or_zero(float x, float sum) { return sum == 0.0f ? 0.0f : x * op::rcp_approx(sum); }
 
 CUTGEN_DEVICE float4 times(float4 x, float factor) { return {x.x * factor, x.y * factor, x.z * factor, x.w * factor}; }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cutgen/attention/kernel.hpp>
+#include <cutgen/core/convert.cuh>
 #include <cutgen/sm80/instructions.cuh>
 #include <cutgen/sm90/mainloop.cuh>
 
@@ -13,6 +14,19 @@ template <int Stages> using Pipeline = sm90::Pipeline<Stages, sm90::ClusterGrid<
 
 constexpr int kQueueDepth = 4;
 enum Side { kKeys, kValues };
+
+// Returns two 16-bit elements in one register, as the tensor cores take them.
+template <Type T> CUTGEN_DEVICE uint32_t packed(float first, float second) {
+  auto const pair = to_pair<T>(first, second);
+  return reinterpret_cast<uint32_t const&>(pair);
+}
+
+// Converts two FP8 elements to 16 bits. Every FP8 value is exact in both 16-bit types.
+template <class Spec> CUTGEN_DEVICE uint32_t widened(uint16_t two) {
+  __half2 const halves = __nv_cvt_fp8x2_to_halfraw2(two, Spec::kTypeCache == Type::e4m3 ? __NV_E4M3 : __NV_E5M2);
+  if constexpr (Spec::kType == Type::fp16) return reinterpret_cast<uint32_t const&>(halves);
+  else return packed<Spec::kType>(__low2float(halves), __high2float(halves));
+}
 
 // The byte at which a 16-byte chunk of a row lies in a tile of swizzled slabs.
 template <int Rows, int SlabBytes = sm90::kSwizzleBytes> CUTGEN_DEVICE int chunk_at(int row, int chunk) {

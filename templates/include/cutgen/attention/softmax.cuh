@@ -2,23 +2,15 @@
 #pragma once
 
 #include <cutgen/attention/kernel.hpp>
-#include <cutgen/core/convert.cuh>
 #include <cutgen/epilogue/ops.hpp>
+#include <cutgen/epilogue/reductions.cuh>
 
 namespace cutgen::attention {
 
 constexpr float kLog2e = 1.442695041f;
 
 // Returns exp(low - high), where either may be -inf.
-CUTGEN_DEVICE float decay(float low, float high) {
-  return low == high ? 1.0f : op::detail::exp2((low - high) * kLog2e);
-}
-
-// The four threads of a quad share a row.
-template <class F> CUTGEN_DEVICE float across_quad(float value, F combine) {
-  value = combine(value, __shfl_xor_sync(kAllLanes, value, 1));
-  return combine(value, __shfl_xor_sync(kAllLanes, value, 2));
-}
+CUTGEN_DEVICE float decay(float low, float high) { return low == high ? 1.0f : op::exp2_approx((low - high) * kLog2e); }
 
 // `Keys` is how many of a KV tile's keys this warp has.
 template <class Kernel, int Keys> class Softmax {
@@ -74,9 +66,10 @@ template <class Kernel, int Keys> class Softmax {
       for (int i = 4; i < kCount; i += 4) {
         most[0] = fmaxf(most[0], scores[i + 2 * h]), most[1] = fmaxf(most[1], scores[i + 2 * h + 1]);
       }
-      float const row_max = across_quad(fmaxf(most[0], most[1]), [](float a, float b) { return fmaxf(a, b); });
+      float const row_max =
+          reduce_lanes<4, true>(fmaxf(most[0], most[1]), [](float a, float b) { return fmaxf(a, b); });
       float const rise = (row_max - row_max_[h]) * factor;
-      rescale[h] = rise > kSlack ? op::detail::exp2(-rise) : 1.0f;
+      rescale[h] = rise > kSlack ? op::exp2_approx(-rise) : 1.0f;
       if (rise > kSlack) row_max_[h] = row_max;
       base[h] = row_max_[h] == -INFINITY ? 0.0f : row_max_[h] * factor;
     }
@@ -88,7 +81,7 @@ template <class Kernel, int Keys> class Softmax {
     float sums[2][2]{{sum_[0] * rescale[0], 0.0f}, {sum_[1] * rescale[1], 0.0f}};
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = op::detail::exp2(fmaf(scores[i], factor, -base[i / 2 % 2]));
+      scores[i] = op::exp2_approx(fmaf(scores[i], factor, -base[i / 2 % 2]));
       sums[i / 2 % 2][i % 2] += scores[i];
     }
     sum_[0] = sums[0][0] + sums[0][1], sum_[1] = sums[1][0] + sums[1][1];
@@ -96,9 +89,7 @@ template <class Kernel, int Keys> class Softmax {
 
   CUTGEN_DEVICE bool needs_rescale() const { return __any_sync(kAllLanes, rescale[0] != 1.0f || rescale[1] != 1.0f); }
 
-  CUTGEN_DEVICE RowStats row_stats(int h) const {
-    return {row_max_[h] * late_, across_quad(sum_[h], [](float a, float b) { return a + b; })};
-  }
+  CUTGEN_DEVICE RowStats row_stats(int h) const { return {row_max_[h] * late_, sum_lanes<4, true>(sum_[h])}; }
 
  private:
   Params const& params_;

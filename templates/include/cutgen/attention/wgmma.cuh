@@ -6,7 +6,6 @@
 #pragma once
 
 #include <cutgen/attention/results.cuh>
-#include <cutgen/attention/shared.cuh>
 
 namespace cutgen::attention {
 

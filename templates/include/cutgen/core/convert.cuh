@@ -3,9 +3,10 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <cutgen/core/abi.h>
 
-#include <cutgen/core/quantise.cuh>
+#include <cutgen/core/types.hpp>
 
 namespace cutgen {
 
@@ -25,6 +26,19 @@ template <> struct Elements<Type::fp16> {
 
 template <Type T> using Stored = typename Elements<T>::One;
 template <Type T> using Pair = typename Elements<T>::Two;  // two neighbours, moved as one word
+
+// Rounds and saturates two values, already divided by their scale, to 8 bits. The first becomes the low byte.
+template <Type T> CUTGEN_DEVICE uint16_t quantise(float first, float second) {
+  if constexpr (T == Type::int8) {
+    uint32_t bytes;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(bytes)
+        : "r"(__float2int_rn(second)), "r"(__float2int_rn(first)));
+    return uint16_t(bytes);
+  } else {
+    return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, T == Type::e4m3 ? __NV_E4M3 : __NV_E5M2);
+  }
+}
 
 // An int32 output keeps the bits as they are, because they hold an integer accumulator that fp32 could round.
 template <Type T> CUTGEN_DEVICE Pair<T> to_pair(float first, float second) {

@@ -10,6 +10,11 @@
 
 namespace cutgen {
 
+// Kernels index in 32 bits, and round sizes up to whole clusters of tiles.
+constexpr int64_t kMaxSize = (int64_t(1) << 31) - (1 << 16);
+constexpr int64_t kMaxTiles = 1 << 27;
+constexpr int64_t kGridLimit = 65535;  // CUDA's limit on a grid's y and z
+
 struct Dim {
   uint32_t x = 1, y = 1, z = 1;
 };
@@ -47,11 +52,18 @@ class Planner {
     return holds;
   }
 
+  template <class... Sizes> void require_sizes(int64_t limit, Sizes... sizes) {
+    int64_t const all[]{sizes...};
+    for (int64_t size : all) {
+      require(size >= 0 && size <= limit, "sizes must be from 0 to %lld, got %lld", (long long)limit, (long long)size);
+    }
+  }
+
   // Reserves workspace. If the caller gave none, the address is a placeholder and finish() withholds the steps.
-  char* reserve(uint64_t bytes) {
+  template <class T = char> T* reserve(uint64_t count) {
     uintptr_t const start = base() + plan_.workspace_bytes;
-    plan_.workspace_bytes += round_up(bytes, kWorkspaceAlignment);
-    return reinterpret_cast<char*>(start);
+    plan_.workspace_bytes += round_up(count * sizeof(T), kWorkspaceAlignment);
+    return reinterpret_cast<T*>(start);
   }
 
   void clear(void const* reserved, uint64_t bytes) {

@@ -16,7 +16,6 @@ constexpr int kCopyTile = 32;
 constexpr int kCopyVectorsPerThread = 4;
 
 inline void plan_copy(Planner& planner, View const& from, View const& to, Layout to_layout) {
-  constexpr int64_t kGridLimit = 65535;
   CopyParams const params{from.oriented(to_layout), to.oriented(to_layout)};
   View const& v = params.to;
   Geometry geometry;

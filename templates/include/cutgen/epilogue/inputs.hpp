@@ -62,7 +62,7 @@ CUTGEN_FN float apply_to(float const* inputs, std::integer_sequence<int, I...>, 
   return Epilogue::apply(acc..., inputs[I]...);
 }
 
-// `sums` is acc, or gate and up.
+// `acc` is one accumulator, or gate and up. Put Index<E> before them to get the extra output E instead.
 template <class Epilogue, class... Acc> CUTGEN_FN float evaluate(float const* inputs, Acc... acc) {
   return apply_to<Epilogue>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, acc...);
 }

@@ -8,47 +8,43 @@
 
 namespace cutgen::op {
 
-namespace detail {
-
-// One special-function instruction each on the GPU, where results below 2^-126 become zero.
-CUTGEN_FN float exp2(float x) {
 #ifdef __CUDA_ARCH__
+// Each is one instruction. The special-function unit turns results below 2^-126 into zero.
+CUTGEN_FN float exp2_approx(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
-#else
-  return exp2f(x);
-#endif
 }
 
-CUTGEN_FN float reciprocal(float x) {
-#ifdef __CUDA_ARCH__
+CUTGEN_FN float rcp_approx(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
-#else
-  return 1.0f / x;
-#endif
 }
 
-}  // namespace detail
+CUTGEN_FN float tanh_approx(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
 
 // Unlike fminf and fmaxf, these pass a NaN on, as numpy and PyTorch do.
 CUTGEN_FN float min(float a, float b) {
-#ifdef __CUDA_ARCH__
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
-#else
-  return a < b || a != a ? a : b;
-#endif
 }
 
 CUTGEN_FN float max(float a, float b) {
-#ifdef __CUDA_ARCH__
   asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
   return a;
-#else
-  return a > b || a != a ? a : b;
-#endif
 }
+
+CUTGEN_FN float rsqrt(float x) { return rsqrtf(x); }
+#else
+CUTGEN_FN float exp2_approx(float x) { return exp2f(x); }
+CUTGEN_FN float rcp_approx(float x) { return 1.0f / x; }
+CUTGEN_FN float tanh_approx(float x) { return tanhf(x); }
+CUTGEN_FN float min(float a, float b) { return a < b || a != a ? a : b; }
+CUTGEN_FN float max(float a, float b) { return a > b || a != a ? a : b; }
+CUTGEN_FN float rsqrt(float x) { return 1.0f / sqrtf(x); }
+#endif
 
 CUTGEN_FN float where(float condition, float yes, float no) { return condition != 0.0f ? yes : no; }
 CUTGEN_FN float clamp(float x, float low, float high) { return min(max(x, low), high); }
@@ -60,24 +56,6 @@ CUTGEN_FN float tanh(float x) { return tanhf(x); }
 CUTGEN_FN float relu(float x) { return max(x, 0.0f); }
 CUTGEN_FN float leaky_relu(float x, float slope) { return x >= 0.0f ? x : x * slope; }
 
-// One special-function instruction, for attention's scores.
-CUTGEN_FN float tanh_approx(float x) {
-#ifdef __CUDA_ARCH__
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-#else
-  return tanhf(x);
-#endif
-}
-
-CUTGEN_FN float rsqrt(float x) {
-#ifdef __CUDA_ARCH__
-  return rsqrtf(x);
-#else
-  return 1.0f / sqrtf(x);
-#endif
-}
-
 // The exponent is a small whole constant, so the loop folds away.
 CUTGEN_FN float power(float x, float exponent) {
   float product = x;
@@ -85,12 +63,12 @@ CUTGEN_FN float power(float x, float exponent) {
   return product;
 }
 
-CUTGEN_FN float sigmoid(float x) { return detail::reciprocal(1.0f + detail::exp2(-1.442695041f * x)); }
+CUTGEN_FN float sigmoid(float x) { return rcp_approx(1.0f + exp2_approx(-1.442695041f * x)); }
 CUTGEN_FN float silu(float x) { return x * sigmoid(x); }
 
 // (1 + tanh(u)) / 2 is sigmoid(2u). That form keeps its relative accuracy for negative x, where 1 + tanh(u) cancels.
 CUTGEN_FN float gelu_tanh(float x) {
-  return x * detail::reciprocal(1.0f + detail::exp2(x * fmaf(x * x, -0.1029432396f, -2.302208198f)));
+  return x * rcp_approx(1.0f + exp2_approx(x * fmaf(x * x, -0.1029432396f, -2.302208198f)));
 }
 
 // x * Phi(x) is relu(x) - t * Phi(-t) with t = |x|, which cancels nowhere. Past 16 the second term is zero in fp32.
@@ -112,7 +90,7 @@ CUTGEN_FN float gelu_16bit(float x) {
   p = fmaf(p, t, -4.604453573e-01f);
   p = fmaf(p, t, -1.150464054e+00f);
   p = fmaf(p, t, -1.0f);
-  return fmaf(-t, detail::exp2(p), relu(x));
+  return fmaf(-t, exp2_approx(p), relu(x));
 }
 
 }  // namespace cutgen::op

@@ -15,12 +15,8 @@ CUTGEN_DEVICE float reduce_lanes(float value, Join join) {
   return value;
 }
 
-template <int Lanes> CUTGEN_DEVICE float sum_lanes(float value) {
-  return reduce_lanes<Lanes>(value, [](float a, float b) { return a + b; });
-}
-
-template <int Lanes> CUTGEN_DEVICE float max_across(float value) {
-  return reduce_lanes<Lanes>(value, [](float a, float b) { return fmaxf(a, b); });
+template <int Lanes, bool kWholeWarpCalls = false> CUTGEN_DEVICE float sum_lanes(float value) {
+  return reduce_lanes<Lanes, kWholeWarpCalls>(value, [](float a, float b) { return a + b; });
 }
 
 // Returns a row's mean square, from its partial sums. `squares.value` is the row's length. Four lanes share the work.

@@ -43,7 +43,6 @@ template <class Of> constexpr int kTensorCount = int(Of::kTensors.size());
 // The steps in the order that they run, with one thread's state of each.
 template <class... Each> struct Steps : Each... {
   static constexpr bool kReducesRows = (false || ... || (Each::kColumns > 1));
-  template <int Output> static constexpr bool kSees = (false || ... || (Each::kOutput == Output));
 
   static constexpr auto kTensors = [] {
     std::array<StepTensor, (0 + ... + kTensorCount<Each>)> all{};
@@ -98,14 +97,5 @@ template <class Epilogue, int I> constexpr Type kExtraType = Epilogue::kExtras[I
 
 // Whether the epilogue reduces along rows, in which case even a thread past the last column must take part.
 template <class Epilogue> constexpr bool kReducesRows = Epilogue::Steps::kReducesRows || has_mean_square<Epilogue>();
-
-template <class Epilogue, int E, int... I, class... Acc>
-CUTGEN_FN float apply_extra_to(float const* inputs, std::integer_sequence<int, I...>, Acc... acc) {
-  return Epilogue::apply(Index<E>{}, acc..., inputs[I]...);
-}
-
-template <class Epilogue, int E, class... Acc> CUTGEN_FN float evaluate_extra(float const* inputs, Acc... acc) {
-  return apply_extra_to<Epilogue, E>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, acc...);
-}
 
 }  // namespace cutgen

@@ -69,8 +69,7 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
 
     CUTGEN_DEVICE void begin() {
       if constexpr (kInputCount<Spec> > 0) wait_for_previous_kernel();
-      static_for<kInputCount<Spec>>([&](auto index) {
-        constexpr int I = decltype(index)::value;
+      static_for<kInputCount<Spec>>([&](auto I) {
         constexpr Type T = kTypeOf<Spec, I>;
         if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
           scalars[I] = load<T>(params.inputs[I], 0, 0, batch);
@@ -101,8 +100,7 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
         auto const at = subtile(fragment * kSize + e);
         int const row = origin.x + cute::get<0>(at), col = origin.y + cute::get<1>(at);
         float inputs[kInputSlots<Spec>];
-        static_for<kInputCount<Spec>>([&](auto index) {
-          constexpr int I = decltype(index)::value;
+        static_for<kInputCount<Spec>>([&](auto I) {
           if constexpr (kAxesOf<Spec, I> == Axes::scalar) inputs[I] = scalars[I];
           else if constexpr (kAxesOf<Spec, I> == kRowAxis) inputs[I] = vectors[kVectorStart<I> + row];
           else if constexpr (kAxesOf<Spec, I> == kColAxis) inputs[I] = vectors[kVectorStart<I> + col];

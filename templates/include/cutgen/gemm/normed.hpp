@@ -56,26 +56,22 @@ template <class To, class From> Call<To> call_as(Call<From> const& from) {
 // `Wide` is the kernel that computes the product alone. `Fused` is the kernel that also normalises, or void. If there
 // is a fused kernel, it is the main entry point.
 template <class Product, class Norm, class Wide, class Fused>
-cutgen_status plan_normed(Call<Normed<Product, Norm>> const& call, cutgen_launch const& launch,
-                          cutgen_device const& device, cutgen_plan& steps) {
+void plan_normed(Planner& planner, Call<Normed<Product, Norm>> const& call) {
   using Whole = Normed<Product, Norm>;
-  Planner planner(launch, device, steps);
-  if (!begin<Whole, Wide>(planner, call)) return planner.finish();
+  if (!begin<Whole, Wide>(planner, call)) return;
   cutgen_tensor const& eps = call.inputs[Whole::kEps];
   planner.require(eps.data || eps.value >= 0, "eps must not be negative, got %g", eps.value);
   int64_t const width = call.n / kHalves<Product>;
   if constexpr (!std::is_void_v<Fused>) {
-    if (width <= Fused::kOutCols * Fused::Config::kClusterN) {
-      plan_launches<Whole, Fused>(planner, fold_batch(call));
-      return planner.finish();
-    }
+    if (width <= Fused::kOutCols * Fused::Config::kClusterN)
+      return plan_launches<Whole, Fused>(planner, fold_batch(call));
   }
 
   Operands<Whole> checked{};
   bind_outputs(planner, call, checked);
   bind_inputs(planner, call, checked);
   planner.require(double(call.m) * call.batch < 1 << 30, "there are too many rows for one launch; split the call");
-  if (!planner.ok()) return planner.finish();
+  if (!planner.ok()) return;
   View const shape = View::of({nullptr, width, 1, call.m * width}, Type::fp32, call.m, width, call.batch);
   Call<Product> product = call_as<Product>(call);
   product.out = reserve_like(planner, shape, Layout::row_major).tensor();
@@ -89,8 +85,7 @@ cutgen_status plan_normed(Call<Normed<Product, Norm>> const& call, cutgen_launch
   rows.norm_weight = contiguous(Whole::kWeight);
   if constexpr (Norm::kNormBias) rows.norm_bias = contiguous(Whole::kWeight + 1);
   rows.eps = eps, rows.out = call.out, rows.out_scale = call.steps[0];
-  norm::Kernel<Norm>::launch(planner, rows, launch.pdl, "cutgen_norm");
-  return planner.finish();
+  norm::Kernel<Norm>::launch(planner, rows, "cutgen_norm");
 }
 
 }  // namespace cutgen::gemm

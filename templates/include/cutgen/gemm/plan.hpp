@@ -22,6 +22,7 @@ enum class Gating { none, halves, interleaved };
 struct PlainSpec : OneOutput {
   static constexpr bool kPromotes = false;  // whether FP8 accumulators move to fp32 after every 128 of K
   static constexpr bool kNormalises = false, kCentres = false;  // see normed.hpp
+  using Before = void;                                          // the epilogue that runs before the norm
 };
 
 template <class Spec> struct Call {
@@ -144,18 +145,18 @@ View readable_weight(Planner& planner, View const& part, Layout layout, Operands
   return stage(planner, part, layout);
 }
 
-template <class Spec, class Kernel> bool check_sizes(Planner& planner, Call<Spec> const& call) {
-  // Kernels index in 32 bits, and round sizes up to whole clusters of tiles.
-  constexpr int64_t kLimit = (int64_t(1) << 31) - (1 << 16);
-  int64_t const sizes[]{call.m, call.n, call.k, call.batch};
-  for (int64_t size : sizes) {
-    planner.require(size >= 0 && size <= kLimit, "sizes must be from 0 to %lld, got %lld", (long long)kLimit,
-                    (long long)size);
-  }
+// Checks the launch options and the sizes. Returns whether the call is valid so far, and not empty.
+template <class Spec, class Kernel> bool begin(Planner& planner, Call<Spec> const& call) {
+  cutgen_launch const& launch = planner.launch;
+  planner.require(launch.swizzle >= 0 && launch.swizzle <= 8 && launch.split_k >= 0,
+                  "swizzle must be from 0 to 8, and split_k must not be negative");
+  planner.require(!Spec::kBatchInvariant || launch.split_k <= 1, "a batch-invariant kernel cannot split K");
+  planner.require_sizes(kMaxSize, call.m, call.n, call.k, call.batch);
   planner.require(call.n % kHalves<Spec> == 0, "a gated kernel needs an even N, got %lld", (long long)call.n);
   if (!planner.ok()) return false;
   double const tiles = double(ceil_div(call.m, Kernel::kTileRows)) * ceil_div(call.n, Kernel::kTileCols) * call.batch;
-  return planner.require(tiles < (1 << 27), "%.0f output tiles are too many for one launch; split the call", tiles);
+  planner.require(tiles < kMaxTiles, "%.0f output tiles are too many for one launch; split the call", tiles);
+  return planner.ok() && tiles > 0;
 }
 
 // A batch that shares one B, and whose rows simply follow one another, is one taller GEMM that reads B once.
@@ -214,22 +215,9 @@ void plan_launches(Planner& planner, Call<Spec> const& call, char const* entry =
   }
 }
 
-// Whether the call is sound so far, and has work in it.
-template <class Spec, class Kernel> bool begin(Planner& planner, Call<Spec> const& call) {
-  cutgen_launch const& launch = planner.launch;
-  planner.require(launch.swizzle >= 0 && launch.swizzle <= 8 && launch.split_k >= 0,
-                  "swizzle must be from 0 to 8, and split_k must not be negative");
-  planner.require(!Spec::kBatchInvariant || launch.split_k <= 1, "a batch-invariant kernel cannot split K");
-  return check_sizes<Spec, Kernel>(planner, call) && call.m && call.n && call.batch;
-}
-
-template <class Spec, class Kernel>
-cutgen_status plan(Call<Spec> const& given, cutgen_launch const& launch, cutgen_device const& device,
-                   cutgen_plan& steps) {
+template <class Spec, class Kernel> void plan(Planner& planner, Call<Spec> const& given) {
   Call<Spec> const call = fold_batch(given);
-  Planner planner(launch, device, steps);
   if (begin<Spec, Kernel>(planner, call)) plan_launches<Spec, Kernel>(planner, call);
-  return planner.finish();
 }
 
 }  // namespace cutgen::gemm

@@ -29,8 +29,7 @@ template <class Kernel> class Epilogue {
   // Requests the inputs. They arrive, or reach L2, while the mainloop runs.
   CUTGEN_DEVICE Epilogue(Params const& params, ExpertWork const& work, int warp)
       : params_(params), work_(work), first_col_(16 * warp) {
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       auto& line = static_cast<InputFragment<I>&>(fragments_).line;
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
         if (params.inputs[I].data) line[0] = *at<I>(0, 0);
@@ -85,8 +84,7 @@ template <class Kernel> class Epilogue {
   template <class Acc> CUTGEN_DEVICE float result(Acc const& acc, int j, int part, int half, int e) const {
     int const token = 8 * j + lane_ % 4 * 2 + e;
     float inputs[kInputSlots<Spec>];
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       InputFragment<I> const& loaded = fragments_;
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
         inputs[I] = scalar_of(params_.inputs[I], loaded.line[0]);

@@ -35,16 +35,15 @@ template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased
   }
 
   static SortParams sorting(Planner& planner, Call<Spec> const& call) {
-    auto const integers = [&](int64_t count) { return reinterpret_cast<int*>(planner.reserve(4 * count)); };
     SortParams sort{View::of(call.topk_ids, Id, call.m, call.top_k, 1), {}, int(call.experts)};
     checked(planner, "topk_ids", sort.ids, {});
     if (Maps) {
       sort.expert_map = View::of(call.expert_map, Type::int32, call.all_experts, 1, 1);
       checked(planner, "expert_map", sort.expert_map, {});
     }
-    sort.offsets = integers(call.experts);
-    sort.token_ids = integers(call.m * call.top_k);
-    sort.positions = integers(call.m * call.top_k);
+    sort.offsets = planner.reserve<int>(call.experts);
+    sort.token_ids = planner.reserve<int>(call.m * call.top_k);
+    sort.positions = planner.reserve<int>(call.m * call.top_k);
     return sort;
   }
 
@@ -90,10 +89,8 @@ template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased
     Down::plan(planner, "cutgen_down", down);
   }
 
-  static cutgen_status plan(Call<Spec> const& call, cutgen_launch const& launch, cutgen_device const& device,
-                            cutgen_plan& steps) {
-    Planner planner(launch, device, steps);
-    if (!check_call(planner, call) || !call.m || !call.k) return planner.finish();
+  static void plan(Planner& planner, Call<Spec> const& call) {
+    if (!check_call(planner, call) || !call.m || !call.k) return;
     planner.require(call.experts <= kMostSortedExperts, "a layer sorts at most %d experts on one GPU, got %lld",
                     kMostSortedExperts, (long long)call.experts);
     double const blocks = double(call.m) * call.top_k * ceil_div(max(call.n, call.k), kScaleBlock);
@@ -106,7 +103,6 @@ template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased
     if (planner.ok() && call.top_k && call.experts && (!Maps || call.all_experts))
       plan_products(planner, call, written, combine);
     plan_combine(planner, combine);
-    return planner.finish();
   }
 };
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cutgen/grouped/routing.hpp>
-#include <initializer_list>
 
 namespace cutgen::grouped {
 
@@ -18,15 +17,11 @@ template <class Spec> struct Call {
 inline bool is_empty(View const& view) { return !view.rows || !view.cols || !view.batch; }
 
 template <class Spec> bool check_call(Planner& planner, Call<Spec> const& call) {
-  constexpr int64_t kLimit = (int64_t(1) << 31) - (1 << 16);  // kernels index in 32 bits
   cutgen_launch const& launch = planner.launch;
   planner.require(launch.swizzle >= 0 && launch.swizzle <= 8, "swizzle must be from 0 to 8");
   planner.require(launch.split_k >= 0 && launch.split_k <= 1, "a grouped kernel cannot split K");
   planner.require(launch.raster != CUTGEN_RASTER_M, "a grouped kernel walks each expert's tiles along N");
-  for (int64_t size : {call.m, call.n, call.k, call.experts, call.tokens, call.top_k, call.all_experts}) {
-    planner.require(size >= 0 && size <= kLimit, "sizes must be from 0 to %lld, got %lld", (long long)kLimit,
-                    (long long)size);
-  }
+  planner.require_sizes(kMaxSize, call.m, call.n, call.k, call.experts, call.tokens, call.top_k, call.all_experts);
   planner.require(call.n % gemm::kHalves<Spec> == 0, "a gated kernel needs an even N, got %lld", (long long)call.n);
   planner.require(size_of(Spec::kTypeB) > 1 || Spec::kGating != gemm::Gating::halves || call.n % kScaleBlock == 0,
                   "with block scales, gate and up must each be a multiple of 64 wide, and N is %lld",
@@ -87,8 +82,7 @@ void bind_product(Planner& planner, Factors const& factors, Written const& writt
   operands.a_scale = factors.a_scale;
   operands.a = a.tma_can_read(Layout::row_major) ? a : stage(planner, a, Layout::row_major);
   for (int half = 0; half < Kernel::kHalves; ++half) {
-    View const part = gemm::half_of<Spec>(b, half);
-    operands.b[half] = part.tma_can_read(Kernel::kLayoutB) ? part : stage(planner, part, Kernel::kLayoutB);
+    operands.b[half] = gemm::readable_weight<Spec>(planner, gemm::half_of<Spec>(b, half), Kernel::kLayoutB, operands);
   }
 }
 
@@ -125,23 +119,16 @@ View plan_rows(Planner& planner, Call<Spec> const& call, View const& target, Wri
 }
 
 // Plans --routing sorted or gather.
-template <class Kernel, class Spec>
-cutgen_status plan(Call<Spec> const& call, cutgen_launch const& launch, cutgen_device const& device,
-                   cutgen_plan& steps) {
-  Planner planner(launch, device, steps);
-  if (!check_call(planner, call) || !call.m || !call.n || !call.experts) return planner.finish();
+template <class Kernel, class Spec> void plan(Planner& planner, Call<Spec> const& call) {
+  if (!check_call(planner, call) || !call.m || !call.n || !call.experts) return;
   Written written;
   View const out = View::of(call.out, Spec::kTypeOut, call.m, call.n / Kernel::kHalves, 1);
   plan_rows<Kernel>(planner, call, add_output<Spec>(planner, out, written), written);
-  return planner.finish();
 }
 
 // Plans the same with an e4m3 output. A tile may be narrower than a scale's columns, so a second launch quantises.
-template <class Kernel, class Spec>
-cutgen_status plan_quantised(Call<Spec> const& call, cutgen_launch const& launch, cutgen_device const& device,
-                             cutgen_plan& steps) {
-  Planner planner(launch, device, steps);
-  if (!check_call(planner, call) || !call.m || !call.n || !call.experts) return planner.finish();
+template <class Kernel, class Spec> void plan_quantised(Planner& planner, Call<Spec> const& call) {
+  if (!check_call(planner, call) || !call.m || !call.n || !call.experts) return;
   int64_t const width = call.n / Kernel::kHalves, blocks = ceil_div(width, kScaleBlock);
   Written written;
   QuantiseParams rounding{reserve_rows(planner, Spec::kTypeOut, call.m, width)};
@@ -149,14 +136,10 @@ cutgen_status plan_quantised(Call<Spec> const& call, cutgen_launch const& launch
   rounding.scales = written.add(planner, "out_scale", View::of(call.out_scale, Type::fp32, call.m, blocks, 1));
   rounding.offsets = plan_rows<Kernel>(planner, call, rounding.from, written);
   plan_quantise(planner, rounding);
-  return planner.finish();
 }
 
-template <class Kernel, class Spec>
-cutgen_status plan_combined(Call<Spec> const& call, cutgen_launch const& launch, cutgen_device const& device,
-                            cutgen_plan& steps) {
-  Planner planner(launch, device, steps);
-  if (!check_call(planner, call) || !call.tokens || !call.n) return planner.finish();
+template <class Kernel, class Spec> void plan_combined(Planner& planner, Call<Spec> const& call) {
+  if (!check_call(planner, call) || !call.tokens || !call.n) return;
   auto const choices = [&](cutgen_tensor const& tensor, Type type) {
     return View::of(tensor, type, call.tokens, call.top_k, 1);
   };
@@ -171,7 +154,6 @@ cutgen_status plan_combined(Call<Spec> const& call, cutgen_launch const& launch,
     combine.offsets = plan_rows<Kernel>(planner, call, combine.rows, written);
   }
   plan_combine(planner, combine);
-  return planner.finish();
 }
 
 }  // namespace cutgen::grouped

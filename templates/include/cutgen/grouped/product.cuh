@@ -19,8 +19,8 @@ template <class Kernel> struct Ring {
 
   char* smem;
   Pipeline& pipeline;
-  Barrier &written,
-      &sent;  // order the consumers' writes of results before the stores, and those before the next writes
+  Barrier& written;  // orders the consumers' writes of results before the stores
+  Barrier& sent;     // orders those stores before the next writes
   Cluster cluster;
   sm90::PipelineState<Kernel::kStages> state;
 
@@ -44,7 +44,7 @@ template <class Kernel> struct Ring {
     return reinterpret_cast<float*>(smem + Kernel::kScaleOffset) +
            state.stage * Kernel::kScaleSlabs * Kernel::kScalePitch;
   }
-  CUTGEN_DEVICE void wait_until_empty() { pipeline.empty[state.stage].wait(state.phase ^ 1); }
+  CUTGEN_DEVICE void wait_until_empty() { pipeline.wait_until_empty(state); }
   CUTGEN_DEVICE void release(int stage) { pipeline.release(stage, cluster); }
 
   // Returns where a token's results lie. `state` must be at the first borrowed stage.
@@ -65,6 +65,8 @@ template <class Kernel, class Instructions> struct ProductBlock {
   using Stages = Ring<Kernel>;
   static constexpr Type kOut = Kernel::Spec::kTypeOut;
   static constexpr int kLoaderRegisters = Kernel::kGathers && Kernel::kTileRows > 80 ? 72 : 56;
+  static constexpr int kConsumerRegisters =
+      sm90::kConsumerRegisters - (kLoaderRegisters - sm90::kProducerRegisters) / 2;
 
   // Before the dependency wait the offsets may be stale. That only fetches the wrong weights into L2.
   CUTGEN_DEVICE static void prefetch_weights(Params const& params, Stages const& ring) {
@@ -79,7 +81,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
   // Rows past the weights' edge are left stale, since their accumulators are never stored.
   CUTGEN_DEVICE static void load_weights(Params const& params, Stages& ring) {
     using sm90::CacheHint;
-    if (cute::elect_one_sync()) sm90::prefetch_maps<Weights>(params.weights);
+    if (cute::elect_one_sync()) sm90::Source<Weights>::prefetch_maps(params.weights);
     if (params.prefetches_weights) prefetch_weights(params, ring);
     wait_for_previous_kernel();
     ExpertScheduler<Kernel> scheduler(params);
@@ -200,7 +202,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
       else if (role == 1) store(params, ring);
       else if (role - 2 < TokenLoader<Kernel>::kWarps) load_tokens(params, ring);
     } else {
-      if constexpr (Kernel::kGroups == 2) cutlass::arch::warpgroup_reg_alloc<(504 - kLoaderRegisters) / 2>();
+      if constexpr (Kernel::kGroups == 2) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       consume(params, ring, warp);
     }
   }

@@ -43,7 +43,7 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
   static constexpr int kStageBytes = Weights::kBytes + Tokens::kBytes;
   static constexpr int kScaleOffset = kStages * kStageBytes;
   static constexpr int kBarrierOffset = kScaleOffset + kStages * kScaleSlabs * kScalePitch * 4;
-  static constexpr int kLineOffset = kBarrierOffset + 16 * (kStages + 1);
+  static constexpr int kLineOffset = kBarrierOffset + sm90::kStageBarrierBytes * (kStages + 1);
   static constexpr int kLineBytes = kOutCols * size_of(Spec::kTypeOut) + 16;
   static constexpr int kOwnLines = min((Config::kSmemBudget - kLineOffset) / kLineBytes / 8 * 8, kTileRows);
   static constexpr int kStageLines = kStageBytes / kLineBytes / 8 * 8;
@@ -85,7 +85,7 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
     // Only the GPU knows how many tiles there are. This is the most that any routing gives.
     int64_t const busy = min<int64_t>(params.experts, out.rows);
     int64_t const tiles = (busy + (out.rows - busy) / (kTileRows * kMulticast)) * params.tiles_across;
-    planner.require(tiles < (1 << 27), "%lld output tiles are too many for one launch; split the call",
+    planner.require(tiles < kMaxTiles, "%lld output tiles are too many for one launch; split the call",
                     (long long)tiles);
     int const resident = min(planner.resident_clusters(kMulticast), planner.device.sm_count * kMinBlocks / kMulticast);
     uint32_t const blocks = uint32_t(min<int64_t>(tiles, resident)) * kMulticast;

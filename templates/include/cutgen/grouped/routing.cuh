@@ -4,7 +4,6 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cutgen/core/convert.cuh>
 #include <cutgen/core/pdl.cuh>
-#include <cutgen/core/quantise.cuh>
 #include <cutgen/epilogue/steps/scale_out.hpp>
 #include <cutgen/grouped/routing.hpp>
 #include <cutgen/scheduler/grouped.cuh>

@@ -31,7 +31,7 @@ struct CombineParams {
 inline void plan_combine(Planner& planner, CombineParams params) {
   View const& out = params.out;
   params.vector_stores = out.is_whole_vectors(Layout::row_major);
-  int64_t const across = min<int64_t>(ceil_div(out.cols * size_of(out.type), 16 * kRowThreads), 65535);
+  int64_t const across = min(ceil_div(out.cols * size_of(out.type), 16 * kRowThreads), kGridLimit);
   planner.run("cutgen_combine", {{uint32_t(out.rows), uint32_t(across)}, {kRowThreads}}, params, planner.launch.pdl);
 }
 

@@ -21,15 +21,7 @@ template <class Kernel> struct Block {
   typename Kernel::ScaleOut scale_out;
 
   CUTGEN_DEVICE explicit Block(Params const& params) : params(params), row(params) {
-#if __CUDA_ARCH__ >= 900
     allow_next_kernel();  // this one is short, and a GEMM can fetch its weights meanwhile
-#endif
-  }
-
-  CUTGEN_DEVICE void wait() {
-#if __CUDA_ARCH__ >= 900
-    wait_for_previous_kernel();
-#endif
   }
 
   CUTGEN_DEVICE float scalar(cutgen_tensor const& tensor, char const* at) const {
@@ -99,7 +91,7 @@ template <class Kernel> struct Block {
       prefetch<Spec::kTypeWeight>(row.weight);
       if constexpr (Spec::kNormBias) prefetch<Spec::kTypeBias>(row.bias);
     }
-    wait();
+    wait_for_previous_kernel();
     own.read([&] {
       if constexpr (kEarlyWeights && !Spec::kConstantB) load_vectors();
       read_scalars();
@@ -136,7 +128,7 @@ template <class Kernel> struct Block {
         visit(own);
       }
     };
-    wait();
+    wait_for_previous_kernel();
     read_scalars();
     float centre = 0;
     Moments stats{};

@@ -11,7 +11,6 @@
 
 #include <cutgen/core/arguments.hpp>
 #include <cutgen/epilogue/steps/scale_out.hpp>
-#include <initializer_list>
 
 namespace cutgen::norm {
 
@@ -108,9 +107,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
 
   // Adds the launch for a call that is not empty, and is known to be sound. `entry` runs Block::run. `fast_entry`, if
   // the cubin has one, runs Block::run_aligned, which needs fewer registers.
-  static void launch(Planner& planner, Call const& call, bool pdl, char const* entry,
-                     char const* fast_entry = nullptr) {
-    constexpr int kUsualThreads = 256, kMostPieces = 65535;
+  static void launch(Planner& planner, Call const& call, char const* entry, char const* fast_entry = nullptr) {
+    constexpr int kUsualThreads = 256;
     Params params{call.x,   call.residual, call.norm_weight,  call.norm_bias,
                   call.eps, call.out,      call.residual_out, call.out_scale};
     params.rows = uint32_t(call.m);
@@ -121,7 +119,7 @@ template <class Spec_, int Chunks = 2> struct Kernel {
 
     // Where nothing depends on the whole row, several blocks each take a piece of it.
     int64_t pieces = kNeedsWholeRows ? 1 : ceil_div(call.n, kUsualThreads * kChunks * kChunk);
-    if (pieces > kMostPieces) pieces = 1;
+    if (pieces > kGridLimit) pieces = 1;
     uint32_t const lanes = lanes_for(ceil_div(call.n, pieces), params.aligned);
     params.in_registers = pieces * lanes * kChunks * kChunk >= call.n;
 
@@ -129,7 +127,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
     int64_t const warp_rows = ceil_div(32u, lanes), spare = params.batch_rows / (warp_rows * planner.device.sm_count);
     uint32_t const rows = uint32_t(warp_rows * max(min(spare, kUsualThreads / (lanes * warp_rows)), int64_t(1)));
     Geometry const geometry{{ceil_div(params.batch_rows, rows), uint32_t(pieces)}, {lanes, rows}};
-    planner.run(fast_entry && params.aligned && params.in_registers ? fast_entry : entry, geometry, params, pdl);
+    planner.run(fast_entry && params.aligned && params.in_registers ? fast_entry : entry, geometry, params,
+                planner.launch.pdl);
     if (fast_entry) {
       int64_t const blocks = min(geometry.grid.x * pieces, int64_t(INT32_MAX));
       planner.report_work(blocks, blocks);
@@ -137,24 +136,16 @@ template <class Spec_, int Chunks = 2> struct Kernel {
   }
 
   // Plans the standalone norm kernel.
-  static cutgen_status plan(Call const& call, cutgen_launch const& choices, cutgen_device const& device,
-                            cutgen_plan& steps, bool has_pdl) {
-    constexpr int64_t kLimit = (int64_t(1) << 31) - (1 << 16);  // the kernel indexes in 32 bits
-    Planner planner(choices, device, steps);
-    for (int64_t size : {call.m, call.n, call.batch}) {
-      planner.require(size >= 0 && size <= kLimit, "sizes must be from 0 to %lld, got %lld", (long long)kLimit,
-                      (long long)size);
-    }
-    planner.require(double(call.m) * call.batch <= kLimit, "%.0f rows are too many for one launch; split the call",
-                    double(call.m) * call.batch);
-    planner.require(has_pdl || !choices.pdl, "this kernel cannot be launched with PDL");
-    planner.require(choices.split_k <= 1, "a norm kernel has no K to split");
+  static void plan(Planner& planner, Call const& call, bool has_pdl) {
+    planner.require_sizes(kMaxSize, call.m, call.n, call.batch);
+    double const rows = double(call.m) * call.batch;
+    planner.require(rows <= kMaxSize, "%.0f rows are too many for one launch; split the call", rows);
+    planner.require(has_pdl || !planner.launch.pdl, "this kernel cannot be launched with PDL");
+    planner.require(planner.launch.split_k <= 1, "a norm kernel has no K to split");
     // A row of no elements still has a scale.
-    if (!planner.ok() || !call.m || !call.batch || (!call.n && Spec::kScaleOut != Scaling::row))
-      return planner.finish();
+    if (!planner.ok() || !call.m || !call.batch || (!call.n && Spec::kScaleOut != Scaling::row)) return;
     check(planner, call);
-    if (planner.ok()) launch(planner, call, choices.pdl, "cutgen_norm", "cutgen_main");
-    return planner.finish();
+    if (planner.ok()) launch(planner, call, "cutgen_norm", "cutgen_main");
   }
 };
 

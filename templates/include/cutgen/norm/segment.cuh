@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cutgen/core/convert.cuh>
-#include <cutgen/core/quantise.cuh>
 #include <cutgen/norm/lanes.cuh>
 
 namespace cutgen::norm {

@@ -80,10 +80,6 @@ template <class From> CUTGEN_DEVICE void prefetch_to_l2(From const& source, int 
   for (int k_tile = first; k_tile < end; ++k_tile) source.prefetch_to_l2(k_tile);
 }
 
-template <class Tile> CUTGEN_DEVICE void prefetch_maps(typename Tile::Maps const& maps) {
-  Source<Tile>::prefetch_maps(maps);
-}
-
 // A wgmma matrix descriptor. Addresses and offsets in it count 16 bytes.
 template <class Tile> struct Descriptor {
   static constexpr int kInstructionK = 32 / size_of(Tile::kType);  // K of one instruction

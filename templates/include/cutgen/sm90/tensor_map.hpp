@@ -10,6 +10,7 @@ namespace cutgen::sm90 {
 
 constexpr int kSwizzleBytes = 128;  // the width of a swizzled row of shared memory
 constexpr int kSwizzleAlignment = 8 * kSwizzleBytes;
+constexpr int kStageBarrierBytes = 16;  // a stage's full and empty barriers
 
 // Encodes a map of any rank. `dims` and `box` start with the contiguous axis. `strides` has the others, in bytes.
 inline CUtensorMap encode(Planner& planner, void* data, Type type, int rank, cuuint64_t const* dims,

@@ -26,8 +26,9 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   };
 
   // The next chunk of a matrix is requested before this one is used, where there are registers for both.
+  static constexpr int kRegisterBudget = 192, kAccRegisters = Blocks * Cols * Halves / 2;
   static constexpr bool kLoadAhead =
-      Blocks * Cols * Halves / 2 + max(kChunkCols, 64) * (count_inputs<Spec>(Axes::mn) + kExtraCount<Spec>) <= 192;
+      kAccRegisters + max(kChunkCols, 64) * (count_inputs<Spec>(Axes::mn) + kExtraCount<Spec>) <= kRegisterBudget;
 
   Output const& output_;
   int const row_, col_, batch_, lane_;
@@ -61,8 +62,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
 
   // Prefetches the M x N inputs into L2. Call it shortly before the mainloop ends.
   CUTGEN_DEVICE void prefetch() const {
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       if constexpr (kAxesOf<Spec, I> == Axes::mn && Transposed) {
         if (!input<I>().data) return;
 #pragma unroll 1
@@ -146,8 +146,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
       for (int e = 0; e < 4; ++e) {
         auto const apply = [&](auto... terms) {
           values[j][e] = evaluate<Spec>(inputs[e], terms...);
-          static_for<kExtraCount<Spec>>(
-              [&](auto x) { extras[x][j][e] = evaluate_extra<Spec, x>(inputs[e], terms...); });
+          static_for<kExtraCount<Spec>>([&](auto x) { extras[x][j][e] = evaluate<Spec>(inputs[e], x, terms...); });
         };
         auto const* const value = &acc.block[kSubtile / kChunks][kSubtile % kChunks * kChunkCols / 2 + 4 * j + e];
         if constexpr (Halves == 2) apply(value_of<kOut>(value[0]), value_of<kOut>(value[Cols / 2]));
@@ -264,8 +263,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
 
   // Collects the inputs of this thread's four elements in one group of 8 columns.
   template <int kSubtile> CUTGEN_DEVICE void gather(float (&inputs)[4][kSlots], int group) const {
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       InputFragment<I> const& loaded = fragments_;
 #pragma unroll
       for (int e = 0; e < 4; ++e) {

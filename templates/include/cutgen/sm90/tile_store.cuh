@@ -25,8 +25,7 @@ template <Type T, int Buffers, bool Transposes = false> class WarpStore {
     next_ = next_ + 1 == Buffers ? 0 : next_ + 1;
     if (lane == 0) cute::tma_store_wait<Buffers - 1>();
     __syncwarp();  // TMA has finished reading this buffer
-    if constexpr (Transposes) write_transposed<Groups, U>(pairs, buffer, lane);
-    else write<Groups, U>(pairs, buffer, lane);
+    write<Groups, U>(pairs, buffer, lane);
     cute::tma_store_fence();
     __syncwarp();  // every lane's writes are visible to TMA
     if (lane == 0) {
@@ -44,47 +43,34 @@ template <Type T, int Buffers, bool Transposes = false> class WarpStore {
   char* buffers_;
   int next_ = 0;
 
+  // If it `Transposes`, each of the chunk's columns becomes a line of 16 elements.
   template <int Groups, Type U> CUTGEN_DEVICE static void write(Pair<U> const (*pairs)[2], char* buffer, int lane) {
-    auto const at = [&](int r, int byte) {
+    auto const at = [&](int r, int col) {
       constexpr int kPitch = Groups * 8 * size_of(U);
-      return buffer + (kPitch == kSwizzleBytes ? cute::Swizzle<3, 4, 3>::apply(r * kPitch + byte) : r * kPitch + byte);
+      constexpr bool kIsSwizzled = !Transposes && kPitch == kSwizzleBytes;
+      int const byte = r * kPitch + col * size_of(U);
+      auto* const plain =
+          reinterpret_cast<Stored<U>*>(buffer + (kIsSwizzled ? cute::Swizzle<3, 4, 3>::apply(byte) : byte));
+      return Transposes ? reinterpret_cast<Stored<U>*>(buffer) + col * 16 + r : plain;
     };
     if constexpr (size_of(U) == 2) {
+      using StoreFour = std::conditional_t<Transposes, cute::SM90_U16x8_STSM_T, cute::SM90_U32x4_STSM_N>;
+      using StoreTwo = std::conditional_t<Transposes, cute::SM90_U16x4_STSM_T, cute::SM90_U32x2_STSM_N>;
       auto const word = [&](int j, int h) { return reinterpret_cast<uint32_t const&>(pairs[j][h]); };
-      auto const line = [&](int j) { return reinterpret_cast<cute::uint128_t*>(at(lane % 16, j * 16)); };
+      auto const line = [&](int j) {
+        return reinterpret_cast<cute::uint128_t*>(Transposes ? at(lane & 8, 8 * j + lane % 8) : at(lane % 16, 8 * j));
+      };
 #pragma unroll
       for (int j = 0; j + 1 < Groups; j += 2) {
-        cute::SM90_U32x4_STSM_N::copy(word(j, 0), word(j, 1), word(j + 1, 0), word(j + 1, 1), *line(j + lane / 16));
+        StoreFour::copy(word(j, 0), word(j, 1), word(j + 1, 0), word(j + 1, 1), *line(j + lane / 16));
       }
-      if constexpr (Groups % 2)
-        cute::SM90_U32x2_STSM_N::copy(word(Groups - 1, 0), word(Groups - 1, 1), *line(Groups - 1));
-    } else {
-#pragma unroll
-      for (int i = 0; i < 2 * Groups; ++i) {
-        *reinterpret_cast<Pair<U>*>(at(lane / 4 + i % 2 * 8, (i / 2 * 8 + lane % 4 * 2) * size_of(U))) =
-            pairs[i / 2][i % 2];
-      }
-    }
-  }
-
-  // Each of the chunk's columns becomes a line of 16 elements.
-  template <int Groups, Type U>
-  CUTGEN_DEVICE static void write_transposed(Pair<U> const (*pairs)[2], char* buffer, int lane) {
-    auto const at = [&](int r, int col) { return reinterpret_cast<Stored<U>*>(buffer) + col * 16 + r; };
-    if constexpr (size_of(U) == 2) {
-      auto const word = [&](int j, int h) { return reinterpret_cast<uint32_t const&>(pairs[j][h]); };
-      auto const line = [&](int j) { return reinterpret_cast<cute::uint128_t*>(at(lane & 8, 8 * j + lane % 8)); };
-#pragma unroll
-      for (int j = 0; j + 1 < Groups; j += 2) {
-        cute::SM90_U16x8_STSM_T::copy(word(j, 0), word(j, 1), word(j + 1, 0), word(j + 1, 1), *line(j + lane / 16));
-      }
-      if constexpr (Groups % 2)
-        cute::SM90_U16x4_STSM_T::copy(word(Groups - 1, 0), word(Groups - 1, 1), *line(Groups - 1));
+      if constexpr (Groups % 2) StoreTwo::copy(word(Groups - 1, 0), word(Groups - 1, 1), *line(Groups - 1));
     } else {
 #pragma unroll
       for (int i = 0; i < 2 * Groups; ++i) {
         Stored<U>* const first = at(lane / 4 + i % 2 * 8, i / 2 * 8 + lane % 4 * 2);
-        first[0] = pairs[i / 2][i % 2].x, first[16] = pairs[i / 2][i % 2].y;
+        if constexpr (Transposes) first[0] = pairs[i / 2][i % 2].x, first[16] = pairs[i / 2][i % 2].y;
+        else *reinterpret_cast<Pair<U>*>(first) = pairs[i / 2][i % 2];
       }
     }
   }

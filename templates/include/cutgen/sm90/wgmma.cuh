@@ -7,6 +7,9 @@
 
 namespace cutgen::sm90 {
 
+// With setmaxnreg, one producer warpgroup and two consumer warpgroups divide an SM's registers like this.
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+
 // One warpgroup's accumulators: `Blocks` blocks of 64 rows. In a block, a thread's element i is at
 // row 16 * warp + lane / 4 + 8 * (i / 2 % 2) and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
 template <int Blocks, int Cols, class ElementAcc = float> struct Accumulators {

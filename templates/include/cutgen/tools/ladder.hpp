@@ -35,10 +35,9 @@ template <class T> Matrix<T> bind(Planner& planner, char const* name, View const
 }
 
 // Nothing is staged, so what is timed is the kernel as written, at any size and alignment.
-inline cutgen_status plan(cutgen_arguments const& args, Planner planner, Type type, int tile_m, int tile_n, Dim block) {
-  constexpr int64_t kGridLimit = 65535;
+inline void plan(Planner& planner, cutgen_arguments const& args, Type type, int tile_m, int tile_n, Dim block) {
   planner.require(args.m >= 0 && args.n >= 0 && args.k >= 0 && args.batch >= 0, "sizes must not be negative");
-  if (!planner.ok() || !args.m || !args.n || !args.batch) return planner.finish();
+  if (!planner.ok() || !args.m || !args.n || !args.batch) return;
   int64_t const down = ceil_div(args.m, tile_m), across = ceil_div(args.n, tile_n);
   planner.require(down <= kGridLimit && args.batch <= kGridLimit && double(down) * across * args.batch <= INT32_MAX,
                   "this rung's grid holds at most 65,535 tiles down and as many matrices; use a smaller shape");
@@ -51,12 +50,11 @@ inline cutgen_status plan(cutgen_arguments const& args, Planner planner, Type ty
   Written written;
   written.add(planner, "out", out);
   if (args.k) written.check_apart(planner, "a", a), written.check_apart(planner, "b", b);
-  if (!planner.ok()) return planner.finish();
+  if (!planner.ok()) return;
 
   planner.run("cutgen_main", {{uint32_t(across), uint32_t(down), uint32_t(args.batch)}, block, {}, 0}, params, false);
   int64_t const tiles = down * across * args.batch;
   planner.report_work(tiles, min<int64_t>(tiles, planner.device.sm_count));
-  return planner.finish();
 }
 
 }  // namespace cutgen::ladder

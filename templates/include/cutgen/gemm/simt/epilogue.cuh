@@ -30,8 +30,7 @@ template <class Kernel> class SimtEpilogue {
   CUTGEN_DEVICE static void store(Params const& params, int row, int col, int batch, int count,
                                   float const (&acc)[kLength][kParts]) {
     float inputs[kLength][kInputSlots<Spec>];
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       constexpr bool kVaries = kAxesOf<Spec, I> == Axes::mn || kAxesOf<Spec, I> == kRunAxis;
       cutgen_tensor const& input = params.inputs[I];
       auto const* from = address<kTypeOf<Spec, I>>(input, row, col, batch);
@@ -90,9 +89,7 @@ template <class Kernel> class SimtEpilogue {
 
   // The second kernel adds the splits in order, so that the result is deterministic.
   CUTGEN_DEVICE static void reduce(Params const& params) {
-#if __CUDA_ARCH__ >= 900
     wait_for_previous_kernel();
-#endif
     int64_t const length = kRunsDown ? params.cols : params.rows, lines = kRunsDown ? params.rows : params.cols;
     int64_t const first = int64_t(blockIdx.x) * Kernel::kReduceThreads + threadIdx.x;
     for (int64_t at = first; at < params.plane; at += int64_t(gridDim.x) * Kernel::kReduceThreads) {

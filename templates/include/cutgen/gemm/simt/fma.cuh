@@ -150,14 +150,10 @@ template <class Kernel> class SimtBlock {
 #pragma unroll
     for (int part = 0; part < kParts; ++part) block.b_[part].start(params.b[part], left, params.cols, k, tile.batch);
 
-#if __CUDA_ARCH__ >= 900
     wait_for_previous_kernel();
-#endif
     block.mainloop(smem, ceil_div(block.left_, kDepth));
-#if __CUDA_ARCH__ >= 900
     // Only the kernel that adds the splits comes in early. Another GEMM's blocks would crowd onto the SMs with room.
     if (params.splits > 1) allow_next_kernel();
-#endif
     block.finish(params, smem + warp * kParts * Kernel::kPatchFloats, top, left, tile.batch);
   }
 };

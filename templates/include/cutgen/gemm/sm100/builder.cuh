@@ -59,28 +59,16 @@ template <class Spec, class Gemm, bool kSwap> struct Blackwell : Builder<Spec, G
   using Base::kClusterM, Base::kClusterN, Base::kSmemBytes, Base::kThreads;
 
   static void plan(Planner& planner, Operands<Spec> const& operands) {
-    constexpr uint32_t kGridLimit = 65535;
     cutgen_launch const& launch = planner.launch;
     planner.require(launch.split_k <= 1, "this kernel cannot split K; build it with --mainloop cute");
-
-    View const first = kSwap ? operands.b[0].transposed() : operands.a;
-    View const second = kSwap ? operands.a : operands.b[0].transposed();
-    typename Gemm::Arguments args{cutlass::gemm::GemmUniversalMode::kGemm,
-                                  {int(first.rows), int(second.rows), int(first.cols), int(first.batch)}};
-    Base::bind(first, args.mainloop.ptr_A, args.mainloop.dA);
-    Base::bind(second, args.mainloop.ptr_B, args.mainloop.dB);
-    Base::bind_epilogue(operands, args.epilogue);
-
-    using Raster = decltype(args.scheduler.raster_order);
-    bool const along_rows = (launch.raster == CUTGEN_RASTER_M) != kSwap;
-    if (launch.raster != CUTGEN_RASTER_AUTO) args.scheduler.raster_order = along_rows ? Raster::AlongM : Raster::AlongN;
+    auto args = Base::arguments(launch, operands);
     args.scheduler.max_swizzle_size = launch.swizzle;
 
     encoding_for = &planner;
     typename Gemm::Params const params = Gemm::to_underlying_arguments(args, nullptr);
     dim3 const grid = Gemm::get_grid_shape(params);
     planner.require(grid.y <= kGridLimit, "%u tiles across the raster are too many; use the other --raster", grid.y);
-    planner.require(grid.z <= kGridLimit, "on this chip a batch is at most %u; split the call", kGridLimit);
+    planner.require(grid.z <= kGridLimit, "on this chip a batch is at most %d; split the call", int(kGridLimit));
     planner.run("cutgen_main", {{grid.x, grid.y, grid.z}, {kThreads}, {kClusterM, kClusterN}, kSmemBytes}, params,
                 launch.pdl);
     int64_t const tiles = int64_t(grid.x) * grid.y * grid.z;

@@ -78,8 +78,7 @@ template <class Kernel> struct Results {
 
   CUTGEN_DEVICE Results(typename Kernel::Params const& params, int col, int batch)
       : params(params), col(col), batch(batch), fixed{} {
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       constexpr Type T = kTypeOf<Spec, I>;
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
         spread<I>(fixed, load<T>(params.inputs[I], 0, 0, batch));
@@ -104,8 +103,7 @@ template <class Kernel> struct Results {
   // A row past the end reads nothing.
   CUTGEN_DEVICE Inputs read(int row) const {
     Inputs inputs = fixed;
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       constexpr Type T = kTypeOf<Spec, I>;
       cutgen_tensor const& tensor = params.inputs[I];
       if constexpr (kAxesOf<Spec, I> == Axes::m) {

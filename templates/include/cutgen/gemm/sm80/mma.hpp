@@ -11,10 +11,9 @@ template <class Spec, class Config> constexpr auto scale_tile() {
   using Format = typename Spec::Format;
   if constexpr (Format::kIsDecoded) {
     return sm80::GroupScaleTile<Config::kTileN, Config::kTileK, Format::kGroupSize, Format::kHasZeros>{};
-  } else if constexpr (Spec::Format::kBlockScalesA || Spec::Format::kBlockScalesB) {
+  } else if constexpr (Format::kBlockScalesA || Format::kBlockScalesB) {
     return sm80::BlockScaleTile<Config::kTileM, Config::kTileN / kHalves<Spec>, Config::kWarpN / kHalves<Spec>,
-                                kHalves<Spec>, Config::kTileK, Spec::Format::kBlockScalesA,
-                                Spec::Format::kBlockScalesB>{};
+                                kHalves<Spec>, Config::kTileK, Format::kBlockScalesA, Format::kBlockScalesB>{};
   } else {
     return sm80::NoScaleTile{};
   }
@@ -77,8 +76,9 @@ template <class Spec_, class Config> struct Mma {
   // Returns the most splits that still give every block an SM, and a kilobyte of each row. A tile with few rows only
   // streams weights, which goes faster with two blocks on an SM.
   static int auto_splits(cutgen_device const& device, int64_t tiles, int64_t depth) {
+    constexpr int64_t kMinSplitBytes = 1024, kMaxAutoSplits = 16;
     int64_t const room = device.sm_count * (kTileRows <= 32 ? min(kMinBlocks, 2) : 1) / tiles;
-    return Spec::kBatchInvariant ? 1 : int(min(min(room, depth * TileA::kSize / 1024), int64_t(16)));
+    return Spec::kBatchInvariant ? 1 : int(min(min(room, depth * TileA::kSize / kMinSplitBytes), kMaxAutoSplits));
   }
 
   static sm80::Lines lines_of(View const& view, Layout layout) {
@@ -136,7 +136,7 @@ template <class Spec_, class Config> struct Mma {
     int64_t const reducers = ceil_div(outputs / kRun, kReduceThreads);
     if (params.splits > 1) {
       planner.require(max(blocks, reducers) <= INT32_MAX, "this call is too large to split K; use --split-k 1");
-      params.partial = reinterpret_cast<Wide*>(planner.reserve(params.splits * outputs * kHalves * sizeof(Wide)));
+      params.partial = planner.reserve<Wide>(params.splits * outputs * kHalves);
     }
     planner.run("cutgen_main", {{tiles, uint32_t(params.splits)}, {kThreads}, {}, kSmemBytes}, params, false);
     if (params.splits > 1) planner.run("cutgen_reduce", {{uint32_t(reducers)}, {kReduceThreads}}, params, false);

@@ -87,6 +87,22 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     cute::get<2>(stride) = view.batch_stride;
   }
 
+  // Returns the problem's size, the operands, the epilogue's inputs and the raster order, as CUTLASS takes them.
+  static typename Gemm::Arguments arguments(cutgen_launch const& launch, Operands<Spec> const& operands) {
+    View const first = kSwap ? operands.b[0].transposed() : operands.a;
+    View const second = kSwap ? operands.a : operands.b[0].transposed();
+    typename Gemm::Arguments args{cutlass::gemm::GemmUniversalMode::kGemm,
+                                  {int(first.rows), int(second.rows), int(first.cols), int(first.batch)}};
+    bind(first, args.mainloop.ptr_A, args.mainloop.dA);
+    bind(second, args.mainloop.ptr_B, args.mainloop.dB);
+    bind_epilogue(operands, args.epilogue);
+
+    using Raster = decltype(args.scheduler.raster_order);
+    bool const along_rows = (launch.raster == CUTGEN_RASTER_M) != kSwap;
+    if (launch.raster != CUTGEN_RASTER_AUTO) args.scheduler.raster_order = along_rows ? Raster::AlongM : Raster::AlongN;
+    return args;
+  }
+
   static void bind_epilogue(Operands<Spec> const& operands, typename Epilogue::Arguments& args) {
     View const out = as_kernel_sees(operands.out);
     bind(out, args.ptr_D, args.dD);
@@ -122,14 +138,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     cutgen_launch const& launch = planner.launch;
     planner.require(kStreamK || launch.split_k <= 1, "this kernel cannot split K; build it with --schedule stream-k");
     planner.require(!launch.pdl || kWaitsForPreviousKernel, "this kernel cannot be launched with PDL");
-
-    View const first = kSwap ? operands.b[0].transposed() : operands.a;
-    View const second = kSwap ? operands.a : operands.b[0].transposed();
-    typename Gemm::Arguments args{cutlass::gemm::GemmUniversalMode::kGemm,
-                                  {int(first.rows), int(second.rows), int(first.cols), int(first.batch)}};
-    bind(first, args.mainloop.ptr_A, args.mainloop.dA);
-    bind(second, args.mainloop.ptr_B, args.mainloop.dB);
-    bind_epilogue(operands, args.epilogue);
+    auto args = arguments(launch, operands);
 
     // Stream-K blocks wait for one another, so the grid must never exceed what is resident.
     int const clusters =
@@ -137,11 +146,9 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     args.hw_info.max_active_clusters = clusters;
     args.hw_info.sm_count = planner.device.sm_count;
 
-    using Raster = decltype(args.scheduler.raster_order);
-    bool const along_rows = (launch.raster == CUTGEN_RASTER_M) != kSwap;
-    if (launch.raster != CUTGEN_RASTER_AUTO) args.scheduler.raster_order = along_rows ? Raster::AlongM : Raster::AlongN;
-    int64_t const down = ceil_div(first.rows, kSwap ? kTileCols : kTileRows);
-    int64_t const across = ceil_div(second.rows, kSwap ? kTileRows : kTileCols);
+    View const out = as_kernel_sees(operands.out);
+    int64_t const down = ceil_div(out.rows, kSwap ? kTileCols : kTileRows);
+    int64_t const across = ceil_div(out.cols, kSwap ? kTileRows : kTileCols);
     args.scheduler.max_swizzle_size = launch.swizzle ? launch.swizzle : widest_free_swizzle(down, across);
 
     if constexpr (kStreamK) {
@@ -157,7 +164,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     dim3 const grid = Gemm::get_grid_shape(params);
     planner.run("cutgen_main", {{grid.x, grid.y, grid.z}, {kThreads}, {kClusterM, kClusterN}, kSmemBytes}, params,
                 launch.pdl);
-    int64_t const tiles = down * across * first.batch, blocks = int64_t(grid.x) * grid.y * grid.z;
+    int64_t const tiles = down * across * out.batch, blocks = int64_t(grid.x) * grid.y * grid.z;
     planner.report_work(kStreamK && !launch.split_k ? round_up(tiles, blocks) : tiles * max(launch.split_k, 1), blocks);
   }
 

@@ -11,13 +11,6 @@
 
 namespace cutgen::gemm {
 
-template <class Spec, bool = Spec::kNormalises> struct FirstEpilogue {
-  using type = Spec;
-};
-template <class Spec> struct FirstEpilogue<Spec, true> {
-  using type = typename Spec::Before;
-};
-
 template <class Kernel, class Instruction,
           template <class, class, class, class, int, class, class, bool> class Loop = sm90::MainloopFor>
 struct PersistentBlock {
@@ -40,7 +33,9 @@ struct PersistentBlock {
       Mainloop::kPartialAccs;
   // An 8-bit output's chunk is twice as wide, and all of it waits in fp32 for its scale.
   static constexpr int kEpilogueRegisters = 8 * kInputCount<Spec> + (size_of(Spec::kTypeOut) == 1 ? 32 : 0);
-  static constexpr bool kDeferStores = !kPingpong && !Spec::kNormalises && kLiveRegisters + kEpilogueRegisters <= 200;
+  static constexpr int kRegisterBudget = sm90::kConsumerRegisters - 32;  // the rest are for addresses and counters
+  static constexpr bool kDeferStores =
+      !kPingpong && !Spec::kNormalises && kLiveRegisters + kEpilogueRegisters <= kRegisterBudget;
 
   template <class Of, int Halves>
   using EpilogueOf =
@@ -110,7 +105,7 @@ struct PersistentBlock {
   }
 
   CUTGEN_DEVICE static void consume(Params const& params, Mainloop& mainloop, char* smem, int warp) {
-    using Epilogue = EpilogueOf<typename FirstEpilogue<Spec>::type, kHalves<Spec>>;
+    using Epilogue = EpilogueOf<std::conditional_t<Spec::kNormalises, typename Spec::Before, Spec>, kHalves<Spec>>;
     using OrderBarrier = cutlass::arch::NamedBarrier;
     constexpr int kPrefetchLead = 1024 / (Config::kTileK * size_of(Spec::kTypeA));
     int const group = warp / 4, row = kPingpong ? 0 : group * kGroupRows;
@@ -168,8 +163,8 @@ struct PersistentBlock {
     if (Spec::kNormalises && warp == 2 && threadIdx.x % 32 < Kernel::kConsumerWarps)
       mailbox(smem, threadIdx.x % 32).init();
     if (threadIdx.x == 32) {
-      sm90::prefetch_maps<TileA>(params.a);
-      sm90::prefetch_maps<TileB>(params.b);
+      sm90::Source<TileA>::prefetch_maps(params.a);
+      sm90::Source<TileB>::prefetch_maps(params.b);
       cute::prefetch_tma_descriptor(Kernel::kOutCols >= Kernel::kChunkCols ? &params.output.chunk
                                                                            : &params.output.tail);
     }
@@ -178,13 +173,13 @@ struct PersistentBlock {
     else __syncthreads();
 
     if (warp >= Kernel::kConsumerWarps) {
-      cutlass::arch::warpgroup_reg_dealloc<40>();
+      cutlass::arch::warpgroup_reg_dealloc<sm90::kProducerRegisters>();
       if (warp == Kernel::kConsumerWarps && cute::elect_one_sync()) produce(params, mainloop);
       if constexpr (Kernel::Scales::kAny) {
         if (warp == Kernel::kConsumerWarps + 1) produce_scales(params, mainloop);
       }
     } else {
-      cutlass::arch::warpgroup_reg_alloc<232>();
+      cutlass::arch::warpgroup_reg_alloc<sm90::kConsumerRegisters>();
       consume(params, mainloop, smem, warp);
     }
   }

@@ -55,7 +55,7 @@ template <class Spec_, class Config_> struct Persistent {
   static constexpr int kWarpRows = kTileRows / (Config::kPingpong ? 4 : 8);
   static constexpr int kMailboxBytes = Spec::kNormalises ? 16 + 16 * Config::kClusterN * kWarpRows : 0;
   static constexpr int kBarrierOffset = kMailboxOffset + kConsumerWarps * kMailboxBytes + kStages * Scales::kBytes;
-  static constexpr int kSmemBytes = kBarrierOffset + 16 * kStages;
+  static constexpr int kSmemBytes = kBarrierOffset + sm90::kStageBarrierBytes * kStages;
 
   struct Output {
     CUtensorMap chunk, tail;

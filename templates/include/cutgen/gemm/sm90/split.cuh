@@ -91,8 +91,8 @@ struct SplitBlock {
     bool const is_producer = warp == kConsumerWarps;
     if (is_producer) {
       if (cute::elect_one_sync()) {
-        sm90::prefetch_maps<Weights>(params.weights);
-        sm90::prefetch_maps<Tokens>(params.tokens);
+        sm90::Source<Weights>::prefetch_maps(params.weights);
+        sm90::Source<Tokens>::prefetch_maps(params.tokens);
       }
       mainloop.pipeline.init(threadIdx.x % 32, kConsumerWarps, Mainloop::kProducers);
     }
@@ -103,7 +103,7 @@ struct SplitBlock {
     float* const partial = reinterpret_cast<float*>(smem);
     bool const is_split = params.splits > 1;
     if (warp >= kConsumerWarps) {
-      if constexpr (Kernel::kReallocates) cutlass::arch::warpgroup_reg_dealloc<40>();
+      if constexpr (Kernel::kReallocates) cutlass::arch::warpgroup_reg_dealloc<sm90::kProducerRegisters>();
       if (is_producer && cute::elect_one_sync()) produce(params, mainloop, work);
       if constexpr (Kernel::Scales::kAny) {
         if (!is_producer) produce_scales(params, mainloop, work);
@@ -111,7 +111,7 @@ struct SplitBlock {
       __syncwarp();
       if (is_split) sm90::share_with_cluster();
     } else {
-      if constexpr (Kernel::kReallocates) cutlass::arch::warpgroup_reg_alloc<232>();
+      if constexpr (Kernel::kReallocates) cutlass::arch::warpgroup_reg_alloc<sm90::kConsumerRegisters>();
       // Beside many accumulators, decoded weights leave no registers for the epilogue's inputs.
       constexpr bool kReadsEarly =
           SplitEpilogue<Kernel>::kReadsEarly && (!kDecodes || Acc::kBlocks * Acc::kPerBlock <= 16);

@@ -35,7 +35,7 @@ template <class Spec_, class Config_> struct Split {
   static constexpr int kAccPitch = kTileCols + 4;
   static constexpr int kBarrierOffset =
       max(kStages * (Weights::kBytes + Tokens::kBytes), kTileRows * kAccPitch * 4) + kStages * Scales::kBytes;
-  static constexpr int kSmemBytes = kBarrierOffset + 16 * kStages;
+  static constexpr int kSmemBytes = kBarrierOffset + sm90::kStageBarrierBytes * kStages;
 
   // These count bytes of weights over the whole grid: those prefetched into L2, beyond the stages, before the
   // dependency wait; and those still to load when the next kernel may start (the handover). Each is a microsecond or
@@ -64,20 +64,22 @@ template <class Spec_, class Config_> struct Split {
 
   // Returns the most splits that still give every block an SM of its own, and enough of K to be worth a block.
   static int auto_splits(cutgen_device const& device, int64_t tiles, int k_tiles) {
+    constexpr int kMinSplitK = 512;
     int best = 1;
     for (int splits = 2; splits <= CUTGEN_MAX_CLUSTER && !Spec::kBatchInvariant; ++splits) {
       bool const fits = tiles * splits <= device.sm_count && tiles <= device.resident_clusters[splits];
-      if (fits && k_tiles * Config::kTileK >= 512 * splits) best = splits;
+      if (fits && k_tiles * Config::kTileK >= kMinSplitK * splits) best = splits;
     }
     return best;
   }
 
-  // Fills in all of the parameters but the schedule.
-  static bool bind(Planner& planner, Operands<Spec> const& operands, Params& params) {
+  // `Kernel` is this one, or one that derives from it.
+  template <class Kernel = Split> static void plan(Planner& planner, Operands<Spec> const& operands) {
     cutgen_launch const& launch = planner.launch;
     planner.require(launch.swizzle <= 1 && launch.raster != CUTGEN_RASTER_N, "this kernel's tile order is fixed");
-    if (!planner.require(launch.split_k <= CUTGEN_MAX_CLUSTER, "this kernel splits K at most 8 ways")) return false;
+    if (!planner.require(launch.split_k <= CUTGEN_MAX_CLUSTER, "this kernel splits K at most 8 ways")) return;
     View const& out = operands.out;
+    Params params{};
     Tokens::bind(planner, operands.a, params.tokens);
     Format::template bind_tile<Weights>(planner, operands, params.weights);
     params.out = out.tensor();
@@ -101,7 +103,16 @@ template <class Spec_, class Config_> struct Split {
       params.extras[i] = operands.extras[i].tensor();
       params.vector_stores &= operands.extras[i].is_whole_vectors(Layout::row_major);
     });
-    return true;
+
+    int64_t const tiles = int64_t(params.tiles_down) * params.tiles_across * out.batch;
+    params.splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.k_tiles);
+    planner.resident_clusters(params.splits);
+    uint32_t const blocks = uint32_t(tiles * params.splits);
+    int const resident = min(int(blocks), planner.device.sm_count * kMinBlocks);
+    Kernel::overlap(planner, params, blocks, resident * Weights::kBytes);
+    Geometry const geometry{{blocks}, {Kernel::kThreads}, {uint32_t(params.splits)}, Kernel::kSmemBytes};
+    planner.run("cutgen_main", geometry, params, launch.pdl);
+    planner.report_work(blocks, resident);
   }
 
   // Whether the next kernel is let in before this one's dependency wait.
@@ -121,22 +132,6 @@ template <class Spec_, class Config_> struct Split {
       params.prefetch_end = planner.launch.pdl ? (bytes + k_tile_bytes / 2) / k_tile_bytes : 0;
       params.handover_k_tiles = kLateHandoverBytes / k_tile_bytes;
     }
-  }
-
-  // `Kernel` is this one, or one that derives from it.
-  template <class Kernel = Split> static void plan(Planner& planner, Operands<Spec> const& operands) {
-    cutgen_launch const& launch = planner.launch;
-    Params params{};
-    if (!bind(planner, operands, params)) return;
-    int64_t const tiles = int64_t(params.tiles_down) * params.tiles_across * operands.out.batch;
-    params.splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.k_tiles);
-    planner.resident_clusters(params.splits);
-    uint32_t const blocks = uint32_t(tiles * params.splits);
-    int const resident = min(int(blocks), planner.device.sm_count * kMinBlocks);
-    Kernel::overlap(planner, params, blocks, resident * Weights::kBytes);
-    Geometry const geometry{{blocks}, {Kernel::kThreads}, {uint32_t(params.splits)}, Kernel::kSmemBytes};
-    planner.run("cutgen_main", geometry, params, launch.pdl);
-    planner.report_work(blocks, resident);
   }
 };
 

@@ -30,7 +30,8 @@ template <class Kernel> class SplitEpilogue {
     return count;
   }
   static constexpr int kPassRegisters = input_registers(true);
-  static constexpr int kRegisters = min(512 / ceil_div(Kernel::kThreads / 32 * Kernel::kMinBlocks, 4), 255);
+  static constexpr int kLaneRegisters = 512;  // in each of an SM's four partitions, whose warps divide them
+  static constexpr int kRegisters = min(kLaneRegisters / ceil_div(Kernel::kThreads / 32 * Kernel::kMinBlocks, 4), 255);
   static constexpr int kMaxLoadedPasses = max((kRegisters >= 128 ? 32 : 16) / max(kPassRegisters, 1), 1);  // in passes
 
   // The accumulators of `kBatch` passes are read together, and the inputs of `kLoadedPasses`.
@@ -55,8 +56,9 @@ template <class Kernel> class SplitEpilogue {
  public:
   // Whether the inputs fit beside the accumulators, so that they can arrive while the mainloop runs.
   static constexpr int kAccumulators = Kernel::kTileRows * Kernel::kTileCols / (128 * Kernel::kGroups);
+  static constexpr int kMainloopRegisters = 44;  // all that the mainloop needs besides its accumulators
   static constexpr bool kReadsEarly =
-      kAccumulators + kLoadedPasses * kPassRegisters + input_registers(false) + 44 <= kRegisters;
+      kAccumulators + kLoadedPasses * kPassRegisters + input_registers(false) + kMainloopRegisters <= kRegisters;
 
   CUTGEN_DEVICE SplitEpilogue(Params const& params, int row, int col, int batch, int rank)
       : params_(params),
@@ -74,8 +76,7 @@ template <class Kernel> class SplitEpilogue {
   // Requests the inputs of the first rows. The previous kernel must have ended.
   CUTGEN_DEVICE void read_inputs() {
     steps_.begin(params_.step_tensors);
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       constexpr int kCount = kAxesOf<Spec, I> == Axes::n ? 4 : kAxesOf<Spec, I> == Axes::scalar;
       cutgen_tensor const& input = params_.inputs[I];
 #pragma unroll
@@ -107,8 +108,7 @@ template <class Kernel> class SplitEpilogue {
   CUTGEN_DEVICE int row_of(int pass) const { return tile_row_ + row_ + pass * kLines; }
 
   CUTGEN_DEVICE void read_rows() {
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       constexpr Type kType = kTypeOf<Spec, I>;
       if constexpr (kIsMeanSquare<Spec, I>) {
 #pragma unroll
@@ -188,8 +188,7 @@ template <class Kernel> class SplitEpilogue {
   // Evaluates one element of the extra output `X`, or of the main output if X is -1.
   template <int X> CUTGEN_DEVICE float result(int pass, int e, float4 const (&acc)[kParts]) const {
     float inputs[kInputSlots<Spec>];
-    static_for<kInputCount<Spec>>([&](auto index) {
-      constexpr int I = decltype(index)::value;
+    static_for<kInputCount<Spec>>([&](auto I) {
       InputFragment<I> const& loaded = fragments_;
       if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
         inputs[I] = scalar_of(params_.inputs[I], loaded.line[0]);
@@ -208,7 +207,7 @@ template <class Kernel> class SplitEpilogue {
     };
     auto const apply = [&](auto... terms) {
       if constexpr (X < 0) return evaluate<Spec>(inputs, terms...);
-      else return evaluate_extra<Spec, X>(inputs, terms...);
+      else return evaluate<Spec>(inputs, Index<X>{}, terms...);
     };
     if constexpr (kParts == 2) return apply(sum(0), sum(1));
     else return apply(sum(0));
