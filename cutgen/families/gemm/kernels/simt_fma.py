@@ -17,7 +17,7 @@ from cutgen.families.shared_memory import STAGES, SharedMemory
 
 Tiles = tuple[tuple[int, ...], tuple[int, ...]]  # a block's, and the two sides of a warp's
 
-# These repeat simt.hpp.
+# These repeat simt/fma.hpp.
 PATCH_ROWS, PATCH_COLS, PADDING = 16, 32, 4
 _MAX_SPLITS, _LEAST_DEPTH = 32, 64
 
@@ -120,7 +120,7 @@ def _check_tiles(spec: Spec, config: Config, found: Assessment) -> None:
 
 
 def planned_splits(spec: Spec, config: Config, problem: Problem, asked: int | None = None) -> int:
-    """What simt.hpp does on a typical card."""
+    """What simt/fma.hpp does on a typical card."""
     k, step = cost.sizes_of(problem)[2], config.tile[2]
     room = ARCHS[config.arch].typical_sms * blocks_per_sm(spec, config) // cost.blocks_of(config, problem)
     asked = asked or (1 if spec.batch_invariant else max(min(room, k // _LEAST_DEPTH, _MAX_SPLITS), 1))
