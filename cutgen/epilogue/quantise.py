@@ -1,4 +1,4 @@
-"""The bounds of a quantiser's scales, and of the values that it stores. core/quantise.cuh is the C++."""
+"""The bounds of a quantiser's scales, and of the values that it stores. steps/scale_out.hpp is the C++."""
 
 from typing import Any
 

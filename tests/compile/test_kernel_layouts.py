@@ -88,7 +88,7 @@ template <class Gemm> void show_builder() {
   show_mainloop<Gemm>(&storage<Gemm>().scheduler);
   line("source", typename Epilogue::SmemLayoutC{});
   line("out", typename Epilogue::SmemLayoutD{});
-  line("sums", decltype(typename Mainloop::TiledMma{}.thrfrg_C(make_layout(take<0, 2>(typename Gemm::TileShape{})))){});
+  line("acc", decltype(typename Mainloop::TiledMma{}.thrfrg_C(make_layout(take<0, 2>(typename Gemm::TileShape{})))){});
 }
 """
 
@@ -96,7 +96,7 @@ SHOW_CUTE = r"""
 template <class Tile> void boxes(char const* name) {
   typename Tile::Maps maps;
   printf("%s [", name);
-  for (int share = 0; share < Tile::kSharers; ++share) {
+  for (int share = 0; share < Tile::kMulticast; ++share) {
     cutgen::sm90::Source<Tile> const source{maps, 0, 0, {}, share};
     source.for_each_box(0, false, [&](auto map, int offset, int inner, int outer) {
       int const row = (map - maps.half) * Tile::kHalfRows + (Tile::kKMajor ? outer : inner);
@@ -120,7 +120,7 @@ template <class Kernel, class Instruction> void showPersistent() {
 template <class Kernel, class Instruction> void showSplit() {
   using Block = cutgen::gemm::SplitBlock<Kernel, Instruction>;
   show_block<Block, Kernel, Instruction, typename Kernel::Weights, typename Kernel::Tokens>();
-  line("results", Kernel::kSumPitch);
+  line("results", Kernel::kAccPitch);
 }
 """
 
@@ -159,13 +159,13 @@ def call_for(name, text):
 def printed(toolchain, tmp_path_factory):
     """Each kernel's source, up to its entry point, goes in a namespace of its own in one program."""
     texts = {name: GEMM.source(catalog.recipe(KERNELS[name])).text for name in BUILDER + BLACKWELL + CUTE + MMA + SIMT}
-    includes = [line for text in texts.values() for line in re.findall(r"#include <cutgen/(?:gemm/|ops).*", text)]
+    includes = [line for text in texts.values() for line in re.findall(r"#include <cutgen/(?:gemm/|formats/|epilogue/).*", text)]
     body = re.compile(r"^namespace {(.*?)^}  // namespace", re.DOTALL | re.MULTILINE)
     types = [f"namespace {name} {{{body.search(text)[1]}}}" for name, text in texts.items()]
     calls = [f'puts("kernel {name}"); {call_for(name, text)}' for name, text in texts.items()]
     program = [
         PROLOGUE,
-        *(line for line in dict.fromkeys(includes) if not re.search(r"(mma|simt)\.cuh", line)),
+        *(line for line in dict.fromkeys(includes) if not re.search(r"(mma|fma)\.cuh", line)),
         "namespace gmma = cute::SM90::GMMA;",
         *types,
         SHOW_BUILDER + SHOW_CUTE + SHOW_MMA,
@@ -205,7 +205,7 @@ def test_builder_kernels(printed, name):
         assert key == "vectors" or shown[key].layout == cute.evaluate(real[key]), key
     if any(item.shape == "mn" for item in recipe.spec.inputs) and "source" not in shown:
         assert offsets["source"] == offsets["out"]
-    assert np.array_equal(found.accumulators.layout.indices(), cute.evaluate(real["sums"]).indices())
+    assert np.array_equal(found.accumulators.layout.indices(), cute.evaluate(real["acc"]).indices())
 
 
 @pytest.mark.parametrize("name", CUTE)

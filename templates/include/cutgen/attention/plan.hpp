@@ -38,10 +38,7 @@ template <class Kernel> class Plan {
 
   bool check_sizes() {
     Call<Spec> const& c = call_;
-    for (int64_t size : {c.tokens, c.heads, c.kv_heads, c.batch, c.pages, c.page, c.max_pages}) {
-      planner_.require(size >= 0 && size <= kSizeLimit, "sizes must be from 0 to %lld, got %lld", (long long)kSizeLimit,
-                       (long long)size);
-    }
+    planner_.require_sizes(kSizeLimit, c.tokens, c.heads, c.kv_heads, c.batch, c.pages, c.page, c.max_pages);
     if (!planner_.ok()) return false;
     planner_.require(c.kv_heads ? c.heads % c.kv_heads == 0 : !c.heads,
                      "q's %d heads must be a multiple of the %d heads of k and v", int(c.heads), int(c.kv_heads));
@@ -79,7 +76,7 @@ template <class Kernel> class Plan {
     Written written;
     check_vectors("out", written.add(planner_, "out", by_head(c.out, Spec::kType, c.tokens, c.heads)));
     if (Spec::kLse) written.add(planner_, "lse", View::of(c.lse, Type::fp32, c.tokens, c.heads, 1));
-    auto const read = [&](char const* name, View const& view) { return written.admit(planner_, name, view); };
+    auto const read = [&](char const* name, View const& view) { return written.check_input(planner_, name, view); };
     auto const vector = [&](char const* name, cutgen_tensor const& tensor, Type type, int64_t count) {
       read(name, View::of(tensor, type, 1, count, 1));
     };
@@ -110,12 +107,12 @@ template <class Kernel> class Plan {
   }
 
   bool has_keys() const { return call_.pages && call_.page && call_.max_pages; }
-  int blocks() const { return lesser(planner_.resident_clusters(1), planner_.device.sm_count); }
+  int blocks() const { return min(planner_.resident_clusters(1), planner_.device.sm_count); }
 
   // Decode wants all of a KV head's queries in one tile, which then reads the cache once. Prefill wants full tiles.
   static int heads_in_tile(int heads_per_kv) {
     if (!Spec::kPaged) return std::gcd(heads_per_kv, Kernel::kTileRows);
-    int pack = lesser(heads_per_kv, Kernel::kTileRows);
+    int pack = min(heads_per_kv, Kernel::kTileRows);
     while (heads_per_kv % pack) --pack;
     return pack;
   }
@@ -132,33 +129,31 @@ template <class Kernel> class Plan {
     batch.groups = params_.heads / batch.pack;
     batch.tile_tokens = Kernel::kTileRows / batch.pack;
     int64_t const section_keys = kSectionBytes / (2 * kDim * size_of(Spec::kTypeCache));
-    batch.section_keys = int(lesser(section_keys * (params_.heads_per_kv / batch.pack), kSizeLimit));
+    batch.section_keys = int(min(section_keys * (params_.heads_per_kv / batch.pack), kSizeLimit));
 
-    // Each sequence may end in a part of a tile.
-    int64_t const tiles = lesser(c.tokens, (c.tokens + c.batch * (batch.tile_tokens - 1)) / batch.tile_tokens);
+    // Each sequence may end in a partial tile.
+    int64_t const tiles = min(c.tokens, (c.tokens + c.batch * (batch.tile_tokens - 1)) / batch.tile_tokens);
     int64_t const whole = tiles * batch.groups, splits = planner_.launch.split_k;
-    if (!planner_.require(whole < kSizeLimit / greater<int64_t>(splits, 1),
+    if (!planner_.require(whole < kSizeLimit / max<int64_t>(splits, 1),
                           "%lld tiles are too many for one launch; split the call", (long long)whole)) {
       return;
     }
-    int const seen = Spec::kWindow ? lesser(batch.key_limit, Spec::kWindow) : batch.key_limit;
+    int const seen = Spec::kWindow ? min(batch.key_limit, Spec::kWindow) : batch.key_limit;
     bool const may_split = Spec::kPaged && !Spec::kBatchInvariant && seen > 4 * Kernel::kTileKeys;
     batch.forced_splits = splits > 1 ? int(splits) : 0;
     batch.blocks = may_split && !splits ? blocks() : 0;
     batch.slots = splits > 1 ? int(whole * splits) : kMostPiecesPerBlock * batch.blocks;
     batch.capacity = splits > 1 ? batch.slots : int(whole) + batch.slots;
     batch.is_listed = !Kernel::kMayGoUnlisted || batch.sequences > 32 || whole > blocks();
-    batch.counters = reserve<Counters>(1);
-    batch.list = reserve<Work>(batch.capacity);
+    batch.counters = planner_.reserve<Counters>(1);
+    batch.list = planner_.reserve<Work>(batch.capacity);
 
     Output& output = params_.output;
     output.out = c.out, output.lse = c.lse;
-    output.slot_rows = lesser(batch.tokens, batch.tile_tokens) * batch.pack;
-    output.totals = reserve<Total>(int64_t(batch.slots) * output.slot_rows);
-    output.partials = reserve<float>(int64_t(batch.slots) * output.slot_rows * kDim);
+    output.slot_rows = min(batch.tokens, batch.tile_tokens) * batch.pack;
+    output.stats = planner_.reserve<RowStats>(int64_t(batch.slots) * output.slot_rows);
+    output.partials = planner_.reserve<float>(int64_t(batch.slots) * output.slot_rows * kDim);
   }
-
-  template <class T> T* reserve(int64_t count) { return reinterpret_cast<T*>(planner_.reserve(count * sizeof(T))); }
 
   // Coordinates are (element, head, token, page).
   CUtensorMap map(cutgen_tensor const& tensor, Type type, int64_t heads, int64_t tokens, int64_t pages, Dim tile,
@@ -193,7 +188,7 @@ template <class Kernel> class Plan {
     for (int i = 0; i < kInputCount<Spec>; ++i) params_.inputs[i] = c.inputs[i];
 
     bool const pdl = planner_.launch.pdl;
-    uint32_t const grid = lesser(batch.capacity, blocks());
+    uint32_t const grid = min(batch.capacity, blocks());
     if (batch.is_listed) planner_.run("cutgen_schedule", {{uint32_t(batch.sequences)}, {kScheduleThreads}}, batch, pdl);
     planner_.run("cutgen_main", {{grid}, {Kernel::kThreads}, {}, Kernel::kSmemBytes}, params_, pdl);
     if (batch.slots) {
@@ -202,13 +197,5 @@ template <class Kernel> class Plan {
     planner_.report_work(batch.capacity, grid);
   }
 };
-
-template <class Kernel>
-cutgen_status plan(Call<typename Kernel::Spec> const& call, cutgen_launch const& launch, cutgen_device const& device,
-                   cutgen_plan& steps) {
-  Planner planner(launch, device, steps);
-  Plan<Kernel>(planner, call).make();
-  return planner.finish();
-}
 
 }  // namespace cutgen::attention

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cutgen/attention/kernel.hpp>
+#include <cutgen/core/convert.cuh>
 #include <cutgen/sm80/instructions.cuh>
 #include <cutgen/sm90/mainloop.cuh>
 
@@ -9,10 +10,23 @@ namespace cutgen::attention {
 
 using sm90::uniform;
 
-template <int Stages> using Ring = sm90::Pipeline<Stages, sm90::ClusterGrid<1, 1>>;
+template <int Stages> using Pipeline = sm90::Pipeline<Stages, sm90::ClusterGrid<1, 1>>;
 
 constexpr int kQueueDepth = 4;
 enum Side { kKeys, kValues };
+
+// Returns two 16-bit elements in one register, as the tensor cores take them.
+template <Type T> CUTGEN_DEVICE uint32_t packed(float first, float second) {
+  auto const pair = to_pair<T>(first, second);
+  return reinterpret_cast<uint32_t const&>(pair);
+}
+
+// Converts two FP8 elements to 16 bits. Every FP8 value is exact in both 16-bit types.
+template <class Spec> CUTGEN_DEVICE uint32_t widened(uint16_t two) {
+  __half2 const halves = __nv_cvt_fp8x2_to_halfraw2(two, Spec::kTypeCache == Type::e4m3 ? __NV_E4M3 : __NV_E5M2);
+  if constexpr (Spec::kType == Type::fp16) return reinterpret_cast<uint32_t const&>(halves);
+  else return packed<Spec::kType>(__low2float(halves), __high2float(halves));
+}
 
 // The byte at which a 16-byte chunk of a row lies in a tile of swizzled slabs.
 template <int Rows, int SlabBytes = sm90::kSwizzleBytes> CUTGEN_DEVICE int chunk_at(int row, int chunk) {
@@ -23,10 +37,10 @@ template <int Rows, int SlabBytes = sm90::kSwizzleBytes> CUTGEN_DEVICE int chunk
 template <class Kernel> struct Shared {
   struct Control {
     Work work[kQueueDepth];
-    Ring<kQueueDepth> queue;  // from the warp that loads K to every other
-    Ring<1> q;
-    Ring<Kernel::kCacheStages> cache[2];
-    Ring<Kernel::kWidens ? Kernel::kStages : 1> narrow[2];
+    Pipeline<kQueueDepth> queue;  // from the warp that loads K to every other
+    Pipeline<1> q;
+    Pipeline<Kernel::kCacheStages> cache[2];
+    Pipeline<Kernel::kWidens ? Kernel::kStages : 1> narrow[2];
   };
   static_assert(sizeof(Control) <= Kernel::kSmemBytes - Kernel::kControlOffset);
 
@@ -41,8 +55,8 @@ template <class Kernel> struct Shared {
   CUTGEN_DEVICE char* narrow(int side, int stage) const {
     return base + Kernel::kExtraOffset + (side * Kernel::kStages + stage) * Kernel::kNarrowBytes;
   }
-  CUTGEN_DEVICE float* sums(int warp, int row) const {
-    return reinterpret_cast<float*>(base + Kernel::kExtraOffset) + (warp * 16 + row) * Kernel::kSumsPitch;
+  CUTGEN_DEVICE float* acc(int warp, int row) const {
+    return reinterpret_cast<float*>(base + Kernel::kExtraOffset) + (warp * 16 + row) * Kernel::kAccPitch;
   }
 
   // Called by one warp.
@@ -55,7 +69,7 @@ template <class Kernel> struct Shared {
     }
   }
 
-  // 16 rows of Q, as a tensor core's A operand.
+  // Reads 16 rows of Q, as a tensor core's A operand.
   CUTGEN_DEVICE void read_q(int row, uint32_t (&words)[Kernel::kDim / 16][4]) const {
     int const lane = threadIdx.x % 32;
 #pragma unroll
@@ -78,8 +92,8 @@ template <class Kernel> struct Shared {
   }
 
   // A whole warp calls `visit` on each piece of work that the block claims.
-  template <class Visit> CUTGEN_DEVICE void follow(Visit visit) const {
-    for (sm90::PipelineState<kQueueDepth> at; uniform(await_work(at).steps); at.advance()) {
+  template <class Visit> CUTGEN_DEVICE void for_each_work(Visit visit) const {
+    for (sm90::PipelineState<kQueueDepth> at; uniform(await_work(at).kv_tiles); at.advance()) {
       visit(control().work[at.stage]);
       release_work(at.stage);
     }

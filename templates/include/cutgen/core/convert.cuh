@@ -3,9 +3,10 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <cutgen/core/abi.h>
 
-#include <cutgen/core/quantise.cuh>
+#include <cutgen/core/types.hpp>
 
 namespace cutgen {
 
@@ -26,7 +27,20 @@ template <> struct Elements<Type::fp16> {
 template <Type T> using Stored = typename Elements<T>::One;
 template <Type T> using Pair = typename Elements<T>::Two;  // two neighbours, moved as one word
 
-// An int32 output takes the bits as they are: they hold a whole sum, which fp32 could round.
+// Rounds and saturates two values, already divided by their scale, to 8 bits. The first becomes the low byte.
+template <Type T> CUTGEN_DEVICE uint16_t quantise(float first, float second) {
+  if constexpr (T == Type::int8) {
+    uint32_t bytes;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, 0;"
+        : "=r"(bytes)
+        : "r"(__float2int_rn(second)), "r"(__float2int_rn(first)));
+    return uint16_t(bytes);
+  } else {
+    return __nv_cvt_float2_to_fp8x2({first, second}, __NV_SATFINITE, T == Type::e4m3 ? __NV_E4M3 : __NV_E5M2);
+  }
+}
+
+// An int32 output keeps the bits as they are, because they hold an integer accumulator that fp32 could round.
 template <Type T> CUTGEN_DEVICE Pair<T> to_pair(float first, float second) {
   if constexpr (T == Type::bf16) return __floats2bfloat162_rn(first, second);
   else if constexpr (T == Type::fp16) return __floats2half2_rn(first, second);
@@ -38,10 +52,10 @@ template <Type T> CUTGEN_DEVICE Pair<T> to_pair(float first, float second) {
   }
 }
 
-// A sum as an epilogue sees it.
-template <Type Out> CUTGEN_DEVICE float value_of(float sum) { return sum; }
-template <Type Out> CUTGEN_DEVICE float value_of(uint32_t sum) {
-  return Out == Type::int32 ? __uint_as_float(sum) : float(int(sum));
+// Converts an accumulator to the float that an epilogue takes.
+template <Type Out> CUTGEN_DEVICE float value_of(float value) { return value; }
+template <Type Out> CUTGEN_DEVICE float value_of(uint32_t value) {
+  return Out == Type::int32 ? __uint_as_float(value) : float(int(value));
 }
 
 template <Type T> CUTGEN_DEVICE Stored<T>* address(cutgen_tensor const& tensor, int row, int col, int batch) {
@@ -49,7 +63,7 @@ template <Type T> CUTGEN_DEVICE Stored<T>* address(cutgen_tensor const& tensor, 
          batch * tensor.batch_stride;
 }
 
-// One element, or the tensor's `value` where it has no data.
+// Returns one element, or the tensor's `value` if it has no data.
 template <Type T> CUTGEN_DEVICE float load(cutgen_tensor const& tensor, int row, int col, int batch) {
   return tensor.data ? float(*address<T>(tensor, row, col, batch)) : tensor.value;
 }

@@ -16,7 +16,6 @@ constexpr int kCopyTile = 32;
 constexpr int kCopyVectorsPerThread = 4;
 
 inline void plan_copy(Planner& planner, View const& from, View const& to, Layout to_layout) {
-  constexpr int64_t kGridLimit = 65535;
   CopyParams const params{from.oriented(to_layout), to.oriented(to_layout)};
   View const& v = params.to;
   Geometry geometry;
@@ -32,11 +31,11 @@ inline void plan_copy(Planner& planner, View const& from, View const& to, Layout
     down = ceil_div(v.rows, kCopyTile);
     across = ceil_div(v.cols, kCopyTile);
   }
-  geometry.grid = {uint32_t(down), uint32_t(lesser(across, kGridLimit)), uint32_t(lesser(v.batch, kGridLimit))};
+  geometry.grid = {uint32_t(down), uint32_t(min(across, kGridLimit)), uint32_t(min(v.batch, kGridLimit))};
   planner.run("cutgen_copy", geometry, params, false);
 }
 
-// Uninitialised workspace with the shape of `like`. A matrix that the whole batch shares stays shared.
+// Reserves uninitialised workspace with the shape of `like`. A matrix that the whole batch shares stays shared.
 inline View reserve_like(Planner& planner, View const& like, Layout layout) {
   constexpr int kLine = 128;  // rows that start on a cache line cost TMA the fewest requests
   View v = like.oriented(layout);

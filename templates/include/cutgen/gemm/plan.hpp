@@ -7,7 +7,7 @@
 //   kTileRows, kTileCols   the output tile
 //   plan(planner, operands)
 //
-// `Spec::Format` says how B is stored, and checks and stages both factors. formats/dense.hpp describes its members.
+// `Spec::Format` says how B is stored, and checks and stages A and B. formats/dense.hpp describes its members.
 #pragma once
 
 #include <cutgen/core/arguments.hpp>
@@ -20,17 +20,18 @@ enum class Gating { none, halves, interleaved };
 
 // A generated Spec derives from this, and replaces what differs.
 struct PlainSpec : OneOutput {
-  static constexpr bool kPromotes = false;                      // FP8 sums move to fp32 after every 128 of K
+  static constexpr bool kPromotes = false;  // whether FP8 accumulators move to fp32 after every 128 of K
   static constexpr bool kNormalises = false, kCentres = false;  // see normed.hpp
+  using Before = void;                                          // the epilogue that runs before the norm
 };
 
 template <class Spec> struct Call {
   int64_t m, n, k, batch;
   cutgen_tensor a, b, out;
   cutgen_tensor inputs[kInputSlots<Spec>];
-  cutgen_tensor format[greater(Spec::Format::kTensors, 1)]{};  // the weight format's further arrays
+  cutgen_tensor format[max(Spec::Format::kTensors, 1)]{};  // the weight format's further arrays
   int64_t format_version = 0;
-  cutgen_tensor extras[kExtraSlots<Spec>]{}, steps[greater(kTensorCount<typename Spec::Steps>, 1)]{};
+  cutgen_tensor extras[kExtraSlots<Spec>]{}, steps[max(kTensorCount<typename Spec::Steps>, 1)]{};
 };
 
 template <class Spec> struct Operands {
@@ -42,7 +43,7 @@ template <class Spec> struct Operands {
   bool b_is_constant;
   View a_scale, b_scale, extras[kExtraSlots<Spec>];
   typename Spec::Format::Bound format;
-  cutgen_tensor steps[greater(kTensorCount<typename Spec::Steps>, 1)];
+  cutgen_tensor steps[max(kTensorCount<typename Spec::Steps>, 1)];
   Written written;
   char const* entry = "cutgen_main";
 };
@@ -88,7 +89,7 @@ template <class Spec> void bind_outputs(Planner& planner, Call<Spec> const& call
       operands.steps[i] = add(own.name, given, Type::fp32, ceil_div(width, own.block)).tensor();
     } else if (own.is_scale) {
       planner.require(given.data || given.value > 0, "%s must be positive, got %g", own.name, given.value);
-      operands.steps[i] = (given.data ? written.admit(planner, own.name, number) : number).tensor(given.value);
+      operands.steps[i] = (given.data ? written.check_input(planner, own.name, number) : number).tensor(given.value);
     } else {
       operands.steps[i] = written.add(planner, own.name, number).tensor();
     }
@@ -110,7 +111,7 @@ template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call,
     if (input.is_mean_square) {
       planner.require(call.k <= 1 << 24, "a norm's rows are at most 2^24 long");
       view = View::of(tensor, input.type, call.m, ceil_div(call.k, kSquaresBlock), call.batch);
-      operands.inputs[i] = call.k ? operands.written.admit(planner, input.name, view) : view;
+      operands.inputs[i] = call.k ? operands.written.check_input(planner, input.name, view) : view;
       operands.values[i] = float(call.k);
       continue;
     }
@@ -127,11 +128,11 @@ template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call,
   }
 }
 
-// For a K above 0.
+// Checks and stages A. K must be above 0.
 template <class Kernel, class Spec> void bind_a(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
   planner.require(Spec::kTypeA != Type::int8 || call.k < 1 << 17,
                   "K is %lld, and int8 sums can overflow int32 beyond 131071; split the call", (long long)call.k);
-  View const a = operands.written.admit(planner, "a", View::of(call.a, Spec::kTypeA, call.m, call.k, call.batch));
+  View const a = operands.written.check_input(planner, "a", View::of(call.a, Spec::kTypeA, call.m, call.k, call.batch));
   check_layout<Spec>(planner, "a", a, 0);
   operands.a = a.tma_can_read(Kernel::kLayoutA) ? a : stage(planner, a, Kernel::kLayoutA);
 }
@@ -144,18 +145,18 @@ View readable_weight(Planner& planner, View const& part, Layout layout, Operands
   return stage(planner, part, layout);
 }
 
-template <class Spec, class Kernel> bool check_sizes(Planner& planner, Call<Spec> const& call) {
-  // Kernels index in 32 bits, and round sizes up to whole clusters of tiles.
-  constexpr int64_t kLimit = (int64_t(1) << 31) - (1 << 16);
-  int64_t const sizes[]{call.m, call.n, call.k, call.batch};
-  for (int64_t size : sizes) {
-    planner.require(size >= 0 && size <= kLimit, "sizes must be from 0 to %lld, got %lld", (long long)kLimit,
-                    (long long)size);
-  }
+// Checks the launch options and the sizes. Returns whether the call is valid so far, and not empty.
+template <class Spec, class Kernel> bool begin(Planner& planner, Call<Spec> const& call) {
+  cutgen_launch const& launch = planner.launch;
+  planner.require(launch.swizzle >= 0 && launch.swizzle <= 8 && launch.split_k >= 0,
+                  "swizzle must be from 0 to 8, and split_k must not be negative");
+  planner.require(!Spec::kBatchInvariant || launch.split_k <= 1, "a batch-invariant kernel cannot split K");
+  planner.require_sizes(kMaxSize, call.m, call.n, call.k, call.batch);
   planner.require(call.n % kHalves<Spec> == 0, "a gated kernel needs an even N, got %lld", (long long)call.n);
   if (!planner.ok()) return false;
   double const tiles = double(ceil_div(call.m, Kernel::kTileRows)) * ceil_div(call.n, Kernel::kTileCols) * call.batch;
-  return planner.require(tiles < (1 << 27), "%.0f output tiles are too many for one launch; split the call", tiles);
+  planner.require(tiles < kMaxTiles, "%.0f output tiles are too many for one launch; split the call", tiles);
+  return planner.ok() && tiles > 0;
 }
 
 // A batch that shares one B, and whose rows simply follow one another, is one taller GEMM that reads B once.
@@ -214,22 +215,9 @@ void plan_launches(Planner& planner, Call<Spec> const& call, char const* entry =
   }
 }
 
-// Whether the call is sound so far, and has work in it.
-template <class Spec, class Kernel> bool begin(Planner& planner, Call<Spec> const& call) {
-  cutgen_launch const& launch = planner.launch;
-  planner.require(launch.swizzle >= 0 && launch.swizzle <= 8 && launch.split_k >= 0,
-                  "swizzle must be from 0 to 8, and split_k must not be negative");
-  planner.require(!Spec::kBatchInvariant || launch.split_k <= 1, "a batch-invariant kernel cannot split K");
-  return check_sizes<Spec, Kernel>(planner, call) && call.m && call.n && call.batch;
-}
-
-template <class Spec, class Kernel>
-cutgen_status plan(Call<Spec> const& given, cutgen_launch const& launch, cutgen_device const& device,
-                   cutgen_plan& steps) {
+template <class Spec, class Kernel> void plan(Planner& planner, Call<Spec> const& given) {
   Call<Spec> const call = fold_batch(given);
-  Planner planner(launch, device, steps);
   if (begin<Spec, Kernel>(planner, call)) plan_launches<Spec, Kernel>(planner, call);
-  return planner.finish();
 }
 
 }  // namespace cutgen::gemm

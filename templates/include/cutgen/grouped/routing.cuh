@@ -4,7 +4,6 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cutgen/core/convert.cuh>
 #include <cutgen/core/pdl.cuh>
-#include <cutgen/core/quantise.cuh>
 #include <cutgen/epilogue/steps/scale_out.hpp>
 #include <cutgen/grouped/routing.hpp>
 #include <cutgen/scheduler/grouped.cuh>
@@ -15,15 +14,15 @@ template <class T> CUTGEN_DEVICE T* element(View const& view, int64_t row, int64
   return reinterpret_cast<T*>(view.data) + row * view.row_stride + col * view.col_stride;
 }
 
-// Where the last expert's rows end, as ExpertScheduler reads the offsets. Every lane calls it.
+// Returns where the last expert's rows end, as ExpertScheduler reads the offsets. The whole warp calls it.
 CUTGEN_DEVICE int rows_in_use(View const& offsets, int rows) {
   int end = 0;
-  for (int i = threadIdx.x % 32; i < offsets.rows; i += 32) end = greater(end, *element<int>(offsets, i, 0));
-  return lesser(__reduce_max_sync(kAllLanes, end), rows);
+  for (int i = threadIdx.x % 32; i < offsets.rows; i += 32) end = max(end, *element<int>(offsets, i, 0));
+  return min(__reduce_max_sync(kAllLanes, end), rows);
 }
 
 // The grid is one cluster. Each block counts its part of the choices, reads the others' counts, and places its part.
-// Rows fall in any order within an expert. That changes no result, since no row's sums depend on its place.
+// Rows fall in any order within an expert. That changes no result, since no row's product depends on its place.
 template <class Id> CUTGEN_DEVICE void sort_choices(SortParams const& params) {
   constexpr int kInFlight = 4;
   __shared__ int counts[kMostSortedExperts], next_row[kMostSortedExperts], warp_rows[kSortThreads / 32];
@@ -74,7 +73,7 @@ template <class Id> CUTGEN_DEVICE void sort_choices(SortParams const& params) {
     rows_before += __reduce_add_sync(kAllLanes, warp_rows[lane]);
     next_row[expert] = end - rows + in_earlier_blocks;
     if (blockIdx.x == 0 && expert < params.experts) params.offsets[expert] = end;
-    __syncthreads();  // and have been read; this block's first row of each expert is known
+    __syncthreads();  // the totals have been read, and this block's first row of each expert is known
   }
 
   if (gridDim.x > 1) cute::cluster_arrive_relaxed();
@@ -133,7 +132,7 @@ template <Type T> CUTGEN_DEVICE void combine_rows(CombineParams const& params) {
 }
 
 // Eight neighbours, with zeros outside the matrix, as epilogue/steps.hpp describes a fragment.
-struct Eight {
+struct VectorFragment {
   static constexpr int kRuns = 1, kSize = 8;
   float values[kSize];
   float* scale;  // null unless this thread stores its span's
@@ -143,7 +142,7 @@ struct Eight {
   CUTGEN_DEVICE static constexpr bool is_whole() { return true; }
 
   template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
-    return across_lanes<Span / kSize, true>(value, join);
+    return reduce_lanes<Span / kSize, true>(value, join);
   }
 
   template <int Span> CUTGEN_DEVICE void store_for_span(cutgen_tensor const&, int, int, float value) const {
@@ -151,7 +150,7 @@ struct Eight {
   }
 };
 
-// To e4m3. Sixteen threads share a scale. A NaN stays a NaN, and does not disturb its neighbours' scale.
+// Quantises to e4m3. Sixteen threads share a scale. A NaN stays a NaN, and does not disturb its neighbours' scale.
 template <Type T> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params) {
   allow_next_kernel();
   wait_for_previous_kernel();
@@ -163,7 +162,8 @@ template <Type T> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params)
   alignas(16) Stored<T> elements[8];
   reinterpret_cast<uint4&>(elements) =
       present ? *reinterpret_cast<uint4*>(element<Stored<T>>(from, row, col)) : uint4{};
-  Eight own{{}, present && threadIdx.x % 16 == 0 ? element<float>(params.scales, row, group % across) : nullptr};
+  VectorFragment own{{},
+                     present && threadIdx.x % 16 == 0 ? element<float>(params.scales, row, group % across) : nullptr};
 #pragma unroll
   for (int e = 0; e < 8; ++e) own.values[e] = col + e < from.cols ? float(elements[e]) : 0;
   cutgen_tensor const unused{};

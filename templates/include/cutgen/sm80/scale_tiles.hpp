@@ -6,13 +6,13 @@
 
 namespace cutgen::sm80 {
 
-// Of a block's tile within the problem, or of a warp's within the block's.
+// The origin of a block's tile within the problem, or of a warp's tile within the block's.
 struct Corner {
   int row, col, k, batch = 0;
 };
 
 struct NoScaleTile {
-  using Sources = Nothing;
+  using Sources = Empty;
   static constexpr int kBytes = 0;
 };
 

@@ -7,8 +7,8 @@
 
 namespace cutgen::sm90 {
 
-// For each 128 of K: a scale for every token, if `OfTokens`; and if `OfWeights`, one for each group of the weights'
-// rows. A group is as many rows as are sure to lie within one block, wherever the tile starts.
+// For each 128 of K, it holds a scale for every token if `OfTokens`, and one for each group of the weights' rows if
+// `OfWeights`. A group is as many rows as are sure to lie within one scale block, wherever the tile starts.
 template <bool OfTokens, bool OfWeights, int Tokens, int Weights, int Halves, int Depth> struct ScaleTile {
   static constexpr bool kOfTokens = OfTokens, kOfWeights = OfWeights, kAny = OfTokens || OfWeights;
   static constexpr int kTokens = OfTokens ? Tokens : 0, kSlabs = ceil_div(Depth, kScaleBlock);
@@ -21,7 +21,7 @@ template <bool OfTokens, bool OfWeights, int Tokens, int Weights, int Halves, in
     cutgen_tensor tokens, weights;  // M x blocks of K; and blocks of K x blocks of N
     int rows, half_blocks, depth;   // the tokens, the blocks in each half of N, and the blocks of K
   };
-  using Sources = std::conditional_t<kAny, Tensors, Nothing>;
+  using Sources = std::conditional_t<kAny, Tensors, Empty>;
 
   static Sources bind(View const& tokens, View const& weights) {
     if constexpr (!kAny) return {};

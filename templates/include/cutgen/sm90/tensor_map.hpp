@@ -10,8 +10,9 @@ namespace cutgen::sm90 {
 
 constexpr int kSwizzleBytes = 128;  // the width of a swizzled row of shared memory
 constexpr int kSwizzleAlignment = 8 * kSwizzleBytes;
+constexpr int kStageBarrierBytes = 16;  // a stage's full and empty barriers
 
-// A map of any rank. `dims` and `box` start with the contiguous axis, and `strides` are the others', in bytes.
+// Encodes a map of any rank. `dims` and `box` start with the contiguous axis. `strides` has the others, in bytes.
 inline CUtensorMap encode(Planner& planner, void* data, Type type, int rank, cuuint64_t const* dims,
                           cuuint64_t const* strides, cuuint32_t const* box, CUtensorMapSwizzle swizzle,
                           CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
@@ -38,15 +39,15 @@ inline CUtensorMap encode(Planner& planner, View const& view, int box_cols, int 
   return encode(planner, view.data, view.type, 3, dims, strides, box, swizzle);
 }
 
-// The same, where a full-width box is swizzled.
+// Encodes the same map, and swizzles the box if it is 128 bytes wide.
 inline CUtensorMap encode(Planner& planner, View const& view, int box_cols, int box_rows) {
   bool const is_full = box_cols * size_of(view.type) == kSwizzleBytes;
   return encode(planner, view, box_cols, box_rows, is_full ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE);
 }
 
-// The width of the boxes that store a further output, beside a main one in tiles `cols` wide.
+// Returns the width of the boxes that store an extra output, when the main output's tiles are `cols` wide.
 CUTGEN_FN constexpr int extra_box_cols(Type extra, Type main, int cols) {
-  int box = kSwizzleBytes / greater(size_of(extra), size_of(main));
+  int box = kSwizzleBytes / max(size_of(extra), size_of(main));
   while (cols % box) box /= 2;
   return box;
 }
@@ -54,18 +55,18 @@ CUTGEN_FN constexpr int extra_box_cols(Type extra, Type main, int cols) {
 // One wgmma operand in one pipeline stage: `Rows` rows of M or N, by `Depth` of K.
 //
 // K-major, it is slabs of [Rows][128 bytes of K]. Otherwise it is panels of [Depth][128 bytes of rows].
-// The rows come from `Halves` separate matrices, and `Sharers` blocks each fetch a part and multicast it.
-template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Sharers = 1> struct OperandTile {
+// The rows come from `Halves` separate matrices, and `Multicast` blocks each fetch a part and multicast it.
+template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Multicast = 1> struct OperandTile {
   static constexpr Type kType = T;
   static constexpr bool kKMajor = KMajor;
-  static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kSharers = Sharers;
+  static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kMulticast = Multicast;
   static constexpr int kWidth = kSwizzleBytes / size_of(T);
   static constexpr int kBytes = Rows * Depth * size_of(T);
   static constexpr int kHalfRows = Rows / Halves;
-  // Where equal parts would cut a swizzle pattern, the sharers instead take turns to fetch a whole step.
-  static constexpr bool kTakesTurns = KMajor && Rows % (8 * Sharers) != 0;
-  static constexpr int kBoxRows = KMajor ? Rows / greater(Halves, kTakesTurns ? 1 : Sharers) : kWidth;
-  static constexpr int kBoxDepth = KMajor ? kWidth : Depth / Sharers;
+  // If equal parts would cut a swizzle pattern, the multicast peers alternate, and each fetches whole K tiles.
+  static constexpr bool kAlternates = KMajor && Rows % (8 * Multicast) != 0;
+  static constexpr int kBoxRows = KMajor ? Rows / max(Halves, kAlternates ? 1 : Multicast) : kWidth;
+  static constexpr int kBoxDepth = KMajor ? kWidth : Depth / Multicast;
 
   static_assert(!KMajor || Depth % kWidth == 0, "tile K must fill whole swizzled rows");
   static_assert(KMajor ? kBoxRows % 8 == 0 : kHalfRows % kWidth == 0 && kBoxDepth % 8 == 0,

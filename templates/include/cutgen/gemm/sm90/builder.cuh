@@ -40,7 +40,7 @@ constexpr bool kWaitsForPreviousKernel = true;
 constexpr bool kWaitsForPreviousKernel = false;
 #endif
 
-// The builder picks the shared-memory swizzle itself. This is its mainloop again, with other layout atoms.
+// The builder picks the shared-memory swizzle itself. This rebuilds its mainloop with other layout atoms.
 template <class Mainloop, class AtomA, class AtomB>
 using WithSmemAtoms = cutlass::gemm::collective::CollectiveMma<
     typename Mainloop::DispatchPolicy, typename Mainloop::TileShape, typename Mainloop::ElementA,
@@ -87,6 +87,22 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     cute::get<2>(stride) = view.batch_stride;
   }
 
+  // Returns the problem's size, the operands, the epilogue's inputs and the raster order, as CUTLASS takes them.
+  static typename Gemm::Arguments arguments(cutgen_launch const& launch, Operands<Spec> const& operands) {
+    View const first = kSwap ? operands.b[0].transposed() : operands.a;
+    View const second = kSwap ? operands.a : operands.b[0].transposed();
+    typename Gemm::Arguments args{cutlass::gemm::GemmUniversalMode::kGemm,
+                                  {int(first.rows), int(second.rows), int(first.cols), int(first.batch)}};
+    bind(first, args.mainloop.ptr_A, args.mainloop.dA);
+    bind(second, args.mainloop.ptr_B, args.mainloop.dB);
+    bind_epilogue(operands, args.epilogue);
+
+    using Raster = decltype(args.scheduler.raster_order);
+    bool const along_rows = (launch.raster == CUTGEN_RASTER_M) != kSwap;
+    if (launch.raster != CUTGEN_RASTER_AUTO) args.scheduler.raster_order = along_rows ? Raster::AlongM : Raster::AlongN;
+    return args;
+  }
+
   static void bind_epilogue(Operands<Spec> const& operands, typename Epilogue::Arguments& args) {
     View const out = as_kernel_sees(operands.out);
     bind(out, args.ptr_D, args.dD);
@@ -96,7 +112,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     if constexpr (constexpr int kSource = source_input<Spec>(); kSource >= 0) {
       View source = as_kernel_sees(operands.inputs[kSource]);
       if (!source.data) {
-        // Never loaded, but its tensor map must still be valid.
+        // C is never loaded, but its tensor map must still be valid.
         source.data = out.data;
         source.row_stride = source.col_stride = round_up(out.pitch(kLayoutOf<typename Gemm::StrideD>), kTmaAlignment);
         source.batch_stride = 0;
@@ -105,16 +121,16 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     }
   }
 
-  // The scheduler keeps partial sums for each tile that it splits, and then barriers, which must start at zero.
+  // The scheduler's workspace has partial accumulators for each split tile, then barriers that must start at zero.
   template <class Schedule> static void reserve_for_stream_k(Planner& planner, Schedule& schedule) {
     uint64_t const tiles = schedule.divmod_splits_.divisor > 1 ? schedule.units_per_problem_ : schedule.sk_tiles_;
     if (!tiles) return;
-    size_t const sums = Schedule::get_reduction_workspace_size(tiles, {kTileRows, kTileCols, 1},
-                                                               cute::sizeof_bits_v<typename Gemm::ElementAccumulator>);
+    size_t const acc = Schedule::get_reduction_workspace_size(tiles, {kTileRows, kTileCols, 1},
+                                                              cute::sizeof_bits_v<typename Gemm::ElementAccumulator>);
     size_t const barriers = Schedule::get_barrier_workspace_size(tiles, Gemm::NumFixupBarriers,
                                                                  cute::sizeof_bits_v<typename Scheduler::BarrierType>);
-    char* const workspace = planner.reserve(sums + barriers);
-    planner.clear(workspace + sums, barriers);
+    char* const workspace = planner.reserve(acc + barriers);
+    planner.clear(workspace + acc, barriers);
     schedule.reduction_workspace_ = workspace;
   }
 
@@ -122,31 +138,22 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     cutgen_launch const& launch = planner.launch;
     planner.require(kStreamK || launch.split_k <= 1, "this kernel cannot split K; build it with --schedule stream-k");
     planner.require(!launch.pdl || kWaitsForPreviousKernel, "this kernel cannot be launched with PDL");
-
-    View const first = kSwap ? operands.b[0].transposed() : operands.a;
-    View const second = kSwap ? operands.a : operands.b[0].transposed();
-    typename Gemm::Arguments args{cutlass::gemm::GemmUniversalMode::kGemm,
-                                  {int(first.rows), int(second.rows), int(first.cols), int(first.batch)}};
-    bind(first, args.mainloop.ptr_A, args.mainloop.dA);
-    bind(second, args.mainloop.ptr_B, args.mainloop.dB);
-    bind_epilogue(operands, args.epilogue);
+    auto args = arguments(launch, operands);
 
     // Stream-K blocks wait for one another, so the grid must never exceed what is resident.
     int const clusters =
-        lesser(planner.resident_clusters(kClusterM * kClusterN), planner.device.sm_count / (kClusterM * kClusterN));
+        min(planner.resident_clusters(kClusterM * kClusterN), planner.device.sm_count / (kClusterM * kClusterN));
     args.hw_info.max_active_clusters = clusters;
     args.hw_info.sm_count = planner.device.sm_count;
 
-    using Raster = decltype(args.scheduler.raster_order);
-    bool const along_rows = (launch.raster == CUTGEN_RASTER_M) != kSwap;
-    if (launch.raster != CUTGEN_RASTER_AUTO) args.scheduler.raster_order = along_rows ? Raster::AlongM : Raster::AlongN;
-    int64_t const down = ceil_div(first.rows, kSwap ? kTileCols : kTileRows);
-    int64_t const across = ceil_div(second.rows, kSwap ? kTileRows : kTileCols);
+    View const out = as_kernel_sees(operands.out);
+    int64_t const down = ceil_div(out.rows, kSwap ? kTileCols : kTileRows);
+    int64_t const across = ceil_div(out.cols, kSwap ? kTileRows : kTileCols);
     args.scheduler.max_swizzle_size = launch.swizzle ? launch.swizzle : widest_free_swizzle(down, across);
 
     if constexpr (kStreamK) {
       using Mode = decltype(args.scheduler.decomposition_mode);
-      int const splits = args.scheduler.splits = greater(launch.split_k, 1);
+      int const splits = args.scheduler.splits = max(launch.split_k, 1);
       args.scheduler.decomposition_mode = !launch.split_k ? Mode::StreamK
                                           : splits > 1    ? Mode::SplitK
                                                           : Mode::DataParallel;
@@ -157,9 +164,8 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     dim3 const grid = Gemm::get_grid_shape(params);
     planner.run("cutgen_main", {{grid.x, grid.y, grid.z}, {kThreads}, {kClusterM, kClusterN}, kSmemBytes}, params,
                 launch.pdl);
-    int64_t const tiles = down * across * first.batch, blocks = int64_t(grid.x) * grid.y * grid.z;
-    planner.report_work(kStreamK && !launch.split_k ? round_up(tiles, blocks) : tiles * greater(launch.split_k, 1),
-                        blocks);
+    int64_t const tiles = down * across * out.batch, blocks = int64_t(grid.x) * grid.y * grid.z;
+    planner.report_work(kStreamK && !launch.split_k ? round_up(tiles, blocks) : tiles * max(launch.split_k, 1), blocks);
   }
 
   // CUTLASS pads the grid of tiles to a multiple of the swizzle and computes the padding too.

@@ -18,8 +18,8 @@ template <class Spec> struct TransposedSpec : Spec {
   }();
 };
 
-// Swapped, it computes the transpose: its A is then the weights, and its tile's N can fit the tokens in steps of 8.
-// Gate and up are then rows, which needs a mainloop that keeps the sums of the same rows of both side by side.
+// With `kSwap` it computes the transpose. Its A is then the weights, and its tile's N can fit the tokens to within 8.
+// Gate and up are then rows, so the mainloop must keep the accumulators of their matching rows side by side.
 template <class Spec_, class Config_> struct Persistent {
   using Config = Config_;
   static constexpr bool kSwap = Config::kSwap;
@@ -55,11 +55,11 @@ template <class Spec_, class Config_> struct Persistent {
   static constexpr int kWarpRows = kTileRows / (Config::kPingpong ? 4 : 8);
   static constexpr int kMailboxBytes = Spec::kNormalises ? 16 + 16 * Config::kClusterN * kWarpRows : 0;
   static constexpr int kBarrierOffset = kMailboxOffset + kConsumerWarps * kMailboxBytes + kStages * Scales::kBytes;
-  static constexpr int kSmemBytes = kBarrierOffset + 16 * kStages;
+  static constexpr int kSmemBytes = kBarrierOffset + sm90::kStageBarrierBytes * kStages;
 
   struct Output {
     CUtensorMap chunk, tail;
-    Several<CUtensorMap, kExtraCount<Spec>> extras;
+    ArrayOrEmpty<CUtensorMap, kExtraCount<Spec>> extras;
     typename Spec::Steps::Tensors steps;
     int rows, cols;
     cutgen_tensor inputs[kInputSlots<Spec>];
@@ -69,13 +69,13 @@ template <class Spec_, class Config_> struct Persistent {
     typename TileA::Maps a;
     typename TileB::Maps b;
     Output output;
-    TileScheduler order;  // of whole clusters' tiles
-    int steps, early_steps;
+    TileScheduler scheduler;  // of whole clusters' tiles
+    int k_tiles, early_k_tiles;
     bool weights_are_read_once;
     typename Scales::Sources scales;
   };
 
-  // About as tall as the tiles in flight are wide, which minimises the operands that a wave reads.
+  // Returns a band about as wide as the tiles in flight are long, which minimises the operands that a wave reads.
   static int auto_band(int64_t breadth, int tile_extent) {
     constexpr int kBandExtent = 2048;
     return int(ceil_div(breadth, ceil_div(breadth * tile_extent, kBandExtent + tile_extent / 2)));
@@ -110,8 +110,8 @@ template <class Spec_, class Config_> struct Persistent {
     for (int i = 0; i < kInputCount<Spec>; ++i) {
       params.output.inputs[i] = as_kernel_sees(operands.inputs[i]).tensor(operands.values[i]);
     }
-    params.steps = int(ceil_div(operands.a.cols, Config::kTileK));
-    params.early_steps = operands.b_is_constant ? lesser(params.steps, kStages) : 0;
+    params.k_tiles = int(ceil_div(operands.a.cols, Config::kTileK));
+    params.early_k_tiles = operands.b_is_constant ? min(params.k_tiles, kStages) : 0;
 
     constexpr int kHeight = kTileRows * Config::kClusterM, kWidth = kTileCols * Config::kClusterN;
     int64_t const down = ceil_div(out.rows, kHeight), across = ceil_div(out.cols * kHalves<Spec>, kWidth);
@@ -121,12 +121,12 @@ template <class Spec_, class Config_> struct Persistent {
     int const band = launch.swizzle ? launch.swizzle
                      : along_rows   ? auto_band(across, kWidth)
                                     : auto_band(down, kHeight);
-    params.order = TileScheduler::make(down, across, out.batch, along_rows, band);
+    params.scheduler = TileScheduler::make(down, across, out.batch, along_rows, band);
 
-    uint32_t const resident = lesser(planner.resident_clusters(kClusterSize), planner.device.sm_count / kClusterSize);
-    uint32_t const blocks = lesser(params.order.count, resident) * kClusterSize;
+    uint32_t const resident = min(planner.resident_clusters(kClusterSize), planner.device.sm_count / kClusterSize);
+    uint32_t const blocks = min(params.scheduler.count, resident) * kClusterSize;
     planner.run(operands.entry, {{blocks}, {kThreads}, {kClusterSize}, kSmemBytes}, params, launch.pdl);
-    planner.report_work(int64_t(params.order.count) * kClusterSize, blocks);
+    planner.report_work(int64_t(params.scheduler.count) * kClusterSize, blocks);
   }
 };
 

@@ -19,64 +19,67 @@ template <class Spec_, class Config_> struct Split {
 
   using Tokens = sm90::OperandTile<Spec::kTypeA, kTileRows, Config::kTileK, kLayoutA == Layout::row_major>;
   using Format = typename Spec::Format;
-  using Weights =
-      typename Format::template Sm90Tile<Spec, kTileCols, Config::kTileK, kLayoutB == Layout::col_major, /*Sharers=*/1>;
+  using Weights = typename Format::template Sm90Tile<Spec, kTileCols, Config::kTileK, kLayoutB == Layout::col_major,
+                                                     /*Multicast=*/1>;
 
   using Scales = sm90::ScaleTile<Format::kBlockScalesA, Format::kBlockScalesB, kTileRows, kTileCols, kHalves<Spec>,
                                  Config::kTileK>;
 
-  // The consumer warpgroups, then one producer warp, and another for block scales.
-  static constexpr int kRowGroups = kTileCols == 256 ? 2 : kTileCols / 64, kWays = 1, kGroups = kRowGroups;
-  static constexpr bool kLendsRegisters = false, kReadsInterleaved = false;
+  // The block has the consumer warpgroups, then one producer warp, and another warp if there are block scales.
+  static constexpr int kRowGroups = kTileCols == 256 ? 2 : kTileCols / 64, kSlices = 1, kGroups = kRowGroups;
+  static constexpr bool kReallocates = false, kReadsInterleaved = false;
   static constexpr int kThreads = 128 * kGroups + (Scales::kAny ? 64 : 32), kMinBlocks = Config::kBlocksPerSm,
                        kStages = Config::kStages;
 
-  // The partial sums, [token][weight row], take the stages' place. Four floats of padding spread them over the banks.
-  static constexpr int kSumPitch = kTileCols + 4;
+  // The partial accumulators, [token][weight row], reuse the stages. Four floats of padding avoid bank conflicts.
+  static constexpr int kAccPitch = kTileCols + 4;
   static constexpr int kBarrierOffset =
-      greater(kStages * (Weights::kBytes + Tokens::kBytes), kTileRows * kSumPitch * 4) + kStages * Scales::kBytes;
-  static constexpr int kSmemBytes = kBarrierOffset + 16 * kStages;
+      max(kStages * (Weights::kBytes + Tokens::kBytes), kTileRows * kAccPitch * 4) + kStages * Scales::kBytes;
+  static constexpr int kSmemBytes = kBarrierOffset + sm90::kStageBarrierBytes * kStages;
 
-  // Weights, over the whole grid: how much to pull into L2 beyond the stages before the wait, and how much is still
-  // to load when the next kernel is let in. Each is a microsecond or two of memory traffic; much more measured slower.
+  // These count bytes of weights over the whole grid: those prefetched into L2, beyond the stages, before the
+  // dependency wait; and those still to load when the next kernel may start (the handover). Each is a microsecond or
+  // two of memory traffic. Much more measured slower.
   static constexpr int kPrefetchBytes = kMinBlocks == 2 ? 6 << 20 : 0;
   static constexpr int kHandoverBytes = kMinBlocks == 2 ? 10 << 20 : 4 << 20;
 
   // Weights that are not constant can only be prefetched into L2. DRAM idles while the stages then fill from there, so
-  // less is better: a fixed part of the weights, within these limits, and a later handover.
+  // the kernel prefetches less: 1 / kPrefetchedPart of the weights, within these limits. It also hands over later.
   static constexpr int kPrefetchedPart = 14, kLeastPrefetchBytes = 3 << 20, kMostPrefetchBytes = 8 << 20;
-  static constexpr int kLateHandoverBytes = lesser(kHandoverBytes, 6 << 20);
+  static constexpr int kLateHandoverBytes = min(kHandoverBytes, 6 << 20);
 
   struct Params {
     typename Weights::Maps weights;
     typename Tokens::Maps tokens;
     cutgen_tensor out;
     cutgen_tensor inputs[kInputSlots<Spec>];
-    int rows, cols, steps, splits;
+    int rows, cols, k_tiles, splits;
     uint32_t tiles_down, tiles_across;
-    int prefetch_end, handover_steps;
+    int prefetch_end, handover_k_tiles;
     bool weights_are_constant, vector_loads, vector_stores;
     typename Scales::Sources scales;
     cutgen_tensor extras[kExtraSlots<Spec>];
     typename Spec::Steps::Tensors step_tensors;
   };
 
-  // The most splits that still give every block an SM of its own, and enough of K to be worth a block.
-  static int auto_splits(cutgen_device const& device, int64_t tiles, int steps) {
+  // Returns the most splits that still give every block an SM of its own, and enough of K to be worth a block.
+  static int auto_splits(cutgen_device const& device, int64_t tiles, int k_tiles) {
+    constexpr int kMinSplitK = 512;
     int best = 1;
     for (int splits = 2; splits <= CUTGEN_MAX_CLUSTER && !Spec::kBatchInvariant; ++splits) {
       bool const fits = tiles * splits <= device.sm_count && tiles <= device.resident_clusters[splits];
-      if (fits && steps * Config::kTileK >= 512 * splits) best = splits;
+      if (fits && k_tiles * Config::kTileK >= kMinSplitK * splits) best = splits;
     }
     return best;
   }
 
-  // Fills in all of the parameters but the schedule.
-  static bool bind(Planner& planner, Operands<Spec> const& operands, Params& params) {
+  // `Kernel` is this one, or one that derives from it.
+  template <class Kernel = Split> static void plan(Planner& planner, Operands<Spec> const& operands) {
     cutgen_launch const& launch = planner.launch;
     planner.require(launch.swizzle <= 1 && launch.raster != CUTGEN_RASTER_N, "this kernel's tile order is fixed");
-    if (!planner.require(launch.split_k <= CUTGEN_MAX_CLUSTER, "this kernel splits K at most 8 ways")) return false;
+    if (!planner.require(launch.split_k <= CUTGEN_MAX_CLUSTER, "this kernel splits K at most 8 ways")) return;
     View const& out = operands.out;
+    Params params{};
     Tokens::bind(planner, operands.a, params.tokens);
     Format::template bind_tile<Weights>(planner, operands, params.weights);
     params.out = out.tensor();
@@ -89,7 +92,7 @@ template <class Spec_, class Config_> struct Split {
     }
     params.rows = int(out.rows);
     params.cols = int(out.cols);
-    params.steps = int(ceil_div(operands.a.cols, Config::kTileK));
+    params.k_tiles = int(ceil_div(operands.a.cols, Config::kTileK));
     params.tiles_down = uint32_t(ceil_div(out.rows, kTileRows));
     params.tiles_across = uint32_t(ceil_div(out.cols, kOutCols));
     params.weights_are_constant = operands.b_is_constant;
@@ -100,42 +103,35 @@ template <class Spec_, class Config_> struct Split {
       params.extras[i] = operands.extras[i].tensor();
       params.vector_stores &= operands.extras[i].is_whole_vectors(Layout::row_major);
     });
-    return true;
-  }
 
-  // Whether the next kernel is let in before this one's dependency wait.
-  CUTGEN_FN static bool hands_over_at_once(Params const& params, int k_tiles) {
-    return k_tiles <= params.handover_steps;
-  }
-
-  // Sets how far the weights are prefetched, and when the next kernel is let in.
-  static void overlap(Planner& planner, Params& params, uint32_t blocks, int step_bytes) {
-    if (params.weights_are_constant) {
-      bool const long_run = params.steps > 2 * kStages * params.splits;
-      params.prefetch_end = kStages + (long_run ? kPrefetchBytes / step_bytes : 0);
-      params.handover_steps = kHandoverBytes / step_bytes;
-    } else {
-      int64_t const part = int64_t(params.tiles_across) * params.steps * Weights::kBytes / kPrefetchedPart;
-      int const bytes = greater(int(lesser<int64_t>(part, kMostPrefetchBytes)), kLeastPrefetchBytes);
-      params.prefetch_end = planner.launch.pdl ? (bytes + step_bytes / 2) / step_bytes : 0;
-      params.handover_steps = kLateHandoverBytes / step_bytes;
-    }
-  }
-
-  // `Kernel` is this one, or one that derives from it.
-  template <class Kernel = Split> static void plan(Planner& planner, Operands<Spec> const& operands) {
-    cutgen_launch const& launch = planner.launch;
-    Params params{};
-    if (!bind(planner, operands, params)) return;
-    int64_t const tiles = int64_t(params.tiles_down) * params.tiles_across * operands.out.batch;
-    params.splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.steps);
+    int64_t const tiles = int64_t(params.tiles_down) * params.tiles_across * out.batch;
+    params.splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.k_tiles);
     planner.resident_clusters(params.splits);
     uint32_t const blocks = uint32_t(tiles * params.splits);
-    int const resident = lesser(int(blocks), planner.device.sm_count * kMinBlocks);
+    int const resident = min(int(blocks), planner.device.sm_count * kMinBlocks);
     Kernel::overlap(planner, params, blocks, resident * Weights::kBytes);
     Geometry const geometry{{blocks}, {Kernel::kThreads}, {uint32_t(params.splits)}, Kernel::kSmemBytes};
     planner.run("cutgen_main", geometry, params, launch.pdl);
     planner.report_work(blocks, resident);
+  }
+
+  // Whether the next kernel is let in before this one's dependency wait.
+  CUTGEN_FN static bool hands_over_at_once(Params const& params, int k_tiles) {
+    return k_tiles <= params.handover_k_tiles;
+  }
+
+  // Sets how far the weights are prefetched, and when the next kernel is let in.
+  static void overlap(Planner& planner, Params& params, uint32_t blocks, int k_tile_bytes) {
+    if (params.weights_are_constant) {
+      bool const long_run = params.k_tiles > 2 * kStages * params.splits;
+      params.prefetch_end = kStages + (long_run ? kPrefetchBytes / k_tile_bytes : 0);
+      params.handover_k_tiles = kHandoverBytes / k_tile_bytes;
+    } else {
+      int64_t const part = int64_t(params.tiles_across) * params.k_tiles * Weights::kBytes / kPrefetchedPart;
+      int const bytes = max(int(min<int64_t>(part, kMostPrefetchBytes)), kLeastPrefetchBytes);
+      params.prefetch_end = planner.launch.pdl ? (bytes + k_tile_bytes / 2) / k_tile_bytes : 0;
+      params.handover_k_tiles = kLateHandoverBytes / k_tile_bytes;
+    }
   }
 };
 
