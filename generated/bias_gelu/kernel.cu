@@ -1,4 +1,4 @@
-// A bf16 GEMM for sm_90a, summed in fp32 and stored as bf16:
+// A bf16 GEMM for sm_90a, accumulated in fp32 and stored as bf16:
 //
 //   out = gelu(acc + bias), where acc is a @ b
 //
@@ -8,8 +8,9 @@
 // Compile: nvcc -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr -fmad=false -prec-div=false -prec-sqrt=false
 //            -gencode=arch=compute_90a,code=sm_90a
 //          with cutgen's and CUTLASS's headers on the include path; `cutgen doctor` prints both.
-#include <cutgen/gemm/persistent.hpp>
-#include <cutgen/ops.hpp>
+#include <cutgen/gemm/sm90/persistent.hpp>
+#include <cutgen/formats/dense.hpp>
+#include <cutgen/epilogue/ops.hpp>
 
 namespace {
 
@@ -23,6 +24,7 @@ struct Spec : cutgen::gemm::PlainSpec {
   static constexpr Layout kLayoutOut = Layout::row_major;
   static constexpr auto kGating = cutgen::gemm::Gating::none;
   static constexpr bool kConstantB = false, kBatchInvariant = false;
+  using Format = cutgen::format::Dense;
 
   static constexpr std::array<cutgen::Input, 1> kInputs{{
       {"bias", Axes::n, Type::bf16},
@@ -36,8 +38,7 @@ struct Spec : cutgen::gemm::PlainSpec {
 // How it is computed.
 struct Config {
   static constexpr int kTileM = 128, kTileN = 128, kTileK = 64, kStages = 6;
-  static constexpr int kClusterM = 2, kClusterN = 1;
-  static constexpr int kStoreBuffers = 2;
+  static constexpr int kClusterM = 2, kClusterN = 1, kStoreBuffers = 2;
   static constexpr bool kPingpong = true, kSwap = false;
   static constexpr Layout kLayoutA = Layout::row_major, kLayoutB = Layout::col_major;
 };
@@ -47,8 +48,8 @@ using Kernel = cutgen::gemm::Persistent<Spec, Config>;
 }  // namespace
 
 #ifdef __CUDACC__
-#include <cutgen/gemm/persistent.cuh>
-#include <cutgen/copy.cuh>
+#include <cutgen/gemm/sm90/persistent.cuh>
+#include <cutgen/core/copy.cuh>
 
 extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
     cutgen_main(__grid_constant__ Kernel::Params const params) {
@@ -78,9 +79,11 @@ CUTGEN_EXPORT void cutgen_describe(cutgen_info* info) {
 
 CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch const* launch,
                                    cutgen_device const* device, cutgen_plan* plan) {
+  cutgen::Planner planner(*launch, *device, *plan);
   cutgen::gemm::Call<Spec> call{args->m, args->n, args->k, args->batch, args->a, args->b, args->out, {}};
   call.inputs[0] = args->in_bias;
-  return cutgen::gemm::plan<Spec, Kernel>(call, *launch, *device, *plan);
+  cutgen::gemm::plan<Spec, Kernel>(planner, call);
+  return planner.finish();
 }
 
-// Checksum of the text above: b2d74b6b432674b2
+// Checksum of the text above: 0cf6b6eeb7aeb86b

@@ -1,4 +1,4 @@
-// A bf16 GEMM for sm_90a, summed in fp32 and stored as bf16:
+// A bf16 GEMM for sm_90a, accumulated in fp32 and stored as bf16:
 //
 //   out = acc, where acc is a @ b
 //
@@ -8,8 +8,9 @@
 //            -gencode=arch=compute_90a,code=sm_90a
 //          with cutgen's and CUTLASS's headers on the include path; `cutgen doctor` prints both.
 #define CUTLASS_ENABLE_GDC_FOR_SM90
-#include <cutgen/gemm/builder.cuh>
-#include <cutgen/ops.hpp>
+#include <cutgen/gemm/sm90/builder.cuh>
+#include <cutgen/formats/dense.hpp>
+#include <cutgen/epilogue/ops.hpp>
 
 namespace {
 
@@ -23,6 +24,7 @@ struct Spec : cutgen::gemm::PlainSpec {
   static constexpr Layout kLayoutOut = Layout::row_major;
   static constexpr auto kGating = cutgen::gemm::Gating::none;
   static constexpr bool kConstantB = false, kBatchInvariant = false;
+  using Format = cutgen::format::Dense;
 
   static constexpr std::array<cutgen::Input, 0> kInputs{};
 
@@ -36,24 +38,24 @@ constexpr bool kSwap = false;
 using TileShape = cute::Shape<cute::Int<128>, cute::Int<256>, cute::Int<64>>;
 using ClusterShape = cute::Shape<cute::Int<2>, cute::Int<1>, cute::Int<1>>;
 using Element = cutlass::bfloat16_t;
-using ElementSum = float;
 using ElementC = void;
 using ElementD = cutlass::bfloat16_t;
 using LayoutA = cutlass::layout::RowMajor;
 using LayoutB = cutlass::layout::ColumnMajor;
 using LayoutD = cutlass::layout::RowMajor;
+using ElementAccumulator = float;
 constexpr int kAlignment = 8;  // in elements; the planner stages anything that TMA cannot address
 
 using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, TileShape, ClusterShape,
-    cutlass::epilogue::collective::EpilogueTileAuto, ElementSum, float,
+    cutlass::epilogue::collective::EpilogueTileAuto, ElementAccumulator, float,
     ElementC, LayoutD, kAlignment, ElementD, LayoutD, kAlignment,
     cutlass::epilogue::TmaWarpSpecializedCooperative,
     cutgen::gemm::EpilogueVisitor<Spec, TileShape, kSwap>>::CollectiveOp;
 
 using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp,
-    Element, LayoutA, kAlignment, Element, LayoutB, kAlignment, ElementSum, TileShape, ClusterShape,
+    Element, LayoutA, kAlignment, Element, LayoutB, kAlignment, ElementAccumulator, TileShape, ClusterShape,
     cutlass::gemm::collective::StageCount<4>,
     cutlass::gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
 
@@ -64,7 +66,7 @@ using Kernel = cutgen::gemm::Builder<Spec, Gemm, kSwap>;
 }  // namespace
 
 #ifdef __CUDACC__
-#include <cutgen/copy.cuh>
+#include <cutgen/core/copy.cuh>
 
 extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
     cutgen_main(__grid_constant__ Kernel::Params const params) {
@@ -91,8 +93,10 @@ CUTGEN_EXPORT void cutgen_describe(cutgen_info* info) {
 
 CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch const* launch,
                                    cutgen_device const* device, cutgen_plan* plan) {
+  cutgen::Planner planner(*launch, *device, *plan);
   cutgen::gemm::Call<Spec> call{args->m, args->n, args->k, args->batch, args->a, args->b, args->out, {}};
-  return cutgen::gemm::plan<Spec, Kernel>(call, *launch, *device, *plan);
+  cutgen::gemm::plan<Spec, Kernel>(planner, call);
+  return planner.finish();
 }
 
-// Checksum of the text above: 8b7b6e3cb853efd5
+// Checksum of the text above: 8026999c2e1c09d5

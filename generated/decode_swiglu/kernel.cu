@@ -1,4 +1,4 @@
-// A bf16 GEMM for sm_90a, summed in fp32 and stored as bf16:
+// A bf16 GEMM for sm_90a, accumulated in fp32 and stored as bf16:
 //
 //   out = silu(gate) * up, where gate and up are the two halves of a @ b
 //
@@ -8,8 +8,9 @@
 // Compile: nvcc -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr -fmad=false -prec-div=false -prec-sqrt=false
 //            -gencode=arch=compute_90a,code=sm_90a
 //          with cutgen's and CUTLASS's headers on the include path; `cutgen doctor` prints both.
-#include <cutgen/gemm/split.hpp>
-#include <cutgen/ops.hpp>
+#include <cutgen/gemm/sm90/split.hpp>
+#include <cutgen/formats/dense.hpp>
+#include <cutgen/epilogue/ops.hpp>
 
 namespace {
 
@@ -23,6 +24,7 @@ struct Spec : cutgen::gemm::PlainSpec {
   static constexpr Layout kLayoutOut = Layout::row_major;
   static constexpr auto kGating = cutgen::gemm::Gating::halves;
   static constexpr bool kConstantB = true, kBatchInvariant = false;
+  using Format = cutgen::format::Dense;
 
   static constexpr std::array<cutgen::Input, 0> kInputs{};
 
@@ -43,8 +45,8 @@ using Kernel = cutgen::gemm::Split<Spec, Config>;
 }  // namespace
 
 #ifdef __CUDACC__
-#include <cutgen/gemm/split.cuh>
-#include <cutgen/copy.cuh>
+#include <cutgen/gemm/sm90/split.cuh>
+#include <cutgen/core/copy.cuh>
 
 extern "C" __global__ void __launch_bounds__(Kernel::kThreads, Kernel::kMinBlocks)
     cutgen_main(__grid_constant__ Kernel::Params const params) {
@@ -73,8 +75,10 @@ CUTGEN_EXPORT void cutgen_describe(cutgen_info* info) {
 
 CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch const* launch,
                                    cutgen_device const* device, cutgen_plan* plan) {
+  cutgen::Planner planner(*launch, *device, *plan);
   cutgen::gemm::Call<Spec> call{args->m, args->n, args->k, args->batch, args->a, args->b, args->out, {}};
-  return cutgen::gemm::plan<Spec, Kernel>(call, *launch, *device, *plan);
+  cutgen::gemm::plan<Spec, Kernel>(planner, call);
+  return planner.finish();
 }
 
-// Checksum of the text above: 731f93fd92bece73
+// Checksum of the text above: c49059956281b4f8

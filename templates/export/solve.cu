@@ -1,6 +1,6 @@
 // C = alpha * A * B + beta * C, in place, on tensor cores. A is M x K, B is K x N and C is M x N, all row-major fp16 in
-// device memory. Sums are fp32, and each result is rounded once. Any sizes work, and any alignment of whole elements.
-// As in BLAS, C is not read when beta is 0, nor A and B when alpha is.
+// device memory. It accumulates in fp32, and each result is rounded once. Any sizes work, and any alignment of whole
+// elements. As in BLAS, C is not read when beta is 0, nor A and B when alpha is.
 //
 // `solve` queues its work on the default stream, and leaves a failure for cudaGetLastError.
 //
@@ -30,7 +30,7 @@ template <int M, int N, int K, int WarpM, int WarpN, int Stages, int BlocksPerSm
 using Large = Tiling<128, 256, 32, 64, 64, 4, 1>;
 using Medium = Tiling<64, 128, 64, 32, 64, 4, 2>;
 using Small = Tiling<64, 64, 64, 32, 32, 4, 3>;
-// Rows that are not 16-byte aligned come through registers, which leaves fewer for the sums.
+// Rows that are not 16-byte aligned come through registers, which leaves fewer for the accumulators.
 using LargeOdd = Tiling<128, 128, 32, 64, 32, 2, 1>;
 using SmallOdd = Tiling<64, 64, 32, 32, 32, 2, 3>;
 
@@ -81,19 +81,19 @@ template <bool kTransposed> __device__ __forceinline__ void load_matrices(uint32
   }
 }
 
-// Adds the product of a 16 x 16 and a 16 x 8 matrix to `sums`. Turing takes half of that depth at a time.
-__device__ __forceinline__ void multiply(float (&sums)[4], uint32_t const* a, uint32_t const* b) {
+// Adds the product of a 16 x 16 and a 16 x 8 matrix to `acc`. Turing takes half of that depth at a time.
+__device__ __forceinline__ void multiply(float (&acc)[4], uint32_t const* a, uint32_t const* b) {
 #if __CUDA_ARCH__ >= 800
   asm volatile(
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, "
       "%3};"
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 #else
 #pragma unroll
   for (int i = 0; i < 2; ++i) {
     asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
         : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
   }
 #endif
@@ -190,10 +190,10 @@ template <int kRows, int kCols, int kThreads, bool kAligned> class Window {
 
 // ---- The kernel ----
 
-// Writes a warp's 16 x kCols sums, whose corner is (top, left), to C. They pass through `patch`, in shared memory, so
-// that neighbouring lanes write neighbouring elements.
+// Writes a warp's 16 x kCols accumulators, whose corner is (top, left), to C. They pass through `patch`, in shared
+// memory, so that neighbouring lanes write neighbouring elements.
 template <int kCols, bool kAligned>
-__device__ __forceinline__ void store(Gemm const& gemm, float const (&sums)[kCols / 8][4], float* patch, int64_t top,
+__device__ __forceinline__ void store(Gemm const& gemm, float const (&acc)[kCols / 8][4], float* patch, int64_t top,
                                       int64_t left) {
   constexpr int kPitch = kCols + 8, kWidth = kAligned ? 4 : 1, kOwn = 16 * kCols / (32 * kWidth);
   struct alignas(2 * kWidth) Run {
@@ -203,8 +203,8 @@ __device__ __forceinline__ void store(Gemm const& gemm, float const (&sums)[kCol
 #pragma unroll
   for (int j = 0; j < kCols / 8; ++j) {
     float* const own = patch + lane / 4 * kPitch + j * 8 + lane % 4 * 2;
-    *reinterpret_cast<float2*>(own) = make_float2(sums[j][0], sums[j][1]);
-    *reinterpret_cast<float2*>(own + 8 * kPitch) = make_float2(sums[j][2], sums[j][3]);
+    *reinterpret_cast<float2*>(own) = make_float2(acc[j][0], acc[j][1]);
+    *reinterpret_cast<float2*>(own + 8 * kPitch) = make_float2(acc[j][2], acc[j][3]);
   }
   __syncwarp();  // the patch is whole before it is read
 #pragma unroll 1
@@ -295,7 +295,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm) gemm_kernel(Gemm
   __syncthreads();  // every thread's part of the first step has landed
   read(stages, 0);
 
-  float sums[kDown][2 * kAcross][4]{};
+  float acc[kDown][2 * kAcross][4]{};
   uint32_t reading = stages, filling = stages + (kStages - 1) * kStageBytes;
   // Asynchronous copies are spread over a step. Those that come through registers need all of it to arrive.
   constexpr int kShares = kAsync ? kSlices : 1;
@@ -316,7 +316,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm) gemm_kernel(Gemm
 #pragma unroll
       for (int n = 0; n < 2 * kAcross * kDown; ++n) {
         int const i = n / (2 * kAcross), j = i % 2 ? 2 * kAcross - 1 - n % (2 * kAcross) : n % (2 * kAcross);
-        multiply(sums[i][j], a[slice % 2][i], b[slice % 2][j / 2] + j % 2 * 2);
+        multiply(acc[i][j], a[slice % 2][i], b[slice % 2][j / 2] + j % 2 * 2);
       }
     }
   }
@@ -328,7 +328,7 @@ __global__ void __launch_bounds__(T::kThreads, T::kBlocksPerSm) gemm_kernel(Gemm
   static_assert(T::kThreads / 32 * 16 * (T::kWarpN + 8) * 4 <= 2 * T::kStageBytes, "the patches fit two stages");
 #pragma unroll
   for (int i = 0; i < kDown; ++i) {
-    store<T::kWarpN, kAligned>(gemm, sums[i], patch, int64_t(top) + warp_top + 16 * i, int64_t(left) + warp_left);
+    store<T::kWarpN, kAligned>(gemm, acc[i], patch, int64_t(top) + warp_top + 16 * i, int64_t(left) + warp_left);
   }
 }
 

@@ -159,7 +159,9 @@ def call_for(name, text):
 def printed(toolchain, tmp_path_factory):
     """Each kernel's source, up to its entry point, goes in a namespace of its own in one program."""
     texts = {name: GEMM.source(catalog.recipe(KERNELS[name])).text for name in BUILDER + BLACKWELL + CUTE + MMA + SIMT}
-    includes = [line for text in texts.values() for line in re.findall(r"#include <cutgen/(?:gemm/|formats/|epilogue/).*", text)]
+    includes = [
+        line for text in texts.values() for line in re.findall(r"#include <cutgen/(?:gemm/|formats/|epilogue/).*", text)
+    ]
     body = re.compile(r"^namespace {(.*?)^}  // namespace", re.DOTALL | re.MULTILINE)
     types = [f"namespace {name} {{{body.search(text)[1]}}}" for name, text in texts.items()]
     calls = [f'puts("kernel {name}"); {call_for(name, text)}' for name, text in texts.items()]

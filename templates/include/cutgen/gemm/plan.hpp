@@ -131,7 +131,8 @@ template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call,
 // Checks and stages A. K must be above 0.
 template <class Kernel, class Spec> void bind_a(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
   planner.require(Spec::kTypeA != Type::int8 || call.k < 1 << 17,
-                  "K is %lld, and int8 sums can overflow int32 beyond 131071; split the call", (long long)call.k);
+                  "K is %lld, and int8 accumulators can overflow int32 beyond 131071; split the call",
+                  (long long)call.k);
   View const a = operands.written.check_input(planner, "a", View::of(call.a, Spec::kTypeA, call.m, call.k, call.batch));
   check_layout<Spec>(planner, "a", a, 0);
   operands.a = a.tma_can_read(Kernel::kLayoutA) ? a : stage(planner, a, Kernel::kLayoutA);

@@ -181,7 +181,9 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     CUTGEN_DEVICE int row(int r) const { return tile.row_ + kSubtile / kChunks * 64 + 8 * r + tile.lane_ / 4; }
     CUTGEN_DEVICE int col(int, int i) const { return tile.col_ + tile.lane_ % 4 * 2 + offset(i); }
     CUTGEN_DEVICE bool has_row(int r) const { return row(r) < tile.output_.rows; }
-    CUTGEN_DEVICE bool valid(int, int i) const { return offset(i) < tile.output_.cols - tile.col_ - tile.lane_ % 4 * 2; }
+    CUTGEN_DEVICE bool valid(int, int i) const {
+      return offset(i) < tile.output_.cols - tile.col_ - tile.lane_ % 4 * 2;
+    }
     CUTGEN_DEVICE bool is_whole() const { return tile.col_ + kFirst + 4 * kSize <= tile.output_.cols; }
     CUTGEN_DEVICE static constexpr int offset(int i) { return kFirst + i / 2 * 8 + i % 2; }
     template <int Span> CUTGEN_DEVICE static constexpr bool starts(int i) { return offset(i) % Span == 0; }
