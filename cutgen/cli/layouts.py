@@ -42,45 +42,45 @@ def _layout_report(layout: cute.Layout) -> Report:
     return document, lines
 
 
-def _map_json(held: cute.ThreadMap, thread: int | None) -> dict[str, object]:
-    document = {name: getattr(held, name) for name in ("name", "axes", "shape", "threads", "values", "row_major")}
-    document |= {"layout": str(held.layout), "thread_ids": held.thread_ids or None}
-    return document if thread is None else {**document, "elements": held.elements(thread)}
+def _map_json(tv: cute.ThreadMap, thread: int | None) -> dict[str, object]:
+    document = {name: getattr(tv, name) for name in ("name", "axes", "shape", "threads", "values", "row_major")}
+    document |= {"layout": str(tv.layout), "thread_ids": tv.thread_ids or None}
+    return document if thread is None else {**document, "elements": tv.elements(thread)}
 
 
-def _thread_line(held: cute.ThreadMap, thread: int) -> str:
-    places = [show(place) for place in held.elements(thread)]
+def _thread_line(tv: cute.ThreadMap, thread: int) -> str:
+    places = [show(place) for place in tv.elements(thread)]
     shown = " ".join(places[:256]) + (f" and {len(places) - 256:,} more" if len(places) > 256 else "")
-    return line(f"T{thread}", f"{held.name} ({','.join(held.axes)}): {shown}")
+    return line(f"T{thread}", f"{tv.name} ({','.join(tv.axes)}): {shown}")
 
 
 def _atom_report(atom: cute.MMA | cute.Copy, maps: list[cute.ThreadMap], thread: int | None) -> Report:
     lines = [
-        line({"source": "S", "destination": "D"}.get(held.name, held.name), f"(thread, value) to index: {held.layout}")
-        for held in maps
+        line({"source": "S", "destination": "D"}.get(tv.name, tv.name), f"(thread, value) to index: {tv.layout}")
+        for tv in maps
     ]
     if isinstance(atom, cute.MMA) and not atom.b:
         lines += [line("note", f"{'B is' if atom.a else 'A and B are'} read from shared memory, and held by no thread")]
-    lines += [] if thread is None else [_thread_line(held, thread) for held in maps]
-    return {"threads": atom.threads, "maps": [_map_json(held, thread) for held in maps]}, lines
+    lines += [] if thread is None else [_thread_line(tv, thread) for tv in maps]
+    return {"threads": atom.threads, "maps": [_map_json(tv, thread) for tv in maps]}, lines
 
 
 def _chosen_maps(atom: cute.MMA | cute.Copy, operand: str | None) -> list[cute.ThreadMap]:
     if operand is None:
         return atom.maps
     name = {"s": "source", "src": "source", "d": "destination", "dst": "destination"}.get(operand.lower(), operand)
-    if maps := [held for held in atom.maps if held.name.lower() == name.lower()]:
+    if maps := [tv for tv in atom.maps if tv.name.lower() == name.lower()]:
         return maps
-    raise Refused(f"no thread of {atom.name} holds that operand. {suggest(operand, [held.name for held in atom.maps])}")
+    raise Refused(f"no thread of {atom.name} holds that operand. {suggest(operand, [tv.name for tv in atom.maps])}")
 
 
 def _accumulator_lines(layouts: cute.KernelLayouts, thread: int | None) -> list[str]:
-    if not (held := layouts.accumulators):
+    if not (tv := layouts.accumulators):
         if thread is not None:
             raise Refused("this kernel's accumulators are in tensor memory, so no thread holds them. Drop --thread.")
         return [line("acc", f"in tensor memory, by {layouts.instruction}")]
-    text = f"{held.values} a thread, by {layouts.instruction}; (thread, value) to {show(held.axes)}:\n{held.layout}"
-    return [line("acc", text), *([] if thread is None else [_thread_line(held, thread)])]
+    text = f"{tv.values} a thread, by {layouts.instruction}; (thread, value) to {show(tv.axes)}:\n{tv.layout}"
+    return [line("acc", text), *([] if thread is None else [_thread_line(tv, thread)])]
 
 
 def _kernel_report(kernel: Kernel, layouts: cute.KernelLayouts, thread: int | None) -> Report:
@@ -88,14 +88,14 @@ def _kernel_report(kernel: Kernel, layouts: cute.KernelLayouts, thread: int | No
         {**vars(own), "element": own.element and own.element.name, "layout": own.layout and str(own.layout)}
         for own in layouts.buffers
     ]
-    held, in_stages = layouts.accumulators, layouts.stages * layouts.stage_bytes
+    tv, in_stages = layouts.accumulators, layouts.stages * layouts.stage_bytes
     document = {
         "name": kernel.artifact.name,
         **vars(layouts),
         "buffers": buffers,
         "threads": layouts.threads,
         "roles": [asdict(role) for role in layouts.roles],
-        "accumulators": held and _map_json(held, thread),
+        "accumulators": tv and _map_json(tv, thread),
     }
     rows = []
     for own in layouts.buffers:
@@ -128,7 +128,7 @@ def _expression_report(text: str, operand: str | None, thread: int | None) -> tu
     if isinstance(value, cute.MMA | cute.Copy):
         maps = _chosen_maps(value, operand)
         document, lines = _atom_report(value, maps, thread)
-        picture = cute.Picture(str(value), [grid for held in maps for grid in cute.draw(held).grids], columns=2)
+        picture = cute.Picture(str(value), [grid for tv in maps for grid in cute.draw(tv).grids], columns=2)
     elif operand is not None or thread is not None:
         raise Refused(f"--operand and --thread apply to an atom, such as m16n8k16, and the result is {show(value)}.")
     elif isinstance(value, cute.Layout):

@@ -1,12 +1,11 @@
 """The frozen values that describe a kernel. Each converts to and from JSON, and stored files hold them."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from functools import lru_cache
+from typing import Any, Self, cast
 
 import msgspec
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,12 +43,8 @@ class Spec:
 
     @property
     def halves(self) -> int:
-        """The columns of the product that make one column of the output."""
+        """Returns how many columns of the product make one column of the output."""
         return 2 if self.gated else 1
-
-    def view(self, form: type[T], **others: object) -> T:
-        """Returns the traits as a family's frozen dataclass, whose defaults stand for those that are off."""
-        return msgspec.convert({**dict(self.traits), **others}, form)
 
     def to_json(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -61,12 +56,26 @@ class Spec:
         return f"Spec({', '.join(f'{name}={vars(self)[name]!r}' for name in self.to_json())})"
 
 
+@dataclass(frozen=True)
+class View:
+    """A family's typed view of a Spec's traits. Each field's default stands for a trait that is off."""
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        return cast(Self, _view(cast(Hashable, cls), spec.traits))
+
+
+@lru_cache(maxsize=1024)
+def _view(kind: type[View], traits: tuple[tuple[str, Any], ...]) -> View:
+    return msgspec.convert(dict(traits), kind)
+
+
 def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def traits_of(**values: Any) -> tuple[tuple[str, Any], ...]:
-    """In one order, and without those that are off."""
+    """Returns traits in one order, and without those that are off."""
     return tuple((name, _frozen(value)) for name, value in sorted(values.items()) if value)
 
 
@@ -86,7 +95,7 @@ class Config:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], **picked: Any) -> "Config":
-        """The picked choices, overridden by those among the given options."""
+        """Returns the picked choices, overridden by those among the given options."""
         return cls(**picked | {name: given[name] for name in cls.__dataclass_fields__ if name in given})
 
     def to_json(self) -> dict[str, Any]:

@@ -46,14 +46,14 @@ def _index_grids(layout: Layout) -> list[Grid]:
     return [grid(number) for number in range(min(slices, _SLICES if rows * cols <= _SMALL_SLICE else 1))]
 
 
-def _thread_grid(held: ThreadMap) -> Grid:
+def _thread_grid(tv: ThreadMap) -> Grid:
     def cell(row: int, col: int) -> Cell:
-        thread, value = held.owner(row, col)
+        thread, value = tv.owner(row, col)
         return Cell(f"T{thread}V{value}", thread)
 
-    shared = f"; the first of {held.copies} holders" if held.copies > 1 else ""
-    title = f"{held.name}: thread and value, {held.axes[0]} down, {held.axes[1]} across{shared}"
-    return Grid(title, *held.shape, cell)
+    shared = f"; the first of {tv.copies} holders" if tv.copies > 1 else ""
+    title = f"{tv.name}: thread and value, {tv.axes[0]} down, {tv.axes[1]} across{shared}"
+    return Grid(title, *tv.shape, cell)
 
 
 def _keeps_vectors(tile: Tile, vector: int) -> bool:
@@ -102,23 +102,23 @@ def _buffer_grid(buffer: Buffer) -> Grid:
     return Grid(title, min(layout[1 - along].size, 8), min(layout[along].size // step, 8), cell, col_step=step)
 
 
-def _warp_grid(held: ThreadMap) -> Grid:
-    rows, cols = held.shape
-    warps = [held.owner(0, col)[0] // WARP for col in range(cols)]
+def _warp_grid(tv: ThreadMap) -> Grid:
+    rows, cols = tv.shape
+    warps = [tv.owner(0, col)[0] // WARP for col in range(cols)]
     step = math.gcd(cols, *(col for col in range(1, cols) if warps[col] != warps[col - 1]))
 
     def cell(band: int, block: int) -> Cell:
-        warp = held.owner(16 * band, step * block)[0] // WARP
+        warp = tv.owner(16 * band, step * block)[0] // WARP
         return Cell(f"W{warp}", warp)
 
-    return Grid(f"{held.name}: the warp of each 16 by {step}", rows // 16, cols // step, cell, 16, step)
+    return Grid(f"{tv.name}: the warp of each 16 by {step}", rows // 16, cols // step, cell, 16, step)
 
 
 def _kernel_picture(kernel: KernelLayouts) -> Picture:
     grids = [_buffer_grid(buffer) for buffer in kernel.buffers if buffer.layout]
     if kernel.accumulators:
-        held = _thread_grid(kernel.accumulators)
-        corner = replace(held, title=f"{held.title}; one corner", rows=min(held.rows, 16), cols=min(held.cols, 16))
+        tv = _thread_grid(kernel.accumulators)
+        corner = replace(tv, title=f"{tv.title}; one corner", rows=min(tv.rows, 16), cols=min(tv.cols, 16))
         grids += [_warp_grid(kernel.accumulators), corner]
     return Picture(f"{kernel.stages} stages for {kernel.instruction}", grids, columns=2)
 
@@ -140,7 +140,7 @@ def draw(value: object) -> Picture:
         case ThreadMap():
             return Picture(str(value.layout), [_thread_grid(value)])
         case MMA() | Copy():
-            return Picture(str(value), [_thread_grid(held) for held in value.maps], columns=2)
+            return Picture(str(value), [_thread_grid(tv) for tv in value.maps], columns=2)
         case Conflicts():
             return Picture(str(value), _bank_grids(value))
         case Choice():

@@ -43,33 +43,33 @@ def make_tiled_mma(atom: MMA, atoms: LayoutLike = (1, 1, 1), permutation: Tiler 
     _check_scale(atom.threads * grid.size, grid.size * max(m * n, m * k, n * k))
     from_thread = right_inverse(tiled_product(atom.threads, grid))  # to (thread in the atom, M, N, K)
 
-    def spread(held: ThreadMap) -> Layout:
-        axes = OPERANDS[held.name]
+    def spread(tv: ThreadMap) -> Layout:
+        axes = OPERANDS[tv.name]
         tile = logical_divide(tuple(orders[axis].size for axis in axes), tuple(orders[axis] for axis in axes))
-        one, rest = zipped_divide(tile, held.shape)
-        lanes, values = composition(one, held.layout)
+        one, rest = zipped_divide(tile, tv.shape)
+        lanes, values = composition(one, tv.layout)
         by_atom, by_value = zipped_divide(rest, tuple(counts[axis] for axis in axes))
         # Atoms along the axis that the operand lacks all hold the same elements.
         steps = [by_atom[axes.index(axis)] if axis in axes else Layout(counts[axis], 0) for axis in range(3)]
         return join(composition(join(lanes, *steps), from_thread), join(values, by_value))
 
-    return mma_of(f"TiledMMA of {atom.name}", (m, n, k), {held.name: spread(held) for held in atom.maps})
+    return mma_of(f"TiledMMA of {atom.name}", (m, n, k), {tv.name: spread(tv) for tv in atom.maps})
 
 
-def _tiled_copy(atom: Copy, held: ThreadMap) -> Copy:
-    """Returns the tiling of a copy atom whose threads have `held` in their registers."""
+def _tiled_copy(atom: Copy, tv: ThreadMap) -> Copy:
+    """Returns the tiling of a copy atom whose threads have `tv` in their registers."""
     if not isinstance(atom, Copy) or not atom.src.row_major:
         raise Refused(f"a TiledCopy is made of a copy atom, such as ldmatrix, not of {show(atom)}.")
     registers = atom.src if atom.stores else atom.dst
-    for what, have, need in (("threads", held.threads, atom.threads), ("values", held.values, registers.values)):
+    for what, have, need in (("threads", tv.threads, atom.threads), ("values", tv.values, registers.values)):
         if have % need:
             raise Refused(f"{atom.name} takes {need} {what} at a time, which does not divide the tiling's {have}.")
-    one, (more_threads, more_values) = zipped_divide(held.layout, (atom.threads, registers.values))
+    one, (more_threads, more_values) = zipped_divide(tv.layout, (atom.threads, registers.values))
 
     def spread(side: ThreadMap) -> ThreadMap:
         lanes, values = composition(one, composition(right_inverse(registers.layout), side.layout))
         layout = join(coalesce(join(lanes, more_threads)), join(coalesce(values), coalesce(more_values)))
-        return replace(held, name=side.name, layout=layout)
+        return replace(tv, name=side.name, layout=layout)
 
     return replace(atom, name=f"TiledCopy of {atom.name}", src=spread(atom.src), dst=spread(atom.dst))
 
@@ -87,8 +87,8 @@ def make_tiled_copy(atom: Copy, threads: LayoutLike, values: LayoutLike = 1) -> 
 def operand_map(mma: MMA, operand: str) -> ThreadMap:
     if not isinstance(mma, MMA):
         raise Refused(f"an MMA is needed here, such as m16n8k16, not {show(mma)}.")
-    if held := next((own for own in mma.maps if own.name == operand), None):
-        return held
+    if tv := next((own for own in mma.maps if own.name == operand), None):
+        return tv
     raise Refused(f"{mma.name} reads {operand} from shared memory, so no thread holds it.")
 
 

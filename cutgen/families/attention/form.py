@@ -1,14 +1,13 @@
 """The typed view of an attention Spec. Nothing else reads its traits."""
 
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
-from cutgen.core.spec import Spec
+from cutgen.core.spec import Spec, View
 
 
 @dataclass(frozen=True)
-class Form:
+class Form(View):
     """The options of an attention kernel. The Spec's `b_dtype` is the type of K and V, and its `epilogue` the score."""
 
     head_dim: int
@@ -19,10 +18,9 @@ class Form:
     lse: bool = False
     fp8: bool = False
 
-    @staticmethod
-    @lru_cache(maxsize=256)
-    def of(spec: Spec) -> "Form":
-        return spec.view(Form, fp8=spec.b_dtype != spec.dtype)
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        return replace(super().of(spec), fp8=spec.b_dtype != spec.dtype)
 
     @property
     def causal(self) -> bool:

@@ -18,7 +18,7 @@ from cutgen.epilogue.parse import MAX_LENGTH, parse
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.epilogue.steps import Norm, Step, Store
 from cutgen.families.gemm import outputs, scales
-from cutgen.families.gemm.form import FP8, Form, weight_format
+from cutgen.families.gemm.form import FP8, TRAITS, Form, weight_format
 from cutgen.families.gemm.formats.int4 import int4_traits
 from cutgen.families.requests import common_options, declared_inputs, has_shape
 
@@ -34,7 +34,6 @@ _RESERVED = {"a", "b", "out", "stream", "self", *_ACCUMULATORS, *FUNCTIONS, *key
 _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
 _MAX_EXTRAS = 3
 _EXTRA_COST = 3  # a further output takes the room of this many inputs among a launch's parameters
-_NEED_FLOAT_OUTPUT = ("scale_a", "scale_b", "zero_a", "scale_out", "amax", "store", "norm", "norm_stage")
 
 
 def _types(options: Options, is_bare: bool) -> tuple[str, str, str, str]:
@@ -47,7 +46,7 @@ def _types(options: Options, is_bare: bool) -> tuple[str, str, str, str]:
             "and int4 with bf16 or fp16.",
             "b_dtype",
         )
-    is_integer = dtype == "int8" and is_bare and not any(options.get(name) for name in _NEED_FLOAT_OUTPUT)
+    is_integer = dtype == "int8" and is_bare and not any(options.get(name) for name in TRAITS)
     quantised = dtype if dtype in LARGEST else "e4m3"
     out_dtype = options.get(
         "out_dtype", "int32" if is_integer else quantised if "scale_out" in options else default_out_dtype(dtype)
@@ -152,7 +151,10 @@ def make_spec(options: Options) -> Spec:
     inputs = _inputs(options, read, default_dtype)
     if gated and any(item.name == "bias" and item.shape != "n" for item in inputs):
         raise Refused("a gated kernel's bias has shape n.", "input")
-    given = int4_traits(options) | scales.traits(options, dtype) | outputs.traits(options, out_dtype)
+    given = {name: options.get(name) for name in TRAITS} | {"store": stores}
+    given |= int4_traits(options)
+    scales.check_options(options, dtype)
+    given |= outputs.traits(options, out_dtype)
     spec = Spec(
         family="gemm",
         dtype=dtype,
@@ -165,7 +167,7 @@ def make_spec(options: Options) -> Spec:
         gating="interleaved" if options.get("interleaved") else "halves" if gated else "none",
         constant_b=options.get("constant_b", False),
         batch_invariant=options.get("batch_invariant", False),
-        traits=traits_of(**given, store=stores),
+        traits=traits_of(**given),
     )
     form = Form.of(spec)
     spec = replace(spec, inputs=(*inputs, *scales.inputs(form), *outputs.inputs(form, default_dtype)))
@@ -308,11 +310,7 @@ def functor(spec: Spec) -> Functor:
     if form.whole_norm:
         own.append(Norm(form.whole_norm, form.norm_bias, form.norm_offset, dtype))
     own += [Store(store.name, store.dtype, lower(store.text, store.dtype)) for store in stores(spec)]
-    if form.amax:
-        own.append(steps.Amax())
-    if form.scale_out:
-        own.append(steps.ScaleOut(form.scale_out, spec.out_dtype))
-    return Functor(expr, accumulators, tuple(reads), tuple(own))
+    return Functor(expr, accumulators, tuple(reads), (*own, *form.last_steps(spec)))
 
 
 def is_plain(spec: Spec) -> bool:

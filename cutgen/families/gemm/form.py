@@ -1,10 +1,12 @@
 """The typed view of a GEMM's Spec. Nothing else reads its traits."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Literal
 
-from cutgen.core.spec import Spec, traits_of
+from cutgen.core.spec import Spec, View, traits_of
+from cutgen.epilogue.steps import Amax, ScaleOut, Step
 from cutgen.families.gemm.formats.dense import BlockScaled, WeightFormat
 from cutgen.families.gemm.formats.int4 import Int4
 from cutgen.families.gemm.formats.sparse import Sparse
@@ -13,7 +15,7 @@ FP8 = ("e4m3", "e5m2")
 
 
 @dataclass(frozen=True)
-class Form:
+class Form(View):
     """The options that change a GEMM's result, besides those that every Spec has. A default means that one is off."""
 
     scale_a: Literal["tensor", "row", "1x128"] | None = None
@@ -29,13 +31,15 @@ class Form:
     norm_bias: bool = False
     norm_offset: bool = False
 
-    @staticmethod
-    @lru_cache(maxsize=256)
-    def of(spec: Spec) -> "Form":
-        return spec.view(Form)
-
     def applied_to(self, spec: Spec) -> Spec:
         return replace(spec, traits=traits_of(**vars(self)))
+
+    def last_steps(self, spec: Spec) -> Iterator[Step]:
+        """Yields the steps that follow any norm and any --store, in the order that they run."""
+        if self.amax:
+            yield Amax()
+        if self.scale_out:
+            yield ScaleOut(self.scale_out, spec.out_dtype)
 
     @property
     def begins_norm(self) -> bool:
@@ -57,6 +61,9 @@ class Form:
     def block_scales(self) -> tuple[bool, bool]:
         """Returns whether A's scales are in blocks along K, and whether B's are."""
         return self.scale_a == "1x128", self.scale_b == "128x128"
+
+
+TRAITS = tuple(Form.__annotations__)  # each is also the name of its option
 
 
 @lru_cache(maxsize=256)

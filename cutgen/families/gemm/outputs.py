@@ -45,11 +45,11 @@ def _norm_traits(options: Options) -> dict[str, Any]:
             raise Refused(f"{OPTIONS[name].flag} means nothing {fix}.", name)
     if options.get("amax") and norm and not stage:
         raise Refused("--amax cannot follow a whole norm. Drop it, or use --scale-out 1x128.", "amax")
-    return {"norm": norm, "norm_stage": stage, **{name: options.get(name) for name in ("norm_bias", "norm_offset")}}
+    return {"norm": norm}
 
 
 def traits(options: Options, out_dtype: str) -> dict[str, Any]:
-    """Returns the traits of every step but `store`, whose expressions need the epilogue's names."""
+    """Returns the steps' traits that have defaults, and refuses the options that do not go together."""
     scale = options.get("scale_out", "tensor" if out_dtype in LARGEST else None)
     if scale and out_dtype not in LARGEST:
         raise Refused("--scale-out is for an 8-bit output. Give --out-dtype e4m3, e5m2 or int8.", "scale_out")
@@ -58,7 +58,7 @@ def traits(options: Options, out_dtype: str) -> dict[str, Any]:
             "a GEMM's tiles do not span a row, so --scale-out is tensor or 1x128. --family norm scales by rows.",
             "scale_out",
         )
-    return {"scale_out": scale, "amax": options.get("amax"), **_norm_traits(options)}
+    return {"scale_out": scale, **_norm_traits(options)}
 
 
 def inputs(form: Form, dtype: str) -> list[Input]:

@@ -3,8 +3,6 @@
 One for a tensor, a row or a column is an input of the epilogue. Those of blocks apply within the mainloop.
 """
 
-from typing import Any
-
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused
 from cutgen.core.options import OPTIONS, Options
@@ -15,7 +13,7 @@ from cutgen.families.gemm.form import FP8, Form
 _AXES = {"tensor": "scalar", "row": "m", "col": "n"}
 
 
-def traits(options: Options, dtype: str) -> dict[str, Any]:
+def check_options(options: Options, dtype: str) -> None:
     given = {name: options[name] for name in ("scale_a", "scale_b", "zero_a") if name in options}
     for name, kind in given.items():
         flag = f"{OPTIONS[name].flag} {kind}"
@@ -31,7 +29,6 @@ def traits(options: Options, dtype: str) -> dict[str, Any]:
             )
     if given.get("scale_b") == "128x128" and options.get("interleaved"):
         raise Refused("128x128 scales cannot go with --interleaved. Stack gate and up instead.", "interleaved")
-    return given
 
 
 def inputs(form: Form) -> list[Input]:

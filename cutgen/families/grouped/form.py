@@ -1,20 +1,14 @@
 """The typed view of a grouped kernel's Spec. Nothing else reads its traits."""
 
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal
 
-from cutgen.core.spec import Spec
+from cutgen.core.spec import View
 
 
 @dataclass(frozen=True)
-class Form:
+class Form(View):
     routing: Literal["sorted", "gather", "combine", "layer"] = "sorted"
     expert_map: bool = False
     id_dtype: Literal["int32", "int64"] = "int32"
     scale_out: Literal["1x128"] | None = None
-
-    @staticmethod
-    @lru_cache(maxsize=256)
-    def of(spec: Spec) -> "Form":
-        return spec.view(Form)
