@@ -12,7 +12,7 @@ from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.samples import Sample
 from cutgen.gpu.verify import run_sample, verify
 from cutgen.gpu.worker import progress
-from tests import catalog
+from tests import catalog, new_step
 
 
 @pytest.mark.parametrize("name", [name for name in catalog.VALID if name.startswith(("builder", "cute"))])
@@ -68,3 +68,8 @@ def test_every_tile_order_covers_the_output(built, worker, name, raster, swizzle
 @pytest.mark.parametrize("name", ["builder_default", "cute_default", "cute_decode"])
 def test_gpt2_vocabulary(built, worker, name):
     assert worker.call(verify, built(name).artifact, Problem.gemm(130, 50257, 768)).cosine > 0.9999
+
+
+@pytest.mark.parametrize("kernel", new_step.KERNELS)
+def test_a_new_step_needs_no_change_to_a_kernel(worker, kernel):
+    assert worker.call(verify, new_step.doubling(kernel)).cosine > 0.9999

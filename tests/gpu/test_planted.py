@@ -28,7 +28,7 @@ namespace cutgen::sm90 { CUTGEN_DEVICE void only_sync() { __syncwarp(); } }
 """
 
 
-class DropsAStep(LoadedKernel):
+class DropsAKTile(LoadedKernel):
     def plan(self, problem, *rest, **keywords):
         k = problem["k"]
         return super().plan(Problem.of(**problem.to_json() | {"k": k - 16 if k > 1024 else k}), *rest, **keywords)
@@ -51,7 +51,7 @@ class WritesOutOfBounds(ZeroesTwoBytes):
 @pytest.mark.parametrize("accumulator", ACCUMULATORS)
 @pytest.mark.parametrize(
     ("fault", "complaint"),
-    [(DropsAStep, "x4104"), (ZeroesTwoBytes, "1 of .* row 0, column 0"), (WritesOutOfBounds, "outside the output")],
+    [(DropsAKTile, "x4104"), (ZeroesTwoBytes, "1 of .* row 0, column 0"), (WritesOutOfBounds, "outside the output")],
 )
 def test_planted_fault_is_caught(built, device, accumulator, fault, complaint):
     with device.current(), pytest.raises(WrongResult, match=complaint):

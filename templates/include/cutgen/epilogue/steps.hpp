@@ -42,6 +42,7 @@ template <class Of> constexpr int kTensorCount = int(Of::kTensors.size());
 
 // The steps in the order that they run, with one thread's state of each.
 template <class... Each> struct Steps : Each... {
+  static constexpr bool kIsEmpty = sizeof...(Each) == 0;
   static constexpr bool kReducesRows = (false || ... || (Each::kColumns > 1));
 
   static constexpr auto kTensors = [] {
@@ -53,7 +54,7 @@ template <class... Each> struct Steps : Each... {
     (append(Each::kTensors), ...);
     return all;
   }();
-  using Tensors = ArrayOrEmpty<cutgen_tensor, int(kTensors.size())>;
+  using Tensors = ArrayOrEmpty<cutgen_tensor, kIsEmpty ? 0 : max(int(kTensors.size()), 1)>;
 
 #ifdef __CUDACC__
   CUTGEN_DEVICE void begin(Tensors const& tensors) {

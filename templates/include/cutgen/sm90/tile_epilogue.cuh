@@ -17,7 +17,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   static constexpr int kChunkCols = WarpStore<kOut, 1>::kChunkCols;
   static constexpr int kChunks = ceil_div(Cols, kChunkCols);
   static constexpr int kSlots = kInputSlots<Spec>;
-  static constexpr bool kHasSteps = kTensorCount<typename Spec::Steps> > 0;
+  static constexpr bool kHasSteps = !Spec::Steps::kIsEmpty;
 
   // Each input's values, unconverted, so that nothing waits for a load until the value is used.
   template <int I> struct InputFragment {
