@@ -6,7 +6,7 @@ from cutgen.families.gemm import GEMM
 from cutgen.families.pipeline import Builder
 from tests import catalog, manual
 
-KERNELS = {"persistent": "--tile 128x128x64", "split-k": "--swap --tile 64x16x128"}
+KERNELS = {"persistent": "--tile 128x128x64", "split-k": "--swap on --tile 64x16x128"}
 
 
 def doubling(kernel):
