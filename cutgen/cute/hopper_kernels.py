@@ -1,30 +1,19 @@
 """The layouts of the Hopper kernels, worked out as their C++ does. Tests hold these to the real types."""
 
-import math
 from dataclasses import replace
 
 from cutgen.core.spec import Config, Spec
 from cutgen.cute.atoms import MMA, WARP, WARPGROUP, ThreadMap, find_atom
 from cutgen.cute.elements import Element, element
-from cutgen.cute.kernel_parts import (
-    IN_PLACE_OF_STAGES,
-    Buffer,
-    KernelLayouts,
-    Role,
-    in_panels,
-    layouts_with,
-    memory_of,
-    operand_buffer,
-)
+from cutgen.cute.kernel_parts import IN_PLACE_OF_STAGES, Buffer, Parts, Role, in_panels, operand_buffer, swizzle_of
 from cutgen.cute.layout import Layout, join
 from cutgen.cute.tiled import make_tiled_mma, smem_atom
 from cutgen.cute.tiling import tile_to_shape
 from cutgen.families.gemm.compute import before_norm
 from cutgen.families.gemm.kernels import sm90_builder
-from cutgen.families.gemm.kernels.base import SWIZZLE_BYTES
 from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.gemm.kernels.sm90.wgmma import LINE_BYTES, stage_bytes
-from cutgen.families.shared_memory import STAGES
+from cutgen.families.shared_memory import STAGES, SharedMemory
 
 
 def _axes(config: Config) -> tuple[str, str]:
@@ -47,12 +36,10 @@ def _accumulators(spec: Spec, config: Config, groups: int, interleaved: bool) ->
     return replace(owners, name="accumulators", axes=_axes(config))
 
 
-def _staged(rows: int, cols: int, stages: int, k_major: bool, kind: Element, swizzle: int | None = None) -> Layout:
+def _staged(rows: int, cols: int, stages: int, k_major: bool, kind: Element, swizzle: str = "auto") -> Layout:
     """Returns a buffer as CUTLASS fills it: with atoms of the widest swizzle that fits, unless one is given."""
-    swizzle = swizzle or math.gcd((cols if k_major else rows) * kind.bits // 8, LINE_BYTES)
-    return tile_to_shape(
-        smem_atom(k_major, swizzle, kind.bits), (rows, cols, stages), (1, 2, 3) if k_major else (2, 1, 3)
-    )
+    atom = smem_atom(k_major, swizzle_of(swizzle, rows, cols, k_major, kind), kind.bits)
+    return tile_to_shape(atom, (rows, cols, stages), (1, 2, 3) if k_major else (2, 1, 3))
 
 
 def _consumers(config: Config, first: int, groups: int) -> Role:
@@ -61,16 +48,15 @@ def _consumers(config: Config, first: int, groups: int) -> Role:
     return Role(first, first + groups * WARPGROUP - 1, f"wgmma and the epilogue: {who}")
 
 
-def builder_kernel(spec: Spec, config: Config) -> KernelLayouts:
+def builder_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
     """Returns CUTLASS's SharedStorage: barriers, the epilogue's buffers and vectors, then each operand."""
-    memory, (rows, cols) = memory_of(spec, config), sm90_builder.epilogue_tile(config)
+    rows, cols = sm90_builder.epilogue_tile(config)
     source = next((item for item in spec.inputs if item.shape == "mn"), None)
 
     def epilogue_buffer(region: str, name: str, dtype: str, note: str = "") -> Buffer:
         kind, (offset, size) = element(dtype), memory[region]
-        layout = _staged(
-            rows, cols, size * 8 // (rows * cols * kind.bits), sm90_builder.row_major_output(spec, config), kind
-        )
+        stages = size * 8 // (rows * cols * kind.bits)
+        layout = _staged(rows, cols, stages, sm90_builder.row_major_output(spec, config), kind)
         return Buffer(name, offset, size, kind, layout, (*_axes(config), "stage"), note)
 
     buffers, note = [Buffer("barriers", *memory["barriers"])], ""
@@ -82,9 +68,8 @@ def builder_kernel(spec: Spec, config: Config) -> KernelLayouts:
     if any(item.shape in ("m", "n") for item in spec.inputs):
         buffers.append(Buffer("vectors", *memory["vectors"], note="the epilogue's rows and columns, as fp32"))
     end, k = memory[STAGES].offset, config.tile[2]
-    swizzle = SWIZZLE_BYTES.get(config.smem_swizzle)
     for operand in wgmma.operands(spec, config):
-        layout = _staged(operand.rows, k, config.stages, operand.k_major, element(spec.dtype), swizzle)
+        layout = _staged(operand.rows, k, config.stages, operand.k_major, element(spec.dtype), config.smem_swizzle)
         buffers.append(operand_buffer(spec, operand.name, operand.k_major, end, layout, operand.sharers))
         end += buffers[-1].bytes
 
@@ -94,7 +79,7 @@ def builder_kernel(spec: Spec, config: Config) -> KernelLayouts:
     accumulators = replace(_accumulators(spec, config, groups, interleaved=True), thread_ids=tuple(ids))
     loads = "TMA loads: warp 0 has the operands" + (f", and warp 2 has {source.name}" if source else "")
     roles = [Role(0, WARPGROUP - 1, loads), _consumers(config, WARPGROUP, 2)]
-    return layouts_with(spec, config, buffers, _wgmma(spec, config.tile[1]).name, roles, accumulators)
+    return buffers, _wgmma(spec, config.tile[1]).name, roles, accumulators
 
 
 def _operand_buffers(spec: Spec, config: Config) -> list[Buffer]:
@@ -122,9 +107,9 @@ def _store_buffers(spec: Spec, config: Config, start: int, size: int) -> Buffer:
     return Buffer("out", start, size, out, layout, (*_axes(config), "buffer", "warp"), note)
 
 
-def cute_kernel(spec: Spec, config: Config) -> KernelLayouts:
+def cute_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
     """Returns the layouts that gemm/sm90/persistent.hpp or gemm/sm90/split.hpp has."""
-    (m, n, _), memory = config.tile, memory_of(spec, config)
+    m, n, _ = config.tile
     scales = memory["block scales"].size
     if wgmma.is_split(config):
         groups, partials = 2 if m == 256 else m // wgmma.MMA_ROWS, Layout((n, m), (m + wgmma.PARTIAL_PADDING, 1))
@@ -143,4 +128,4 @@ def cute_kernel(spec: Spec, config: Config) -> KernelLayouts:
     last = (Buffer(name, *memory[name]) for name in ("the norm's mailboxes", "block scales", "barriers"))
     instruction = _wgmma(spec, wgmma.instruction_width(spec, config)).name
     owners = _accumulators(spec, config, groups, interleaved=False)
-    return layouts_with(spec, config, [*_operand_buffers(spec, config), results, *last], instruction, roles, owners)
+    return [*_operand_buffers(spec, config), results, *last], instruction, roles, owners

@@ -1,18 +1,14 @@
 """What is shown of a built kernel: its shared memory, its stages and its threads."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from cutgen.core.arch import ARCHS
-from cutgen.core.spec import Config, Spec
+from cutgen.core.spec import Spec
 from cutgen.cute.atoms import ThreadMap
 from cutgen.cute.elements import Element, element
 from cutgen.cute.layout import Layout, join
 from cutgen.cute.tiled import smem_atom
-from cutgen.families.gemm.kernels import kernel_of
 from cutgen.families.gemm.kernels.base import SWIZZLE_BYTES
-from cutgen.families.shared_memory import STAGES, SharedMemory
 
 IN_PLACE_OF_STAGES = "in the stages' place after the last K tile"
 
@@ -67,25 +63,8 @@ class KernelLayouts:
         return {buffer.name: buffer for buffer in self.buffers}[name]
 
 
-def memory_of(spec: Spec, config: Config) -> SharedMemory:
-    return kernel_of(spec, config).shared_memory(spec, config, config.stages)
-
-
-def layouts_with(
-    spec: Spec,
-    config: Config,
-    buffers: Sequence[Buffer],
-    instruction: str,
-    roles: Sequence[Role],
-    accumulators: ThreadMap | None,
-) -> KernelLayouts:
-    """Returns a kernel's layouts, with the sizes that `check` predicts for it. Empty buffers are left out."""
-    memory, limit = memory_of(spec, config), ARCHS[config.arch].smem_per_block
-    stage_bytes, most_stages = memory[STAGES].size // config.stages, kernel_of(spec, config).most_stages(spec, config)
-    shown = tuple(buffer for buffer in buffers if buffer.bytes)
-    return KernelLayouts(
-        shown, memory.total, limit, config.stages, stage_bytes, most_stages, instruction, tuple(roles), accumulators
-    )
+# What differs between kernels: the buffers, the instruction, the threads' roles and who holds the accumulators.
+Parts = tuple[list[Buffer], str, list[Role], ThreadMap | None]
 
 
 def in_panels(rows: int, depth: int, k_major: bool, kind: Element, panel_bytes: int) -> Layout:
@@ -97,9 +76,9 @@ def in_panels(rows: int, depth: int, k_major: bool, kind: Element, panel_bytes: 
     return smem_atom(k_major, panel_bytes, kind.bits).with_modes(join(*modes))
 
 
-def swizzle_of(config: Config, rows: int, depth: int, k_major: bool, kind: Element) -> int:
+def swizzle_of(option: str, rows: int, depth: int, k_major: bool, kind: Element) -> int:
     """Returns the bytes of an operand's swizzle: the one asked for, or else the widest that divides its lines."""
-    return SWIZZLE_BYTES.get(config.smem_swizzle) or math.gcd((depth if k_major else rows) * kind.bits // 8, 128)
+    return SWIZZLE_BYTES.get(option) or math.gcd((depth if k_major else rows) * kind.bits // 8, 128)
 
 
 def operand_buffer(spec: Spec, name: str, k_major: bool, offset: int, layout: Layout, sharers: int = 1) -> Buffer:

@@ -15,6 +15,7 @@ from cutgen.families.gemm.kernels.sm80_mma import Sm80Mma
 from cutgen.families.gemm.kernels.sm90_builder import Sm90Builder
 from cutgen.families.gemm.kernels.sm90_wgmma import Sm90Wgmma
 from cutgen.families.gemm.kernels.sm100_tcgen05 import Sm100Tcgen05
+from cutgen.families.shared_memory import STAGES
 from cutgen.jit.artifact import Artifact
 from cutgen.runtime.kernel import Kernel
 
@@ -28,11 +29,16 @@ _KNOWN = {
 
 
 def layouts_of(recipe: Recipe) -> KernelLayouts:
+    """Returns a kernel's layouts, with the sizes that `check` predicts for it. Empty buffers are left out."""
     spec, config = recipe.spec, recipe.config
     is_gemm = spec.family == "gemm" and config.arch in ARCHS
-    kernel = type(serving(spec, config.arch).get(config.mainloop)) if is_gemm else None
-    if kernel in _KNOWN and not (kernel is Sm80Mma and spec.dtype in FP8):
-        return _KNOWN[kernel](spec, config)
+    kernel = serving(spec, config.arch).get(config.mainloop) if is_gemm else None
+    if kernel and type(kernel) in _KNOWN and not (type(kernel) is Sm80Mma and spec.dtype in FP8):
+        memory = kernel.shared_memory(spec, config, config.stages)
+        buffers, instruction, roles, accumulators = _KNOWN[type(kernel)](spec, config, memory)
+        shown, limit = tuple(buffer for buffer in buffers if buffer.bytes), ARCHS[config.arch].smem_per_block
+        stages = config.stages, memory[STAGES].size // config.stages, kernel.most_stages(spec, config)
+        return KernelLayouts(shown, memory.total, limit, *stages, instruction, tuple(roles), accumulators)
     types = spec.dtype if spec.b_dtype == spec.dtype else f"{spec.dtype} by {spec.b_dtype}"
     raise Refused(
         f"cutgen cannot show the layouts of the {config.mainloop} mainloop's {types} {spec.family} kernel for "
