@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from cutgen.cli import output
-from cutgen.cli.flags import PATH_OR_NAME, Invocation, compiler_flags, kernel_flags, no_compile_flag
+from cutgen.cli.flags import PATH, PATH_OR_NAME, Invocation, builder_flags, kernel_flags
 from cutgen.cli.kernels import accept
 from cutgen.core.errors import CutgenError, Refused
 from cutgen.core.options import OPTIONS
@@ -58,11 +58,10 @@ def _solve(call: Invocation, targets: Sequence[str]) -> int:
 @click.argument("targets", nargs=-1, type=PATH_OR_NAME, metavar="[FOLDER|NAME]...")
 @click.option("--to", type=_TARGETS, default="c", help="Default: c.")
 @click.option("--name", help="The library's name, which starts its symbols. Default: made from the first FOLDER's.")
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Its folder. Default: generated/NAME-TO.")
+@click.option("-o", "--output", type=PATH, help="Its folder. Default: generated/NAME-TO.")
 @click.option("--no-run", is_flag=True, help="Do not verify untried kernels, even with a GPU present.")
 @kernel_flags
-@compiler_flags
-@no_compile_flag
+@builder_flags
 def export(targets: tuple[str, ...], to: str, **flags: Any) -> int:
     """Write a C library or a PyTorch package of kernels, or LeetGPU's solve.cu. Needs no GPU.
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from cutgen.cli import output
-from cutgen.cli.flags import PATH_OR_NAME, Invocation, completing, together
+from cutgen.cli.flags import PATH, PATH_OR_NAME, Invocation, completing, together
 from cutgen.core.errors import Refused, WrongResult, reading
 from cutgen.core.options import OPTIONS
 from cutgen.core.text import decode
@@ -22,7 +22,7 @@ _USED_CHARACTERS = 1 << 16  # more than make the tokens that are run
 
 model_check_flags = together(
     click.option("--model", type=PATH_OR_NAME, help="Check a transformers model, patched with FOLDER's tuned kernels."),
-    click.option("--text", type=click.Path(path_type=Path), help="With --model: a file of text to run through it."),
+    click.option("--text", type=PATH, help="With --model: a file of text to run through it."),
     click.option(
         "--quantise",
         "--quantize",

@@ -71,11 +71,18 @@ class SectionedCommand(click.Command):
             section(f"With --family {name}", own, f"Shared options that it takes: {note}.")
 
 
+PATH = click.Path(path_type=Path)
 # The shell completes a value of this type as a path, though the value may also be a name.
 PATH_OR_NAME = click.Path(readable=False)
 
 json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-config_flag = click.option("--config", type=click.Path(path_type=Path), help="Use this cutgen.toml, not the nearest.")
+config_flag = click.option("--config", type=PATH, help="Use this cutgen.toml, not the nearest.")
+invocation_flags = together(config_flag, json_flag)
+
+
+def own_flag(name: str, help: str) -> Callable[[F], F]:
+    """Returns a command's own flag that takes the values of the kernel option of that name."""
+    return click.option(OPTIONS[name].flag, metavar=OPTIONS[name].metavar, shell_complete=values_of(name), help=help)
 
 
 def _once(_: click.Context, flag: click.Parameter, values: Sequence[str]) -> str | None:
@@ -102,25 +109,25 @@ def _kernel_flag(option: Option, may_repeat: bool) -> Callable[[F], F]:
     )
 
 
-kernel_flags = together(*(_kernel_flag(option, False) for option in OPTIONS.values()), config_flag, json_flag)
+kernel_flags = together(*(_kernel_flag(option, False) for option in OPTIONS.values()), invocation_flags)
 # A sweep lists several values of any option that leaves the Spec alone.
 listed_kernel_flags = together(
-    *(_kernel_flag(option, option.part != "spec") for option in OPTIONS.values()), config_flag, json_flag
+    *(_kernel_flag(option, option.part != "spec") for option in OPTIONS.values()), invocation_flags
 )
 model_flags = together(
     click.argument("model", type=PATH_OR_NAME),
     click.option("--tp", type=click.IntRange(1, 1024), default=1, help="Tensor-parallel degree."),
-    click.option("--dtype", metavar="TYPE", shell_complete=values_of("dtype"), help="Use this type, not the config's."),
+    own_flag("dtype", "Use this type, not the config's."),
 )
 compiler_flags = together(
     click.option("--nvcc", type=PATH_OR_NAME, help="The nvcc to use."),
     click.option("--ccbin", "-ccbin", type=PATH_OR_NAME, help="The host compiler to use."),
 )
-no_compile_flag = click.option("--no-compile", is_flag=True, help="Use only the cache, whichever toolchain filled it.")
+_no_compile = click.option("--no-compile", is_flag=True, help="Use only the cache, whichever toolchain filled it.")
+builder_flags = together(compiler_flags, _no_compile)
 no_baseline_flag = click.option("--no-baseline", is_flag=True, help="Do not time cuBLAS, or PyTorch's own kernel.")
 build_flags = together(
-    compiler_flags,
-    no_compile_flag,
+    builder_flags,
     click.option("--no-run", is_flag=True, help="Only compile, even with a GPU present."),
     no_baseline_flag,
 )

@@ -11,15 +11,7 @@ import click
 
 from cutgen.cli import output
 from cutgen.cli.fidelity import model_check_flags, verify_model
-from cutgen.cli.flags import (
-    PATH_OR_NAME,
-    Invocation,
-    build_flags,
-    compiler_flags,
-    kernel_flags,
-    no_baseline_flag,
-    no_compile_flag,
-)
+from cutgen.cli.flags import PATH, PATH_OR_NAME, Invocation, build_flags, builder_flags, kernel_flags, no_baseline_flag
 from cutgen.core.errors import CutgenError, KernelFailed, KernelHung, MachineLacks, Refused
 from cutgen.core.files import Folder
 from cutgen.core.spec import Recipe
@@ -31,7 +23,7 @@ from cutgen.store import dispatch, runs
 _names = click.argument("names", nargs=-1, metavar="[NAME]...")
 _target = click.argument("target", required=False, type=PATH_OR_NAME, metavar="[FOLDER|NAME]")
 _name = click.option("--name", help="The kernel's name. Default: made from its options.")
-_output = click.option("-o", "--output", type=click.Path(path_type=Path), help="Its folder. Default: generated/NAME.")
+_output = click.option("-o", "--output", type=PATH, help="Its folder. Default: generated/NAME.")
 
 
 @dataclass
@@ -236,8 +228,7 @@ def _runnable(call: Invocation, target: str | None) -> tuple[Kernel, Outcome]:
 @click.command()
 @_target
 @kernel_flags
-@compiler_flags
-@no_compile_flag
+@builder_flags
 @model_check_flags
 def verify(target: str | None, **flags: Any) -> int:
     """Check a kernel's results on the GPU against float64, or a whole model's against fp32.
@@ -264,8 +255,7 @@ def verify(target: str | None, **flags: Any) -> int:
 @click.command()
 @_target
 @kernel_flags
-@compiler_flags
-@no_compile_flag
+@builder_flags
 @no_baseline_flag
 @click.option("--ncu", "with_ncu", is_flag=True, help="Add hardware counters from Nsight Compute.")
 def profile(target: str | None, **flags: Any) -> int:

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from cutgen.cli import output
-from cutgen.cli.flags import Invocation, build_flags, config_flag, json_flag, values_of
+from cutgen.cli.flags import PATH, Invocation, build_flags, invocation_flags, own_flag
 from cutgen.core.arch import ARCHS, HOPPER
 from cutgen.core.detection import default_arch
 from cutgen.core.options import OPTIONS, parse_options, show
@@ -71,11 +71,10 @@ def _lines(ladder: Ladder, folder: Path) -> list[str]:
 @click.option("--tile", multiple=True, metavar="[RUNG=]MxNxK", help="A block's tile. With no RUNG, in 3, 4 and 5.")
 @click.option("--thread-tile", multiple=True, metavar="[RUNG=]MxN", help="A thread's tile, in rungs 3 and 4.")
 @click.option("--warp-tile", multiple=True, metavar="[RUNG=]MxNxK", help="A warp's tile, in rung 5, or in 6b.")
-@click.option("--arch", metavar="SM", shell_complete=values_of("arch"), help=OPTIONS["arch"].help)
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Where rungs go. Default: generated/ladder.")
+@own_flag("arch", OPTIONS["arch"].help)
+@click.option("-o", "--output", type=PATH, help="Where rungs go. Default: generated/ladder.")
 @build_flags
-@config_flag
-@json_flag
+@invocation_flags
 def ladder(**flags: Any) -> int:
     """Generate, verify and time GEMM kernels from naive to wgmma, each one idea beyond the last.
 

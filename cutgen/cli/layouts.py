@@ -8,7 +8,7 @@ import click
 import numpy as np
 
 from cutgen import cute
-from cutgen.cli.flags import completing
+from cutgen.cli.flags import PATH, completing
 from cutgen.cli.output import line, recipe_lines, table
 from cutgen.cli.pictures import picture_flags, print_result, save_svg
 from cutgen.core.errors import Refused, suggest
@@ -145,7 +145,7 @@ def _expression_report(text: str, operand: str | None, thread: int | None) -> tu
 
 @click.command()
 @click.argument("expression", metavar="[EXPR]", required=False)
-@click.option("--kernel", "folder", type=click.Path(path_type=Path), metavar="FOLDER", help="Show a built kernel.")
+@click.option("--kernel", "folder", type=PATH, metavar="FOLDER", help="Show a built kernel.")
 @click.option("--operand", metavar="A|B|C|S|D", shell_complete=completing("ABCSD"), help="Show only this operand.")
 @click.option("--thread", type=int, metavar="T", help="List the elements that this thread holds.")
 @picture_flags

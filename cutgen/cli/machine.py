@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from cutgen.cli.doctor import examine
-from cutgen.cli.flags import Invocation, compiler_flags, config_flag, json_flag
+from cutgen.cli.flags import PATH, Invocation, compiler_flags, invocation_flags, json_flag
 from cutgen.cli.output import echo, result
 from cutgen.core.errors import MachineLacks
 from cutgen.jit.artifact import Artifact
@@ -15,10 +15,9 @@ from cutgen.jit.cache import Cache, default_root
 
 
 @click.command()
-@click.argument("folder", required=False, type=click.Path(path_type=Path))
+@click.argument("folder", required=False, type=PATH)
 @compiler_flags
-@config_flag
-@json_flag
+@invocation_flags
 def doctor(folder: Path | None, **flags: Any) -> int:
     """Report the compilers, headers, driver and GPU, with a fix for each problem.
 

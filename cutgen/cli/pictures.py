@@ -8,13 +8,13 @@ from typing import Any
 
 import click
 
-from cutgen.cli.flags import json_flag, together
+from cutgen.cli.flags import PATH, json_flag, together
 from cutgen.cli.output import result, write
 from cutgen.core.files import XML_COMMENT, File, seal
 from cutgen.cute.picture import Picture
 
 picture_flags = together(
-    click.option("--svg", type=click.Path(path_type=Path), help="Write the picture to this file, not the terminal."),
+    click.option("--svg", type=PATH, help="Write the picture to this file, not the terminal."),
     click.option("--draw/--no-draw", default=True, help="Whether to draw tables in the terminal."),
     json_flag,
 )

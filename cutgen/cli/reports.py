@@ -1,16 +1,18 @@
 """These commands need no compiler and no GPU: plan and report."""
 
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
+from cutgen import models
 from cutgen.cli import output
-from cutgen.cli.flags import json_flag, model_flags
+from cutgen.cli.flags import PATH, json_flag, model_flags
 from cutgen.core.files import Folder, digest, sealed_json
-
-if TYPE_CHECKING:
-    from cutgen.tune.report.analysis import Analysis
+from cutgen.store.results import Results
+from cutgen.tune.report import page, tables
+from cutgen.tune.report.analysis import Analysis, describe
 
 _MOST_FAILURES = 5
 _INDEX = "report.json"
@@ -58,8 +60,6 @@ def plan(model: str, tp: int, dtype: str | None, as_json: bool) -> None:
     Examples:
       cutgen plan Qwen/Qwen3-8B --tp 2
     """
-    from cutgen import models
-
     planned = models.plan(model, tp, dtype)
     document = planned.to_json()
     remarks: dict[str, list[str]] = {}
@@ -74,30 +74,24 @@ def plan(model: str, tp: int, dtype: str | None, as_json: bool) -> None:
     output.result(as_json, document, [title, table, *notes])
 
 
-def print_report(analysis: "Analysis") -> None:
-    from cutgen.tune.report import tables
-    from cutgen.tune.report.analysis import describe
-
-    output.echo(analysis.run.title)
+def report_lines(analysis: Analysis) -> Iterator[str]:
+    yield analysis.run.title
     for name, points in analysis.layers.items():
-        output.echo(f"\n{tables.heading(name, *points)}")
-        output.echo(output.table([tables.cells(analysis, point) for point in points], words=("Kernel", "Advice")))
+        yield f"\n{tables.heading(name, *points)}"
+        yield output.table([tables.cells(analysis, point) for point in points], words=("Kernel", "Advice"))
     if ratios := analysis.model_ratios:
-        output.echo("\nAll layers together")
-        output.echo(
-            output.table([{"M": "Speed-up", **{str(m): f"{ratio:.2f}" for m, ratio in ratios.items()}}], ("M",))
-        )
-    output.echo("")
+        yield "\nAll layers together"
+        yield output.table([{"M": "Speed-up", **{str(m): f"{ratio:.2f}" for m, ratio in ratios.items()}}], ("M",))
+    yield ""
     for trial in analysis.failures[:_MOST_FAILURES]:
-        output.echo(f"{trial.failure}: {describe(trial.options)}: {trial.message}")
-    for text in analysis.headlines():
-        output.echo(text)
+        yield f"{trial.failure}: {describe(trial.options)}: {trial.message}"
+    yield from analysis.headlines()
 
 
 @click.command()
-@click.argument("run", type=click.Path(path_type=Path))
-@click.argument("other", type=click.Path(path_type=Path), required=False)
-@click.option("-o", "--output", "folder", type=click.Path(path_type=Path), help="Folder for the files. Default: RUN.")
+@click.argument("run", type=PATH)
+@click.argument("other", type=PATH, required=False)
+@click.option("-o", "--output", "folder", type=PATH, help="Folder for the files. Default: RUN.")
 @json_flag
 def report(run: Path, other: Path | None, folder: Path | None, as_json: bool) -> None:
     """Print a sweep's or a tune's results, and write report.json, report.csv and report.html.
@@ -108,10 +102,6 @@ def report(run: Path, other: Path | None, folder: Path | None, as_json: bool) ->
     Examples:
       cutgen report generated/Qwen3-8B-tp2
     """
-    from cutgen.store.results import Results
-    from cutgen.tune.report import page, tables
-    from cutgen.tune.report.analysis import Analysis
-
     analysis = Analysis(Results.open(run), Results.open(other) if other else None, str(other or ""))
     folder, document = folder or (run if run.is_dir() else run.parent), analysis.to_json()
     texts = {"report.csv": tables.to_csv(analysis), "report.html": page.to_html(analysis)}
@@ -119,8 +109,5 @@ def report(run: Path, other: Path | None, folder: Path | None, as_json: bool) ->
     hashes = {name: digest(content) for name, content in contents.items()}
     Folder(folder, _INDEX).write({**contents, _INDEX: sealed_json({**document, "sha256": hashes})})
     files = [folder / name for name in (_INDEX, *contents)]
-    if as_json:
-        output.print_json({"ok": True, **document, "files": files})
-        return
-    print_report(analysis)
-    output.echo(f"Wrote {', '.join(map(str, files))}." + ("" if page.can_draw() else f" {page.NO_CHARTS}"))
+    wrote = f"Wrote {', '.join(map(str, files))}." + ("" if page.can_draw() else f" {page.NO_CHARTS}")
+    output.result(as_json, {**document, "files": files}, [*report_lines(analysis), wrote])

@@ -5,13 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import click
 
 from cutgen import cute
-from cutgen.cli.flags import Invocation, compiler_flags, completing, config_flag
+from cutgen.cli.flags import PATH, Invocation, compiler_flags, completing, config_flag
 from cutgen.cli.output import line, table, working
 from cutgen.cli.pictures import picture_flags, print_result, save_svg
 from cutgen.core.arch import HOPPER
@@ -183,6 +182,7 @@ def _predict(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[cut
     both = access, flags["width"], flags["write"], flags["write_width"]
     document: dict[str, Any] = {}
     lines: list[str] = []
+    write: cute.Conflicts | None = None
     choices = cute.compare(tile, *both) if flags["compare"] else {}
     if choices:
         asked = next((each for each in choices.values() if each.tile.args == tile.args), choices["plain"])
@@ -194,13 +194,12 @@ def _predict(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[cut
         read, write = best.read, best.write
         document["conflict_free"] = best.conflict_free
         lines += ([""] if lines else []) + _suggestion_lines(best)
-    if choices or flags["suggest"]:
-        document = {**_tile_json(read, write), **document}
-    else:
+    elif not choices:
         read = cute.conflicts(tile, access, flags["width"])
-        has_write = _given(flags, ("write", "write_width"))
-        written = count_conflicts(tile, write_access(tile, read.access, *both[2:])) if has_write else None
-        document, lines = _tile_json(read, written), _tile_lines(read, written)
+        if _given(flags, ("write", "write_width")):
+            write = count_conflicts(tile, write_access(tile, read.access, *both[2:]))
+        lines = _tile_lines(read, write)
+    document = _tile_json(read, write) | document
     document["offsets"] = read.tile.offsets.tolist() if tile.rows * tile.cols <= 1 << 16 else None
     reads = {str(each.tile): each for each in [*(choice.read for choice in choices.values()), read]}
     return document, lines, list(reads.values()), cute.draw(choices or read)
@@ -225,7 +224,7 @@ def _predict(flags: dict[str, Any]) -> tuple[dict[str, Any], list[str], list[cut
 @click.option("--suggest", is_flag=True, help="Find the cheapest layout with no conflicts, and print its C++.")
 @click.option("--measure", is_flag=True, help="Check the prediction on the GPU; with no tile, on standard kernels.")
 @click.option("--method", type=click.Choice(METHODS), help="How to measure. Default: ncu if it can, else timing.")
-@click.option("-o", "--output", type=click.Path(path_type=Path), help="Keep the measured CUDA source in this file.")
+@click.option("-o", "--output", type=PATH, help="Keep the measured CUDA source in this file.")
 @compiler_flags
 @config_flag
 @picture_flags

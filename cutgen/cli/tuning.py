@@ -8,33 +8,32 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from cutgen import models
 from cutgen.cli import output
 from cutgen.cli.flags import (
-    F,
+    PATH,
     Invocation,
-    compiler_flags,
-    config_flag,
-    json_flag,
+    builder_flags,
+    invocation_flags,
     listed_kernel_flags,
     model_flags,
     no_baseline_flag,
-    no_compile_flag,
+    own_flag,
     together,
-    values_of,
 )
-from cutgen.cli.reports import print_report
+from cutgen.cli.reports import report_lines
 from cutgen.core.errors import Refused, quoted, suggest
 from cutgen.core.options import parse_lists, parse_options
 from cutgen.core.spec import Recipe
 from cutgen.core.spellings import MAX_SIZE
+from cutgen.store.results import Results
+from cutgen.tune.report.analysis import Analysis
 
 if TYPE_CHECKING:
-    from cutgen.store.results import Results
     from cutgen.tune.setup import Settings
 
 _LONGEST_BUDGET, _LONGEST_NAME = 40, 100  # characters
@@ -64,33 +63,27 @@ def _tolerance(_: click.Context, __: click.Parameter, text: str) -> float:
     raise Refused(f"--tolerance cannot be {quoted(text)}. Give a percentage such as 2%.")
 
 
-def _numbers(least: int) -> Callable[[click.Context, click.Parameter, Sequence[str]], list[int]]:
-    def parse(_: click.Context, flag: click.Parameter, texts: Sequence[str]) -> list[int]:
-        words = [word for text in texts for word in re.split(r"[,; ]+", text.strip(",; "))]
-        if not all(re.fullmatch(r"[0-9]{1,10}", word) and least <= int(word) <= MAX_SIZE for word in words):
-            given = quoted(" ".join(texts))
-            raise Refused(f"{flag.opts[0]} cannot be {given}. List whole numbers from {least}, with commas.")
-        return sorted(set(map(int, words)))
-
-    return parse
+def _numbers(least: int, _: click.Context, flag: click.Parameter, texts: Sequence[str]) -> list[int]:
+    words = [word for text in texts for word in re.split(r"[,; ]+", text.strip(",; "))]
+    if not all(re.fullmatch(r"[0-9]{1,10}", word) and least <= int(word) <= MAX_SIZE for word in words):
+        given = quoted(" ".join(texts))
+        raise Refused(f"{flag.opts[0]} cannot be {given}. List whole numbers from {least}, with commas.")
+    return sorted(set(map(int, words)))
 
 
-def _run_flags(command: F) -> F:
-    return together(
-        click.option("--budget", metavar="TIME", callback=_budget, help="Wall time to spend, such as 90s or 5m."),
-        click.option("--top", type=click.IntRange(1), help="Try only this many of the likeliest candidates at a size."),
-        click.option("--dry-run", is_flag=True, help="Show the count and the expected time, and stop."),
-        click.option("--compile-only", is_flag=True, help="Fill the cache and stop; needs no GPU."),
-        click.option(
-            "-o", "--output", type=click.Path(path_type=Path), help="The run's folder. Default: under generated/."
-        ),
-        click.option("-j", "--jobs", type=click.IntRange(1), help="Most compilers at once."),
-        click.option("--gpus", metavar="0,1", multiple=True, callback=_numbers(0), help="GPUs to use. Default: all."),
-        click.option("--scheduler", metavar="ADDRESS", help="Compile and time on this Dask cluster."),
-        no_baseline_flag,
-        compiler_flags,
-        no_compile_flag,
-    )(command)
+_ordinals, _sizes = partial(_numbers, 0), partial(_numbers, 1)
+_run_flags = together(
+    click.option("--budget", metavar="TIME", callback=_budget, help="Wall time to spend, such as 90s or 5m."),
+    click.option("--top", type=click.IntRange(1), help="Try only this many of the likeliest candidates at a size."),
+    click.option("--dry-run", is_flag=True, help="Show the count and the expected time, and stop."),
+    click.option("--compile-only", is_flag=True, help="Fill the cache and stop; needs no GPU."),
+    click.option("-o", "--output", type=PATH, help="The run's folder. Default: under generated/."),
+    click.option("-j", "--jobs", type=click.IntRange(1), help="Most compilers at once."),
+    click.option("--gpus", metavar="0,1", multiple=True, callback=_ordinals, help="GPUs to use. Default: all."),
+    click.option("--scheduler", metavar="ADDRESS", help="Compile and time on this Dask cluster."),
+    no_baseline_flag,
+    builder_flags,
+)
 
 
 def _carry_out(
@@ -100,11 +93,10 @@ def _carry_out(
     recipes: Sequence[Recipe],
     reported: int,
     facts: dict[str, Any],
-    run: Callable[["Settings"], "Results"],
+    run: Callable[["Settings"], Results],
 ) -> dict[str, Any]:
     """Does the run, or as much of it as the flags ask, and prints the outcome unless it is wanted as JSON."""
     from cutgen.tune import setup
-    from cutgen.tune.report.analysis import Analysis
 
     flags, folder = call.flags, call.folder(name)
     machines = flags["jobs"], flags["gpus"], flags["scheduler"], not flags["no_baseline"]
@@ -122,11 +114,10 @@ def _carry_out(
         with output.working(f"timing {len(recipes):,} candidates") as update:
             analysis = Analysis(run(replace(settings, update=update)))
         document = {**analysis.to_json(), "dir": folder}
-        lines = [f"The kernels are in {folder}. `cutgen report {output.typed(folder)}` draws the results."]
-        if not call.as_json:
-            print_report(analysis)
-    for line in [] if call.as_json else lines:
-        output.echo(line)
+        where = f"The kernels are in {folder}. `cutgen report {output.typed(folder)}` draws the results."
+        lines = [*report_lines(analysis), where]
+    if not call.as_json:
+        output.echo("\n".join(lines))
     return document
 
 
@@ -173,7 +164,7 @@ def sweep(names: tuple[str, ...], **flags: Any) -> None:
 
 @click.command()
 @model_flags
-@click.option("--m", metavar="1,16,...", multiple=True, callback=_numbers(1), help="M to search deepest and report.")
+@click.option("--m", metavar="1,16,...", multiple=True, callback=_sizes, help="M to search deepest and report.")
 @click.option("--layer", "layers", metavar="NAME", multiple=True, help="Tune only these layers.")
 @click.option("--max-kernels", type=click.IntRange(1), help="Keep at most this many compiled kernels.")
 @click.option(
@@ -181,16 +172,10 @@ def sweep(names: tuple[str, ...], **flags: Any) -> None:
 )
 @click.option("--batch-invariant", is_flag=True, help="Keep a row's bits independent of M, and report the cost.")
 @click.option("--constant-b", is_flag=True, help="Promise that no kernel still in flight writes a weight.")
-@click.option(
-    "--arch",
-    metavar="SM",
-    shell_complete=values_of("arch"),
-    help="Chip to tune for. Default: the GPU present, else sm_90a.",
-)
-@click.option("--mainloop", metavar="NAME", shell_complete=values_of("mainloop"), help="Only builder, or only cute.")
+@own_flag("arch", "Chip to tune for. Default: the GPU present, else sm_90a.")
+@own_flag("mainloop", "Only builder, or only cute.")
 @_run_flags
-@config_flag
-@json_flag
+@invocation_flags
 def tune(model: str, **flags: Any) -> None:
     """Find the fastest verified kernel for each of a model's GEMMs at every M, and compare it with cuBLAS.
 
@@ -202,7 +187,6 @@ def tune(model: str, **flags: Any) -> None:
       cutgen tune Qwen/Qwen3-8B --tp 2 --budget 5m
       cutgen tune config.json --layer o_proj --m 1,16,256 --constant-b
     """
-    from cutgen import models
     from cutgen.tune import model as tuning
     from cutgen.tune.grid import by_expected_gain
 
