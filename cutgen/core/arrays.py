@@ -80,9 +80,17 @@ def indices(count: int, beside: Array) -> Array:
     return library(beside).arange(count, device=beside.device)
 
 
-def pad_columns(matrix: Array, multiple: int) -> Array:
-    """Adds columns of zeros until their count is a multiple of `multiple`."""
-    xp, (rows, cols) = library(matrix), matrix.shape
-    if cols % multiple == 0:
-        return matrix
-    return xp.concatenate([matrix, xp.zeros((rows, -cols % multiple), dtype=matrix.dtype, device=matrix.device)], 1)
+def padded(array: Array, rows: int, depth: int) -> Array:
+    """Adds zeros until the last two axes are multiples of `rows` and `depth`."""
+    *stack, n, k = array.shape
+    if n % rows == 0 and k % depth == 0:
+        return array
+    larger = library(array).zeros((*stack, n + -n % rows, k + -k % depth), dtype=array.dtype, device=array.device)
+    larger[..., :n, :k] = array
+    return larger
+
+
+def interleaved(parts: list[Array]) -> Array:
+    """Returns a matrix that takes a column from each part in turn."""
+    *others, width = parts[0].shape
+    return library(parts[0]).stack(parts, -1).reshape(*others, width * len(parts))

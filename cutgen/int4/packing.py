@@ -72,7 +72,7 @@ def pack(
         raise Refused(f"scales must be finite, and below {_SCALE_LIMITS[name]} in {TYPES[name]}. Check the weight.")
     if zeros is not None:
         zeros = arrays.cast(_codes("zeros", table("zeros", zeros, "integers"), signed), "int8")
-    padded = arrays.pad_columns(_codes("values", values, signed), CHUNK)
+    padded = arrays.padded(_codes("values", values, signed), 1, CHUNK)
     padded[:, k:] = MIDDLE if zeros is None else zeros[-1][:, None]
     return Weight(to_words(padded), scales, zeros, k, size, FORMAT)
 
@@ -85,7 +85,7 @@ def quantise(weight: Array, group_size: int = 128, zero_point: bool = False, *, 
     check_group_size(group_size)
     arrays.check("weight", weight, "floats", 2)
     xp, (n, k), name = arrays.library(weight), weight.shape, _scale_type(dtype, weight)
-    groups = arrays.pad_columns(arrays.cast(weight, "float32"), group_size).reshape(n, -1, group_size)
+    groups = arrays.padded(arrays.cast(weight, "float32"), 1, group_size).reshape(n, -1, group_size)
     if not xp.isfinite(groups).all():
         raise Refused("the weight has a NaN or an infinity, which 4 bits cannot hold.")
     below, above = (-xp.amin(groups, 2)).clip(0), xp.amax(groups, 2).clip(0)

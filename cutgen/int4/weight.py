@@ -21,7 +21,7 @@ MIDDLE = 8  # the zero point of a weight that stores none
 def nibbles(words: Array) -> Array:
     """Splits each word of the last axis into its 8 nibbles, lowest first."""
     octets = arrays.reinterpret(words, "uint8")
-    return arrays.library(words).stack([octets & 15, octets >> 4], -1).reshape(*words.shape[:-1], 8 * words.shape[-1])
+    return arrays.interleaved([octets & 15, octets >> 4])
 
 
 def to_words(values: Array) -> Array:

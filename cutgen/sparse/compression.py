@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from cutgen.core.arrays import Array, is_array, library, type_name
+from cutgen.core.arrays import Array, interleaved, is_array, library, padded, type_name
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused, quoted
 from cutgen.sparse import form
@@ -30,17 +30,17 @@ def prune(weight: Array) -> Array:
     weight = _matrix(weight)
     if type_name(weight) not in _PRUNED_TYPES:
         raise Refused(f"the weight is {type_name(weight)}, and prune takes {', '.join(_PRUNED_TYPES)}.")
-    bits = form.padded(form.bits_of(weight), 1, 4)
+    bits = padded(form.bits_of(weight), 1, 4)
     sizes, kept = form.quarters(form.magnitudes(bits)), []
     for i, quarter in enumerate(form.quarters(bits)):
         a, b, c = (other >= sizes[i] if j < i else other > sizes[i] for j, other in enumerate(sizes) if j != i)
         kept.append(library(bits).where(a & b | a & c | b & c, 0, quarter))
-    return form.interleaved(kept)[:, : weight.shape[1]].reshape(-1).reshape(weight.shape).view(weight.dtype)
+    return interleaved(kept)[:, : weight.shape[1]].reshape(-1).reshape(weight.shape).view(weight.dtype)
 
 
 def _crowded(nonzero: Array) -> Array:
     """Returns a mask of the groups of four that have more than two non-zeros."""
-    return sum(form.quarters(form.padded(nonzero.view(library(nonzero).uint8), 1, 4))) > 2
+    return sum(form.quarters(padded(nonzero.view(library(nonzero).uint8), 1, 4))) > 2
 
 
 def _check_pattern(weight: Array, nonzero: Array) -> None:

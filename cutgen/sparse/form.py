@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from cutgen.core.arrays import Array, library
+from cutgen.core.arrays import Array, interleaved, library, padded
 
 FORMAT = 1
 UNIT_ROWS, UNIT_DEPTH = 64, 256
@@ -23,25 +23,9 @@ def magnitudes(bits: Array) -> Array:
     return bits & ((1 << 8 * bits.itemsize - 1) - 1)
 
 
-def padded(array: Array, rows: int, depth: int) -> Array:
-    """Adds zeros until the last two axes are multiples of `rows` and `depth`."""
-    *stack, n, k = array.shape
-    if n % rows == 0 and k % depth == 0:
-        return array
-    larger = library(array).zeros((*stack, n + -n % rows, k + -k % depth), dtype=array.dtype, device=array.device)
-    larger[..., :n, :k] = array
-    return larger
-
-
 def quarters(array: Array) -> list[Array]:
     """Returns the first, second, third and fourth elements of every group."""
     return [array[..., i::4] for i in range(4)]
-
-
-def interleaved(parts: list[Array]) -> Array:
-    """Returns a matrix that takes a column from each part in turn."""
-    *others, width = parts[0].shape
-    return library(parts[0]).stack(parts, -1).reshape(*others, width * len(parts))
 
 
 def _permuted(array: Array, order: tuple[int, ...]) -> Array:

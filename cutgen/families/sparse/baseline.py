@@ -3,6 +3,7 @@
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from cutgen.core.arrays import padded
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Spec
 from cutgen.families.baselines import Baseline, Tensors, once_for_each, static_compiler
@@ -17,7 +18,7 @@ _ALIGNMENT = 32  # cuSPARSELt takes any multiple of this as N and K, in any type
 
 
 def _padded(matrix: "Tensor", rows: int) -> "Tensor":
-    return form.padded(form.bits_of(matrix), rows, _ALIGNMENT).view(matrix.dtype)
+    return padded(form.bits_of(matrix), rows, _ALIGNMENT).view(matrix.dtype)
 
 
 def _sparse_product(spec: Spec, torch: ModuleType, compressed: Baseline, row_major: bool) -> Baseline:
