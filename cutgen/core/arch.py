@@ -62,7 +62,6 @@ ARCHS = {
         Arch("sm_120a", "Blackwell (RTX 50, RTX PRO)", (12, 0), *_SMALL_SM, 188, 1536, 2.6e9, 1.8e12, 512),
     )
 }
-ARCH_NAMES = tuple(ARCHS)
 
 
 def smem_limit(capability: Capability) -> int | None:

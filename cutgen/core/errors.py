@@ -5,8 +5,6 @@ import errno
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 
-_FIXES: dict[int | None, str] = {errno.ENAMETOOLONG: "Use a shorter name."}
-
 
 class CutgenError(Exception):
     exit_status = 1
@@ -69,8 +67,9 @@ def os_errors(doing: str = "", fix: str = "", kind: type[CutgenError] = MachineL
         if isinstance(error, BrokenPipeError):
             raise
         doing = doing or (f"use {error.filename}" if error.filename else "go on")
-        kind = Refused if error.errno == errno.ENAMETOOLONG else kind
-        raise kind(f"cannot {doing}: {error.strerror or error}. {_FIXES.get(error.errno, fix)}".rstrip()) from error
+        if error.errno == errno.ENAMETOOLONG:
+            kind, fix = Refused, "Use a shorter name."
+        raise kind(f"cannot {doing}: {error.strerror or error}. {fix}".rstrip()) from error
 
 
 def writing_to(path: object, fix: str) -> AbstractContextManager[None]:

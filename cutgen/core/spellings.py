@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from cutgen.core.arch import ARCH_NAMES
+from cutgen.core.arch import ARCHS
 from cutgen.core.dtypes import DTYPES, FLOATS
 from cutgen.core.errors import suggest
 
@@ -64,14 +64,14 @@ def dtype_among(*names: str) -> ClosedSet[str]:
 
 def _arch(value: object) -> str:
     digits = re.fullmatch(r"(?:sm|compute)?_?(\d+)\.?(\d)a?", word_of(value))
-    for name in ARCH_NAMES:
+    for name in ARCHS:
         if digits and name.rstrip("a") == f"sm_{digits[1]}{digits[2]}":
             return name
-    raise ValueError(f"Choose from {', '.join(ARCH_NAMES)}.")
+    raise ValueError(f"Choose from {', '.join(ARCHS)}.")
 
 
 dtype_named = dtype_among(*DTYPES)
-arch_named = ClosedSet(tuple(ARCH_NAMES), _arch)
+arch_named = ClosedSet(tuple(ARCHS), _arch)
 _on_off = one_of("on", "off", true="on", yes="on", false="off", no="off", **{"1": "on", "0": "off"})
 switch = ClosedSet(_on_off.names, lambda value: _on_off(value) == "on")
 

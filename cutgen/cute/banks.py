@@ -44,10 +44,6 @@ class Conflicts:
     worst_phase: tuple[Lane, ...]
 
     @property
-    def wasted_bytes(self) -> int:
-        return self.tile.wasted_bytes
-
-    @property
     def verdict(self) -> str:
         return "no conflicts (1-way)" if self.ways == 1 else f"{self.ways}-way conflict"
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused, quoted, suggest
+from cutgen.core.spellings import word_of
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ _SPELLINGS = {
 
 
 def find_element(name: object) -> Element | None:
-    word = str(getattr(name, "__name__", name)).strip().lower()
-    return _SPELLINGS.get(re.sub(r"^(torch\.|numpy\.|np\.|cupy\.|cute::|cutlass::)", "", word))
+    return _SPELLINGS.get(re.sub(r"^(torch\.|numpy\.|np\.|cupy\.|cute::|cutlass::)", "", word_of(name)))
 
 
 def element(name: object) -> Element:

@@ -218,13 +218,9 @@ class Tile:
         lines = ["#include <cute/tensor.hpp>", "", f"// {self}. Element (r, c) is at offset(r, c).", self.offset_cpp()]
         lines += [f"__shared__ __align__(16) {array};"]
         if layout := self.layout:
-            alias = _qualified(layout.cpp).replace(", cute::Layout", ",\n    cute::Layout")
+            alias = re.sub(r"\b(?=[A-Za-z])", "cute::", layout.cpp).replace(", cute::Layout", ",\n    cute::Layout")
             lines += ["", "// The same in CuTe.", f"using SmemLayout = {alias};"]
         return "\n".join(lines)
-
-
-def _qualified(cpp: str) -> str:
-    return re.sub(r"\b(?=[A-Za-z])", "cute::", cpp)
 
 
 def _terms(name: str, mode: Layout) -> list[str]:

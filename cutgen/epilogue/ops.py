@@ -1,7 +1,7 @@
 """The table of operations. A new one is an entry here, and a function in epilogue/ops.hpp if C++ has no operator."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -74,7 +74,7 @@ def _function(name: str, numpy: Function, torch: Function | None = None, arity: 
     return Op(name, arity, numpy, torch or (lambda t, *args: getattr(t, name)(*args)), **more)
 
 
-_GELU_MINIMUM = (-0.7517915246935645,)
+_GELU = _function("gelu", _gelu, lambda t, x: t.nn.functional.gelu(x), extrema=(-0.7517915246935645,))
 
 OPS = {
     op.name: op
@@ -131,22 +131,8 @@ OPS = {
             error=_within(-15),
             extrema=(-0.7524614220710163,),
         ),
-        _function(
-            "gelu",
-            _gelu,
-            lambda t, x: t.nn.functional.gelu(x),
-            error=_within(-15),
-            extrema=_GELU_MINIMUM,
-            for_16_bits="gelu_16bit",
-        ),
-        _function(
-            "gelu_16bit",
-            _gelu,
-            lambda t, x: t.nn.functional.gelu(x),
-            error=_gelu_16bit_error,
-            extrema=_GELU_MINIMUM,
-            public=False,
-        ),
+        replace(_GELU, error=_within(-15), for_16_bits="gelu_16bit"),
+        replace(_GELU, name="gelu_16bit", error=_gelu_16bit_error, public=False),
     )
 }
 

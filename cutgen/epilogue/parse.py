@@ -83,8 +83,13 @@ class _Parser:
             return Call(op, tuple(self.convert(arg, depth + 1) for arg in args))
 
         match node:
+            case ast.Name(id=name) if name in FUNCTIONS:
+                self.refuse_at(node, f"{name} is a function. Write {name}(...).")
+            case ast.Name(id=name) if name in self.known:
+                return name
             case ast.Name(id=name):
-                return self.name(node, name)
+                fix = f"{suggest(name, self.known)} A new input needs --input {name}:SHAPE."
+                self.refuse_at(node, f"{name} is not defined. {fix}")
             case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
                 if abs(value) >= _FP32_OVERFLOW:
                     self.refuse_at(node, "this number is too large for fp32.")
@@ -115,15 +120,6 @@ class _Parser:
                 return Call(name, call(name, *node.args).args + defaults)
             case _:
                 self.refuse_at(node, "this is not in the language: numbers, names, + - * / **, comparisons and calls.")
-
-    def name(self, node: ast.expr, name: str) -> str:
-        if name in FUNCTIONS:
-            self.refuse_at(node, f"{name} is a function. Write {name}(...).")
-        if name not in self.known:
-            self.refuse_at(
-                node, f"{name} is not defined. {suggest(name, self.known)} A new input needs --input {name}:SHAPE."
-            )
-        return name
 
     def check_call(self, node: ast.Call, name: str) -> tuple[float, ...]:
         """Returns the defaults of the arguments that were left out."""

@@ -36,10 +36,9 @@ def read_text(path: Path) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    text = read_text(path)
     try:
-        document = json.loads(text := read_text(path))
-    except Refused:
-        raise
+        document = json.loads(text)
     except (ValueError, RecursionError) as error:
         is_pointer = text.startswith("version https://git-lfs")
         fix = "It is a Git LFS pointer: run `git lfs pull`." if is_pointer else "Mend it, or download it again."

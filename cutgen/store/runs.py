@@ -1,10 +1,10 @@
 """Keeps the results of `build`, `verify` and `profile` in the kernel's folder, as evidence for an export."""
 
-import hashlib
 from dataclasses import asdict
 from typing import Any
 
 from cutgen.core.documents import read_stored, write_stored
+from cutgen.core.files import digest
 from cutgen.core.spec import Problem
 from cutgen.jit.artifact import SOURCE, Artifact
 
@@ -17,8 +17,7 @@ Run = dict[str, Any]
 
 def code_of(artifact: Artifact) -> str:
     """Returns a hash of all that runs, so that evidence about a folder's earlier kernel is never reused."""
-    code = b"".join(content for name, content in sorted(artifact.files.items()) if name != SOURCE)
-    return hashlib.sha256(code).hexdigest()[:24]
+    return digest(b"".join(content for name, content in sorted(artifact.files.items()) if name != SOURCE))[:24]
 
 
 def _of_code(artifact: Artifact) -> list[Run]:

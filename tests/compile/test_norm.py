@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from cutgen.core.arch import ARCH_NAMES
+from cutgen.core.arch import ARCHS
 from cutgen.core.errors import Refused
 from cutgen.core.signature import Tensor
 from cutgen.families.norm import NORM
@@ -27,7 +27,7 @@ def test_every_case_is_right_on_the_host(toolchain, tmp_path, name):
     assert sum(sample.judge(kernel.run(sample)).elements for sample in samples) > 200_000
 
 
-@pytest.mark.parametrize("arch", ARCH_NAMES)
+@pytest.mark.parametrize("arch", ARCHS)
 def test_builds_for_every_chip(built, arch):
     kernel = built(f"{KERNELS['gemma_groups']} --arch {arch}")
     assert kernel.artifact.report.spill_bytes == 0
