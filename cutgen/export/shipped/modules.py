@@ -116,9 +116,9 @@ class Fusion:
         if self.product is None:
             return []
         parameters = self.product.parameters(layers)
-        if isinstance(parameters, str) or torch.compiler.is_compiling() or self.product.are_merged(parameters):
+        if len(layers) == 1 or isinstance(parameters, str) or torch.compiler.is_compiling():
             return parameters
-        return _APART
+        return parameters if self.product.are_merged(parameters) else _APART
 
     def why_fallen_back(self, module: torch.nn.Module) -> str | None:
         state = self.why_not(module) or self._parameters(self.layers(module))
@@ -285,12 +285,14 @@ class Block(Fusion):
         return stream + mlp(normed) if total is None else total
 
     def _attend(self, attention: torch.nn.Module, residual: torch.Tensor, given: Kwargs) -> torch.Tensor:
+        # `why_not` has seen that the attention has no hooks, so Module.__call__ would only cost host time.
+        attend = attention.forward if type(attention).__call__ is torch.nn.Module.__call__ else attention
         if not self.closes_attention:
-            return residual + attention(**given)[0]
+            return residual + attend(**given)[0]
         call = attention._modules["o_proj"]._fusion.call
         call.residual = residual
         try:
-            attended = attention(**given)[0]
+            attended = attend(**given)[0]
             return attended if call.residual is None else residual + attended
         finally:
             call.residual = None

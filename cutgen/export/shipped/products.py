@@ -13,19 +13,18 @@ Operator = Callable[..., torch.Tensor]
 Tensors = Sequence[torch.Tensor]
 
 _Parameter = torch.nn.Parameter
-_UNSUITED = {
-    "weight": "a weight is no longer a contiguous Parameter of the kernel's size and type, on its GPU.",
-    "bias": "a bias was added or removed, or is no longer a Parameter of the kernel's type.",
-}
+_UNSUITED_WEIGHT = "a weight is no longer a contiguous Parameter of the kernel's size and type, on its GPU."
+_UNSUITED_BIAS = "a bias was added or removed, or is no longer a Parameter of the kernel's type."
 
 
 def are_adjacent(parts: Tensors) -> bool:
     """Returns whether some contiguous tensors follow one another in one storage."""
-    address, offset = parts[0].data_ptr(), parts[0].storage_offset()
-    for part in parts:
-        if part.data_ptr() != address or part.storage_offset() != offset:
+    address, offset, size = parts[0].data_ptr(), parts[0].storage_offset(), parts[0].itemsize
+    for index in range(1, len(parts)):
+        count = parts[index - 1].numel()
+        address, offset = address + count * size, offset + count
+        if parts[index].data_ptr() != address or parts[index].storage_offset() != offset:
             return False
-        address, offset = address + part.nbytes, offset + part.numel()
     return True
 
 
@@ -61,10 +60,7 @@ class Product:
         self.widths = tuple(shape[self.is_transposed] for shape in self.shapes)
         self.dtype, self.device_type, self.devices = first.weight.dtype, first.weight.device.type, _alike(first.weight)
         self.key = repr(vars(self))
-        self._expected: list[tuple[int, str, tuple[int, ...] | None]] = [
-            *((index, "weight", shape) for index, shape in enumerate(self.shapes)),
-            *((index, "bias", (width,) if self.has_bias else None) for index, width in enumerate(self.widths)),
-        ]
+        self._merged_shape = sum(self.widths), self.shapes[0][1]
 
     def shared(self) -> "Product":
         """Returns the one instance that equals this, so that blocks which are alike can share a compiled graph."""
@@ -72,30 +68,27 @@ class Product:
 
     def parameters(self, linears: Sequence[torch.nn.Module]) -> list[torch.Tensor] | str:
         """Returns the layers' weights and then their biases, or the reason that the kernel cannot read them."""
-        parameters = []
-        for index, name, shape in self._expected:
+        weights, biases = [], []
+        for index, shape in enumerate(self.shapes):
             # Pruning and parametrizing take a name out of _parameters, and reading the attribute would compute it.
-            tensor = linears[index]._parameters.get(name, False)
-            if shape is None:
-                if tensor is None:
-                    continue
-            elif (
-                type(tensor) is _Parameter
-                and tensor.dtype is self.dtype
-                and tensor.shape == shape
-                and tensor.is_contiguous()
-                and tensor.device in self.devices
-            ):
-                parameters.append(tensor)
-                continue
-            return _UNSUITED[name]
-        return parameters
+            own = linears[index]._parameters
+            weight, bias = own.get("weight"), own.get("bias", False)
+            if not self._suits(weight, shape):
+                return _UNSUITED_WEIGHT
+            weights.append(weight)
+            if self.has_bias and self._suits(bias, (self.widths[index],)):
+                biases.append(bias)
+            elif self.has_bias or bias is not None:
+                return _UNSUITED_BIAS
+        return weights + biases
+
+    def _suits(self, tensor: torch.Tensor, shape: tuple[int, ...]) -> bool:
+        is_alike = type(tensor) is _Parameter and tensor.dtype is self.dtype and tensor.shape == shape
+        return is_alike and tensor.is_contiguous() and tensor.device in self.devices
 
     def are_merged(self, parameters: Tensors) -> bool:
         count = len(self.widths)
-        return count == 1 or (
-            are_adjacent(parameters[:count]) and (not self.has_bias or are_adjacent(parameters[count:]))
-        )
+        return are_adjacent(parameters[:count]) and (not self.has_bias or are_adjacent(parameters[count:]))
 
     def why_not_now(self, x: torch.Tensor, residual: torch.Tensor | None) -> str | None:
         """Returns the reason that the kernel cannot serve this call, if there is one."""
@@ -128,7 +121,7 @@ class Product:
         return self.operator(x, weight, *parameters[1:], residual.contiguous())
 
     def launch_merged(self, x: torch.Tensor, parameters: Tensors) -> torch.Tensor:
-        n, k = sum(self.widths), self.shapes[0][1]
+        n, k = self._merged_shape
         weight = parameters[0].as_strided((n, k), (k, 1))
         if self.has_bias:
             return self.operator(x, weight, parameters[len(self.widths)].as_strided((n,), (1,)))

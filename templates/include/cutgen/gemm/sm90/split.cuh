@@ -36,15 +36,16 @@ struct SplitBlock {
     sm90::Source<Weights> const weights{params.weights, work.col * kParts, work.batch, once};
     sm90::Source<Tokens> const tokens{params.tokens, work.row, work.batch};
     int const first = work.first_k_tile, early = params.weights_are_constant ? min(work.k_tiles, Kernel::kStages) : 0;
+    int const handover = work.k_tiles - params.handover_k_tiles;
     mainloop.template start<true>(weights, tokens, first, early, [&] {
-      if (Kernel::hands_over_at_once(params, work.k_tiles)) allow_next_kernel();
+      if (Kernel::hands_over_at_once(params, handover)) allow_next_kernel();
       sm90::prefetch_to_l2(weights, first + early, first + min(params.prefetch_end, work.k_tiles));
     });
     // The next kernel starts as this one runs out of loads. Its early loads then keep memory busy in the gap between
     // the two; any sooner, and they would only compete with these.
 #pragma unroll 1
     for (int i = early; i < work.k_tiles; ++i) {
-      if (i == max(work.k_tiles - params.handover_k_tiles, early)) allow_next_kernel();
+      if (i == max(handover, early)) allow_next_kernel();
       mainloop.load(weights, tokens, first, i);
     }
     allow_next_kernel();

@@ -116,9 +116,7 @@ template <class Spec_, class Config_> struct Split {
   }
 
   // Whether the next kernel is let in before this one's dependency wait.
-  CUTGEN_FN static bool hands_over_at_once(Params const& params, int k_tiles) {
-    return k_tiles <= params.handover_k_tiles;
-  }
+  CUTGEN_FN static bool hands_over_at_once(Params const&, int handover_k_tile) { return handover_k_tile <= 0; }
 
   // Sets how far the weights are prefetched, and when the next kernel is let in.
   static void overlap(Planner& planner, Params& params, uint32_t blocks, int k_tile_bytes) {
