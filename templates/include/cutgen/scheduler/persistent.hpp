@@ -32,7 +32,7 @@ struct TileScheduler {
 
   // Returns the work of one block, whose tile is Rows x Cols. `index` counts the tiles of whole clusters.
   template <int Rows, int Cols, class Cluster>
-  CUTGEN_FN Work work(uint32_t index, Cluster const& cluster, int k_tiles) const {
+  CUTGEN_FN WorkWith<int const&> work(uint32_t index, Cluster const& cluster, int const& k_tiles) const {
     TileCoord const tile = (*this)[index];
     return {(tile.row * Cluster::kRows + cluster.row) * Rows, (tile.col * Cluster::kCols + cluster.col) * Cols,
             tile.batch, 0, k_tiles};

@@ -51,7 +51,7 @@ struct PersistentBlock {
   CUTGEN_DEVICE static uint32_t first_tile() { return blockIdx.x / Cluster::kSize; }
   CUTGEN_DEVICE static uint32_t tile_stride() { return gridDim.x / Cluster::kSize; }
 
-  CUTGEN_DEVICE static Work work_at(Params const& params, Cluster const& cluster, uint32_t index) {
+  CUTGEN_DEVICE static auto work_at(Params const& params, Cluster const& cluster, uint32_t index) {
     return params.scheduler.template work<Kernel::kTileRows, Kernel::kOutCols>(index, cluster, params.k_tiles);
   }
 
@@ -62,7 +62,7 @@ struct PersistentBlock {
     CacheHint const a_hint = Kernel::kSwap ? weights : CacheHint::EVICT_NORMAL;
     CacheHint const b_hint = Kernel::kSwap ? CacheHint::EVICT_NORMAL : weights;
     for (uint32_t index = first_tile(); index < params.scheduler.count; index += tile_stride()) {
-      Work const work = work_at(params, cluster, index);
+      auto const work = work_at(params, cluster, index);
       sm90::Source<TileA> const a{params.a, work.row, work.batch, a_hint, cluster.col, cluster.row_mask()};
       sm90::Source<TileB> const b{params.b, work.col, work.batch, b_hint, cluster.row, cluster.column_mask()};
       int k_tile = 0;
@@ -80,7 +80,7 @@ struct PersistentBlock {
   CUTGEN_DEVICE static void produce_scales(Params const& params, Mainloop& mainloop) {
     wait_for_previous_kernel();
     for (uint32_t index = first_tile(); index < params.scheduler.count; index += tile_stride()) {
-      Work const work = work_at(params, mainloop.cluster, index);
+      auto const work = work_at(params, mainloop.cluster, index);
       mainloop.load_scales(params.scales, Kernel::kSwap ? work.col : work.row, Kernel::kSwap ? work.row : work.col,
                            work.batch, work.first_k_tile, work.k_tiles);
     }
@@ -123,7 +123,7 @@ struct PersistentBlock {
     wait_for_previous_kernel();
 
     for (; index < params.scheduler.count; index += (kPingpong ? 2 : 1) * tile_stride()) {
-      Work const work = work_at(params, mainloop.cluster, index);
+      auto const work = work_at(params, mainloop.cluster, index);
       Epilogue epilogue(params.output, work.row + row + warp % 4 * 16, work.col, work.batch);
       if (kPingpong && index != first_tile()) {
         // The other warpgroup has issued all of the previous tile, so the stages that follow are this one's.
