@@ -29,25 +29,20 @@ CUTGEN_DEVICE float mean_square(cutgen_tensor const& squares, int row, int batch
   return sum_lanes<4>(sum) / fmaxf(squares.value, 1);
 }
 
-// Zeroes the values past the last column, which are never stored, so that a reduction needs no predicate for each.
-template <class Fragment> CUTGEN_DEVICE void zero_past_edge(Fragment& fragment) {
-  if (fragment.is_whole()) return;
-#pragma unroll
-  for (int i = 0; i < Fragment::kRuns * Fragment::kSize; ++i) {
-    int const r = i % Fragment::kRuns, at = i / Fragment::kRuns;
-    fragment(r, at) = fragment.valid(r, at) ? fragment(r, at) : 0;
-  }
-}
-
 // Finds the largest magnitude in each run of a fragment. A NaN does not count.
 template <class Fragment> CUTGEN_DEVICE void amax_of_runs(Fragment& fragment, float (&largest)[Fragment::kRuns]) {
-  zero_past_edge(fragment);
+  auto const measure = [&](bool is_whole) {
 #pragma unroll
-  for (int r = 0; r < Fragment::kRuns; ++r) {
-    largest[r] = 0;
+    for (int i = 0; i < Fragment::kSize; ++i) {
 #pragma unroll
-    for (int i = 0; i < Fragment::kSize; ++i) largest[r] = fmaxf(largest[r], fabsf(fragment(r, i)));
-  }
+      for (int r = 0; r < Fragment::kRuns; ++r) {
+        if (i == 0) largest[r] = 0;
+        if (is_whole || fragment.valid(r, i)) largest[r] = fmaxf(largest[r], fabsf(fragment(r, i)));
+      }
+    }
+  };
+  if (fragment.is_whole()) measure(true);
+  else measure(false);
 }
 
 }  // namespace cutgen
