@@ -54,9 +54,10 @@ def activate(accumulators: torch.Tensor, activation: str, is_gated: bool) -> tor
 
 def is_intercepted(module: torch.nn.Module) -> bool:
     """Returns whether calling the module runs more than its class's forward."""
-    if module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks:
+    own = module.__dict__  # quicker than attributes, which go through Module.__getattr__'s slot
+    if own["_forward_hooks"] or own["_forward_pre_hooks"] or own["_backward_hooks"] or own["_backward_pre_hooks"]:
         return True
-    return "forward" in module.__dict__
+    return "forward" in own
 
 
 def _sample(seed: int, width: int = 128) -> torch.Tensor:

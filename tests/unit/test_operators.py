@@ -40,6 +40,16 @@ PAGED = Signature(
     batched=False,
     keywords=(("window", 0),),
 )
+LINEAR = Signature(
+    ("m", "n", "k", "batch"),
+    (
+        Argument("a", "operand", "float32", M, Extent("k")),
+        Argument("b", "weight", "float32", Extent("k"), Extent("n"), False),
+        Argument("out", "output", "float32", M, Extent("n")),
+        Argument("bias", "input", "float32", None, Extent("n")),
+    ),
+)
+SIGNATURES = {"blocks": BLOCKS, "paged": PAGED, "linear": LINEAR}
 
 
 class Recorder:
@@ -53,7 +63,7 @@ class Recorder:
             into._obj.value = self.needed
 
         def run(args, _workspace, size, _stream):
-            start = 8 * len({"blocks": BLOCKS, "paged": PAGED}[name].sizes)
+            start = 8 * len(SIGNATURES[name].sizes)
             sizes = tuple(value for (value,) in struct.iter_unpack("q", args[:start]))
             self.calls.append((sizes, list(struct.iter_unpack("Qqqqf4x", args[start:])), size))
             return 2 * (size < self.needed)
@@ -64,9 +74,10 @@ class Recorder:
 @pytest.fixture(scope="module")
 def defined():
     library = Recorder("any_signature")
-    signatures = {"blocks": BLOCKS, "paged": PAGED}
-    operators = {n: runtime.Operator(Operation(n, "", "none", None, False, s), library) for n, s in signatures.items()}
-    return SimpleNamespace(library=library, **{name: operator.call for name, operator in operators.items()})
+    operators = {n: runtime.Operator(Operation(n, "", "none", None, False, s), library) for n, s in SIGNATURES.items()}
+    return SimpleNamespace(
+        library=library, operators=operators, **{name: operator.call for name, operator in operators.items()}
+    )
 
 
 @pytest.fixture
@@ -159,3 +170,15 @@ def test_one_graph_serves_every_m_and_keeps_the_update(ops):
         assert compiled(*given).shape == (tokens, 2)
     assert len(graphs) == 1
     assert "auto_functionalized" in graphs[0].code
+
+
+def test_the_first_parts_of_a_merged_weight_and_bias_stand_for_the_whole(ops):
+    x, weight, bias, call = torch.zeros(5, 16), torch.zeros(24, 16), torch.zeros(24), ops.operators["linear"]
+    outs = [
+        call.call_on_plain_tensors(x, weight, bias),
+        call.call_on_plain_tensors(x, weight[:8], bias[:8], merged_rows=24),
+        call.call_on_plain_tensors(x, weight[:8], bias[:8]),
+    ]
+    assert [out.shape for out in outs] == [(5, 24), (5, 24), (5, 8)]
+    whole, merged, _ = ((sizes, [*tensors[:2], tensors[3]]) for sizes, tensors, _ in ops.library.calls)
+    assert merged == whole

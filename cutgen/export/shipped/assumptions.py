@@ -50,11 +50,12 @@ class Assumption:
         for name, value, reason in self.settings:
             if _comparable(getattr(module, name, None)) != value:
                 return reason
+        children = module._modules
         for name, assumed in self.children:
-            child = module._modules.get(name)
+            child = children.get(name)
             if type(child) is not assumed.kind or assumed.kind.forward is not assumed.forward:
                 return assumed.replaced
-            if assumed.role is not None and (child._fusion is None or child._fusion.role != assumed.role):
+            if assumed.role is not None and ((fusion := child._fusion) is None or fusion.role != assumed.role):
                 return assumed.replaced
             if is_intercepted(child):
                 return assumed.hooked

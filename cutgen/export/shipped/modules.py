@@ -6,6 +6,8 @@ from functools import wraps
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.compiler import is_compiling
 
 from . import probes
 from .assumptions import Assumption, has_global_hooks
@@ -41,9 +43,7 @@ def patched_class(stock: Any) -> type[torch.nn.Module]:
             fusion.merge(self)
         return self
 
-    def _save_to_state_dict(
-        self: torch.nn.Module, destination: dict[str, torch.Tensor], prefix: str, *rest: bool
-    ) -> None:
+    def _save_to_state_dict(self: torch.nn.Module, destination: dict[str, Tensor], prefix: str, *rest: bool) -> None:
         stock._save_to_state_dict(self, destination, prefix, *rest)
         for name in (prefix + "weight", prefix + "bias"):
             if self._fusion and self._fusion.is_part and name in destination:
@@ -90,9 +90,10 @@ class Fusion:
         self.merge(module)
 
     def layers(self, module: torch.nn.Module) -> list[torch.nn.Module]:
-        return [module._modules[name] for name in self.linears] if self.linears else [module]
+        children = module._modules
+        return [children[name] for name in self.linears] if self.linears else [module]
 
-    def _mergeable(self, module: torch.nn.Module) -> list[torch.Tensor]:
+    def _mergeable(self, module: torch.nn.Module) -> list[Tensor]:
         layers = [module._modules.get(name) for name in self.linears]
         if not self.product or len(layers) < 2 or not all(getattr(layer, "_fusion", None) for layer in layers):
             return []
@@ -112,11 +113,11 @@ class Fusion:
             return "there are hooks on all modules."
         return self.assumed.why_not(module)
 
-    def _parameters(self, layers: Sequence[torch.nn.Module]) -> list[torch.Tensor] | str:
+    def _parameters(self, layers: Sequence[torch.nn.Module]) -> list[Tensor] | str:
         if self.product is None:
             return []
         parameters = self.product.parameters(layers)
-        if len(layers) == 1 or isinstance(parameters, str) or torch.compiler.is_compiling():
+        if len(layers) == 1 or isinstance(parameters, str) or is_compiling():
             return parameters
         return parameters if self.product.are_merged(parameters) else _APART
 
@@ -124,9 +125,7 @@ class Fusion:
         state = self.why_not(module) or self._parameters(self.layers(module))
         return state if isinstance(state, str) else None
 
-    def multiply(
-        self, layers: Sequence[torch.nn.Module], x: torch.Tensor, residual: torch.Tensor | None = None
-    ) -> torch.Tensor | None:
+    def multiply(self, layers: Sequence[torch.nn.Module], x: Tensor, residual: Tensor | None = None) -> Tensor | None:
         """Returns the kernel's result, or None if it does not suit these tensors."""
         assert self.product is not None
         parameters = self._parameters(layers)
@@ -142,13 +141,13 @@ class Fusion:
             result = self.fused(module, args[0] if args else next(iter(kwargs.values())))
         return stock(module, *args, **kwargs) if result is None else result
 
-    def fused(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    def fused(self, module: torch.nn.Module, x: Tensor) -> Tensor | None:
         """Returns the result for a module's one input, or None to have the stock forward compute it."""
         return None
 
 
 class Linear(Fusion):
-    def fused(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    def fused(self, module: torch.nn.Module, x: Tensor) -> Tensor | None:
         return self.multiply([module], x) if self.why_not(module) is None else None
 
 
@@ -165,9 +164,7 @@ class Mlp(Fusion):
         super().__init__(product, pattern.inward, pattern.skipped, pattern.settings)
         self.outward = pattern.outward
 
-    def fused(
-        self, module: torch.nn.Module, x: torch.Tensor, residual: torch.Tensor | None = None
-    ) -> torch.Tensor | None:
+    def fused(self, module: torch.nn.Module, x: Tensor, residual: Tensor | None = None) -> Tensor | None:
         """Runs the MLP. A block gives `residual` once it has seen that the last layer can add it."""
         hidden = self.multiply(self.layers(module), x) if self.why_not(module) is None else None
         if hidden is None or self.outward is None:
@@ -184,8 +181,8 @@ class _Call(threading.local):
 
     def __init__(self) -> None:
         self.layers: list[torch.nn.Module] | None = None
-        self.projected: tuple[torch.Tensor, int | None, list[torch.Tensor | None]] | None = None
-        self.residual: torch.Tensor | None = None
+        self.projected: tuple[Tensor, int | None, list[Tensor | None]] | None = None
+        self.residual: Tensor | None = None
 
 
 class Attention(Fusion):
@@ -204,11 +201,11 @@ class Attention(Fusion):
         finally:
             self.call.layers = self.call.projected = None
 
-    def project(self, index: int, x: torch.Tensor) -> torch.Tensor | None:
+    def project(self, index: int, x: Tensor) -> Tensor | None:
         call = self.call
         if call.layers is None:
             return None
-        is_counted = type(x) is torch.Tensor and not torch.compiler.is_compiling() and not x.is_inference()
+        is_counted = type(x) is Tensor and not is_compiling() and not x.is_inference()
         version = x._version if is_counted else None
         if call.projected is None:
             if not is_counted and not self.keeps_input:
@@ -235,7 +232,7 @@ class Projection(Part):
         super().__init__()
         self.attention, self.index, self.role = attention, index, attention.linears[index]
 
-    def fused(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    def fused(self, module: torch.nn.Module, x: Tensor) -> Tensor | None:
         return self.attention.project(self.index, x)
 
 
@@ -246,7 +243,7 @@ class Closing(Fusion):
         super().__init__(product)
         self.call = _Call()
 
-    def fused(self, module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor | None:
+    def fused(self, module: torch.nn.Module, x: Tensor) -> Tensor | None:
         if self.call.residual is None:
             return None
         total = self.multiply([module], x, self.call.residual)
@@ -284,7 +281,7 @@ class Block(Fusion):
         total = mlp._fusion.fused(mlp, normed, stream) if self.closes_mlp else None
         return stream + mlp(normed) if total is None else total
 
-    def _attend(self, attention: torch.nn.Module, residual: torch.Tensor, given: Kwargs) -> torch.Tensor:
+    def _attend(self, attention: torch.nn.Module, residual: Tensor, given: Kwargs) -> Tensor:
         # `why_not` has seen that the attention has no hooks, so Module.__call__ would only cost host time.
         attend = attention.forward if type(attention).__call__ is torch.nn.Module.__call__ else attention
         if not self.closes_attention:

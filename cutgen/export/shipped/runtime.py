@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
+from torch.compiler import is_compiling
 
 from .convention import Convention, Parameter, Sized, order_of, packed, strides_of
 from .schema import Operation
@@ -31,6 +32,15 @@ current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torc
 
 def gpu_of(tensor: torch.Tensor) -> int | None:
     return tensor.get_device() if tensor.is_cuda else None
+
+
+def with_merged_rows(given: Sequence[Any], rows: int) -> Sequence[Any]:
+    """Returns x, and views of the merged weight and bias that begin with the given ones. 0 rows changes nothing."""
+    if not rows:
+        return given
+    x, weight, *bias = given
+    k = weight.shape[1]
+    return [x, weight.as_strided((rows, k), (k, 1)), *(own.as_strided((rows,), (1,)) for own in bias)]
 
 
 @dataclass(slots=True)
@@ -99,13 +109,15 @@ class Operator:
         packet = getattr(getattr(torch.ops, self._library.name), self.operation.name)
         return getattr(packet, overload[1:] or "default")
 
-    def call_on_plain_tensors(self, *given: torch.Tensor) -> Result:
-        """Calls the kernel without the host time of PyTorch's dispatcher, unless a tracer or a mode is watching."""
-        if torch.compiler.is_compiling() or _dispatch_modes() or _function_modes() or _tracing_state():
-            return self.call(*given)
-        if given[0].is_neg() or given[-1].is_neg():  # the dispatcher applies an activation's lazy negation
-            return self.call(*given)
-        return self._launch(*given)
+    def call_on_plain_tensors(self, *given: torch.Tensor, merged_rows: int = 0) -> Result:
+        """Calls the kernel without the host time of PyTorch's dispatcher, unless a tracer or a mode is watching.
+
+        With `merged_rows`, the weight and any bias are only the first parts of merged ones, which saves making views.
+        """
+        is_watched = is_compiling() or _dispatch_modes() or _function_modes() or _tracing_state()
+        if is_watched or given[0].is_neg() or given[-1].is_neg():  # the dispatcher applies a lazy negation
+            return self.call(*with_merged_rows(given, merged_rows))
+        return self._launch(*given, merged_rows=merged_rows)
 
     def _either(self, *given: Any) -> Result:
         """Passes scalars all as numbers, which are fixed at the call, or all as tensors, read when the kernel runs."""
@@ -181,9 +193,11 @@ class Operator:
         values = [(field + _VALUE, index) for field, index in supplied if (field, index) not in tensors]
         return _Form(device, fields, self._fresh(sized), tensors, values)
 
-    def _launch(self, *given: Any) -> Result:
+    def _launch(self, *given: Any, merged_rows: int = 0) -> Result:
         is_tensor = torch.Tensor
         key = tuple([(t.shape, t.stride(), t.dtype, t.device) if isinstance(t, is_tensor) else 0 for t in given])
+        if merged_rows:
+            key += (merged_rows,)
         if self._has_keywords:
             key += given[len(self._fields) :]
         try:
@@ -191,16 +205,16 @@ class Operator:
         except KeyError:
             if len(self._forms) >= _REMEMBERED_FORMS:
                 self._forms.clear()
-            form = self._forms[key] = self._form(given)
+            form = self._forms[key] = self._form(with_merged_rows(given, merged_rows))
         if form is None:
             copies = [
                 _in_order(own, t) if own.has_tokens and t is not None and not own.argument.updated else t
                 for own, t in zip(self._given, given, strict=False)
             ]
-            return self._launch(*copies, *given[len(copies) :])
+            return self._launch(*copies, *given[len(copies) :], merged_rows=merged_rows)
         if form.device != current_device():  # the default stream belongs to whichever GPU is current
             with torch.cuda.device(form.device):
-                return self._launch(*given)
+                return self._launch(*given, merged_rows=merged_rows)
 
         fields, results = form.fields.copy(), []
         for field, shape, order, dtype, has_padding in form.fresh:
