@@ -256,7 +256,7 @@ class ScaleOut(Step):
 
     def in_torch(self, torch: ModuleType) -> TorchStep:
         is_given, block = self.kind == "tensor", self._block
-        is_integer, largest = self.dtype == "int8", LARGEST[self.dtype]
+        is_integer, largest, dtype = self.dtype == "int8", LARGEST[self.dtype], DTYPES[self.dtype].in_torch(torch)
 
         def run(value: "Tensor", tensors: dict[str, "Tensor"], outputs: dict[str, "Tensor"]) -> "Tensor":
             blocks = _in_blocks(torch, value, block) if block else value
@@ -267,6 +267,7 @@ class ScaleOut(Step):
                 outputs["out_scale"] = scale.squeeze(-1) if block else scale
             blocks = blocks / scale
             blocks = blocks.round().clamp(-128, 127) if is_integer else blocks.clamp(-largest, largest)
+            blocks = blocks.to(dtype)  # before flattening, or torch.compile's result is up to 1.6 times as slow
             return blocks.flatten(-2)[..., : value.shape[-1]] if block else blocks
 
         return run
