@@ -62,12 +62,17 @@ class View:
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
-        return cast(Self, _view(cast(Hashable, cls), spec.traits))
+        return cast(Self, _view(cast(Hashable, cls), spec))
+
+    @staticmethod
+    def values_in(spec: Spec) -> dict[str, Any]:
+        """Returns the fields that a Spec sets. A family may add some that it derives."""
+        return dict(spec.traits)
 
 
 @lru_cache(maxsize=1024)
-def _view(kind: type[View], traits: tuple[tuple[str, Any], ...]) -> View:
-    return msgspec.convert(dict(traits), kind)
+def _view(kind: type[View], spec: Spec) -> View:
+    return msgspec.convert(kind.values_in(spec), kind)
 
 
 def _frozen(value: Any) -> Any:

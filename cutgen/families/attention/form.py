@@ -1,7 +1,7 @@
 """The typed view of an attention Spec. Nothing else reads its traits."""
 
-from dataclasses import dataclass, replace
-from typing import Literal, Self
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from cutgen.core.spec import Spec, View
 
@@ -18,9 +18,9 @@ class Form(View):
     lse: bool = False
     fp8: bool = False
 
-    @classmethod
-    def of(cls, spec: Spec) -> Self:
-        return replace(super().of(spec), fp8=spec.b_dtype != spec.dtype)
+    @staticmethod
+    def values_in(spec: Spec) -> dict[str, Any]:
+        return View.values_in(spec) | {"fp8": spec.b_dtype != spec.dtype}
 
     @property
     def causal(self) -> bool:
