@@ -267,7 +267,7 @@ class ScaleOut(Step):
                 outputs["out_scale"] = scale.squeeze(-1) if block else scale
             blocks = blocks / scale
             blocks = blocks.round().clamp(-128, 127) if is_integer else blocks.clamp(-largest, largest)
-            blocks = blocks.to(dtype)  # before flattening, or torch.compile's result is up to 1.6 times as slow
+            blocks = blocks.to(dtype)  # before flattening, so that the cast has the same shape as the reduction
             return blocks.flatten(-2)[..., : value.shape[-1]] if block else blocks
 
         return run
