@@ -11,6 +11,8 @@ from typing import Any
 
 import click
 
+import cutgen
+from benchmarks.baselines import kernel_names
 from benchmarks.command import save
 from benchmarks.suite import Set, Shape
 from benchmarks.tables import header, row
@@ -26,6 +28,7 @@ from cutgen.tune.report.analysis import describe
 from cutgen.tune.runner import Runner
 
 ROUNDS = 31
+UNSWEPT = 0  # in place of a count of candidates: the only one is the kernel that --shape picks
 COLUMNS = ("Winner", "cutgen, us", "Baseline, us", "Ratio", "Without PDL")
 
 
@@ -53,6 +56,10 @@ class Timing:
     why_no_baseline: str | None
     bytes: int
 
+    @property
+    def fastest_baseline(self) -> str | None:
+        return min(self.baselines, key=self.baselines.__getitem__, default=None)
+
     def against(self, prefix: str = "") -> float:
         """Returns the best time among the baselines whose names begin with the prefix."""
         if not self.baselines:
@@ -66,7 +73,7 @@ class Timing:
         return [str(self.winner), f"{ours * 1e6:.2f}", f"{theirs * 1e6:.2f}", *ratios]
 
     def to_json(self) -> dict[str, Any]:
-        winner, best = self.winner, min(self.baselines, key=self.baselines.__getitem__, default=None)
+        winner, best = self.winner, self.fastest_baseline
         fastest = {"baseline": best, "baseline_seconds": best and self.against()}
         kernel = {"winner": str(winner), "code": winner.code, "trials": winner.trials}
         return vars(self) | fastest | kernel | winner.artifact.recipe.to_json()
@@ -102,10 +109,17 @@ class Sweeps:
         return Timing(winner, seconds, without_pdl, **timed)
 
 
+def _search_space(options: Mapping[str, Any], top: int | None) -> sweep.SearchSpace:
+    if top != UNSWEPT:
+        return sweep.search_space(options, top)
+    picks = [cutgen.check(**{**options, "shape": shape}).accepted() for shape in options["shape"]]
+    return sweep.SearchSpace({task_of(pick): [pick] for pick in picks}, len(picks), {}, [])
+
+
 @contextmanager
 def open_sweeps(requests: Mapping[str, Mapping[str, Any]], top: int | None, compile_only: bool) -> Iterator[Sweeps]:
     """Compiles the candidates of every sweep, given by its options. With `compile_only`, the command then ends."""
-    spaces = {name: sweep.search_space(options, top) for name, options in requests.items()}
+    spaces = {name: _search_space(options, top) for name, options in requests.items()}
     recipes = [recipe for space in spaces.values() for recipe in space.recipes]
     click.echo(f"building the kernels of {len(recipes)} candidates...", err=True)
     with TemporaryDirectory() as folder:  # the journal starts empty, so no time comes from an earlier run
@@ -118,6 +132,22 @@ def open_sweeps(requests: Mapping[str, Mapping[str, Any]], top: int | None, comp
         with setup.open_runner(settings, recipes) as runner:
             wait([runner.build(recipe) for recipe in recipes])  # so that no compiler runs during a timing
             yield Sweeps(runner, spaces)
+
+
+def _print_losses(sweeps: Sweeps, sets: Mapping[str, Set], timings: Mapping[str, Sequence[Timing]]) -> None:
+    """Names the kernels that beat ours, since cuBLAS's names give its tile and cluster. Nothing is timed after this."""
+    losses = [
+        (name, shape, timing)
+        for name, own in sets.items()
+        for shape, timing in zip(own.shapes, timings[name], strict=True)
+        if timing.against() < timing.seconds
+    ]
+    if losses:
+        header("Set", "Shape", "Ratio", "cutgen", "The baseline's kernels")
+    for name, shape, timing in losses:
+        task = task_of(timing.winner.artifact.recipe)
+        names = sweeps.runner.gpus.run(0, kernel_names, *task, sets[name].baselines, timing.fastest_baseline)["names"]
+        row(name, show(shape), f"{timing.against() / timing.seconds:.3f}", timing.winner, ", ".join(names))
 
 
 def time_sets(
@@ -140,6 +170,7 @@ def time_sets(
                 row(name, show(shape), *timing.cells(own.against), *(f"{x:.2f}" if x else "" for x in figures.values()))
                 rows.append({"set": name, "shape": shape, **timing.to_json(), **figures})
                 save(json_path, card=sweeps.card, results=rows)
+        _print_losses(sweeps, sets, timings)
     return timings
 
 

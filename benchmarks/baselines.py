@@ -1,18 +1,30 @@
-"""Makes the baselines that no family has. The GPU worker imports them, so they cannot live in a command."""
+"""Makes the baselines that no family has. The GPU worker imports these functions, so they cannot live in a command."""
 
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
 import cutgen
-from cutgen.core.spec import Spec
+from cutgen.core.spec import Problem, Spec
 from cutgen.families import family
 from cutgen.families.attention.baseline import flex
 from cutgen.families.baselines import Baseline, Tensors, once_for_each
-from cutgen.families.gemm.form import Form
+from cutgen.families.gemm.form import Form, weight_format
+from cutgen.families.shared_memory import round_up
+from cutgen.gpu.bench import Baselines, Timer
+from cutgen.gpu.device import get_device, synchronize
 from cutgen.int4.weight import MIDDLE, from_words
 
 _AUTOTUNED = "max-autotune-no-cudagraphs"
 _INT4PACK_TILES = 8
+_DEEP_GEMM_SCALE_ROWS = 4  # it loads each column of A's scales by TMA, so in whole 16-byte vectors
+
+
+def _peer(module: str, package: str) -> Any:
+    try:
+        return import_module(module)
+    except ImportError:
+        raise cutgen.MachineLacks(f"this peer is not installed (pip install {package}).") from None
 
 
 def _approximate_tanh(torch: ModuleType) -> Any:
@@ -55,3 +67,52 @@ def int4pack(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
 def tanh_gelu(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
     """Returns the baselines of a bias and GELU's tanh form, which is the only form that cuBLASLt fuses."""
     return family(spec.family).baselines(cutgen.check(bias=True, activation="gelu_tanh").accepted().spec, torch)
+
+
+def deep_gemm(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
+    """Returns DeepGEMM with dependent launch, and with the scales already in the layouts that it reads."""
+    library = _peer("deep_gemm", "sgl-deep-gemm")
+    library.set_pdl(True)
+
+    def by_columns(t: Tensors) -> Any:
+        rows, blocks = t["a_scale"].shape
+        padded = torch.zeros(blocks, round_up(rows, _DEEP_GEMM_SCALE_ROWS), device="cuda")
+        return padded.mT[:rows].copy_(t["a_scale"])
+
+    a_scale, b_scale = once_for_each("a_scale", by_columns), once_for_each("b", lambda t: t["b_scale"].mT.contiguous())
+
+    def product(compiled: str) -> Baseline:
+        return lambda t: library.fp8_gemm_nt(
+            (t["a"], a_scale(t)), (t["b"].mT, b_scale(t)), t["out"], compiled_dims=compiled
+        )
+
+    return {"DeepGEMM": product(""), "DeepGEMM, compiled for N and K": product("nk")}
+
+
+def humming(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
+    """Returns Humming on the same weight, which it quantises again and packs in its own way."""
+    layer_type = _peer("humming.layer", "humming-kernels").HummingLayer
+
+    def pack(t: Tensors) -> Any:
+        weight = weight_format(spec).dense_tensor(t).mT.contiguous()
+        scheme = {"dtype": "int4", "group_size": Form.of(spec).group_size}
+        layer = layer_type(*weight.shape, weight_config=scheme, torch_dtype=weight.dtype).cuda()
+        layer.load_from_unquantized(weight)
+        layer.transform()
+        return layer
+
+    packed = once_for_each("b", pack)
+    return {"Humming": lambda t: packed(t)(t["a"])}
+
+
+def kernel_names(ordinal: int, spec: Spec, problem: Problem, forms: Baselines | None, name: str) -> dict[str, Any]:
+    """Returns the names of one baseline's kernels, without their template arguments."""
+    import torch
+
+    with (device := get_device(ordinal)).current(), Timer(device, spec, problem) as timer:
+        replay = timer.baselines(forms)[name]
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+            replay()
+            synchronize()
+    kernels = (event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA)
+    return {"names": sorted({kernel.partition("<")[0] for kernel in kernels})}

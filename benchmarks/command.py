@@ -16,10 +16,10 @@ FORMAT = 2
 
 compile_only_flag = click.option("--compile-only", is_flag=True, help="Fill the cache and stop; needs no GPU.")
 top_flag = click.option("--top", type=click.IntRange(1), help="Try this many candidates, in place of a sweep's 16.")
-_json_flag = click.option(
+json_flag = click.option(
     "--json", "json_path", type=click.Path(dir_okay=False, path_type=Path), help="Also save every time here."
 )
-sweep_flags = together(top_flag, compile_only_flag, _json_flag)
+sweep_flags = together(top_flag, compile_only_flag, json_flag)
 
 
 def benchmark(run: Callable[..., bool]) -> click.Command:

@@ -4,7 +4,7 @@ import math
 import random
 from typing import NamedTuple
 
-Shape = tuple[int, int, int]
+from benchmarks.suite import Shape
 
 BANDS = {"decode": (1, 32), "middle": (33, 512), "large": (513, 8192)}
 COUNT = 16

@@ -179,7 +179,7 @@ PARTS = {"c-host": c_host, "torch-host": torch_host, "kernels": kernels, "decode
 @click.argument("parts", nargs=-1, type=click.Choice(list(PARTS)))
 @click.option("--tuned", type=click.Path(path_type=Path), default="generated/benchmark/tuned", help="Of Llama-3.1-8B.")
 def main(parts: tuple[str, ...], tuned: Path) -> bool:
-    """Run PARTS, by default all, on the folder from `benchmarks.tuning tune`."""
+    """Run PARTS, by default all, on the folder from `benchmarks.tuning tune --model llama-3.1-8b`."""
     click.echo((device := find_device_for("sm_90a")).name)
     with TemporaryDirectory() as scratch, device.current():
         export.to_torch(tuned, NAME, scratch)

@@ -40,11 +40,11 @@ class Set:
         return replace(self, options=options | self.options)
 
 
+BLOCK_SCALES = {"dtype": "e4m3", "scale_a": "1x128", "scale_b": "128x128"}
 _TANH = {"bias": True, "activation": "gelu_tanh"}
 _WEIGHTS = {"constant_b": True}
 _SWIGLU = {"activation": "swiglu", **_WEIGHTS}
 _ROWS = {"dtype": "e4m3", "scale_a": "row", "scale_b": "col", **_WEIGHTS}
-_BLOCKS = {**_ROWS, "scale_a": "1x128", "scale_b": "128x128"}
 _FAST = {**_ROWS, "accumulate": "fast"}
 _BUILDER = {"mainloop": "builder"}
 _DECODE = shapes_of((1, 16), LLAMA_8B + LLAMA_70B_TP8)
@@ -62,7 +62,7 @@ SETS = {
     "fp8-fast-decode": Set(shapes_of((16,)), Target(1.08, 1.30), _FAST),
     "fp8": Set(shapes_of((4096,)), Target(0.98, 1.15), _ROWS),
     "fp8-fast": Set(shapes_of((4096,)), Target(0.98, 1.15), _FAST),
-    "fp8-blocks": Set(shapes_of((4096,)), Target(0.98, 1.15), _BLOCKS),
+    "fp8-blocks": Set(shapes_of((4096,)), Target(0.98, 1.15), BLOCK_SCALES | _WEIGHTS),
     "int8": Set(shapes_of((64, 4096)), Target(1.10, 1.40), {**_ROWS, "dtype": "int8"}),
     "odd": Set([VOCABULARY], Target(0.60, 1.00)),
     "builder-large": Set(CUBES, Target(0.98, 1.02, 0.98), _BUILDER),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 import click
@@ -14,7 +15,7 @@ import click
 import cutgen
 from benchmarks.autotuned import ROUNDS
 from benchmarks.command import benchmark, save
-from benchmarks.tables import header, reached, row
+from benchmarks.tables import Target, header, reached, row
 from cutgen.core.options import show
 from cutgen.core.spec import Problem
 from cutgen.families.pipeline import core_count
@@ -38,6 +39,22 @@ LLAMA_8B = {
     "vocab_size": 128256,
     "torch_dtype": "bfloat16",
 }
+QWEN_7B = {
+    "model_type": "qwen2",
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+    "torch_dtype": "bfloat16",
+}
+# Each model's config, and the flags of its tune. Llama's tuned folder is what `benchmarks.exports` measures.
+MODELS: dict[str, tuple[dict[str, object], list[str]]] = {
+    "qwen2.5-7b": (QWEN_7B, []),
+    "llama-3.1-8b": (LLAMA_8B, ["--constant-b"]),
+}
+TUNE_SECONDS, HELD_OUT_TARGET = (150, 60), Target(1.08, 1.15, 0.97)  # each a floor and a goal
 HELD_OUT = (3, 12, 27, 53, 100, 200, 420, 900, 2900, 7000)
 RANKED_SHAPES = (
     *((1, 6144, 4096), (16, 4096, 14336), (64, 4096, 4096)),
@@ -46,17 +63,17 @@ RANKED_SHAPES = (
 CACHES = ("CUTGEN_CACHE", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR")
 
 
-def time_tune(folder: Path) -> bool:
+def time_tune(folder: Path, name: str) -> bool:
     """Times the whole command, with nothing in cutgen's cache or PyTorch's."""
-    model = folder / "llama-3.1-8b"
+    model, (config, flags) = folder / name, MODELS[name]
     if model.exists():
         raise cutgen.Refused(f"{model} exists, so the run would not be cold. Choose another -o.")
     model.mkdir(parents=True)
-    (model / "config.json").write_text(json.dumps(LLAMA_8B))
+    (model / "config.json").write_text(json.dumps(config))
     caches = {name: str(model.absolute() / name) for name in CACHES}
     started = time.perf_counter()
     subprocess.run(
-        [sys.executable, "-m", "cutgen", "tune", model, "--constant-b", "-o", folder / "tuned"],
+        [sys.executable, "-m", "cutgen", "tune", model, *flags, "-o", folder / "tuned"],
         env=os.environ | caches | {"CUTGEN_NO_COMPILE": "0"},
         stdout=sys.stderr,
         check=True,
@@ -64,17 +81,17 @@ def time_tune(folder: Path) -> bool:
     seconds, results = time.perf_counter() - started, Results.open(folder / "tuned")
     click.echo(results.card)
     header("Cores", "Seconds", "Trials", "Kernels kept", "Floor", "Goal", "Reached")
-    verdict = reached(-seconds, -480, -120)
-    row(core_count(), f"{seconds:.0f}", len(results.trials), results.kernels, 480, 120, verdict)
+    verdict = reached(-seconds, *(-limit for limit in TUNE_SECONDS))
+    row(core_count(), f"{seconds:.0f}", len(results.trials), results.kernels, *TUNE_SECONDS, verdict)
     return verdict != "NEITHER"
 
 
 def try_held_out(folder: Path) -> bool:
-    """Times the tuned folder's own choice at each M. The floor is against cuBLAS followed by one elementwise kernel."""
+    """Times the tuned folder's own choice at each M. cuBLAS adds a residual in place, where that is faster."""
     tried = {trial.m for trial in Results.open(folder / "tuned").trials}
     if seen := tried.intersection(HELD_OUT):
         raise cutgen.Refused(f"the tune tried M = {sorted(seen)}, so they are not held out.")
-    device, unfused, best, records = find_device_for("sm_90a"), [], [], []
+    device, ratios, records = find_device_for("sm_90a"), [], []
     click.echo(device.name)
     header("Layer", *map(str, HELD_OUT))
     with Worker() as worker:
@@ -84,20 +101,13 @@ def try_held_out(folder: Path) -> bool:
                 timed = worker.call(trials.retime, device.ordinal, [artifact], problem, ROUNDS, True)
                 if not timed["baselines"]:
                     raise cutgen.MachineLacks(timed["why_no_baseline"])
-                ratios = {form: seconds / timed["seconds"][0] for form, seconds in timed["baselines"].items()}
-                unfused.append(min(ratio for form, ratio in ratios.items() if "beta" not in form))
-                best.append(min(ratios.values()))
+                ratios.append(min(timed["baselines"].values()) / timed["seconds"][0])
                 records.append({"layer": name, "m": m, "options": speed_options(artifact.recipe), **timed})
-            pairs = list(zip(unfused, best, strict=True))[-len(HELD_OUT) :]
-            row(name, *(f"{plain:.2f}" if fused == plain else f"{plain:.2f} ({fused:.2f})" for plain, fused in pairs))
+            row(name, *(f"{ratio:.2f}" for ratio in ratios[-len(HELD_OUT) :]))
             save(folder / "held-out.json", results=records)
-    mean, lowest = statistics.geometric_mean(unfused), min(unfused)
-    verdict = "goal" if mean >= 1.15 and lowest >= 1 else "floor" if mean >= 1.04 and lowest >= 0.92 else "NEITHER"
     header("Ratio", "Lowest", "Floor", "Goal", "Reached")
-    figures = f"{mean:.3f} ({statistics.geometric_mean(best):.3f})", f"{lowest:.3f} ({min(best):.3f})"
-    row(*figures, "1.04, none under 0.92", "1.15, none under 1.00", verdict)
-    click.echo("\nIn brackets: where cuBLAS may add the residual itself, in place.")
-    return verdict != "NEITHER"
+    row(f"{statistics.geometric_mean(ratios):.3f}", f"{min(ratios):.3f}", *(cells := HELD_OUT_TARGET.cells(*ratios)))
+    return "NEITHER" not in cells
 
 
 def rank(folder: Path, compile_only: bool = False) -> bool:
@@ -142,10 +152,15 @@ def rank(folder: Path, compile_only: bool = False) -> bool:
 @benchmark
 @click.argument("parts", nargs=-1, type=click.Choice(["tune", "held-out", "ranking"]))
 @click.option("-o", "folder", type=click.Path(path_type=Path), default="generated/benchmark", help="For the runs.")
+@click.option("--model", type=click.Choice(list(MODELS)), default="qwen2.5-7b", show_default=True, help="For `tune`.")
 @click.option("--compile-only", is_flag=True, help="Fill the cache for `ranking`, and stop; needs no GPU.")
-def main(parts: tuple[str, ...], folder: Path, compile_only: bool) -> bool:
+def main(parts: tuple[str, ...], folder: Path, model: str, compile_only: bool) -> bool:
     """Run PARTS, by default all. `held-out` reads what `tune` wrote."""
-    runs: dict[str, Callable[[Path], bool]] = {"tune": time_tune, "held-out": try_held_out, "ranking": rank}
+    runs: dict[str, Callable[[Path], bool]] = {
+        "tune": partial(time_tune, name=model),
+        "held-out": try_held_out,
+        "ranking": rank,
+    }
     met = [rank(folder, compile_only)] if compile_only else [runs[part](folder) for part in parts or runs]
     return all(met)
 

@@ -58,6 +58,11 @@ CUTE = {
     "resident_vectors": "--swap on --tile 64x88x64 --schedule pingpong --cluster 1x2 --layout rrr --dtype fp16 "
     "--epilogue 'alpha * acc * row + bias' --input row:m",
     "resident_fp32": "--swap on --tile 256x80x64 --cluster 2x2 --out-dtype fp32 --layout rcc --bias",
+    "resident_gate": "--swap on --activation swiglu --bias --tile 256x80x64 --cluster 2x1",
+    "resident_residual": "--swap on --tile 128x96x64 --schedule pingpong --cluster 1x1 --epilogue 'acc + residual'",
+    "resident_every_input": f"--swap on --tile 128x120x64 --cluster 1x2 {EVERY_INPUT}",
+    "side_by_side": "--swap on --tile 192x256x64 --cluster 2x1 --epilogue 'acc + bias + residual'",
+    "tall": "--swap off --tile 320x96x64 --schedule cooperative --cluster 1x2 --epilogue 'alpha * acc + beta * c'",
     "decode_tf32": "--swap on --dtype tf32 --tile 128x256x32 --bias",
 }
 

@@ -10,6 +10,8 @@ KERNELS = {
     "blocks": f"{BLOCKS} --tile 128x192x128 --cluster 1x2 --epilogue 'acc + residual'",
     "blocks_swiglu": f"{BLOCKS} --activation swiglu --scale-out 1x128 --tile 128x256x128 --cluster 2x1 --constant-b",
     "blocks_swapped": f"{BLOCKS} --swap on --tile 128x80x256 --cluster 2x1 --scale-out tensor --amax",
+    "blocks_twice": f"{BLOCKS} --swap off --tile 64x96x128 --schedule pingpong --cluster 1x1",
+    "blocks_halved": f"{BLOCKS} --swap off --tile 128x192x128 --schedule cooperative --cluster 2x1",
     "int8_sums": "--dtype int8 --tile 128x128x128 --layout rrr --cluster 1x1 --schedule cooperative",
     "int8_zeros": f"--dtype int8 {ROWS} --zero-a row --activation geglu --bias --scale-out tensor --tile 128x96x128",
     "stored": "--bias --activation relu --store 'before:fp32=acc + bias' --amax --tile 128x136x64 --cluster 1x2",

@@ -65,6 +65,8 @@ class SimulatedExecutor:
         stage = job.__name__
         if stage in ("warm_baselines", "ceilings"):
             return {"bytes_per_second": 3e12, "flops_16bit": 8e14}
+        if stage == "kernel_names":
+            return {"names": [f"{args[-1]}'s kernel"]}
         recipes, problem = [artifact.recipe for artifact in args[0]], args[1]
         self.log.append((stage, slot, tuple(recipes)))
         for recipe in recipes:

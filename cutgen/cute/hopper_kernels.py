@@ -28,11 +28,12 @@ def _wgmma(spec: Spec, width: int) -> MMA:
 
 
 def _accumulators(spec: Spec, config: Config, groups: int, interleaved: bool) -> ThreadMap:
-    """Returns who holds each accumulator. The warpgroups take blocks of 64 rows alternately, or in runs."""
-    m, n, _ = config.tile
-    atom, share = _wgmma(spec, n), m // groups
+    """Returns who holds each accumulator. Warpgroups take blocks of 64 rows alternately or in runs, or half of each."""
+    (m, n, _), across = config.tile, wgmma.column_groups(spec, config)
+    groups //= across
+    atom, share = _wgmma(spec, n // across), m // groups
     rows = m if interleaved else Layout((wgmma.MMA_ROWS, groups, share // wgmma.MMA_ROWS), (1, share, wgmma.MMA_ROWS))
-    owners = make_tiled_mma(atom, (groups, 1, 1), (rows, n)).c
+    owners = make_tiled_mma(atom, (groups, across, 1), (rows, n)).c
     return replace(owners, name="accumulators", axes=_axes(config))
 
 
@@ -96,15 +97,21 @@ def _operand_buffers(spec: Spec, config: Config) -> list[Buffer]:
 
 
 def _store_buffers(spec: Spec, config: Config, start: int, size: int) -> Buffer:
-    """Returns each consumer warp's buffers, of 16 rows by one swizzled line. A swapped kernel transposes them."""
-    out, warps = element(spec.out_dtype), 2 * WARPGROUP // WARP
+    """Returns each consumer warp's buffers, of 16 rows by one line. Swapped, a warpgroup's hold 64 rows, transposed."""
+    out = element(spec.out_dtype)
     cols = LINE_BYTES * 8 // out.bits
-    chunk = Layout((16, cols), (1, 16)) if config.swap else in_panels(16, cols, True, out, LINE_BYTES)
-    count = size // (warps * 16 * LINE_BYTES)
-    layout = chunk.with_modes(join(*chunk, Layout(count, chunk.size), Layout(warps, count * chunk.size)))
-    tail = config.tile[1] // spec.halves % chunk[1].size
+    owner, owners = ("warpgroup", 2) if config.swap else ("warp", 2 * WARPGROUP // WARP)
+    if not config.swap:
+        chunk = in_panels(16, cols, True, out, LINE_BYTES)
+    elif cols == wgmma.MMA_ROWS:  # only lines of 128 bytes are swizzled
+        chunk = in_panels(wgmma.MMA_ROWS, cols, False, out, LINE_BYTES)
+    else:
+        chunk = Layout((wgmma.MMA_ROWS, cols), (1, wgmma.MMA_ROWS))
+    count = size * 8 // (owners * chunk.size * out.bits)
+    layout = chunk.with_modes(join(*chunk, Layout(count, chunk.size), Layout(owners, count * chunk.size)))
+    tail = config.tile[1] // (spec.halves * wgmma.column_groups(spec, config)) % cols
     note = f"a last chunk of {tail} columns is packed, with no swizzle" if tail and not config.swap else ""
-    return Buffer("out", start, size, out, layout, (*_axes(config), "buffer", "warp"), note)
+    return Buffer("out", start, size, out, layout, (*_axes(config), "buffer", owner), note)
 
 
 def cute_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:

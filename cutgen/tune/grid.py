@@ -10,14 +10,15 @@ from cutgen.families import checking, family
 from cutgen.families.base import Choices
 from cutgen.models.layer import Layer
 from cutgen.tune.autotuner import Task, estimate, on_task, task_of
-from cutgen.tune.runner import kernel_of
+from cutgen.tune.runner import Kernel, kernel_of
 
 ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
 
 # A tiled kernel's time rises in steps, so between anchors M is sampled at the top of each: (up to M, step).
 _STEPS = ((64, 8), (256, 16), (512, 32), (1024, 64), (2048, 128), (4096, 256), (8192, 512))
 _STEP_BITS = 3  # beyond those, each doubling of M has four steps
-_WORTH_A_KERNEL = 1.02  # the gain that the cost model must expect from compiling for an M between anchors
+_WORTH_A_KERNEL = 1.02  # the gain that the cost model must expect from compiling one more
+_REACH = 3  # times the depth: how far down the order a compiled kernel is sought
 _DEPTH_PER_NEW_KERNEL = 6  # between anchors, few candidates may bring a kernel of their own
 _SKEWS = (0, 100)  # experts are timed on even routing, and on routing by Zipf's law
 _TRIED_TOGETHER = 4  # at one shape, because changing shape refills the GPU's memory
@@ -86,14 +87,22 @@ def _ranked(spec: Spec, layer: Layer, anchors: Sequence[int], choices: Choices) 
     return spaces
 
 
-def _worth_compiling(space: dict[int, list[Recipe]], anchors: Sequence[int], depth: int) -> Iterator[Recipe]:
-    """Yields each anchor's first candidates, and a few at each step where the next M's kernel is a poor fit."""
+def _add_kernels(compiled: set[Kernel], space: dict[int, list[Recipe]], anchors: Sequence[int], depth: int) -> None:
+    """Adds those of each anchor's first candidates, and of a few at each step where the next M's is a poor fit."""
     above = None
     for m, recipes in reversed(space.items()):
         best = recipes[0]
         if m in anchors or not above or estimate(on_task(above, task_of(best))) > _WORTH_A_KERNEL * estimate(best):
-            yield from recipes[: depth if m in anchors else max(depth // _DEPTH_PER_NEW_KERNEL, 1)]
-            above = best
+            count, above = depth if m in anchors else max(depth // _DEPTH_PER_NEW_KERNEL, 1), best
+            compiled.add(kernel_of(best))
+            # A candidate from a little further down stands in for one that would need a kernel of its own.
+            spare = [recipe for recipe in recipes[count : count * _REACH] if kernel_of(recipe) in compiled]
+            new = [recipe for recipe in recipes[:count] if kernel_of(recipe) not in compiled]
+            for recipe in reversed(new):
+                if spare and estimate(spare[0]) < _WORTH_A_KERNEL * estimate(recipe):
+                    del spare[0]
+                else:
+                    compiled.add(kernel_of(recipe))
 
 
 def make_grids(
@@ -104,11 +113,9 @@ def make_grids(
     specs = [checking.check({**layer.kernel_options, **promises, **given}).accepted().spec for layer in layers]
     own_anchors = [sorted({*anchors, *layer.m} or ANCHORS) for layer in layers]
     spaces = [_ranked(*own, choices) for own in zip(specs, layers, own_anchors, strict=True)]
-    compiled = {
-        kernel_of(recipe)
-        for space, marked in zip(spaces, own_anchors, strict=True)
-        for recipe in _worth_compiling(space, marked, depth)
-    }
+    compiled: set[Kernel] = set()
+    for space, marked in zip(spaces, own_anchors, strict=True):
+        _add_kernels(compiled, space, marked, depth)
     total = sum(map(_size, layers))
     grids = []
     for layer, spec, space, marked in zip(layers, specs, spaces, own_anchors, strict=True):

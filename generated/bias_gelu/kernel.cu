@@ -40,6 +40,7 @@ struct Config {
   static constexpr int kTileM = 128, kTileN = 128, kTileK = 64, kStages = 6;
   static constexpr int kClusterM = 2, kClusterN = 1, kStoreBuffers = 2;
   static constexpr bool kPingpong = true, kSwap = false;
+  static constexpr int kNarrowestN = 128, kStagedInput = -1;
   static constexpr Layout kLayoutA = Layout::row_major, kLayoutB = Layout::col_major;
 };
 
@@ -86,4 +87,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: 0cf6b6eeb7aeb86b
+// Checksum of the text above: 4d6df841f563e8cb

@@ -51,7 +51,7 @@ using Kernel = Layer::Up;
 #include <cutgen/grouped/routing.cuh>
 
 namespace gmma = cute::SM90::GMMA;
-using Instructions = cutgen::grouped::Widths<
+using Instructions = cutgen::sm90::Widths<
     gmma::MMA_64x8x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>,
     gmma::MMA_64x16x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>,
     gmma::MMA_64x32x16_F32BF16BF16_SS<gmma::Major::K, gmma::Major::K>,
@@ -121,4 +121,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: 799bcb5fcc4adef4
+// Checksum of the text above: 9fc367ad416c05c8

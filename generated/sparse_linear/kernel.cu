@@ -38,6 +38,7 @@ struct Config {
   static constexpr int kTileM = 256, kTileN = 176, kTileK = 64, kStages = 5;
   static constexpr int kClusterM = 2, kClusterN = 1, kStoreBuffers = 1;
   static constexpr bool kPingpong = false, kSwap = true;
+  static constexpr int kNarrowestN = 176, kStagedInput = -1;
   static constexpr Layout kLayoutA = Layout::row_major, kLayoutB = Layout::col_major;
 };
 
@@ -90,4 +91,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: 2b821febf5db002b
+// Checksum of the text above: 5f318eafa5265798

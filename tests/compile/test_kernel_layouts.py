@@ -98,7 +98,7 @@ template <class Tile> void boxes(char const* name) {
   printf("%s [", name);
   for (int share = 0; share < Tile::kMulticast; ++share) {
     cutgen::sm90::Source<Tile> const source{maps, 0, 0, {}, share};
-    source.for_each_box(0, false, [&](auto map, int offset, int inner, int outer) {
+    source.for_each_box(source.boxes(false), 0, [&](auto map, int offset, int inner, int outer) {
       int const row = (map - maps.half) * Tile::kHalfRows + (Tile::kKMajor ? outer : inner);
       printf("(%d,%d,%d,%d,%d),", offset, row, Tile::kKMajor ? inner : outer, Tile::kBoxRows, Tile::kBoxDepth);
     });
@@ -151,8 +151,9 @@ def call_for(name, text):
         return f"show_{name.partition('_')[0]}<{name}::Gemm>();"
     if name not in CUTE:
         return f"show_{name.partition('_')[0]}<{name}::Kernel>();"
-    kind, instruction = re.search(r"cutgen::gemm::(\w+)Block<", text)[1], re.search(r"using Instruction = (.*);", text)
-    return f"show{kind}<{name}::Kernel, {instruction[1]}>();"
+    kind = re.search(r"cutgen::gemm::(\w+)Block<", text)[1]
+    widest = re.findall(r"gmma::MMA_\w+(?:<[^>]*>)?", text)[-1]
+    return f"show{kind}<{name}::Kernel, {widest}>();"
 
 
 @pytest.fixture(scope="module")
@@ -232,13 +233,16 @@ def test_cute_kernels(printed, name):
         assert found.buffer("partial sums").layout.stride == (*numbers(real["results"]), 1)
     else:
         out = found.buffer("out")
-        assert [out.offset, out.address(0, 0, 0, 1) - out.offset, out.layout[1].size] == numbers(real["results"])
+        of_a_warp = (out.address(0, 0, 0, 1) - out.offset) // (4 if recipe.config.swap else 1)
+        assert [out.offset, of_a_warp, out.layout[1].size] == numbers(real["results"])
 
-    # A warpgroup has `group_rows` rows in a run, as blocks of 64.
-    m = recipe.config.tile[0]
+    # A warpgroup has `group_rows` rows in a run, as blocks of 64. Side by side, it has half of the columns.
+    m, n, _ = recipe.config.tile
     cols, rows = np.divmod(cute.evaluate(real["atom"]).indices(), 64)
     expected = [
-        [rows + top + m * cols for top in range(first, first + group_rows, 64)] for first in range(0, m, group_rows)
+        [rows + top + m * (left + cols) for top in range(first, first + group_rows, 64)]
+        for first in range(0, m, group_rows)
+        for left in range(0, n, cols.max() + 1)
     ]
     assert np.array_equal(found.accumulators.layout.indices(), np.block(expected))
 

@@ -13,6 +13,7 @@ from cutgen.core.signature import Tensor
 from cutgen.core.spec import Launch, Problem
 from cutgen.families.gemm import GEMM
 from cutgen.families.gemm.kernels.sm80_mma.cost import planned_splits
+from cutgen.families.gemm.kernels.sm90.cost import describe
 from cutgen.jit.artifact import PLANNER
 from cutgen.jit.planner import Clear, DeviceFacts, Planner
 
@@ -148,6 +149,14 @@ def test_the_cost_model_splits_as_the_planner_does(plan, built, monkeypatch, sha
         kernel = built(name)
         main = next(step for step in plan(name, *shape).steps if step.entry == "cutgen_main")
         assert main.grid[1] == planned_splits(kernel.spec, kernel.config, Problem.gemm(*shape))
+
+
+@pytest.mark.parametrize(("m", "n"), [(1, 128), (150, 4096), (333, 6144), (420, 9000), (1100, 3584), (3000, 28672)])
+@pytest.mark.parametrize("name", ["cute_resident", "cute_side_by_side"])
+def test_the_cost_model_narrows_a_tile_as_the_planner_does(plan, built, name, m, n):
+    kernel = built(name)
+    _, work = describe(kernel.spec, kernel.config, Problem.gemm(m, n, 128), kernel.launch)
+    assert plan(name, m, n).tiles == round(work.whole_waves * work.wave_blocks) + work.last_blocks
 
 
 @pytest.mark.parametrize(

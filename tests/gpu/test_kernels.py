@@ -49,7 +49,14 @@ def run_random_cases(artifact, count):
     [
         *("builder_default", "builder_stream_k", "builder_swapped", "builder_fp16_sums"),
         *("cute_default", "cute_bias_gelu", "cute_residual", "cute_swiglu", "cute_decode", "cute_decode_crc"),
-        *("cute_decode_interleaved", "cute_decode_tf32", "cute_wide_residual"),
+        *("cute_decode_interleaved", "cute_decode_tf32", "cute_wide_residual", "cute_blocks_twice"),
+        *(
+            "cute_resident_gate",
+            "cute_resident_residual",
+            "cute_resident_every_input",
+            "cute_side_by_side",
+            "cute_tall",
+        ),
         *("cute_blocks", "cute_blocks_swiglu", "cute_stages", "cute_layer_norm", "cute_rms_norm", "cute_decode_blocks"),
         *("cute_decode_blocks_swiglu", "cute_decode_int8", "cute_decode_stages"),
     ],

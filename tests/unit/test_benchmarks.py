@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import cutgen
 from benchmarks import __main__ as gemms
-from benchmarks import attention, experts, int4, mlp, norms, sparse, suite, tuning
+from benchmarks import attention, experts, int4, mlp, norms, sparse, suite, tuning, untuned
 from cutgen.core.errors import CompileFailed, WrongResult
 from cutgen.tune.record import speed_options
 from cutgen.tune.report.analysis import describe
@@ -89,7 +89,8 @@ def test_a_kernel_that_fails_verification_is_never_published(run, executor):
 
 def test_one_slow_shape_misses_the_floor(run, executor):
     executor.baselines = lambda recipe, seconds, _: {"vendor": seconds * (0.9 if recipe.problem["m"] == 16 else 2)}
-    status, (_, sets), _ = run(gemms, "swiglu", "--top", "1")
+    status, (_, losses, sets), _ = run(gemms, "swiglu", "--top", "1")
+    assert column(losses, "Shape", "The baseline's kernels") == [("16x28672x4096", "vendor's kernel")]
     assert (status, column(sets, "Ratio", "Lowest", "Reached")) == (1, [("1.533", "0.900", "NEITHER")])
 
 
@@ -118,6 +119,23 @@ def test_compile_only_fails_if_a_kernel_does(run, executor):
 
     executor.fail = fail
     assert (run(gemms, "odd", "--compile-only")[0], bool(executor.built)) == (1, True)
+
+
+def test_untuned_sets_time_only_what_shape_picks(run):
+    status, (_, sets), saved = run(untuned, "middle", "fp8-middle", "--seed", "7", "--json", "out.json")
+    assert (status, column(sets, "Set", "Ratio")) == (0, [("middle", "2.000"), ("fp8-middle", "3.000")])
+    drawn = untuned.sets_of(7)
+    assert [tuple(row["shape"]) for row in saved["results"]] == [*drawn["middle"].shapes, *drawn["fp8-middle"].shapes]
+    for row in saved["results"]:
+        picked = cutgen.check(shape=row["shape"], **drawn[row["set"]].options).accepted()
+        assert (row["winner"], len(row["trials"])) == (describe(speed_options(picked)), 1)
+
+
+def test_each_seed_draws_its_own_shapes_within_the_band():
+    first, again, other = (untuned.sets_of(seed)["middle"].shapes for seed in (1, 1, 2))
+    assert first == again != other
+    assert len({shape[1:] for shape in first}) == 16
+    assert all(33 <= m <= 512 for m, _, _ in first)
 
 
 def test_int4(run, executor):

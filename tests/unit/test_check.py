@@ -9,6 +9,8 @@ import pytest
 import cutgen
 from cutgen.core.options import OPTIONS, to_args
 from cutgen.families.gemm import GEMM
+from cutgen.families.gemm.kernels.sm90 import wgmma
+from cutgen.families.gemm.kernels.sm90.cost import describe
 from tests import catalog
 
 
@@ -79,7 +81,7 @@ def test_a_bad_tile_is_one_sentence_and_the_nearest_tile():
         ("--schedule stream-k --pdl on", "no dependent launch"),
         ("--schedule pingpong --split-k 2", "cannot run with --split-k 2"),
         ("--batch-invariant --split-k 2", "batch-invariant"),
-        ("--activation swiglu --swap on --cluster 2x1", "--split-k instead"),
+        ("--norm-stage begin --swap on --cluster 2x1", "--split-k instead"),
     ],
 )
 def test_refusals_name_the_cause(flags, complaint):
@@ -155,6 +157,14 @@ def test_a_choice_is_honoured_or_refused_and_the_nearest_always_passes():
             chosen = GEMM.options_of(found.recipe)
             for name in given.keys() - {"activation"}:
                 assert chosen[name] == OPTIONS[name].parse(given[name]), given
+
+
+@pytest.mark.parametrize("name", ["resident", "resident_gate", "resident_residual", "side_by_side"])
+def test_verification_reaches_every_width_of_a_tile_that_narrows(name):
+    recipe = catalog.recipe(catalog.VALID[f"cute_{name}"])
+    problems = [case.problem for case in GEMM.cases(recipe) if all(map(case.problem.__getitem__, "mn"))]
+    reached = {describe(recipe.spec, recipe.config, problem, recipe.launch)[1].cols for problem in problems}
+    assert len(reached) == wgmma.WIDTHS
 
 
 def test_python_keywords_are_the_declared_options():

@@ -123,7 +123,7 @@ def test_lists_in_cutgen_toml(cli):
     Path("cutgen.toml").write_text(
         '[defaults]\nmainloop = "cute"\n[sweeps.up]\nshape = ["4096x4096x4096", "2048x4096x4096"]\n'
         'tile = ["128x256x64", "128x128x64"]\nstages = [3, 4]\n'
-        'cluster = "2x1"\nschedule = "cooperative"\nraster = "m"\n'
+        'cluster = "2x1"\nschedule = "cooperative"\nraster = "m"\nswap = false\n'
     )
     _, found = cli("sweep", "--dry-run", "--json")
     assert (found["name"], found["trials"], found["kernels"]) == ("up", 8, 4)
@@ -154,7 +154,7 @@ def test_a_lucky_first_pass_does_not_win(cli, executor):
 
 def test_launch_choices_share_a_kernel(cli, executor):
     fixed = ["--mainloop", "cute", "--tile", "128x128x64", "--cluster", "2x1", "--schedule", "pingpong"]
-    assert cli(*RUN, *fixed, "--raster", "m,n", "--swizzle", "1,2,4,8", "--pdl", "on,off")[0] == 0
+    assert cli(*RUN, *fixed, "--swap", "off", "--raster", "m,n", "--swizzle", "1,2,4,8", "--pdl", "on,off")[0] == 0
     assert (len(executor.built), stages(executor)["first_pass"]) == (1, 16)
 
 

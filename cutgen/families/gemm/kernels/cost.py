@@ -32,7 +32,8 @@ def blocks_of(config: Config, problem: Problem) -> int:
 
 def together(sharpness: float, *times: float) -> float:
     """Returns the time of work that overlaps: the longest part's, and more where another comes close."""
-    longest, total = max(times), 0.0
+    scale, total = sum(times), 0.0
     for time in times:
-        total += (time / longest) ** sharpness
-    return longest * math.pow(total, 1 / sharpness)
+        total += (time / scale) ** sharpness
+    overlapped: float = scale * total ** (1 / sharpness)
+    return overlapped

@@ -1,5 +1,6 @@
 """cutgen's own wgmma mainloop. Swapped and with no cluster it is the split-K kernel, and otherwise the persistent."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,31 +19,36 @@ from cutgen.families.gemm.kernels.sm90.wgmma import is_split
 from cutgen.families.search import split_choices
 
 _CONSUMER_REGISTERS = 200  # of a consumer's 232, for the accumulators and the epilogue's values together
+_TALLEST = 320  # tile, which takes two of TMA's boxes
 FEWEST_STAGES = 3  # that leave a pipeline, as a stage is released only once the next has begun
 
 
 def _partial_accumulators(spec: Spec, config: Config) -> int:
     """Returns the registers in which the tensor core accumulates each 128 of K, before promotion."""
-    return wgmma.instruction_width(spec, config) // 2 if promotes(spec) else 0
+    return math.prod(wgmma.promotion(spec, config)) // 2 if promotes(spec) else 0
 
 
 def _accumulators(spec: Spec, config: Config) -> int:
-    m, n, _ = config.tile
-    if is_split(config):
-        return (n if m == 256 else n // 2) + _partial_accumulators(spec, config)
-    return m * n // (128 if config.schedule == "pingpong" else 256) + _partial_accumulators(spec, config)
+    return wgmma.accumulators(config) + _partial_accumulators(spec, config)
 
 
 def _register_room(spec: Spec, config: Config) -> int:
     """Returns the accumulators that fit beside what the epilogue holds of each input."""
     if is_split(config):  # of 128 registers a thread with 13 warps, and 168 with 9
+        if config.tile[0] == wgmma.MMA_ROWS and wgmma.blocks_per_sm(spec, config) == 1:
+            return wgmma.MOST_ACCUMULATORS
         return 96 if config.tile[0] == 192 else wgmma.SPLIT_PROMOTED_ROOM if promotes(spec) else 128
     along_rows, along_columns = "nm" if config.swap else "mn"
     reads = [read.input for read in functor(spec).reads]
-    per_input = {"scalar": 1, along_rows: 4, along_columns: config.tile[1] // (32 * spec.halves), "mn": 0}
+    per_input = {
+        "scalar": 1,
+        along_rows: 4 if wgmma.column_groups(spec, config) == 1 else config.tile[0] // 32,
+        along_columns: config.tile[1] // (32 if config.swap else 32 * spec.halves),
+        "mn": 0,
+    }
     throughout = sum(per_input[item.shape] for item in reads)
     # These are live only after the mainloop, when the partial accumulators are not.
-    at_the_end = wgmma.MATRIX_INPUT_REGISTERS * sum(item.shape == "mn" for item in reads)
+    at_the_end = wgmma.MATRIX_INPUT_REGISTERS * wgmma.direct_matrices(spec, config)
     at_the_end += sum(step.REGISTERS for step in functor(spec).steps)
     in_epilogue = _CONSUMER_REGISTERS + _partial_accumulators(spec, config) - at_the_end
     return min(wgmma.MOST_ACCUMULATORS, in_epilogue) - throughout
@@ -50,18 +56,35 @@ def _register_room(spec: Spec, config: Config) -> int:
 
 def _check_operand(assessment: Assessment, spec: Spec, config: Config, operand: wgmma.Operand) -> None:
     halves = 2 if spec.gated and operand.name == "B" else 1
+    most = _TALLEST if operand.axis == "M" else wgmma.MAX_EXTENT
     if not operand.k_major:
         reason = f"when {operand.name} is not K-major" + (" and is gated" if halves == 2 else "")
-        wgmma.check_multiple(assessment, operand.axis, operand.rows, 64 * halves, reason)
+        wgmma.check_multiple(assessment, operand.axis, operand.rows, 64 * halves, reason, most=most)
     else:
         reason = "when gated" if halves == 2 else "for wgmma"
-        wgmma.check_multiple(assessment, operand.axis, operand.rows, 8 * halves, reason)
+        wgmma.check_multiple(assessment, operand.axis, operand.rows, 8 * halves, reason, most=most)
 
 
 def _needs_rows(spec: Spec) -> bool:
     """Returns whether the persistent kernel's epilogue must have its rows along M."""
-    has_matrices = any(item.shape == "mn" for item in spec.inputs) or functor(spec).extras
-    return bool(spec.gated or has_matrices or Form.of(spec).norm_stage or functor(spec).columns > 1)
+    return bool(functor(spec).extras or Form.of(spec).norm_stage or functor(spec).columns > 1)
+
+
+def _cases_of_widths(spec: Spec, config: Config) -> list[Case]:
+    """Returns a case for each width beyond the narrowest. Its batch fills over half a wave, so the planner keeps it."""
+    down, across = config.cluster
+    batch, depth = HOPPER.typical_sms // (2 * down * across) + 1, config.tile[2] + 8
+    sizes = (Problem.gemm(width * across, 8 * spec.halves, depth, batch) for width in wgmma.widths(spec, config)[1:])
+    return [Case(problem, integers=True) for problem in sizes]
+
+
+def _cases_of_norm(spec: Spec, config: Config) -> list[Case]:
+    """Returns a norm's rows that just fill a cluster, that end in its last block, and that need two launches."""
+    if not functor(spec).norm:
+        return []
+    (m, _, k), width = config.tile, wgmma.normalised_width(spec, config) or 256
+    sizes = [Problem.gemm(m + 9, spec.halves * n, k) for n in (width, width - 5, width + 8)]
+    return [Case(problem, flavour=flavour) for problem in sizes for flavour in ("", "far from zero")]
 
 
 class Sm90Wgmma(choices.Sm90Kernel):
@@ -105,7 +128,7 @@ class Sm90Wgmma(choices.Sm90Kernel):
         return {"raster": ["m"], "swizzle": [1], "split_k": splits, "pdl": [False, True]}
 
     def check_config(self, spec: Spec, config: Config, assessment: Assessment) -> None:
-        m, _, k = config.tile
+        m, n, k = config.tile
         builder_serves = is_plain(spec) and not spec.gated and spec.dtype not in LARGEST
         other = "; --mainloop builder does not have this limit" if builder_serves else ""
         for holds, rule, what, option in (
@@ -114,14 +137,18 @@ class Sm90Wgmma(choices.Sm90Kernel):
             (config.smem_swizzle in ("auto", "128"), "smem-swizzle", "has only the 128-byte swizzle", "smem_swizzle"),
         ):
             assessment.require(holds, rule, f"the cute mainloop {what}{other}.", "mainloop", option)
-        if is_split(config) and config.schedule == "pingpong":
-            message = "a swapped cute kernel with no cluster is always cooperative."
-            assessment.refuse("schedule", message, "schedule", "swap")
         if config.swap and not is_split(config) and _needs_rows(spec):
-            reason = "a swapped cute kernel with a gate, an mn input or a further output uses its cluster to split K"
+            reason = "a swapped cute kernel with a further output or a norm's stage uses its cluster to split K"
             assessment.refuse("cluster", f"{reason}; give --split-k instead of --cluster.", "cluster", "swap")
         rows = wgmma.MMA_ROWS * (1 if is_split(config) or config.schedule == "pingpong" else 2)
-        wgmma.check_multiple(assessment, "M", m, rows, f"for the {config.schedule} schedule", "schedule")
+        reason = f"for the {config.schedule} schedule"
+        if spec.gated and config.swap and not is_split(config):
+            rows, reason = 2 * rows, f"{reason}, when a gated kernel is swapped and has a cluster"
+        if wgmma.column_groups(spec, config) == 2:
+            wgmma.check_multiple(assessment, "M", m, wgmma.MMA_ROWS, "for wgmma", most=_TALLEST)
+            wgmma.check_multiple(assessment, "N", n, 16, f"where two warpgroups share {m} rows", "schedule")
+        else:
+            wgmma.check_multiple(assessment, "M", m, rows, reason, "schedule")
         line = wgmma.LINE_BYTES // DTYPES[spec.dtype].size
         deepest = max(4 * line, wgmma.MAX_EXTENT)
         wgmma.check_multiple(assessment, "K", k, line, "for the cute mainloop", "mainloop", most=deepest)
@@ -139,22 +166,21 @@ class Sm90Wgmma(choices.Sm90Kernel):
             assessment.warn("transposed", f"the cute mainloop is slower on a column-major output: it {how}.")
 
     def cases(self, recipe: Recipe) -> list[Case]:
-        """Returns a norm's rows that just fill a cluster, that end in its last block, and that need two launches."""
-        spec, (m, _, k) = recipe.spec, recipe.config.tile
-        if not functor(spec).norm:
-            return []
-        width, halves = wgmma.normalised_width(spec, recipe.config) or 256, spec.halves
-        sizes = [Problem.gemm(m + 9, halves * n, k) for n in (width, width - 5, width + 8)]
-        return [Case(problem, flavour=flavour) for problem in sizes for flavour in ("", "far from zero")]
+        return _cases_of_widths(recipe.spec, recipe.config) + _cases_of_norm(recipe.spec, recipe.config)
 
     def context(self, spec: Spec, config: Config) -> dict[str, Any]:
         buffers = self.shared_memory(spec, config, config.stages).get("out")
+        widths, staged = wgmma.widths(spec, config), wgmma.staged_input(spec, config)
+        narrower = [width // wgmma.column_groups(spec, config) for width in widths[:-1]]
         return {
             "read_layouts": [LAYOUT_NAMES[letter] for letter in read_layouts(spec)],
-            "macros": wgmma.macros(wgmma.instruction_width(spec, config)),
+            "macros": wgmma.macros(*narrower, wgmma.instruction_width(spec, config)),
             "kernel": "Split" if is_split(config) else "Persistent",
             "blocks_per_sm": self.blocks_per_sm(spec, config),
             "store_buffers": buffers and buffers.size // wgmma.STORE_BUFFER_BYTES,
             "fused": bool(wgmma.normalised_width(spec, config)),
             "instruction": wgmma.instruction(spec, config),
+            "narrower": [wgmma.instruction(spec, config, width) for width in narrower],
+            "narrowest": widths[0],
+            "staged_input": -1 if staged is None else staged,
         }

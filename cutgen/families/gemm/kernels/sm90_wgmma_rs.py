@@ -128,7 +128,7 @@ class Sm90WgmmaRs(Sm90Wgmma):
         return (config for configs in self._configs(spec, given) for config in configs)
 
     def supports(self, spec: Spec, config: Config) -> Supports:
-        return super().supports(spec, replace(config, swap=True, cluster=(1, 1)))
+        return super().supports(spec, replace(config, swap=True, cluster=(1, 1), schedule="cooperative"))
 
     def _configs(self, spec: Spec, given: Options) -> Iterator[list[Config]]:
         for tile in [given["tile"]] if "tile" in given else _TILES:
@@ -181,5 +181,5 @@ class Sm90WgmmaRs(Sm90Wgmma):
             "read_layouts": ["row_major", "col_major"],
             "kernel": "Decoding",
             "warps": warps(spec, config),
-            "instruction": f"MMA_64x{config.tile[1]}x16_F32{element}{element}_RS<gmma::Major::K, gmma::Major::K>",
+            "instruction": f"gmma::MMA_64x{config.tile[1]}x16_F32{element}{element}_RS<gmma::Major::K, gmma::Major::K>",
         }

@@ -39,7 +39,7 @@ def _register_room(spec: Spec, config: Config) -> int:
     per_input = {"scalar": 1, "n": 2 if spec.gated or m == 128 else 4, "m": ceil_div(n, 32), "mn": 0}
     throughout = m // 128 * k // 64 + sum(per_input[read.input.shape] for read in functor(spec).reads)
     # These are live only after the mainloop, when the partial accumulators are not.
-    matrices = sum(item.shape == "mn" for item in spec.inputs)
+    matrices = wgmma.direct_matrices(spec, config)
     at_the_end = wgmma.MATRIX_INPUT_REGISTERS * matrices - (n // 2 if promotes(spec) else 0)
     return _CONSUMER_REGISTERS - throughout - max(at_the_end, 0)
 

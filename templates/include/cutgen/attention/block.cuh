@@ -12,7 +12,7 @@ template <class Kernel, class Consumer> CUTGEN_DEVICE void attend(typename Kerne
   constexpr int kOwn = Kernel::Config::kConsumerRegisters, kOthers = Kernel::Config::kLoaderRegisters;
   Shared<Kernel> const shared{smem};
   int const warp = sm90::warp_index();
-  if (warp == 0) shared.init(threadIdx.x % 32);
+  if (warp == 0) shared.init();
   if (threadIdx.x == 32) cute::prefetch_tma_descriptor(&params.q);
   if (threadIdx.x / 2 == 32 && params.batch.key_limit) cute::prefetch_tma_descriptor(&params.cache[threadIdx.x % 2]);
   __syncthreads();  // the barriers are initialised

@@ -60,12 +60,12 @@ template <class Kernel> struct Shared {
   }
 
   // Called by one warp.
-  CUTGEN_DEVICE void init(int lane) const {
-    control().queue.init(lane, Kernel::kConsumerWarps + 2 + 2 * Kernel::kWideningWarps);
-    control().q.init(lane, Kernel::kConsumerWarps);
+  CUTGEN_DEVICE void init() const {
+    control().queue.init(Kernel::kConsumerWarps + 2 + 2 * Kernel::kWideningWarps);
+    control().q.init(Kernel::kConsumerWarps);
     for (int side : {kKeys, kValues}) {
-      control().cache[side].init(lane, Kernel::kConsumerWarps, Kernel::kWidens ? Kernel::kWideningWarps : 1);
-      if (Kernel::kWidens) control().narrow[side].init(lane, Kernel::kWideningWarps);
+      control().cache[side].init(Kernel::kConsumerWarps, Kernel::kWidens ? Kernel::kWideningWarps : 1);
+      if (Kernel::kWidens) control().narrow[side].init(Kernel::kWideningWarps);
     }
   }
 

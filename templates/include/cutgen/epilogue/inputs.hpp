@@ -37,6 +37,7 @@ template <class Epilogue> constexpr int count_inputs(Axes axes, int end = kInput
 }
 
 template <class Epilogue, int I> constexpr bool kIsMeanSquare = Epilogue::kInputs[I].is_mean_square;
+template <class Epilogue, int I> constexpr bool kMayBeUnread = Epilogue::kInputs[I].unread_if_zero >= 0;
 
 template <class Epilogue> constexpr bool has_mean_square() {
   for (Input const& input : Epilogue::kInputs) {

@@ -6,9 +6,6 @@
 
 namespace cutgen::grouped {
 
-// The instructions that a kernel chooses from, narrowest first.
-template <class... Instructions> struct Widths {};
-
 template <class Kernel, class Ring> class Multiplier {
   using Weights = sm90::Descriptor<typename Kernel::Weights>;
   using Tokens = sm90::Descriptor<typename Kernel::Tokens>;
@@ -32,14 +29,12 @@ template <class Kernel, class Ring> class Multiplier {
   }
 
   // Sets the accumulators of at least the first `tokens` columns.
-  template <class Instruction, class... Wider>
-  CUTGEN_DEVICE void run(Widths<Instruction, Wider...>, Acc& acc, int tokens, int k_tiles) {
-    constexpr int kCount = sm90::kAccCount<Instruction>;
-    if constexpr (sizeof...(Wider) > 0) {
-      if (tokens > 2 * kCount) return run(Widths<Wider...>{}, acc, tokens, k_tiles);
-    }
-    if constexpr (Kernel::kScaled) multiply_scaled<Instruction, kCount>(acc, k_tiles);
-    else multiply<Instruction, kCount>(acc, k_tiles);
+  template <class Widths> CUTGEN_DEVICE void run(Widths widths, Acc& acc, int tokens, int k_tiles) {
+    sm90::with_narrowest(widths, tokens, [&](auto instruction) {
+      using Instruction = decltype(instruction);
+      if constexpr (Kernel::kScaled) multiply_scaled<Instruction, sm90::kAccCount<Instruction>>(acc, k_tiles);
+      else multiply<Instruction, sm90::kAccCount<Instruction>>(acc, k_tiles);
+    });
   }
 
  private:

@@ -30,13 +30,9 @@ template <class Kernel> struct Ring {
         written(*reinterpret_cast<Barrier*>(&pipeline + 1)),
         sent((&written)[1]) {}
 
-  CUTGEN_DEVICE void init(int lane) {
-    for (int stage = lane; stage < Kernel::kStages; stage += 32) {
-      pipeline.full[stage].init(1 + TokenLoader<Kernel>::kArrivals);
-      pipeline.empty[stage].init(Kernel::kConsumerWarps * Cluster::kPeers);
-    }
-    if (lane == 0) written.init(Kernel::kConsumerWarps), sent.init(1);
-    cutlass::arch::fence_barrier_init();
+  CUTGEN_DEVICE void init() {
+    if (cute::elect_one_sync()) written.init(Kernel::kConsumerWarps), sent.init(1);
+    pipeline.init(Kernel::kConsumerWarps, 1 + TokenLoader<Kernel>::kArrivals);
   }
 
   CUTGEN_DEVICE char* stage() const { return smem + state.stage * Kernel::kStageBytes; }
@@ -91,7 +87,8 @@ template <class Kernel, class Instructions> struct ProductBlock {
       CacheHint const hint = streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
       sm90::Source<Weights> const source{params.weights, work.col,         work.batch,
                                          hint,           ring.cluster.col, ring.cluster.row_mask()};
-      int const bytes = Weights::kBytes - source.trimmed_bytes();
+      int const bytes = source.bytes(true);
+      auto const boxes = source.boxes(true);
 #pragma unroll 1
       for (int k_tile = 0; k_tile < work.k_tiles + Kernel::borrowed_stages(work.cta_rows);
            ++k_tile, ring.state.advance()) {
@@ -100,7 +97,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
         if (!cute::elect_one_sync()) continue;
         ring.pipeline.full[ring.state.stage].arrive_and_expect_tx(k_tile < work.k_tiles ? bytes : 0);
         if (k_tile < work.k_tiles)
-          source.load(k_tile, ring.stage(), ring.pipeline.full_barrier(ring.state.stage), true);
+          source.load(boxes, k_tile, ring.stage(), ring.pipeline.full_barrier(ring.state.stage));
       }
     }
     if constexpr (Kernel::kMulticast > 1) ring.pipeline.drain(ring.state);
@@ -191,10 +188,8 @@ template <class Kernel, class Instructions> struct ProductBlock {
   CUTGEN_DEVICE static void run(Params const& params, char* smem) {
     Stages ring(smem);
     int const warp = sm90::warp_index(), role = warp - Kernel::kConsumerWarps;
-    if (warp == 0) ring.init(threadIdx.x);
-    // Every peer's barriers are initialised before anyone signals them.
-    if constexpr (Kernel::kMulticast > 1) cute::cluster_sync();
-    else __syncthreads();
+    if (warp == 0) ring.init();
+    sm90::publish_barriers<Kernel::kMulticast>();
 
     if (role >= 0) {
       if constexpr (Kernel::kGroups == 2) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();

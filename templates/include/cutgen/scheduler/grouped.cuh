@@ -56,7 +56,7 @@ template <class Kernel, bool kSpeculative = false> class ExpertScheduler {
     int const begin = __shfl_sync(kAllLanes, begin_, lane), end = __shfl_sync(kAllLanes, end_, lane);
     uint32_t const down = ceil_div(end - begin, kSpan), across = params_.tiles_across;
     int const first_tile = __shfl_sync(kAllLanes, tiles_end_, lane) - down * across;
-    TileCoord const at = TileScheduler{across, down, params_.band, down * across}[tile_ - first_tile];
+    TileCoord const at = TileOrder<uint32_t>::make(down, across, 1, false, params_.band)[tile_ - first_tile];
     work.batch = window_ + lane;
     work.first_k_tile = 0, work.k_tiles = params_.k_tiles;
     work.cta_rows = round_up(ceil_div<uint32_t>(end - begin, down * kMulticast), 8);

@@ -1,7 +1,7 @@
 // The order in which persistent clusters visit output tiles. Plain C++.
 #pragma once
 
-#include <cutgen/core/types.hpp>
+#include <cutgen/core/divisor.hpp>
 #include <cutgen/scheduler/work.hpp>
 
 namespace cutgen {
@@ -11,32 +11,36 @@ struct TileCoord {
 };
 
 // The grid of tiles is cut into bands `band` tiles wide, each walked lengthwise, alternate ones backwards.
-// The tiles in flight then form a compact block whose operands stay in L2.
-struct TileScheduler {
-  uint32_t length, breadth, band, count;
+// The tiles in flight then form a compact block whose operands stay in L2. A `Count` is a Divisor or an integer.
+template <class Count> struct TileOrder {
+  Count per_batch, per_band, widths[2];  // of a whole band, and of a narrower last one
+  uint32_t length, band, whole_bands, count;
   bool along_rows;
 
-  static TileScheduler make(int64_t rows, int64_t cols, int64_t batch, bool along_rows, int band) {
-    return {uint32_t(along_rows ? rows : cols), uint32_t(along_rows ? cols : rows), uint32_t(band),
-            uint32_t(rows * cols * batch), along_rows};
+  CUTGEN_FN static TileOrder make(uint32_t rows, uint32_t cols, uint32_t batch, bool along_rows, uint32_t band) {
+    uint32_t const length = along_rows ? rows : cols, breadth = along_rows ? cols : rows, area = rows * cols;
+    return {area, length * band, {band, breadth % band}, length, band, breadth / band, area * batch, along_rows};
   }
 
   CUTGEN_FN TileCoord operator[](uint32_t index) const {
-    uint32_t const batch = index / (length * breadth), in_batch = index % (length * breadth);
-    uint32_t const which = in_batch / (length * band), in_band = in_batch % (length * band);
-    uint32_t const width = min(band, breadth - which * band);
+    uint32_t const batch = index / per_batch, in_batch = index % per_batch;
+    uint32_t const which = in_batch / per_band, in_band = in_batch % per_band;
+    Count const width = which < whole_bands ? widths[0] : widths[1];
     int const across = which * band + in_band % width;
     int const along = which % 2 ? length - 1 - in_band / width : in_band / width;
     return along_rows ? TileCoord{along, across, int(batch)} : TileCoord{across, along, int(batch)};
   }
 
-  // Returns the work of one block, whose tile is Rows x Cols. `index` counts the tiles of whole clusters.
-  template <int Rows, int Cols, class Cluster>
-  CUTGEN_FN WorkWith<int const&> work(uint32_t index, Cluster const& cluster, int const& k_tiles) const {
+  // Returns the work of one block, whose tile is `rows` x `cols`. `index` counts the tiles of whole clusters.
+  template <class Cluster>
+  CUTGEN_FN WorkWith<int const&> work(uint32_t index, Cluster const& cluster, int rows, int cols,
+                                      int const& k_tiles) const {
     TileCoord const tile = (*this)[index];
-    return {(tile.row * Cluster::kRows + cluster.row) * Rows, (tile.col * Cluster::kCols + cluster.col) * Cols,
+    return {(tile.row * Cluster::kRows + cluster.row) * rows, (tile.col * Cluster::kCols + cluster.col) * cols,
             tile.batch, 0, k_tiles};
   }
 };
+
+using TileScheduler = TileOrder<Divisor>;
 
 }  // namespace cutgen

@@ -16,41 +16,58 @@ template <class Tile> struct Source {
   int multicast_rank = 0;  // among the blocks that multicast this tile
   uint16_t multicast_mask = 0;
 
+  static constexpr bool kSplitsRows = Tile::kKMajor && !Tile::kAlternates;
+  static constexpr int kBoxes = (kSplitsRows ? Tile::kRows / Tile::kMulticast : Tile::kRows) / Tile::kBoxRows;
+
+  // What does not change along K: the map of each of this block's boxes, or null for a box that is left out.
+  struct Boxes {
+    CUtensorMap const* map[kBoxes];
+  };
+
+  // With `trim`, the boxes leave out the rows past the edge.
+  CUTGEN_DEVICE Boxes boxes(bool trim) const {
+    Boxes boxes;
+#pragma unroll
+    for (int box = 0; box < kBoxes; ++box) {
+      int const half = Tile::kHalves > 1 ? first_row(box) / Tile::kHalfRows : 0;
+      int const left = trim && Tile::kKMajor ? maps.rows - coordinate(box) : Tile::kRows;
+      bool const is_cut = left < (Tile::kNarrows ? maps.box_rows : Tile::kBoxRows);
+      boxes.map[box] = left <= 0 ? nullptr : is_cut ? &maps.tail[half] : &maps.half[half];
+#ifdef __CUDA_ARCH__
+      asm volatile("" : "+l"(boxes.map[box]));  // or the compiler works this out again for every K tile
+#endif
+    }
+    return boxes;
+  }
+
   // Calls `visit(map, byte offset in the tile, inner coordinate, outer coordinate)` for each of this block's boxes.
-  // With `trim`, they leave out the rows past the edge.
-  template <class Visit> CUTGEN_DEVICE void for_each_box(int k_tile, bool trim, Visit visit) const {
+  template <class Visit> CUTGEN_DEVICE void for_each_box(Boxes const& boxes, int k_tile, Visit visit) const {
     int const k = k_tile * Tile::kDepth;
-    constexpr bool kSplitsRows = Tile::kKMajor && !Tile::kAlternates;
-    constexpr int kOwnRows = kSplitsRows ? Tile::kRows / Tile::kMulticast : Tile::kRows;
     if (Tile::kAlternates && uint32_t(k_tile) % Tile::kMulticast != multicast_rank) return;
 #pragma unroll
-    for (int own = 0; own < kOwnRows; own += Tile::kBoxRows) {
-      int const first = kSplitsRows ? multicast_rank * kOwnRows + own : own;
-      int const half = Tile::kHalves > 1 ? first / Tile::kHalfRows : 0;
-      CUtensorMap const* map = &maps.half[half];
-      int const at = row + (Tile::kHalves > 1 ? first % Tile::kHalfRows : first);
+    for (int box = 0; box < kBoxes; ++box) {
       if constexpr (Tile::kKMajor) {
-        if (trim && at >= maps.rows) continue;
-        if (trim && at + Tile::kBoxRows > maps.rows) map = &maps.tail[half];
+        if (!boxes.map[box]) continue;
 #pragma unroll
         for (int slab = 0; slab < Tile::kDepth / Tile::kWidth; ++slab) {
-          visit(map, (slab * Tile::kRows + first) * kSwizzleBytes, k + slab * Tile::kWidth, at);
+          visit(boxes.map[box], (slab * Tile::kRows + first_row(box)) * kSwizzleBytes, k + slab * Tile::kWidth,
+                coordinate(box));
         }
       } else {
         int const depth = multicast_rank * Tile::kBoxDepth;
-        visit(map, (first / Tile::kWidth * Tile::kDepth + depth) * kSwizzleBytes, at, k + depth);
+        visit(boxes.map[box], (box * Tile::kDepth + depth) * kSwizzleBytes, coordinate(box), k + depth);
       }
     }
   }
 
-  // Returns the bytes of a stage that trimming saves, counting the boxes of every multicast peer.
-  CUTGEN_DEVICE int trimmed_bytes() const {
-    int const rows = Tile::kKMajor ? min(max(row + Tile::kHalfRows - maps.rows, 0), Tile::kHalfRows) : 0;
-    return rows * (Tile::kBytes / Tile::kHalfRows);
+  // Returns the bytes that reach a stage, counting the boxes of every multicast peer.
+  CUTGEN_DEVICE int bytes(bool trim) const {
+    int const rows = Tile::kNarrows ? maps.box_rows : Tile::kHalfRows;
+    return (trim && Tile::kKMajor ? min(max(maps.rows - row, 0), rows) : rows) * (Tile::kBytes / Tile::kHalfRows);
   }
 
-  CUTGEN_DEVICE void load(int k_tile, char* tile, uint64_t* barrier, bool trim) const {
-    for_each_box(k_tile, trim, [&](CUtensorMap const* map, int offset, int inner, int outer) {
+  CUTGEN_DEVICE void load(Boxes const& boxes, int k_tile, char* tile, uint64_t* barrier) const {
+    for_each_box(boxes, k_tile, [&](CUtensorMap const* map, int offset, int inner, int outer) {
       if constexpr (Tile::kMulticast > 1) {
         cute::SM90_TMA_LOAD_MULTICAST_3D::copy(map, barrier, multicast_mask, uint64_t(hint), tile + offset, inner,
                                                outer, batch);
@@ -61,16 +78,25 @@ template <class Tile> struct Source {
   }
 
   CUTGEN_DEVICE void prefetch_to_l2(int k_tile) const {
-    for_each_box(k_tile, false, [&](CUtensorMap const* map, int, int inner, int outer) {
+    for_each_box(boxes(false), k_tile, [&](CUtensorMap const* map, int, int inner, int outer) {
       cute::SM90_TMA_LOAD_3D::PREFETCH::copy(map, inner, outer, batch);
     });
   }
 
   CUTGEN_DEVICE static void prefetch_maps(typename Tile::Maps const& maps) {
     for (CUtensorMap const& map : maps.half) cute::prefetch_tma_descriptor(&map);
-    if (Tile::kKMajor && maps.rows % Tile::kBoxRows) {
+    if (Tile::kNarrows || (Tile::kKMajor && maps.rows % Tile::kBoxRows)) {
       for (CUtensorMap const& map : maps.tail) cute::prefetch_tma_descriptor(&map);
     }
+  }
+
+ private:
+  // Returns a box's first row: in the tile, and then in its half of the matrix.
+  CUTGEN_DEVICE int first_row(int box) const {
+    return ((kSplitsRows ? multicast_rank * kBoxes : 0) + box) * Tile::kBoxRows;
+  }
+  CUTGEN_DEVICE int coordinate(int box) const {
+    return row + (Tile::kHalves > 1 ? first_row(box) % Tile::kHalfRows : first_row(box));
   }
 };
 
@@ -88,9 +114,17 @@ template <class Tile> struct Descriptor {
 
   uint32_t start;
 
-  // `row` is a multiple of 64.
+  // `row` is a multiple of 64, or of 8 if K-major. In a cluster the address also holds the block's rank, above the 14
+  // bits that count.
   CUTGEN_DEVICE Descriptor(char const* tile, int row)
-      : start((cute::cast_smem_ptr_to_uint(tile) + offset(row, 0)) / 16) {}
+      : start(((cute::cast_smem_ptr_to_uint(tile) + offset(row, 0)) / 16 & 0x3fff) + uint32_t(kPanel << 16)) {}
+
+  // Returns a copy that ptxas keeps in a register, where it would otherwise work it out again between two K tiles.
+  CUTGEN_DEVICE Descriptor pinned() const {
+    Descriptor copy = *this;
+    copy.start = __shfl_sync(kAllLanes, start, 0);
+    return copy;
+  }
 
   CUTGEN_DEVICE static constexpr uint32_t offset(int row, int k) {
     return Tile::kKMajor
@@ -98,9 +132,8 @@ template <class Tile> struct Descriptor {
                : (row / Tile::kWidth * Tile::kDepth + k) * kSwizzleBytes;
   }
 
-  // In a cluster the address also holds the block's rank, above the 14 bits that a descriptor takes.
   CUTGEN_DEVICE uint64_t at(uint32_t stage_offset, int row, int k) const {
-    uint32_t const low = (start & 0x3fff) + stage_offset / 16 + offset(row, k) / 16 + uint32_t(kPanel << 16);
+    uint32_t const low = start + stage_offset / 16 + offset(row, k) / 16;
     return low | kEightLines << 32 | kSwizzle128 << 62;
   }
 };

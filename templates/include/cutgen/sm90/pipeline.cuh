@@ -44,17 +44,28 @@ CUTGEN_DEVICE void finish_reading_stage() {
   __syncwarp();  // one lane releases the stage for all of them
 }
 
+// Every thread calls this, so that every peer's barriers are initialised before anyone signals them. Their own fence
+// has released them. A plain cluster barrier would also wait for global memory, which costs half a microsecond.
+template <int ClusterSize> CUTGEN_DEVICE void publish_barriers() {
+  if constexpr (ClusterSize > 1) cute::cluster_arrive_relaxed();
+  __syncthreads();
+  if constexpr (ClusterSize > 1) cute::cluster_wait();
+}
+
 template <int Stages, class Cluster> struct Pipeline {
   using State = PipelineState<Stages>;
 
   cutlass::arch::ClusterTransactionBarrier full[Stages];  // orders TMA's writes before wgmma's reads
   cutlass::arch::ClusterBarrier empty[Stages];            // orders those reads, in every peer, before the next writes
 
-  // Called by one warp. Every block that shares the pipeline must then synchronise before using it.
-  CUTGEN_DEVICE void init(int lane, int consumer_warps, int producers = 1) {
-    for (int stage = lane; stage < Stages; stage += 32) {
-      full[stage].init(producers);
-      empty[stage].init(consumer_warps * Cluster::kPeers);
+  // Called by one warp, before `publish_barriers`. The instruction is uniform, so several lanes would only take turns.
+  CUTGEN_DEVICE void init(int consumer_warps, int producers = 1) {
+    if (cute::elect_one_sync()) {
+#pragma unroll
+      for (int stage = 0; stage < Stages; ++stage) {
+        full[stage].init(producers);
+        empty[stage].init(consumer_warps * Cluster::kPeers);
+      }
     }
     cutlass::arch::fence_barrier_init();
   }

@@ -10,12 +10,14 @@ namespace cutgen::sm90 {
 
 constexpr int kSwizzleBytes = 128;  // the width of a swizzled row of shared memory
 constexpr int kSwizzleAlignment = 8 * kSwizzleBytes;
+constexpr int kMaxBoxRows = 256;
 constexpr int kStageBarrierBytes = 16;  // a stage's full and empty barriers
 
 // Encodes a map of any rank. `dims` and `box` start with the contiguous axis. `strides` has the others, in bytes.
+// A box is at most 128 bytes wide. Promoting its lines to 256 bytes in L2 costs a streamed weight 5% of its bandwidth.
 inline CUtensorMap encode(Planner& planner, void* data, Type type, int rank, cuuint64_t const* dims,
                           cuuint64_t const* strides, cuuint32_t const* box, CUtensorMapSwizzle swizzle,
-                          CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_256B) {
+                          CUtensorMapL2promotion promotion = CU_TENSOR_MAP_L2_PROMOTION_L2_128B) {
   cuuint32_t const unit[]{1, 1, 1, 1, 1};
   // As TFLOAT32, TMA rounds fp32 to nearest; wgmma alone would truncate.
   CUtensorMapDataType const element = type == Type::tf32   ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
@@ -56,18 +58,22 @@ CUTGEN_FN constexpr int extra_box_cols(Type extra, Type main, int cols) {
 //
 // K-major, it is slabs of [Rows][128 bytes of K]. Otherwise it is panels of [Depth][128 bytes of rows].
 // The rows come from `Halves` separate matrices, and `Multicast` blocks each fetch a part and multicast it.
-template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Multicast = 1> struct OperandTile {
+// If it `Narrows`, the planner may use only its first rows.
+template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Multicast = 1, bool Narrows = false>
+struct OperandTile {
   static constexpr Type kType = T;
-  static constexpr bool kKMajor = KMajor;
+  static constexpr bool kKMajor = KMajor, kNarrows = Narrows;
   static constexpr int kRows = Rows, kDepth = Depth, kHalves = Halves, kMulticast = Multicast;
   static constexpr int kWidth = kSwizzleBytes / size_of(T);
   static constexpr int kBytes = Rows * Depth * size_of(T);
   static constexpr int kHalfRows = Rows / Halves;
-  // If equal parts would cut a swizzle pattern, the multicast peers alternate, and each fetches whole K tiles.
-  static constexpr bool kAlternates = KMajor && Rows % (8 * Multicast) != 0;
-  static constexpr int kBoxRows = KMajor ? Rows / max(Halves, kAlternates ? 1 : Multicast) : kWidth;
+  // If equal parts could cut a swizzle pattern, the multicast peers alternate, and each fetches whole K tiles.
+  static constexpr bool kAlternates = KMajor && (Narrows || Rows % (8 * Multicast) != 0);
+  static constexpr int kLeastBoxes = max(Halves, ceil_div(Rows, kMaxBoxRows));
+  static constexpr int kBoxRows = KMajor ? Rows / max(kLeastBoxes, kAlternates ? 1 : Multicast) : kWidth;
   static constexpr int kBoxDepth = KMajor ? kWidth : Depth / Multicast;
 
+  static_assert(!Narrows || (KMajor && Halves == 1), "only a single K-major box can narrow");
   static_assert(!KMajor || Depth % kWidth == 0, "tile K must fill whole swizzled rows");
   static_assert(KMajor ? kBoxRows % 8 == 0 : kHalfRows % kWidth == 0 && kBoxDepth % 8 == 0,
                 "a box must hold whole 8-row swizzle patterns");
@@ -76,15 +82,16 @@ template <Type T, int Rows, int Depth, bool KMajor, int Halves = 1, int Multicas
   // zeros, a K-major tile loads only its real rows; `tail` is for the one box that the edge cuts.
   struct Maps {
     CUtensorMap half[Halves], tail[Halves];
-    int rows;  // of each half
+    int rows, box_rows;  // of each half, and of each box
   };
 
   // `rows_by_k` is one half, as (rows, K).
-  static void bind(Planner& planner, View const& rows_by_k, Maps& maps, int half = 0) {
-    maps.rows = int(rows_by_k.rows);
-    maps.half[half] = KMajor ? encode(planner, rows_by_k, kBoxDepth, kBoxRows)
+  static void bind(Planner& planner, View const& rows_by_k, Maps& maps, int half = 0, int box_rows = kBoxRows) {
+    maps.rows = int(rows_by_k.rows), maps.box_rows = box_rows;
+    maps.half[half] = KMajor ? encode(planner, rows_by_k, kBoxDepth, box_rows)
                              : encode(planner, rows_by_k.transposed(), kBoxRows, kBoxDepth);
-    if (KMajor && maps.rows % kBoxRows) maps.tail[half] = encode(planner, rows_by_k, kBoxDepth, maps.rows % kBoxRows);
+    int const rest = KMajor ? maps.rows % box_rows : 0;
+    maps.tail[half] = rest ? encode(planner, rows_by_k, kBoxDepth, rest) : maps.half[half];
   }
 };
 

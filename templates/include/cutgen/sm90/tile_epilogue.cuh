@@ -3,6 +3,7 @@
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cutgen/epilogue/reductions.cuh>
+#include <cutgen/sm90/staged_input.cuh>
 #include <cutgen/sm90/tile_store.cuh>
 
 namespace cutgen::sm90 {
@@ -10,14 +11,18 @@ namespace cutgen::sm90 {
 // The warp holds 16 rows of each of `Blocks` blocks, 64 rows apart, and `Cols` columns of the output.
 // With two `Halves`, the accumulators are twice as wide: all of gate, then all of up.
 // `Output` has the tensor maps `chunk` and `tail`, the size `rows` by `cols`, and the epilogue's `inputs`.
+// Its `width()` is `Cols`, or fewer where the planner narrowed the tile.
 // For an epilogue with steps or extra outputs, it also has the tensors of the `steps`, and maps of the `extras`.
-// If `Transposed`, the matrix inputs are contiguous down the columns.
-template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Transposed = false> class TileEpilogue {
+// If `Transposed`, the matrix inputs are contiguous down the columns. One of them may be `Staged` in shared memory.
+template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Transposed, class Staged>
+class TileEpilogue {
   static constexpr Type kOut = Spec::kTypeOut;
   static constexpr int kChunkCols = WarpStore<kOut, 1>::kChunkCols;
   static constexpr int kChunks = ceil_div(Cols, kChunkCols);
   static constexpr int kSlots = kInputSlots<Spec>;
   static constexpr bool kHasSteps = !Spec::Steps::kIsEmpty;
+  template <int I> static constexpr bool kIsDirect = kAxesOf<Spec, I> == Axes::mn && I != Staged::kInput;
+  static constexpr int kDirectMatrices = count_inputs<Spec>(Axes::mn) - (Staged::kInput >= 0);
 
   // Each input's values, unconverted, so that nothing waits for a load until the value is used.
   template <int I> struct InputFragment {
@@ -28,17 +33,18 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   // The next chunk of a matrix is requested before this one is used, where there are registers for both.
   static constexpr int kRegisterBudget = 192, kAccRegisters = Blocks * Cols * Halves / 2;
   static constexpr bool kLoadAhead =
-      kAccRegisters + max(kChunkCols, 64) * (count_inputs<Spec>(Axes::mn) + kExtraCount<Spec>) <= kRegisterBudget;
+      kAccRegisters + max(kChunkCols, 64) * (kDirectMatrices + kExtraCount<Spec>) <= kRegisterBudget;
 
   Output const& output_;
+  Staged const& staged_;
   int const row_, col_, batch_, lane_;
   ForEachInput<Spec, InputFragment> fragments_;
   typename Spec::Steps steps_;
 
  public:
   // Requests the scalars and vectors. They arrive while the mainloop runs.
-  CUTGEN_DEVICE TileEpilogue(Output const& output, int row, int col, int batch)
-      : output_(output), row_(row), col_(col), batch_(batch), lane_(threadIdx.x % 32) {
+  CUTGEN_DEVICE TileEpilogue(Output const& output, Staged const& staged, int row, int col, int batch)
+      : output_(output), staged_(staged), row_(row), col_(col), batch_(batch), lane_(threadIdx.x % 32) {
     if constexpr (kHasSteps) steps_.begin(output.steps);
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
@@ -60,10 +66,10 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
     });
   }
 
-  // Prefetches the M x N inputs into L2. Call it shortly before the mainloop ends.
+  // Prefetches the other M x N inputs into L2. Call it shortly before the mainloop ends.
   CUTGEN_DEVICE void prefetch() const {
     static_for<kInputCount<Spec>>([&](auto I) {
-      if constexpr (kAxesOf<Spec, I> == Axes::mn && Transposed) {
+      if constexpr (kIsDirect<I> && Transposed) {
         if (!input<I>().data) return;
 #pragma unroll 1
         for (int col = col_ + lane_; col < min(col_ + Cols, output_.cols); col += 32) {
@@ -71,7 +77,7 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
             asm volatile("prefetch.global.L2 [%0];" ::"l"(address<kTypeOf<Spec, I>>(input<I>(), row, col, batch_)));
           }
         }
-      } else if constexpr (kAxesOf<Spec, I> == Axes::mn) {
+      } else if constexpr (kIsDirect<I>) {
         int const row = row_ + lane_ / 16 * 64 + lane_ % 16;
         int const bytes = min(Cols, output_.cols - col_) * size_of(kTypeOf<Spec, I>);
         for (int r = row; r < min(row_ + 64 * Blocks, output_.rows) && bytes > 0 && input<I>().data; r += 128) {
@@ -92,7 +98,9 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
 
     template <int kSubtile, class Store> CUTGEN_DEVICE void send(Output const& output, Store& store) const {
       constexpr int kFirst = kSubtile % kChunks * kChunkCols, kCols = min(kChunkCols, Cols - kFirst);
-      store.template send<kCols / 8>(pairs[kSubtile], kCols == kChunkCols ? output.chunk : output.tail,
+      if (kFirst >= output.width()) return;
+      store.template send<kCols / 8>(pairs[kSubtile],
+                                     kFirst + kChunkCols <= output.width() ? output.chunk : output.tail,
                                      row + kSubtile / kChunks * 64, col + kFirst, batch);
     }
   };
@@ -209,9 +217,9 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   template <int kSubtile> CUTGEN_DEVICE void load_matrices() {
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value, kFirst = kSubtile % kChunks * kChunkCols;
-      if constexpr (kAxesOf<Spec, I> == Axes::mn && kSubtile < kSubtiles && Transposed) {
+      if constexpr (kIsDirect<I> && kSubtile < kSubtiles && Transposed) {
         load_transposed<kSubtile, I>();
-      } else if constexpr (kAxesOf<Spec, I> == Axes::mn && kSubtile < kSubtiles) {
+      } else if constexpr (kIsDirect<I> && kSubtile < kSubtiles) {
         using Two = Pair<kTypeOf<Spec, I>>;
         cutgen_tensor const& matrix = input<I>();
         int const col = col_ + kFirst + lane_ % 4 * 2;
@@ -267,6 +275,11 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
   template <int kSubtile> CUTGEN_DEVICE void gather(float (&inputs)[4][kSlots], int group) const {
     static_for<kInputCount<Spec>>([&](auto I) {
       InputFragment<I> const& loaded = fragments_;
+      [[maybe_unused]] uint32_t staged[2];
+      if constexpr (I == Staged::kInput) {
+        staged_.read(kSubtile / kChunks, kSubtile % kChunks * kChunkCols + 8 * group, staged[0], staged[1]);
+        if (kMayBeUnread<Spec, I> && !input<I>().data) staged[0] = staged[1] = 0;
+      }
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
         if constexpr (kAxesOf<Spec, I> == Axes::scalar) {
@@ -278,7 +291,8 @@ template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Trans
           inputs[e][I] = e < 2 ? __shfl_sync(kAllLanes, float(loaded.line[first / 32]), holder) : inputs[e % 2][I];
         } else if (e % 2 == 0) {
           auto pair = loaded.chunk[kSubtile % 2][group][e / 2];
-          if constexpr (Transposed) pair = transpose(pair);
+          if constexpr (I == Staged::kInput) pair = reinterpret_cast<decltype(pair) const&>(staged[e / 2]);
+          else if constexpr (Transposed) pair = transpose(pair);
           inputs[e][I] = float(pair.x), inputs[e + 1][I] = float(pair.y);
         }
       }

@@ -34,6 +34,24 @@ template <int Blocks, int Cols, class ElementAcc = float> struct Accumulators {
 // How many of a thread's accumulators the instruction writes.
 template <class Instruction> constexpr int kAccCount = std::extent_v<typename Instruction::CRegisters>;
 
+// Instructions that differ only in their N, narrowest first. It can stand in for the widest.
+template <class Narrowest, class... Wider> struct Widths {
+  using CRegisters = typename Widths<Wider...>::CRegisters;
+};
+template <class Widest> struct Widths<Widest> {
+  using CRegisters = typename Widest::CRegisters;
+};
+
+// Calls `run` with the narrowest instruction that covers `columns`, or with the only one.
+template <class Instruction, class Run> CUTGEN_DEVICE void with_narrowest(Instruction only, int, Run run) { run(only); }
+template <class Narrowest, class... Wider, class Run>
+CUTGEN_DEVICE void with_narrowest(Widths<Narrowest, Wider...>, int columns, Run run) {
+  if constexpr (sizeof...(Wider) > 0) {
+    if (columns > 2 * kAccCount<Narrowest>) return with_narrowest(Widths<Wider...>{}, columns, run);
+  }
+  run(Narrowest{});
+}
+
 template <class Instruction, class ElementAcc, int... I, class... Operands>
 CUTGEN_DEVICE void issue_spread(ElementAcc* acc, bool add, std::integer_sequence<int, I...>, Operands... operands) {
   Instruction::fma(operands..., acc[I]..., cute::SM90::GMMA::ScaleOut(add));
@@ -46,13 +64,13 @@ CUTGEN_DEVICE void issue(ElementAcc* acc, bool add, Operands... operands) {
 }
 
 // Waits for each K tile's wgmmas, which write `Count` accumulators of each block, and calls `release` on its stage.
-// A narrow tile is bound by memory, so each stage is released at once. A wide tile keeps one K tile in flight instead,
-// if it has a stage to spare.
-template <class Acc, bool kHasSpareStage, int Count = Acc::kPerBlock> class InFlight {
+// A tile with up to `Narrow` accumulators is bound by memory, so each stage is released at once. A wider one keeps one
+// K tile in flight instead, if it has a stage to spare.
+template <class Acc, bool kHasSpareStage, int Count = Acc::kPerBlock, int Narrow = 32> class InFlight {
   int previous_ = 0;
 
  public:
-  static constexpr bool kOverlaps = Acc::kBlocks * Count > 32 && kHasSpareStage;
+  static constexpr bool kOverlaps = Acc::kBlocks * Count > Narrow&& kHasSpareStage;
 
   template <class Release> CUTGEN_DEVICE void end_k_tile(Acc& acc, int k_tile, int stage, Release release) {
     cute::warpgroup_wait<kOverlaps ? 1 : 0>();

@@ -19,11 +19,35 @@ from cutgen.families.shared_memory import ceil_div
 
 SWAP_UP_TO_M = 1024
 _LINES_IN_A_STAGE = 448  # of 128 bytes: four such stages just fit in shared memory
+_DEEP_UP_TO_LINES = 192  # a persistent tile with no more rows and columns than this may also take two lines of K
 _SWAP_UP_TO_OUTPUTS = 64 * 128 * 128  # too few tiles for the SMs, so splitting K may pay
 
-# The builder takes fifteen times as long to compile, so only what has won somewhere is tried unasked.
-# Tile K counts 128-byte lines.
-_BUILDER = (
+_NARROWED_BY = 8 * wgmma.WIDTHS  # a swapped tile that is this much wider than the tokens cannot narrow to fit them
+
+_SHAPING = ("tile", "swap", "cluster", "schedule", "split_k")  # with one of these, no seed may be valid
+
+Seed = tuple[bool, tuple[int, int, int], str, tuple[int, int]]  # swap, tile, schedule and cluster. K counts lines.
+
+_PAIRS = ((2, 1), (1, 2))
+# The persistent kernel's tiles that have won somewhere: the schedule, tile M, values of tile N, and clusters.
+_UNSWAPPED = (
+    ("cooperative", 128, range(32, 257, 16), (*_PAIRS, (1, 1))),
+    ("cooperative", 256, (64, 96, 128, 192), (*_PAIRS, (1, 1))),
+    ("pingpong", 64, range(32, 257, 16), (*_PAIRS, (1, 1))),
+    ("pingpong", 128, range(32, 193, 16), (*_PAIRS, (1, 1))),
+)
+# The planner narrows these, so a few cover every width.
+_SWAPPED = (
+    ("cooperative", 128, (192, 256), _PAIRS),
+    ("cooperative", 192, (256,), _PAIRS),
+    ("cooperative", 256, (80, 160), _PAIRS),
+    ("pingpong", 64, (64, 96, 128, 192, 256), ((1, 1), (1, 2), (4, 1))),
+    ("pingpong", 128, (64, 96, 128, 160, 192), (*_PAIRS, (1, 1), (4, 1))),
+    ("pingpong", 192, (64, 128), (*_PAIRS, (1, 1))),
+)
+
+# The builder takes fifteen times as long to compile, so it has few seeds.
+_BUILDER: tuple[Seed, ...] = (
     (False, (128, 256, 1), "cooperative", (2, 1)),
     (False, (256, 128, 1), "cooperative", (1, 2)),
     (False, (128, 192, 1), "pingpong", (2, 1)),
@@ -66,32 +90,31 @@ def _whole_rows(spec: Spec, swap: bool) -> list[tuple[int, int]]:
     return [(1, 4), (1, 8)] if functor(spec).norm and not swap else []
 
 
-def _cute_seeds(spec: Spec) -> Iterator[tuple[bool, tuple[int, int, int], str, tuple[int, int]]]:
-    for m, n, schedule, cluster in itertools.product(
-        (64, 128, 256),
-        range(32, 257, 8),
-        ("cooperative", "pingpong"),
-        ((2, 1), (1, 2), (1, 1), *_whole_rows(spec, False)),
-    ):
-        if n % 16 == 0 or (m == 128 and cluster != (2, 1)):
-            for lines in (1, 2) if m + n <= 256 and n % 16 == 0 else (1,):
-                yield False, (m, n, lines), schedule, cluster
+def _cute_seeds(spec: Spec) -> Iterator[Seed]:
+    for swap, table in ((False, _UNSWAPPED), (True, _SWAPPED)):
+        for schedule, m, widths, clusters in table:
+            for n, cluster in itertools.product(widths, (*clusters, *_whole_rows(spec, swap))):
+                for lines in (1, 2) if m + n <= _DEEP_UP_TO_LINES else (1,):
+                    yield swap, (m, n, lines), schedule, cluster
     for m, tokens in itertools.product((64, 128, 192, 256), range(8, 257, 8)):
-        for lines in swapped_depths(m, tokens):
-            yield True, (m, tokens, lines), "cooperative", (1, 1)
-    for m, tokens in itertools.product((128, 256), range(144, 256, 16)):
-        yield True, (m, tokens, 1), "cooperative", (2, 1)
+        # A tall tile leaves few blocks to stream the weights, but a gated step may need all of its columns.
+        if m <= 128 or tokens > 32 or functor(spec).columns > 1:
+            yield from ((True, (m, tokens, lines), "cooperative", (1, 1)) for lines in swapped_depths(m, tokens))
 
 
 def suits(config: Config, problem: Problem) -> bool:
-    """Returns whether a swapped tile cuts the tokens into a few nearly full parts."""
+    """Returns whether the tokens come near to filling a cluster's tiles. The cute persistent kernel may narrow them."""
+    m, tokens, side_by_side = problem["m"], config.tile[config.swap], config.cluster[config.swap]
+    if config.mainloop == "cute" and not wgmma.is_split(config):
+        if config.swap:
+            return (tokens - _NARROWED_BY) * side_by_side < m
+        return tokens * side_by_side < 2 * max(m, wgmma.MMA_ROWS)
     if not config.swap:
         return True
-    if config.mainloop == "cute" and config.cluster != (1, 1) and problem["n"] <= 128 * HOPPER.typical_sms:
-        return False  # a persistent kernel pays only over several waves
-    m, tokens = problem["m"], config.tile[1]
+    if m > SWAP_UP_TO_M:
+        return wgmma.is_split(config) and tokens in (128, 256) and m * problem["n"] <= _SWAP_UP_TO_OUTPUTS
     parts = ceil_div(m, tokens)
-    return m <= SWAP_UP_TO_M and parts <= (2 if m <= 64 else 8) and parts * (tokens - 16) < m
+    return parts <= (2 if m <= 64 else 8) and parts * (tokens - 16) < m
 
 
 def useful_splits(config: Config, problem: Problem) -> list[int]:
@@ -103,10 +126,10 @@ class Sm90Kernel(GemmKernel):
     """What the cute and builder mainloops share on Hopper."""
 
     LAUNCH_LIMITS: ClassVar = {
-        "split_k": "K is split by --schedule stream-k, or up to 8 ways by --mainloop cute --swap on --cluster 1x1, "
-        "and never when batch-invariant",
+        "split_k": "K is split by --schedule stream-k, or up to 8 ways by --mainloop cute --swap on --cluster 1x1 "
+        "--schedule cooperative, and never when batch-invariant",
         "pdl": "CUTLASS's stream-K scheduler has no dependent launch",
-        **dict.fromkeys(("raster", "swizzle"), "a swapped cute kernel with no cluster has one tile order"),
+        **dict.fromkeys(("raster", "swizzle"), "the cute kernel that splits K has one tile order"),
     }
 
     def suits(self, config: Config, problem: Problem) -> bool:
@@ -127,11 +150,17 @@ class Sm90Kernel(GemmKernel):
     def auto_stages(self, spec: Spec, config: Config) -> int:
         return self.most_stages(spec, config)
 
-    def _config(self, spec: Spec, given: Options, **picked: object) -> Config:
-        config = Config.of(given, mainloop=self.MAINLOOP, stages=2, **picked)
+    def _config(self, given: Options, **picked: object) -> Config:
+        return Config.of(given, mainloop=self.MAINLOOP, stages=2, **picked)
+
+    def _with_stages(self, spec: Spec, given: Options, config: Config) -> Config:
         return config if "stages" in given else replace(config, stages=max(2, self.auto_stages(spec, config)))
 
     def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
+        if problem and self.MAINLOOP == "cute" and given.keys().isdisjoint(_SHAPING):
+            yield from self.sweep_candidates(spec, given, problem)
+            return
+
         def either(name: str, *values: Any) -> tuple[Any, ...]:
             return (given[name],) if name in given else values
 
@@ -147,17 +176,22 @@ class Sm90Kernel(GemmKernel):
                 either("schedule", *(["stream-k"] if splits_k and not is_cute else schedules)),
                 either("cluster", *([(1, 1)] if own_split else [(2, 1), (1, 2), (1, 1), *_whole_rows(spec, swap)])),
             ):
-                yield self._config(spec, given, swap=swap, tile=tile, schedule=schedule, cluster=cluster)
+                config = self._config(given, swap=swap, tile=tile, schedule=schedule, cluster=cluster)
+                yield self._with_stages(spec, given, config)
 
     def sweep_candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-        """Yields the seeds, with given values in place of their own. A named mainloop also gets the other's seeds."""
+        """Yields the seeds that suit the problem, if there is one, with given values in place of their own.
+
+        In a sweep, a named mainloop also gets the other's seeds.
+        """
         line = wgmma.LINE_BYTES // DTYPES[spec.dtype].size
         seeds = {"cute": list(_cute_seeds(spec)), "builder": list(_BUILDER)}
-        requests = []
+        configs = []
         for swap, (m, n, lines), schedule, cluster in (
-            itertools.chain(*seeds.values()) if "mainloop" in given else seeds[self.MAINLOOP]
+            itertools.chain(*seeds.values()) if "mainloop" in given and not problem else seeds[self.MAINLOOP]
         ):
             if given.get("swap", swap) == swap:
-                seed = {"swap": swap, "tile": (m, n, lines * line), "schedule": schedule, "cluster": cluster}
-                requests.append(tuple((name, given.get(name, value)) for name, value in seed.items()))
-        return (self._config(spec, given, **dict(request)) for request in dict.fromkeys(requests))
+                tile = m, n, lines * line
+                configs.append(self._config(given, swap=swap, tile=tile, schedule=schedule, cluster=cluster))
+        suited = (config for config in dict.fromkeys(configs) if not problem or self.suits(config, problem))
+        return (self._with_stages(spec, given, config) for config in suited)

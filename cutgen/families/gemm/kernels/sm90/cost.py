@@ -1,142 +1,340 @@
-"""A rough time for a Hopper kernel, to order candidates. `python -m benchmarks.fit` fits its rates to a sweep."""
+"""A rough time for a Hopper kernel, to order candidates. `python -m benchmarks.fit` fits its rates to sweeps."""
 
-import math
+import json
+from functools import lru_cache
+from pathlib import Path
 from typing import NamedTuple
 
 from cutgen.core.arch import HOPPER
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.families.gemm.compute import functor
-from cutgen.families.gemm.form import promotes
-from cutgen.families.gemm.kernels.cost import blocks_of, epilogue_work, sizes_of, together
+from cutgen.families.gemm.form import Form, promotes
+from cutgen.families.gemm.kernels.cost import epilogue_work, sizes_of, together
 from cutgen.families.gemm.kernels.sm90 import wgmma
+from cutgen.families.shared_memory import ceil_div
 
-_CYCLES_PER_SECOND = 1.7e9
+CYCLES_PER_SECOND = 1.7e9
 _LEAST_SPLIT_K = 512  # the shortest part of K that repays the cluster's reduction
+_FEW_TOKENS = 96
 _NORM_INSTRUCTIONS = 12  # for each output
+_WEIGHT_COLUMNS = 24  # what a tile's weights cost, in columns, as gemm/sm90/persistent.hpp has it
+_TPCS = HOPPER.typical_sms // 2  # two SMs share a path to L2, and blocks go one to each such pair first
+_LINE_PRODUCTS = 32  # of tile M x N, that the tensor cores do over one line of K in a cycle
 
 # The SMs that clusters of each size can count on. A cluster stays within one GPC, and GPCs differ in size.
 _USABLE_SMS = {1: 132, 2: 132, 3: 117, 4: 120, 5: 110, 6: 102, 7: 105, 8: 120}
 
 
+class Kernel(NamedTuple):
+    """What the model needs of a Spec and a Config. Each flag is used as 0 or 1."""
+
+    stages: int
+    lines: int  # of 128 bytes, in a K tile
+    resident: int  # blocks on an SM
+    column_groups: int
+    is_split: bool
+    is_pingpong: bool
+    is_lone: bool  # one warpgroup multiplies at a time
+    waits: bool  # for each K tile's wgmmas before it issues the next
+    is_builder: bool
+    is_stream_k: bool
+    is_swapped: bool
+    is_constant: bool
+    multicasts: bool
+    promotes: bool
+    scales_columns: bool
+    defers_stores: bool
+    has_few_registers: bool
+    instructions: int  # of the epilogue, for each output
+    direct_matrices: int
+    staged_matrices: int
+
+
+class Work(NamedTuple):
+    """What the model needs of one launch. Lines are those of K tiles, and the traffic is that of one block."""
+
+    rows: int
+    cols: int
+    real_cols: float  # on average, within the matrix
+    results: float
+    k_tiles: int
+    splits: int
+    cluster: int
+    whole_waves: float
+    wave_blocks: int
+    last_blocks: int
+    last_sharing: int  # the blocks on the busiest SM in the last wave
+    weight_lines: float
+    token_lines: float
+    dram_weight_bytes: float
+    dram_other_bytes: float
+    extra_readers: float  # from 0 to 1, as more clusters fetch the same weights
+    room: float  # the share of the next kernel's blocks that can start beside these
+    is_reordered: bool
+    norm_bytes: float  # of a second launch
+
+
 class Rates(NamedTuple):
     """Fitted to timings on an H200. They trade off against each other, so none is a fact about the hardware."""
 
-    # Bytes a cycle, for one SM.
-    multiply_bytes: float = 5720  # of tile M x N x K
-    sustained_bytes: float = 5520  # the same, when the whole card is at its power limit
-    smem_bytes: float = 225
-    l2_bytes: float = 908
-    dram_bytes: float = 21.5
+    # Cycles for each line of a K tile, or factors on the tensor cores' own cycles.
+    multiply: float
+    smem_read: float
+    smem_write: float
+    ingress: float
+    weight_fetch: float
+    token_fetch: float
+    dram_fetch: float
+    promotion: float
+    waiting_promotion: float
+    column_scales: float
+    # Cycles for each K tile.
+    k_tile: float
+    lone_k_tile: float
+    issue: float
+    wait: float
+    latency: float
+    multicast_latency: float
+    shared_latency: float
+    # Cycles of the whole card for each line, or for each of the tensor cores' cycles.
+    l2_weight: float
+    l2_token: float
+    multiply_power: float
+    l2_power: float
+    smem_power: float
+    # Bytes a cycle.
+    dram_bytes: float
     # Cycles.
-    latency: float = 1420
-    k_tile: float = 50.8
-    multicast_latency: float = 343
-    launch: float = 2610
-    hidden_launch: float = 1880
-    cluster_launch: float = 316
-    builder_launch: float = 1000
-    tile: float = 1140
-    cluster_reduction: float = 47.3
-    stream_k: float = 8000
+    launch: float
+    hidden_launch: float
+    constant_gain: float
+    constant_room_gain: float
+    cluster_launch: float
+    persistent_launch: float
+    builder_launch: float
+    stream_k: float
+    tile: float
+    pingpong_tile: float
+    restart: float
+    cluster_reduction: float
+    rank_reduction: float
+    early_cycles: float
+    first_stage: float
     # Cycles for each output of a tile.
-    store: float = 0.0113
-    swapped_store: float = 0.00111
-    split_store: float = 0.127
-    instruction: float = 0.0103
-    matrix_input: float = 0.21
-    swapped_input: float = 0.00185
-    # Factors.
-    lone_warpgroup: float = 1
-    lone_epilogue: float = 1.5
-    few_free_registers: float = 1.37
-    other_order: float = 1.02
-    hidden_epilogue: float = 0.651
-    shared_weights: float = 1.22
-    wide_cluster: float = 1.11
+    store: float
+    lone_store: float
+    deferred_store: float
+    split_store: float
+    reduction: float
+    instruction: float
+    matrix_input: float
+    staged_input: float
+    split_input: float
+    # Factors, or the amounts by which they exceed 1.
+    lone_fetch: float
+    crowding: float
+    hidden_restart: float
+    few_registers: float
+    other_order: float
+    shared_weights: float
+    short_lines: float
+    tall_tiles: float
+    split_streams: float
+    other_traffic: float
+    early_fetch: float
+    constant_fetch: float
+    lockstep: float
+    promoted_lockstep: float
+    wide_cluster: float
     # The power of the mean that joins overlapping times. The higher, the more only the longest counts.
-    k_tile_sharpness: float = 17.3
-    card_sharpness: float = 2.01
-    # Factors for promoted FP8, whose adds hide only behind another warpgroup's products.
-    promotion: float = 1.08
-    lone_promotion: float = 1.6
+    dram_sharpness: float
+    k_tile_sharpness: float
+    card_sharpness: float
 
 
-FITTED = Rates()
+RATES_FILE = Path(__file__).with_name("rates.json")
+FITTED = {name: Rates(**own) for name, own in json.loads(RATES_FILE.read_bytes()).items()}
+
+
+def regime_of(problem: Problem) -> str:
+    """Returns the name of the rates for a problem. Streaming weights and multiplying have too little in common."""
+    return "few tokens" if problem["m"] <= _FEW_TOKENS else "many tokens"
 
 
 def usable_sms(cluster: int) -> int:
     return _USABLE_SMS.get(cluster, HOPPER.typical_sms)
 
 
-def planned_splits(spec: Spec, tiles: int, k: int) -> int:
+def planned_splits(spec: Spec, tiles: int, k: int, resident: int = 1) -> int:
     """Returns the split of K that gemm/sm90/split.hpp chooses when none is given."""
-    fitting = (size for size, sms in _USABLE_SMS.items() if tiles * size <= sms and _LEAST_SPLIT_K * size <= k)
+    slots = {size: min(sms * resident, HOPPER.typical_sms) for size, sms in _USABLE_SMS.items()}
+    fitting = (size for size in slots if tiles * size <= slots[size] and _LEAST_SPLIT_K * size <= k)
     return 1 if spec.batch_invariant else max(fitting, default=1)
 
 
-def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch, rates: Rates = FITTED) -> float:
-    """Returns the seconds of one launch in a chain of launches."""
-    m, n, k, batch = sizes_of(problem)
-    (tile_m, tile_n, tile_k), (cluster_m, cluster_n) = config.tile, config.cluster
-    rows, cols = (n, m) if config.swap else (m, n)
-    size, tiles = DTYPES[spec.dtype].size, blocks_of(config, problem)
-    is_split = wgmma.is_split(config)
-    splits = launch.split_k or (planned_splits(spec, tiles, k) if is_split else 1)
-    blocks, cluster = tiles * splits, cluster_m * cluster_n * (splits if is_split else 1)
-    sms = usable_sms(cluster)
-    resident = wgmma.blocks_per_sm(spec, config) if is_split else 1
-    evenly = config.schedule == "stream-k" and not launch.split_k
-    waves = blocks / sms if evenly else math.ceil(blocks / sms)  # of the busiest SM
-    sharing = min(resident, max(waves, 1))
-
-    # One K tile. TMA writes a stage, and each wgmma reads its part. Rows past the edge are not fetched.
-    depth = tile_k * size
-    real_m, real_n = rows / math.ceil(rows / tile_m), cols / math.ceil(cols / tile_n)
-    alone = sharing == 1 and (tile_m == 64 if is_split else config.schedule == "pingpong")
-    promoted = (rates.lone_promotion if alone else rates.promotion) if promotes(spec) else 1
-    k_tile = together(
-        rates.k_tile_sharpness,
-        tile_m * tile_n * depth / rates.multiply_bytes * (rates.lone_warpgroup if alone else 1) * promoted,
-        (tile_m + tile_n + tile_m // 64 * (64 + tile_n)) * depth / rates.smem_bytes,
-        (rates.latency + rates.multicast_latency * (cluster_m * cluster_n > 1)) / (config.stages - 1) / sharing,
+def planned_width(widths: range, config: Config, strips: int, cols: int) -> int:
+    """Returns the tile N that gemm/sm90/persistent.hpp chooses for `strips` rows of clusters."""
+    size, across = config.cluster[0] * config.cluster[1], config.cluster[1]
+    clusters = usable_sms(size) // size
+    return min(
+        reversed(widths), key=lambda n: ceil_div(strips * ceil_div(cols, n * across), clusters) * (n + _WEIGHT_COLUMNS)
     )
-    k_tile += rates.k_tile / sharing
-    k_tiles = math.ceil(math.ceil(k / tile_k) / splits)
-    mainloop = k_tiles * k_tile
-    power = blocks * k_tiles * tile_m * tile_n * depth / rates.sustained_bytes / HOPPER.typical_sms
-    l2 = blocks * k_tiles * (real_m / cluster_n + real_n / cluster_m) * depth / rates.l2_bytes / HOPPER.typical_sms
-    # Weights that several blocks fetch separately measure slower than the same bytes read once.
-    readers = math.ceil(cols / tile_n / cluster_n if config.swap else rows / tile_m / cluster_m)
-    elements = m * k + n * k * (rates.shared_weights if readers > 1 else 1) + m * n
-    dram = elements * batch * size / rates.dram_bytes / HOPPER.typical_sms
 
+
+@lru_cache(maxsize=8192)
+def kernel_of(spec: Spec, config: Config) -> tuple[Kernel, range, int]:
+    """Returns a kernel's traits, the widths of its tile, and the widest row that it normalises."""
+    is_split, is_pingpong, own = wgmma.is_split(config), config.schedule == "pingpong", wgmma.accumulators(config)
+    width, buffers = wgmma.promotion(spec, config) if promotes(spec) else (0, 0)
     instructions, matrices = epilogue_work(spec)
-    is_normed = bool(functor(spec).norm)
-    is_fused = is_normed and n // spec.halves <= wgmma.normalised_width(spec, config)
-    instructions += _NORM_INSTRUCTIONS * is_fused
-    results = tile_m * (real_n if is_split else tile_n) / spec.halves
-    each = rates.instruction * instructions + (rates.swapped_input if is_split else rates.matrix_input) * matrices
-    if is_split:
-        epilogue = results * ((rates.swapped_store + each) / splits + rates.split_store * (splits > 1))
-        epilogue = epilogue * (2 if tile_m == 64 else 1) + rates.cluster_reduction * (splits > 1)
-    else:
-        threads = 128 if config.schedule == "pingpong" else 256
-        each *= rates.few_free_registers if tile_m * tile_n > 160 * threads else 1
-        epilogue = results * (rates.store + each) * (rates.lone_epilogue if threads == 128 else 1)
-    between = epilogue + rates.tile
-    if config.schedule == "pingpong":  # one warpgroup's epilogue runs during the other's mainloop
-        between = together(rates.k_tile_sharpness, mainloop, between) - mainloop
-    elif sharing > 1:
-        between *= rates.hidden_epilogue
-    busy = together(rates.card_sharpness, waves * mainloop + max(waves - 1, 0) * between, power + l2, dram)
-    busy *= (rates.other_order if launch.raster else 1) * (rates.wide_cluster if cluster > 2 else 1)
-    busy *= rates.wide_cluster if cluster_m * cluster_n > 4 else 1
+    direct = min(wgmma.direct_matrices(spec, config), matrices)
+    kernel = Kernel(
+        stages=config.stages,
+        lines=max(config.tile[2] * DTYPES[spec.dtype].size // wgmma.LINE_BYTES, 1),
+        resident=wgmma.blocks_per_sm(spec, config),
+        column_groups=wgmma.column_groups(spec, config),
+        is_split=is_split,
+        is_pingpong=is_pingpong,
+        is_lone=config.tile[0] == wgmma.MMA_ROWS if is_split else is_pingpong,
+        waits=buffers == 1 if buffers else own <= (16 if config.stages > 5 else 32),
+        is_builder=config.mainloop == "builder",
+        is_stream_k=config.schedule == "stream-k",
+        is_swapped=config.swap,
+        is_constant=spec.constant_b and config.mainloop == "cute",
+        multicasts=config.cluster != (1, 1),
+        promotes=bool(buffers),
+        scales_columns=config.swap and Form.of(spec).block_scales[0],
+        defers_stores=not (is_split or is_pingpong) and own + own // (2 * spec.halves) + width * buffers // 2 <= 192,
+        has_few_registers=own > 160,
+        instructions=instructions,
+        direct_matrices=direct,
+        staged_matrices=matrices - direct,
+    )
+    return kernel, wgmma.widths(spec, config), wgmma.normalised_width(spec, config)
 
-    # The next kernel's first loads overlap this one's end, if its blocks find room.
-    room = min(max(sms * resident - blocks, 0) / blocks, 1) if spec.constant_b and config.mainloop == "cute" else 0
-    fixed = rates.launch + rates.hidden_launch * (1 - room) + rates.cluster_launch * (cluster_m * cluster_n > 1)
-    fixed += rates.builder_launch * (config.mainloop == "builder") + rates.stream_k * (config.schedule == "stream-k")
-    if is_normed and not is_fused:
-        fixed += rates.launch + 8 * m * n * batch / rates.dram_bytes / HOPPER.typical_sms  # a second launch, on fp32
-    return (busy + epilogue + fixed) / _CYCLES_PER_SECOND
+
+def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tuple[Kernel, Work]:
+    kernel, widths, normalised_width = kernel_of(spec, config)
+    m, n, k, batch = sizes_of(problem)
+    (tile_m, _, tile_k), (cluster_m, cluster_n) = config.tile, config.cluster
+    rows, cols = (n, m) if config.swap else (m, n)
+    down = ceil_div(rows, tile_m * cluster_m)
+    width = planned_width(widths, config, down * batch, cols) if len(widths) > 1 else widths[0]
+    across = ceil_div(cols, width * cluster_n)
+    tiles = down * across * batch * cluster_m * cluster_n
+    splits = launch.split_k or (planned_splits(spec, tiles, k, kernel.resident) if kernel.is_split else 1)
+    blocks, cluster = tiles * splits, cluster_m * cluster_n * (splits if kernel.is_split else 1)
+    sms = usable_sms(cluster)
+    slots = sms * kernel.resident
+    last = slots if kernel.is_stream_k and not launch.split_k else (blocks - 1) % slots + 1
+    real_rows, real_cols = rows / (down * cluster_m), cols / (across * cluster_n)
+    x_lines, y_lines = real_rows / cluster_n, real_cols / cluster_m  # rows past the edge are not fetched
+
+    size = DTYPES[spec.dtype].size
+    if is_normed := bool(functor(spec).norm):
+        is_normed = n // spec.halves > normalised_width
+        kernel = kernel._replace(instructions=kernel.instructions + _NORM_INSTRUCTIONS * (not is_normed))
+    return kernel, Work(
+        rows=tile_m,
+        cols=width,
+        real_cols=real_cols,
+        results=tile_m * (real_cols if kernel.is_split else width) / spec.halves,
+        k_tiles=ceil_div(k, tile_k * splits),
+        splits=splits,
+        cluster=cluster,
+        whole_waves=max(blocks - last, 0) / slots,
+        wave_blocks=slots,
+        last_blocks=last,
+        last_sharing=ceil_div(last, sms),
+        weight_lines=x_lines if config.swap else y_lines,
+        token_lines=y_lines if config.swap else x_lines,
+        dram_weight_bytes=n * k * batch * size / blocks,
+        dram_other_bytes=(m * k * size + 2 * m * n // spec.halves) * batch / blocks,
+        extra_readers=1 - 1 / (across if config.swap else down),
+        room=min(max(HOPPER.typical_sms * kernel.resident - blocks, 0) / blocks, 1),
+        is_reordered=bool(launch.raster),
+        norm_bytes=8 * m * n * batch * is_normed,
+    )
+
+
+def _k_tile(kernel: Kernel, work: Work, rates: Rates, sharing: float, pairing: float) -> float:
+    """Returns a block's cycles for one K tile, with `sharing` blocks on its SM and `pairing` on its TPC."""
+    products = work.rows * work.cols * kernel.lines / _LINE_PRODUCTS
+    adds = rates.promotion + rates.waiting_promotion * kernel.waits + rates.column_scales * kernel.scales_columns
+    multiply = products * (rates.multiply + kernel.promotes * adds) + rates.k_tile + rates.lone_k_tile * kernel.is_lone
+    loaded = (work.rows + work.real_cols) * kernel.lines
+    fetch = (work.weight_lines * rates.weight_fetch + work.token_lines * rates.token_fetch) * kernel.lines
+    fetch += work.dram_weight_bytes / (work.k_tiles * wgmma.LINE_BYTES) * rates.dram_fetch
+    latency = rates.latency + rates.multicast_latency * kernel.multicasts + rates.shared_latency * work.extra_readers
+    return together(
+        rates.k_tile_sharpness,
+        sharing * multiply,
+        sharing * (_smem_lines(kernel, work) * rates.smem_read + loaded * rates.smem_write),
+        sharing * loaded * rates.ingress,
+        sharing * fetch * rates.lone_fetch,
+        pairing * fetch,
+        rates.issue + kernel.waits * (rates.wait + multiply / (2 - kernel.is_lone)),
+        (latency + multiply * (2 - kernel.waits)) / kernel.stages,
+    )
+
+
+def _smem_lines(kernel: Kernel, work: Work) -> float:
+    """Returns the lines that a K tile's wgmmas read. Each reads 64 rows of one operand, and all of the other."""
+    return work.rows / wgmma.MMA_ROWS * (wgmma.MMA_ROWS * kernel.column_groups + work.cols) * kernel.lines
+
+
+def _wave(kernel: Kernel, work: Work, rates: Rates, blocks: float, sharing: float, between: float) -> float:
+    """Returns the cycles in which `blocks` blocks each do a tile, within the limits of an SM and of the whole card."""
+    power = work.rows * work.real_cols / _LINE_PRODUCTS * rates.multiply_power
+    power += (work.weight_lines + work.token_lines) * rates.l2_power
+    power = power * kernel.lines + _smem_lines(kernel, work) * rates.smem_power
+    l2 = (work.weight_lines * rates.l2_weight + work.token_lines * rates.l2_token) * kernel.lines
+    waste = rates.shared_weights * work.extra_readers + rates.short_lines / kernel.lines
+    waste += rates.tall_tiles * work.rows / wgmma.MAX_EXTENT + rates.split_streams * (1 - 1 / work.splits)
+    dram = (work.dram_weight_bytes * (1 + waste) + work.dram_other_bytes * rates.other_traffic) / rates.dram_bytes
+    own = work.k_tiles * _k_tile(kernel, work, rates, sharing, -(-blocks // _TPCS) + sharing % 1) + between
+    on_chip = together(rates.card_sharpness, own, blocks * work.k_tiles * power, blocks * work.k_tiles * l2)
+    return together(rates.dram_sharpness, on_chip, blocks * dram)
+
+
+def cycles(kernel: Kernel, work: Work, rates: Rates) -> float:
+    """Returns the cycles of one launch. It has no branch, so that a fit can give it arrays in place of numbers."""
+    is_persistent, is_spread = 1 - kernel.is_split, work.splits > 1
+    each = rates.instruction * kernel.instructions + rates.staged_input * kernel.staged_matrices
+    each += kernel.direct_matrices * (rates.matrix_input * is_persistent + rates.split_input * kernel.is_split)
+    computing = work.results * each * (1 + rates.few_registers * kernel.has_few_registers) * (1 + kernel.is_lone / 2)
+    store = rates.store * is_persistent + rates.split_store * kernel.is_split + rates.lone_store * kernel.is_lone
+    epilogue = (computing + work.results * store) / work.splits
+    epilogue += is_spread * (
+        work.results * rates.reduction + rates.cluster_reduction + rates.rank_reduction * work.splits
+    )
+
+    # Between two tiles. Under pingpong, one warpgroup's epilogue runs during the other's mainloop.
+    mainloop = work.k_tiles * work.rows * work.cols * kernel.lines / _LINE_PRODUCTS
+    exposed = epilogue - kernel.defers_stores * work.results * (rates.store - rates.deferred_store) + rates.tile
+    uncovered = together(rates.k_tile_sharpness, mainloop, epilogue) - mainloop + rates.pingpong_tile
+    between = kernel.is_pingpong * uncovered + (1 - kernel.is_pingpong) * exposed + kernel.is_split * rates.restart
+    between *= 1 - rates.hidden_restart * (kernel.resident - 1)
+
+    # Where two blocks fit on an SM, the launch may pair them while other SMs are still busy with the previous kernel.
+    crowded = work.last_sharing + rates.crowding * (kernel.resident - work.last_sharing) * work.last_blocks / 132
+    busy = work.whole_waves * _wave(kernel, work, rates, work.wave_blocks, kernel.resident, between)
+    busy += _wave(kernel, work, rates, work.last_blocks, crowded, 0)
+    busy *= 1 + rates.other_order * work.is_reordered + rates.wide_cluster * (work.cluster > 2)
+    busy *= 1 + kernel.multicasts * (rates.lockstep + rates.promoted_lockstep * kernel.promotes)
+
+    # The next kernel's start overlaps this one's end, if its blocks find room. They then fetch on the idle SMs.
+    busy /= 1 + work.room * (rates.early_fetch + rates.constant_fetch * kernel.is_constant) / (
+        1 + busy / rates.early_cycles
+    )
+    fixed = rates.launch + rates.hidden_launch * (1 - work.room) + rates.persistent_launch * is_persistent
+    fixed += rates.first_stage * (work.rows + work.cols) * kernel.lines + rates.cluster_launch * kernel.multicasts
+    fixed -= kernel.is_constant * (rates.constant_gain + rates.constant_room_gain * work.room)
+    fixed += rates.builder_launch * kernel.is_builder + rates.stream_k * kernel.is_stream_k
+    return busy + epilogue + fixed + rates.launch * (work.norm_bytes > 0) + work.norm_bytes / rates.dram_bytes
+
+
+def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
+    """Returns the seconds of one launch in a chain of launches."""
+    return cycles(*describe(spec, config, problem, launch), FITTED[regime_of(problem)]) / CYCLES_PER_SECOND

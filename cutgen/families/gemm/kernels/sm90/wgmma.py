@@ -23,7 +23,9 @@ PARTIAL_PADDING = 4  # floats that spread a token's partial accumulators over th
 STORE_BUFFER_BYTES = CONSUMER_WARPS * 16 * LINE_BYTES  # 16 rows for each warp
 MOST_ACCUMULATORS = 208  # of the 232 registers that setmaxnreg gives a consumer thread
 MATRIX_INPUT_REGISTERS = 24  # that the epilogue takes for each M x N input
+WIDTHS = 8  # that a planner may narrow a tile to. Each costs the kernel a copy of its K loop.
 _MOST_STORE_BUFFERS = 4
+_NARROWEST_HALF = 80  # a narrower wgmma would wait for shared memory
 # Registers for accumulators and partial accumulators, of the split-K kernel's 168 and the persistent kernel's 232.
 SPLIT_PROMOTED_ROOM, _PROMOTED_ROOM = 144, 192
 
@@ -53,8 +55,8 @@ def operands(spec: Spec, config: Config) -> tuple[Operand, Operand]:
 
 
 def is_split(config: Config) -> bool:
-    """Returns whether this is the cute split-K kernel. With a cluster, --swap on swaps the persistent one."""
-    return config.mainloop == "cute" and config.swap and config.cluster == (1, 1)
+    """Returns whether this is the cute split-K kernel. With a cluster or pingpong, it is the persistent one."""
+    return config.mainloop == "cute" and config.swap and config.cluster == (1, 1) and config.schedule != "pingpong"
 
 
 def scale_group(spec: Spec, config: Config) -> int:
@@ -69,24 +71,86 @@ def scale_bytes(spec: Spec, config: Config) -> int:
     return 4 * ceil_div(config.tile[2], BLOCK) * (config.tile[config.swap] * of_tokens + round_up(groups, 4))
 
 
-def instruction_width(spec: Spec, config: Config) -> int:
-    """Returns wgmma's N. A wide promoted tile takes two instructions, to halve its partial accumulators."""
-    blocks = max(config.tile[0] // (MMA_ROWS if config.schedule == "pingpong" else 2 * MMA_ROWS), 1)
-    n = config.tile[1]
+def column_groups(spec: Spec, config: Config) -> int:
+    """Returns 2 where the cute kernel's warpgroups work side by side, since they cannot halve the blocks of 64 rows."""
+    is_shared = config.mainloop == "cute" and config.schedule == "cooperative" and not is_split(config)
+    return 2 if is_shared and config.tile[0] % (2 * MMA_ROWS) and can_work_side_by_side(spec, config) else 1
+
+
+def can_work_side_by_side(spec: Spec, config: Config) -> bool:
+    is_simple = not (spec.gated or promotes(spec) or functor(spec).steps) and spec.dtype != "int8"
+    return is_simple and weight_format(spec).FEED == "shared memory" and operands(spec, config)[1].k_major
+
+
+def accumulators(config: Config) -> int:
+    """Returns a consumer thread's accumulators in the cute kernels, without FP8's partial ones."""
+    m, n, _ = config.tile
+    if is_split(config):
+        return n if m == 256 else n // 2
+    return m * n // (128 if config.schedule == "pingpong" else 256)
+
+
+def promotion(spec: Spec, config: Config) -> tuple[int, int]:
+    """Returns wgmma's N in a promoted kernel, and its sets of partial accumulators.
+
+    With two sets, a warpgroup adds one while the other is multiplied. A wide tile takes two instructions, which
+    halves each set.
+    """
+    (m, n, _), own = config.tile, accumulators(config)
     room = SPLIT_PROMOTED_ROOM if is_split(config) else _PROMOTED_ROOM
-    return n // 2 if promotes(spec) and (blocks + 1) * n // 2 > room and n % 16 == 0 else n
+    if is_split(config):  # several warpgroups hide each other's adds, and a narrow tile is bound by memory
+        if m == MMA_ROWS and 32 < n <= (80 if blocks_per_sm(spec, config) == 2 else 128):
+            return n, 2
+    elif own + n <= room:
+        return n, 2
+    elif own + n // 2 <= room and n % 16 == 0 and n >= 2 * _NARROWEST_HALF:
+        return n // 2, 2
+    return n // 2 if own + n // 2 > room and n % 16 == 0 else n, 1
 
 
-def instruction(spec: Spec, config: Config) -> str:
+def instruction_width(spec: Spec, config: Config) -> int:
+    """Returns the N of a kernel's widest wgmma."""
+    return promotion(spec, config)[0] if promotes(spec) else config.tile[1] // column_groups(spec, config)
+
+
+def widths(spec: Spec, config: Config) -> range:
+    """Returns the values of tile N that the planner chooses from. Most kernels have only the tile's own."""
+    n, is_dense = config.tile[1], weight_format(spec).FEED == "shared memory"
+    narrows = config.mainloop == "cute" and config.swap and not is_split(config) and read_layouts(spec)[0] == "r"
+    if narrows and is_dense and spec.dtype != "int8" and not promotes(spec) and not functor(spec).steps:
+        step = 8 * column_groups(spec, config)
+        return range(max(n - (WIDTHS - 1) * step, step), n + 1, step)
+    return range(n, n + 1)
+
+
+def staged_input(spec: Spec, config: Config) -> int | None:
+    """Returns the place among the epilogue's reads of the one that sm90/staged_input.hpp loads through the stages."""
+    if config.mainloop != "cute" or is_split(config):
+        return None
+    panels = ceil_div(config.tile[not config.swap] // spec.halves, LINE_BYTES // 2)
+    stages = ceil_div(panels, max(stage_bytes(spec, config) // (config.tile[config.swap] * LINE_BYTES), 1))
+    inputs = [read.input for read in functor(spec).reads]
+    matrices = (i for i, item in enumerate(inputs) if item.shape == "mn" and DTYPES[item.dtype].bits == 16)
+    return next(matrices, None) if stages <= config.stages - 2 * (config.schedule == "pingpong") else None
+
+
+def direct_matrices(spec: Spec, config: Config) -> int:
+    """Returns how many M x N inputs the epilogue loads from global memory into registers."""
+    count = sum(read.input.shape == "mn" for read in functor(spec).reads)
+    return count and count - (staged_input(spec, config) is not None)
+
+
+def instruction(spec: Spec, config: Config, width: int | None = None) -> str:
     first, second = (
         name.upper().replace("FP16", "F16").replace("INT", "S")
         for name in (spec.dtype, spec.b_dtype)[:: -1 if config.swap else 1]
     )
-    shape = f"64x{instruction_width(spec, config)}x{256 // DTYPES[spec.dtype].bits}"
+    shape = f"64x{width or instruction_width(spec, config)}x{256 // DTYPES[spec.dtype].bits}"
     if spec.dtype == "int8":
-        return f"MMA_{shape}_S32S8S8_SS_TN"
+        return f"gmma::MMA_{shape}_S32S8S8_SS_TN"
     majors = ", ".join(f"gmma::Major::{'K' if operand.k_major else 'MN'}" for operand in operands(spec, config))
-    return f"MMA_{shape}_F32{first}{second}_SS" + (f"<{majors}>" if DTYPES[spec.dtype].bits == 16 else "_TN<>")
+    name = f"gmma::MMA_{shape}_F32{first}{second}_SS" + (f"<{majors}>" if DTYPES[spec.dtype].bits == 16 else "_TN<>")
+    return f"cutgen::sm90::DoubleBuffered<{name}>" if promotes(spec) and promotion(spec, config)[1] == 2 else name
 
 
 def normalised_width(spec: Spec, config: Config) -> int:
@@ -135,9 +199,9 @@ def blocks_per_sm(spec: Spec, config: Config) -> int:
     return 2 if small and shared_memory(spec, config, config.stages).total <= HOPPER.smem_for(2) else 1
 
 
-def macros(width: int) -> list[str]:
-    """Returns the macros that CuTe needs in order to declare a wgmma of this width."""
-    return [] if width in _COMMON_WIDTHS else [EXTENDED_SHAPES]
+def macros(*wanted: int) -> list[str]:
+    """Returns the macros that CuTe needs in order to declare wgmmas of these widths."""
+    return [] if all(width in _COMMON_WIDTHS for width in wanted) else [EXTENDED_SHAPES]
 
 
 def check_multiple(

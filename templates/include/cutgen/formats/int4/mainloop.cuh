@@ -69,11 +69,16 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Slices
 
   CUTGEN_DEVICE Mainloop(char* stages, Barriers& pipeline) : stages(stages), pipeline(pipeline) {}
 
-  // Producer: loads K tile `first + i`. Tokens past the edge are never loaded. Whatever a stage holds in their place
-  // reaches only their own accumulators, which are never stored.
-  CUTGEN_DEVICE void load(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int first, int i) {
-    int const stage = claim(weights, tokens, first + i);
-    load_tokens(tokens, first + i, stage);
+  // Producer: loads K tiles, as sm90::Mainloop::load does. Tokens past the edge are never loaded. Whatever a stage
+  // holds in their place reaches only their own accumulators, which are never stored.
+  template <class Hook>
+  CUTGEN_DEVICE void load(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int first, int i, int end,
+                          Hook before) {
+#pragma unroll 1
+    for (; i < end; ++i) {
+      before(i);
+      load_tokens(tokens, first + i, claim(weights, tokens, first + i));
+    }
   }
 
   // Producer: starts the kernel, as sm90::Mainloop::start does.
@@ -197,14 +202,15 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Slices
   // Takes the next stage, and requests its weights.
   CUTGEN_DEVICE int claim(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int k_tile) {
     int const stage = state.stage;
-    pipeline.acquire(state, Weights::kLoadedBytes + Tokens::kBytes - tokens.trimmed_bytes());
+    pipeline.acquire(state, Weights::kLoadedBytes + tokens.bytes(true));
     weights.load(k_tile, stages + stage * kStageBytes, table_of(stage), pipeline.full_barrier(stage));
     state.advance();
     return stage;
   }
 
   CUTGEN_DEVICE void load_tokens(sm90::Source<Tokens> const& tokens, int k_tile, int stage) {
-    tokens.load(k_tile, stages + stage * kStageBytes + Weights::kBytes, pipeline.full_barrier(stage), true);
+    tokens.load(tokens.boxes(true), k_tile, stages + stage * kStageBytes + Weights::kBytes,
+                pipeline.full_barrier(stage));
   }
 };
 

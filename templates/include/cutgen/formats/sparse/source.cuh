@@ -1,6 +1,7 @@
 // Moves a WeightTile into shared memory, in the form in which the mainloop asks for any operand.
 #pragma once
 
+#include <cutgen/epilogue/steps.hpp>
 #include <cutgen/formats/sparse/weight.hpp>
 #include <cutgen/sm90/operand.cuh>
 
@@ -33,11 +34,12 @@ template <Type T, int... Shape> struct Source<sparse::WeightTile<T, Shape...>> {
     }
   }
 
-  CUTGEN_DEVICE int trimmed_bytes() const { return 0; }
+  CUTGEN_DEVICE Empty boxes(bool) const { return {}; }
+  CUTGEN_DEVICE int bytes(bool) const { return Tile::kBytes; }
   CUTGEN_DEVICE static void prefetch_maps(sparse::Weight const&) {}
 
   // CuTe's bulk copy takes neither a cache hint nor a multicast mask.
-  CUTGEN_DEVICE void load(int k_tile, char* tile, uint64_t* barrier, bool) const {
+  CUTGEN_DEVICE void load(Empty, int k_tile, char* tile, uint64_t* barrier) const {
     uint32_t const start = cute::cast_smem_ptr_to_uint(tile), mbarrier = cute::cast_smem_ptr_to_uint(barrier);
     for_each_copy(k_tile, [&](char const* from, int offset, int bytes) {
       if constexpr (Tile::kMulticast > 1) {

@@ -32,7 +32,7 @@ struct SplitBlock {
 
   CUTGEN_DEVICE static void produce(Params const& params, Mainloop& mainloop, Work const& work) {
     using sm90::CacheHint;
-    CacheHint const once = params.tiles_down == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
+    CacheHint const once = params.tiles_down.value == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     sm90::Source<Weights> const weights{params.weights, work.col * kParts, work.batch, once};
     sm90::Source<Tokens> const tokens{params.tokens, work.row, work.batch};
     int const first = work.first_k_tile, early = params.weights_are_constant ? min(work.k_tiles, Kernel::kStages) : 0;
@@ -43,11 +43,9 @@ struct SplitBlock {
     });
     // The next kernel starts as this one runs out of loads. Its early loads then keep memory busy in the gap between
     // the two; any sooner, and they would only compete with these.
-#pragma unroll 1
-    for (int i = early; i < work.k_tiles; ++i) {
+    mainloop.load(weights, tokens, first, early, work.k_tiles, [&](int i) {
       if (i == max(handover, early)) allow_next_kernel();
-      mainloop.load(weights, tokens, first, i);
-    }
+    });
     allow_next_kernel();
   }
 
@@ -90,19 +88,17 @@ struct SplitBlock {
     Mainloop mainloop(smem, *reinterpret_cast<typename Mainloop::Barriers*>(smem + Kernel::kBarrierOffset));
     int const warp = sm90::warp_index();
     bool const is_producer = warp == kConsumerWarps;
-    if (is_producer) {
-      if (cute::elect_one_sync()) {
-        sm90::Source<Weights>::prefetch_maps(params.weights);
-        sm90::Source<Tokens>::prefetch_maps(params.tokens);
-      }
-      mainloop.pipeline.init(threadIdx.x % 32, kConsumerWarps, Mainloop::kProducers);
+    if (is_producer && cute::elect_one_sync()) {
+      sm90::Source<Weights>::prefetch_maps(params.weights);
+      sm90::Source<Tokens>::prefetch_maps(params.tokens);
     }
+    if (warp == 0) mainloop.pipeline.init(kConsumerWarps, Mainloop::kProducers);
     SplitKScheduler<Kernel> const scheduler{params};
     Work const work = scheduler.work();
     __syncthreads();  // the barriers are initialised before anyone uses them
 
     float* const partial = reinterpret_cast<float*>(smem);
-    bool const is_split = params.splits > 1;
+    bool const is_split = params.splits.value > 1;
     if (warp >= kConsumerWarps) {
       if constexpr (Kernel::kReallocates) cutlass::arch::warpgroup_reg_dealloc<sm90::kProducerRegisters>();
       if (is_producer && cute::elect_one_sync()) produce(params, mainloop, work);

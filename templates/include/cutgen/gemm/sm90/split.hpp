@@ -1,6 +1,7 @@
 // The CuTe kernel for small M: its parameters, shared memory and planner. Plain C++; split.cuh is the kernel.
 #pragma once
 
+#include <cutgen/core/divisor.hpp>
 #include <cutgen/gemm/plan.hpp>
 #include <cutgen/sm90/scale_tile.hpp>
 #include <cutgen/sm90/tensor_map.hpp>
@@ -41,20 +42,19 @@ template <class Spec_, class Config_> struct Split {
   // dependency wait; and those still to load when the next kernel may start (the handover). Each is a microsecond or
   // two of memory traffic. Much more measured slower.
   static constexpr int kPrefetchBytes = kMinBlocks == 2 ? 6 << 20 : 0;
-  static constexpr int kHandoverBytes = kMinBlocks == 2 ? 10 << 20 : 4 << 20;
+  static constexpr int kHandoverBytes = kMinBlocks == 2 ? 6 << 20 : 4 << 20;
 
   // Weights that are not constant can only be prefetched into L2. DRAM idles while the stages then fill from there, so
-  // the kernel prefetches less: 1 / kPrefetchedPart of the weights, within these limits. It also hands over later.
-  static constexpr int kPrefetchedPart = 14, kLeastPrefetchBytes = 3 << 20, kMostPrefetchBytes = 8 << 20;
-  static constexpr int kLateHandoverBytes = min(kHandoverBytes, 6 << 20);
+  // the kernel prefetches 1 / kPrefetchedPart of the weights, within these limits.
+  static constexpr int kPrefetchedPart = 6, kLeastPrefetchBytes = 3 << 20, kMostPrefetchBytes = 10 << 20;
 
   struct Params {
     typename Weights::Maps weights;
     typename Tokens::Maps tokens;
     cutgen_tensor out;
     cutgen_tensor inputs[kInputSlots<Spec>];
-    int rows, cols, k_tiles, splits;
-    uint32_t tiles_down, tiles_across;
+    int rows, cols, k_tiles;
+    Divisor splits, tiles_down, tiles_across;
     int prefetch_end, handover_k_tiles;
     bool weights_are_constant, vector_loads, vector_stores;
     typename Scales::Sources scales;
@@ -104,13 +104,14 @@ template <class Spec_, class Config_> struct Split {
       params.vector_stores &= operands.extras[i].is_whole_vectors(Layout::row_major);
     });
 
-    int64_t const tiles = int64_t(params.tiles_down) * params.tiles_across * out.batch;
-    params.splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.k_tiles);
-    planner.resident_clusters(params.splits);
-    uint32_t const blocks = uint32_t(tiles * params.splits);
+    int64_t const tiles = int64_t(params.tiles_down.value) * params.tiles_across.value * out.batch;
+    uint32_t const splits = launch.split_k ? launch.split_k : auto_splits(planner.device, tiles, params.k_tiles);
+    params.splits = splits;
+    planner.resident_clusters(splits);
+    uint32_t const blocks = uint32_t(tiles * splits);
     int const resident = min(int(blocks), planner.device.sm_count * kMinBlocks);
     Kernel::overlap(planner, params, blocks, resident * Weights::kBytes);
-    Geometry const geometry{{blocks}, {Kernel::kThreads}, {uint32_t(params.splits)}, Kernel::kSmemBytes};
+    Geometry const geometry{{blocks}, {Kernel::kThreads}, {splits}, Kernel::kSmemBytes};
     planner.run("cutgen_main", geometry, params, launch.pdl);
     planner.report_work(blocks, resident);
   }
@@ -121,15 +122,14 @@ template <class Spec_, class Config_> struct Split {
   // Sets how far the weights are prefetched, and when the next kernel is let in.
   static void overlap(Planner& planner, Params& params, uint32_t blocks, int k_tile_bytes) {
     if (params.weights_are_constant) {
-      bool const long_run = params.k_tiles > 2 * kStages * params.splits;
+      bool const long_run = params.k_tiles > 2 * kStages * int(params.splits.value);
       params.prefetch_end = kStages + (long_run ? kPrefetchBytes / k_tile_bytes : 0);
-      params.handover_k_tiles = kHandoverBytes / k_tile_bytes;
     } else {
-      int64_t const part = int64_t(params.tiles_across) * params.k_tiles * Weights::kBytes / kPrefetchedPart;
+      int64_t const part = int64_t(params.tiles_across.value) * params.k_tiles * Weights::kBytes / kPrefetchedPart;
       int const bytes = max(int(min<int64_t>(part, kMostPrefetchBytes)), kLeastPrefetchBytes);
       params.prefetch_end = planner.launch.pdl ? (bytes + k_tile_bytes / 2) / k_tile_bytes : 0;
-      params.handover_k_tiles = kLateHandoverBytes / k_tile_bytes;
     }
+    params.handover_k_tiles = kHandoverBytes / k_tile_bytes;
   }
 };
 

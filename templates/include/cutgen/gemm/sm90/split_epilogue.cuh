@@ -67,7 +67,7 @@ template <class Kernel> class SplitEpilogue {
         col_(col + threadIdx.x % kQuads * 4),
         columns_(params.cols - col_) {
     int const tokens = min(Kernel::kTileRows, params.rows - row);
-    int const share = (tokens + kLines * params.splits - 1) / (kLines * params.splits) * kLines;
+    int const share = (ceil_div(tokens, kLines) + params.splits.value - 1) / params.splits * kLines;
     row_ = rank * share + threadIdx.x / kQuads;
     end_ = columns_ > 0 || kReducesRows<Spec> ? min(tokens, (rank + 1) * share) : 0;
     if (kReducesRows<Spec> && columns_ <= 0) col_ = 0;  // it joins the reductions, but stores nothing
@@ -165,14 +165,15 @@ template <class Kernel> class SplitEpilogue {
   }
 
   template <int kFirst> CUTGEN_DEVICE void add_up(float const* own, float4 (&acc)[kBatch][kParts]) const {
-    read_partials<kFirst>(own, params_.splits == 1, acc);
-    if (params_.splits == 1) return;
+    int const splits = params_.splits.value;
+    read_partials<kFirst>(own, splits == 1, acc);
+    if (splits == 1) return;
 #pragma unroll 1
-    for (int first = 0; first < params_.splits; first += kRanksAtOnce) {
+    for (int first = 0; first < splits; first += kRanksAtOnce) {
       float4 parts[kRanksAtOnce][kBatch][kParts];
 #pragma unroll
       for (int r = 0; r < kRanksAtOnce; ++r) {
-        bool const present = first + r < params_.splits;
+        bool const present = first + r < splits;
         void* const remote = __cluster_map_shared_rank(own, present ? first + r : 0);
         read_partials<kFirst>(static_cast<float const*>(remote), present, parts[r]);
       }
