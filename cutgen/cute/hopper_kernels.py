@@ -30,9 +30,11 @@ def _wgmma(spec: Spec, width: int) -> MMA:
 def _accumulators(spec: Spec, config: Config, groups: int, interleaved: bool) -> ThreadMap:
     """Returns who holds each accumulator. Warpgroups take blocks of 64 rows alternately or in runs, or half of each."""
     (m, n, _), across = config.tile, wgmma.column_groups(spec, config)
+    halves = spec.halves if config.swap and not wgmma.is_split(config) else 1  # each has matching rows of gate and up
     groups //= across
-    atom, share = _wgmma(spec, n // across), m // groups
-    rows = m if interleaved else Layout((wgmma.MMA_ROWS, groups, share // wgmma.MMA_ROWS), (1, share, wgmma.MMA_ROWS))
+    atom, share = _wgmma(spec, n // across), m // (groups * halves)
+    in_runs = Layout((wgmma.MMA_ROWS, groups, halves, share // wgmma.MMA_ROWS), (1, share, m // halves, wgmma.MMA_ROWS))
+    rows = m if interleaved else in_runs
     owners = make_tiled_mma(atom, (groups, across, 1), (rows, n)).c
     return replace(owners, name="accumulators", axes=_axes(config))
 

@@ -94,7 +94,7 @@ template <class Gemm> void show_builder() {
 
 SHOW_CUTE = r"""
 template <class Tile> void boxes(char const* name) {
-  typename Tile::Maps maps;
+  typename Tile::Maps maps{};
   printf("%s [", name);
   for (int share = 0; share < Tile::kMulticast; ++share) {
     cutgen::sm90::Source<Tile> const source{maps, 0, 0, {}, share};
@@ -239,10 +239,14 @@ def test_cute_kernels(printed, name):
     # A warpgroup has `group_rows` rows in a run, as blocks of 64. Side by side, it has half of the columns.
     m, n, _ = recipe.config.tile
     cols, rows = np.divmod(cute.evaluate(real["atom"]).indices(), 64)
+    group_cols, width = n // wgmma.column_groups(recipe.spec, recipe.config), cols.max() + 1
+    half = m // (recipe.spec.halves if recipe.config.swap and not wgmma.is_split(recipe.config) else 1)
+    tops = [top + start for top in range(0, group_rows, 64) for start in range(0, m, half)]  # of gate, and then of up
+    corners = [top + m * left for top in tops for left in range(0, group_cols, width)]
     expected = [
-        [rows + top + m * (left + cols) for top in range(first, first + group_rows, 64)]
-        for first in range(0, m, group_rows)
-        for left in range(0, n, cols.max() + 1)
+        [first + m * (start + cols) + rows + corner for corner in corners]
+        for first in range(0, half, group_rows)
+        for start in range(0, n, group_cols)
     ]
     assert np.array_equal(found.accumulators.layout.indices(), np.block(expected))
 

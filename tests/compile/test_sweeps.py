@@ -16,7 +16,8 @@ import cutgen
 from cutgen.jit.cache import default_root
 
 ROOT = Path(__file__).parents[2]
-KERNELS = ("--mainloop", "cute", "--swap", "on", "--tile", "64x16x128", "--stages", "4,5")
+SPLIT_K = ("--mainloop", "cute", "--swap", "on", "--cluster", "1x1", "--schedule", "cooperative")
+KERNELS = (*SPLIT_K, "--tile", "64x16x128", "--stages", "4,5")
 SWEEP = ("sweep", "--shape", "16x256x2048", *KERNELS, "--split-k", "1-8", "--no-baseline", "-o", "out", "--json")
 
 

@@ -11,7 +11,8 @@ from tests.gpu.broken import FAULT, HANG, NOTHING, with_main
 
 pytestmark = pytest.mark.unsanitized
 
-SWEEP = ("sweep", "--shape", "16x2048x2048", "--mainloop", "cute", "--swap", "on", "--tile", "64x16x128", "-o", "out")
+SPLIT_K = ("--mainloop", "cute", "--swap", "on", "--cluster", "1x1", "--schedule", "cooperative")
+SWEEP = ("sweep", "--shape", "16x2048x2048", *SPLIT_K, "--tile", "64x16x128", "-o", "out")
 
 
 def test_kernels_that_fault_hang_or_are_wrong_cost_one_trial_each(cli, monkeypatch):
