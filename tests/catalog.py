@@ -13,7 +13,15 @@ EVERY_FUNCTION = (
     " + gelu_tanh(acc) + gelu(acc)'"
 )
 
+# Both coordinates, int32 inputs of every shape, a mask and the sinusoids.
+COORDINATES = (
+    "--epilogue 'where(col < length and row != skip, acc + sin(row * step) + cos(col) + grid / 1024, -inf)' "
+    "--input length:m:int32 --input skip:scalar:int32 --input step:n:int32 --input grid:mn:int32"
+)
+GATED_COORDINATES = "--epilogue 'silu(gate) * up + row / 4 - col / 8'"
+
 BUILDER = {
+    "coordinates": f"--tile 64x64x64 --swap on --cluster 1x1 {COORDINATES}",
     "default": "--tile 128x256x64",
     "bias_gelu": "--tile 128x192x64 --schedule pingpong --cluster 2x1 --bias --activation gelu_tanh",
     "every_input": f"--tile 128x128x64 --schedule cooperative --cluster 1x2 {EVERY_INPUT}",
@@ -63,6 +71,10 @@ CUTE = {
     "resident_every_input": f"--swap on --tile 128x120x64 --cluster 1x2 {EVERY_INPUT}",
     "side_by_side": "--swap on --tile 192x256x64 --cluster 2x1 --epilogue 'acc + bias + residual'",
     "tall": "--swap off --tile 320x96x64 --schedule cooperative --cluster 1x2 --epilogue 'alpha * acc + beta * c'",
+    "coordinates": f"--swap off --tile 128x64x64 --schedule cooperative --cluster 2x1 {COORDINATES}",
+    "resident_coordinates": f"--swap on --tile 64x64x64 --schedule pingpong --cluster 1x1 {COORDINATES}",
+    "gated_coordinates": f"--swap on --tile 256x80x64 --cluster 2x1 {GATED_COORDINATES} --amax",
+    "decode_coordinates": f"--swap on --tile 64x16x128 {COORDINATES}",
     "decode_tf32": "--swap on --dtype tf32 --tile 128x256x32 --bias",
 }
 

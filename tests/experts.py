@@ -14,6 +14,7 @@ KERNELS = {
         "gather": "--routing gather --activation swiglu --bias --interleaved --tile 128x32x64 --dtype fp16",
         "combine": "--routing combine --dtype fp16 --out-dtype fp32 --layout rrr --tile 128x40x64 "
         "--epilogue 'gelu(acc + bias) * s + residual' --input s:m",
+        "coordinates": "--tile 128x32x64 --epilogue 'where(col < 40, acc + row / 4, -inf)'",
         "transposed": "--layout crc --tile 256x24x64 --cluster 1x2 --epilogue 'alpha * acc + beta * c'",
         "borrowing": "--out-dtype fp32 --tile 256x96x64 --stages 5 --epilogue 'acc + residual'",
         "fp8": "--dtype e4m3 --routing gather --activation swiglu --tile 128x32x256",

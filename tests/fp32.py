@@ -1,11 +1,12 @@
 """fp32 kernels that between them reach every path of the template, as flags."""
 
-from tests.catalog import EVERY_FUNCTION, EVERY_INPUT
+from tests.catalog import COORDINATES, EVERY_FUNCTION, EVERY_INPUT
 
 # Small tiles, which the host can run too.
 SMALL = {
     "every_input": f"--tile 32x64x16 --warp-tile 16x32x16 --stages 3 {EVERY_INPUT}",
     "ccc": f"--layout ccc --tile 48x96x8 --warp-tile 48x32x8 --stages 2 --out-dtype bf16 {EVERY_INPUT}",
+    "coordinates": f"--layout rcc --tile 32x64x16 --warp-tile 16x32x16 --stages 2 {COORDINATES}",
     "gated": "--layout crr --activation swiglu --bias --tile 32x128x32 --warp-tile 32x64x32 --stages 2",
     "interleaved": "--layout rrc --activation geglu --interleaved --tile 16x192x24 --warp-tile 16x64x24 --stages 4",
 }

@@ -127,6 +127,6 @@ def epilogue_input(value: object) -> tuple[str, str, str | None]:
             "A name is up to 32 letters and digits, which single underscores may join."
         )
     dtype = dtype_named(rest[1]) if rest[1:] else None
-    if dtype not in (None, *FLOATS):
-        raise ValueError(f"An input's type is one of {', '.join(FLOATS)}.")
+    if dtype not in (None, *FLOATS, "int32"):
+        raise ValueError(f"An input's type is one of {', '.join(FLOATS)}, int32.")
     return name, one_of("scalar", "m", "n", "mn")(rest[0]), dtype

@@ -37,6 +37,11 @@ class Bounds:
         return cls(value, value, value)
 
     @classmethod
+    def in_fp32(cls, value: ArrayLike) -> "Bounds":
+        """Returns a value as a functor is given it. Only an integer beyond 2^24 is changed by that."""
+        return cls.exactly(_to_fp32(value))
+
+    @classmethod
     def around(cls, value: Any, radius: Any) -> "Bounds":
         return cls(value, _to_fp32(value - radius), _to_fp32(value + radius))
 
@@ -82,6 +87,11 @@ def _extremes(op: Op, arg: Bounds, args: list[Bounds]) -> list[Any]:
     if arg.high is not arg.low:
         points.append(arg.high)
         extrema: list[Any] = [np.maximum(args[0].low, args[1].low)] if op.name in ("eq", "ne") else list(op.extrema)
+        if op.turn is not None:
+            # Any crest and trough will do for a whole period, whose ends may be too large to have a phase.
+            is_whole = arg.high - arg.low >= 2 * np.pi
+            first = op.turn + np.where(is_whole, 0, np.ceil((arg.low - op.turn) / np.pi)) * np.pi
+            points += [np.where(is_whole, x, np.clip(x, arg.low, arg.high)) for x in (first, first + np.pi)]
         points += [np.clip(x, arg.low, arg.high) for x in extrema if np.any((arg.low < x) & (x < arg.high))]
         if np.isinf(arg.low).any() or np.isinf(arg.high).any():  # at infinity itself a function may be NaN
             points += [np.clip(end, arg.low, arg.high) for end in (-_LARGEST, _LARGEST)]

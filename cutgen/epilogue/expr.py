@@ -110,7 +110,10 @@ def to_cpp(expr: Expr, variables: Mapping[str, str], width: int = 80) -> list[st
             return f"op::{op.name}({', '.join(text for text, _ in args)})", _ATOM
         return op.cpp.format(*_operands(op, args)), _ATOM if op.cpp.startswith("float(") else op.precedence
 
-    result, _ = fold(
-        expr, lambda leaf: (variables[leaf] if isinstance(leaf, str) else f"{_number(leaf)}f", _ATOM), apply
-    )
+    def leaf(value: str | float) -> tuple[str, int]:
+        if isinstance(value, str):
+            return variables[value], _ATOM
+        return "INFINITY" if np.isinf(value) else f"{_number(value)}f", _ATOM
+
+    result, _ = fold(expr, leaf, apply)
     return [f"float const {name} = {text};" for text, name in named.items()] + [f"return {result};"]

@@ -24,6 +24,7 @@ class Op:
     cpp: str | None = None  # a format string; the default is the function of this name in epilogue/ops.hpp
     error: Function | None = None  # the most that the C++ is off, given the true result; None if correctly rounded
     extrema: tuple[float, ...] = ()  # it is monotonic in each argument between these points
+    turn: float | None = None  # of a sinusoid: one extremum, with the others at every multiple of pi from it
     defaults: tuple[float, ...] = ()  # of its last arguments
     for_16_bits: str | None = None  # a cheaper operation that is as good once rounded to 16 bits
     public: bool = True
@@ -105,6 +106,8 @@ OPS = {
         _function("log", np.log, error=_within(-21), extrema=(0.0,)),
         _function("sqrt", np.sqrt, error=_within(-21), extrema=(0.0,)),
         _function("rsqrt", lambda x: 1 / np.sqrt(x), error=_within(-21), extrema=(0.0,)),
+        _function("sin", np.sin, error=_within(-21), turn=np.pi / 2),
+        _function("cos", np.cos, error=_within(-21), turn=0.0),
         _function("tanh", np.tanh, error=_within(-21)),
         _function("tanh_approx", np.tanh, lambda t, x: t.tanh(x), error=_within(-11), public=False),
         _function("sigmoid", _sigmoid, error=_within(-16)),
@@ -137,3 +140,4 @@ OPS = {
 }
 
 FUNCTIONS = {name: op for name, op in OPS.items() if op.symbol is None and op.public}
+RESERVED = FUNCTIONS.keys() - {"sin", "cos"}  # those two are also common names for inputs, which then hide them

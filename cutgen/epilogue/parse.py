@@ -1,6 +1,7 @@
 """Text to an expression. Python's parser reads it, and nothing outside the whitelist survives or is ever run."""
 
 import ast
+import math
 import re
 import warnings
 from collections.abc import Collection
@@ -83,10 +84,12 @@ class _Parser:
             return Call(op, tuple(self.convert(arg, depth + 1) for arg in args))
 
         match node:
-            case ast.Name(id=name) if name in FUNCTIONS:
-                self.refuse_at(node, f"{name} is a function. Write {name}(...).")
             case ast.Name(id=name) if name in self.known:
                 return name
+            case ast.Name(id=name) if name in FUNCTIONS:
+                self.refuse_at(node, f"{name} is a function. Write {name}(...).")
+            case ast.Name(id="inf"):
+                return math.inf
             case ast.Name(id=name):
                 fix = f"{suggest(name, self.known)} A new input needs --input {name}:SHAPE."
                 self.refuse_at(node, f"{name} is not defined. {fix}")
@@ -125,6 +128,8 @@ class _Parser:
         """Returns the defaults of the arguments that were left out."""
         if name not in FUNCTIONS:
             self.refuse_at(node.func, f"there is no function {name}. {suggest(name, FUNCTIONS)}")
+        if name in self.known:
+            self.refuse_at(node.func, f"--input {name} hides the function {name}. Rename the input.")
         op = FUNCTIONS[name]
         if node.keywords:
             self.refuse_at(node, f"{name} takes its arguments by position.")

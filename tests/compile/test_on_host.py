@@ -13,6 +13,7 @@ from tests.host import HostKernel
 # Small tiles, because the host is slow.
 KERNELS = {
     "every_input": f"--tile 32x64x64 --warp-tile 16x32x64 --stages 3 {catalog.EVERY_INPUT}",
+    "coordinates": f"--tile 32x64x64 --warp-tile 16x32x64 --stages 2 {catalog.COORDINATES}",
     "transposed": "--layout crc --dtype fp16 --tile 64x48x32 --warp-tile 32x48x32 --stages 2 --out-dtype fp32",
     "gated_slices": "--activation swiglu --bias --layout rrr --tile 16x64x128 --warp-tile 16x32x64 --stages 4",
     "interleaved": "--activation geglu --interleaved --dtype tf32 --tile 48x32x48 --warp-tile 16x32x48 --stages 3",

@@ -3,11 +3,13 @@ import random
 import numpy as np
 import pytest
 
+import cutgen
 from cutgen.core.errors import Refused
 from cutgen.epilogue.bounds import Bounds, bound
 from cutgen.epilogue.expr import to_cpp, to_text
 from cutgen.epilogue.ops import OPS
 from cutgen.epilogue.parse import MAX_DEPTH, MAX_LENGTH, parse
+from cutgen.families.gemm.reference import reference
 from tests.expressions import NAMES, random_expression
 
 
@@ -28,6 +30,8 @@ def value(text, **names):
         ("clamp(acc, -1, 1.5) + min(acc, 1) + max(acc, 3)", 5.5),
         ("where(acc > 1 and not acc == 3, 7, 8) + (1 if acc < 0 or acc != 2 else 2)", 9),
         ("rsqrt(acc + 2) + sqrt(abs(-8 * acc)) + log(exp(acc)) + sigmoid(0)", 7),
+        ("sin(acc) - cos(acc)", 1.3254443),
+        ("max(acc, -inf) + exp(-inf) + (acc < inf)", 3),
         ("  acc\n+\t1 ", 3),
     ],
 )
@@ -99,6 +103,48 @@ def test_bounds_hold_every_result_for_an_uncertain_sum():
         inside = (centre + data.uniform(-0.49, 0.49, 200)).astype(np.float32)
         one = bound(expr, {"acc": Bounds.exactly(inside), **others})
         assert wide.allows(one.low, np.float32).all(), to_text(expr)
+
+
+@pytest.mark.parametrize(
+    ("text", "low", "high", "expected"),
+    [
+        ("sin(acc)", 1, 2, (np.sin(1), 1)),
+        ("cos(acc)", -4, 1, (-1, 1)),
+        ("cos(acc)", 0.5, 3, (np.cos(3), np.cos(0.5))),
+        ("sin(acc)", 1e20, 2e20, (-1, 1)),
+    ],
+)
+def test_a_sinusoid_is_bounded_by_the_turns_within_its_interval(text, low, high, expected):
+    bounds = bound(parse(text, NAMES), {"acc": Bounds(*np.array([low, low, high], float))})
+    assert (bounds.low, bounds.high) == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["row", "col", "inf", "sin", "cos"])
+def test_a_declared_input_hides_a_name_of_the_language(name):
+    spec = cutgen.check(epilogue=f"acc * {name}", input=f"{name}:mn").accepted().spec
+    values = {"a": np.ones((1, 2, 1)), "b": np.ones((1, 1, 2)), name: np.array([[[5.0, 6], [7, 8]]])}
+    assert reference(spec, values).value.tolist() == values[name].tolist()
+
+
+def test_coordinates_count_the_outputs_rows_and_columns():
+    spec = cutgen.check(epilogue="where(col < 2, gate * up + 10 * row + col, -inf)").accepted().spec
+    got = reference(spec, {"a": np.ones((1, 2, 1)), "b": np.ones((1, 1, 6))}).value
+    assert got.tolist() == [[[1, 2, -np.inf], [11, 12, -np.inf]]]
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ({"epilogue": "cos(acc) * cos", "input": "cos:n"}, "hides the function cos"),
+        ({"epilogue": "acc + row", "batch_invariant": True}, "reads row is not batch-invariant"),
+        ({"family": "grouped", "routing": "layer", "epilogue": "acc + row"}, "cannot read row"),
+        ({"family": "norm", "input": "norm_weight:n:int32"}, "cannot be int32"),
+        ({"epilogue": "acc + residual", "input": "residual:mn:int32", "norm_stage": "begin"}, "cannot be int32"),
+    ],
+)
+def test_coordinates_and_integers_are_refused_where_they_mean_nothing(options, complaint):
+    with pytest.raises(Refused, match=complaint):
+        cutgen.check(**options).accepted()
 
 
 def test_exact_inputs_allow_one_result():

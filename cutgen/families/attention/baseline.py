@@ -84,7 +84,7 @@ def _flex(spec: Spec, torch: ModuleType, mode: str | None, forms: Mapping[str, F
             "q_pos": (query + (keys - queries)).float(),
             "k_pos": key.float(),
         }
-        known |= {"heads": constant(heads), "inf": constant(float("inf"))} | {n: x[head] for n, x in inputs.items()}
+        known |= {"heads": constant(heads)} | {n: x[head] for n, x in inputs.items()}
         return fold(
             expr,
             lambda leaf: known[leaf] if isinstance(leaf, str) else constant(leaf),

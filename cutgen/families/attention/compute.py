@@ -11,7 +11,7 @@ from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Input, Spec, traits_of
 from cutgen.core.spellings import dtype_among, number, one_of, switch, text
 from cutgen.epilogue.expr import Call, Expr, fold, names, to_text
-from cutgen.epilogue.ops import FUNCTIONS, Op
+from cutgen.epilogue.ops import RESERVED, Op
 from cutgen.epilogue.parse import MAX_LENGTH, parse
 from cutgen.families.attention.form import Form
 from cutgen.families.requests import declared_inputs
@@ -26,7 +26,7 @@ _MLA_HEAD_DIMS = (192, 512, 576)
 _NO_MLA = "DeepSeek's multi-head latent attention (MLA) is not supported yet"
 _ARGUMENTS = "q k v q_offsets k_offsets table lengths scale k_scale v_scale sinks out lse"
 _SIZES = "tokens keys kv_heads batch pages page max_pages"
-_RESERVED = {*f"{_ARGUMENTS} {_SIZES} inf stream self".split(), *VARIABLES, *FUNCTIONS, *keyword.kwlist}
+_RESERVED = {*f"{_ARGUMENTS} {_SIZES} inf stream self".split(), *VARIABLES, *RESERVED, *keyword.kwlist}
 
 OPTIONS = (
     Option("head_dim", "spec", number(1, 4096), "N", "Attention's head size: 64, 96, 128 (default) or 256."),
@@ -77,7 +77,7 @@ def _score(options: Options) -> tuple[Expr, tuple[Input, ...]]:
         inputs[name] = Input(name, shape, dtype or "fp32")
     if len(inputs) > MAX_INPUTS:
         raise Refused(f"a score reads at most {MAX_INPUTS} inputs.", "input")
-    expr = parse(options.get("score", "score"), [*VARIABLES, "inf", *inputs], option="score")
+    expr = parse(options.get("score", "score"), [*VARIABLES, *inputs], option="score")
     used = names(expr)
     if "score" not in used:
         raise Refused("--score never reads score, the scaled product of a query and a key. Add it.", "score")
@@ -115,7 +115,7 @@ def lowered_score(spec: Spec) -> Expr:
             return Call("mul", (args[0], float(np.float32(1 / args[1]))))
         return Call("tanh_approx" if op.name == "tanh" else op.name, tuple(args))
 
-    known = [*VARIABLES, "inf", *(item.name for item in spec.inputs)]
+    known = [*VARIABLES, *(item.name for item in spec.inputs)]
     written = parse(spec.epilogue, known, 100 * MAX_LENGTH, "score")  # the canonical text may be the longer
     return fold(written, lambda leaf: leaf, lower)
 

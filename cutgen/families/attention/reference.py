@@ -107,7 +107,7 @@ def _head_group(
 
     scale = float(np.float32(given("scale").item() * (given("k_scale").item() if form.fp8 else 1)))
     products = _products(read("q", None, tokens, heads)[0], k)
-    exact: dict[str, Array | float] = {"head": heads[:, None], "heads": problem["heads"], "inf": np.inf}
+    exact: dict[str, Array | float] = {"head": heads[:, None], "heads": problem["heads"]}
     exact |= {"q_pos": q_pos, "k_pos": k_pos, **{item.name: given(item.name) for item in spec.inputs}}
     known = {name: Bounds.exactly(x) for name, x in exact.items()}
     known["score"] = bound(Call("mul", ("product", scale)), {"product": products})

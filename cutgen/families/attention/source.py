@@ -62,7 +62,7 @@ def source(recipe: Recipe) -> Source:
         "form": form,
         "macros": wgmma.macros(keys),
         "parameters": [f"float {variable}" for variable in variables.values()],
-        "statements": to_cpp(lowered_score(spec), variables | {"inf": "INFINITY"}),
+        "statements": to_cpp(lowered_score(spec), variables),
         "registers": kernels.registers(spec, config),
         "holds_q": holds_q,
         "instructions": [] if kernels.uses_mma_sync(config) else [scores_mma, values_mma],

@@ -11,7 +11,7 @@ from cutgen.core.spec import Input, Spec
 from cutgen.epilogue.expr import to_torch
 from cutgen.epilogue.steps import steps_in_torch
 from cutgen.families.baselines import Baseline, Tensors, once_for_each, static_compiler
-from cutgen.families.gemm.compute import columns_of, float_dtype, functor, is_plain, signature
+from cutgen.families.gemm.compute import COL, ROW, columns_of, float_dtype, functor, is_plain, signature
 from cutgen.families.gemm.form import FP8, Form, dense_spec, weight_format
 
 if TYPE_CHECKING:
@@ -29,10 +29,14 @@ def elementwise(spec: Spec, torch: ModuleType) -> Callable[["Tensor", Tensors], 
     lowered = functor(spec)
     compute, finish = to_torch(lowered.expr, torch), steps_in_torch(lowered.steps, spec.out_dtype, torch)
     reads = [(read.name, read.input.name, read.half, read.is_mean_square) for read in lowered.reads]
+    reads_coordinates, halves = bool(lowered.coordinates), spec.halves
 
     def run(product: "Tensor", tensors: Tensors) -> Any:
         n = product.shape[-1]
         known = {half: product[..., columns_of(spec, half, n)].float() for half in lowered.accumulators}
+        if reads_coordinates:
+            known[ROW] = torch.arange(product.shape[-2], device=product.device).float()[:, None]
+            known[COL] = torch.arange(n // halves, device=product.device).float()
         for name, source, half, is_mean_square in reads:
             known[name] = (tensors[source][..., columns_of(spec, half, n)] if half else tensors[source]).float()
             if is_mean_square:

@@ -13,7 +13,7 @@ from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Input, Problem, Recipe, Spec, traits_of
 from cutgen.epilogue import steps
 from cutgen.epilogue.expr import Call, Expr, names, substitute, to_text
-from cutgen.epilogue.ops import FUNCTIONS
+from cutgen.epilogue.ops import RESERVED
 from cutgen.epilogue.parse import MAX_LENGTH, parse
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.epilogue.steps import Norm, Step, Store
@@ -29,8 +29,10 @@ LAYOUT_NAMES = {"r": "row_major", "c": "col_major"}  # in C++
 # The values of --accumulate for each type, with the default first.
 _ACCUMULATE = {"fp16": ("fp32", "fp16"), "int8": ("int32",), **dict.fromkeys(FP8, ("fp32", "fast"))}
 _ACCUMULATORS = ("acc", "gate", "up")
+ROW, COL = "at.row", "at.col"  # an element's coordinates in a functor's expression, which no user's name can equal
+_COORDINATES = {"row": ROW, "col": COL}
 _BUILT_IN = {"bias": "n", "residual": "mn", "c": "mn", "alpha": "scalar", "beta": "scalar"}
-_RESERVED = {"a", "b", "out", "stream", "self", *_ACCUMULATORS, *FUNCTIONS, *keyword.kwlist}
+_RESERVED = {"a", "b", "out", "stream", "self", *_ACCUMULATORS, *RESERVED, *keyword.kwlist}
 _GATES = {"swiglu": "silu", "geglu": "gelu", "geglu_tanh": "gelu_tanh", "reglu": "relu"}
 _MAX_EXTRAS = 3
 _EXTRA_COST = 3  # a further output takes the room of this many inputs among a launch's parameters
@@ -119,6 +121,10 @@ def _check_arguments(spec: Spec) -> None:
     if Form.of(spec).whole_norm and spec.layout[2] != "r":
         raise Refused(f"a norm runs along rows, so it needs --layout {spec.layout[:2]}r.", "layout")
     lowered, out = functor(spec), signature(spec).output
+    if spec.batch_invariant and ROW in lowered.coordinates:
+        raise Refused("an epilogue that reads row is not batch-invariant. Drop --batch-invariant.", "batch_invariant")
+    if any(extra.dtype == "int32" for extra in lowered.extras):
+        raise Refused("a norm stores the residual stream in the residual's type, which cannot be int32.", "input")
     late_inputs = sum(len(step.last_arguments(out)) for step in lowered.steps)
     room = MAX_INPUTS - _EXTRA_COST * len(lowered.extras) - len(lowered.reads) - late_inputs
     if not is_plain(spec) and (room < 0 or len(lowered.extras) > _MAX_EXTRAS):
@@ -134,7 +140,7 @@ def make_spec(options: Options) -> Spec:
     for name in declared:
         if name in _RESERVED:
             raise Refused(f"an input cannot be called {name}, which already means something. Rename it.", "input")
-    known = list(dict.fromkeys([*_ACCUMULATORS, *_BUILT_IN, *declared]))
+    known = list(dict.fromkeys([*_ACCUMULATORS, *_BUILT_IN, *_COORDINATES, *declared]))
     expr = parse(_epilogue_text(options), known)
     dtype, b_dtype, out_dtype, accumulate = _types(options, expr == "acc")
     default_dtype, used, stores = float_dtype(dtype, out_dtype), names(expr), []
@@ -145,7 +151,7 @@ def make_spec(options: Options) -> Spec:
         used = list(dict.fromkeys(used + names(stored)))
         stores.append(str(store._replace(text=to_text(stored))))
     gated = _check_gating(options, names(expr), used)
-    read = [name for name in used if name not in _ACCUMULATORS]
+    read = [name for name in used if name in _BUILT_IN or name in declared]
     if gated and options.get("bias"):
         read.insert(0, "bias")
     inputs = _inputs(options, read, default_dtype)
@@ -256,6 +262,13 @@ class Functor:
         return [step for step in self.steps if isinstance(step, Store)]
 
     @property
+    def coordinates(self) -> set[str]:
+        """Returns which of ROW and COL any of the expressions reads."""
+        return {ROW, COL} & {
+            name for expr in (self.expr, *(extra.expr for extra in self.extras)) for name in names(expr)
+        }
+
+    @property
     def norm(self) -> Norm | None:
         return next((step for step in self.steps if isinstance(step, Norm)), None)
 
@@ -273,7 +286,8 @@ def _reads(spec: Spec, accumulators: Sequence[str]) -> tuple[list[Read], dict[st
     """Returns what the functor is handed, and what each name in the user's expressions means in those terms."""
     form = Form.of(spec)
     reads: list[Read] = []
-    meanings: dict[str, Expr] = {}
+    taken = {item.name for item in spec.inputs}
+    meanings: dict[str, Expr] = {name: meaning for name, meaning in _COORDINATES.items() if name not in taken}
     for item in spec.inputs:
         if spec.gated and _spans_product(spec, item):
             reads += [Read(item, half) for half in accumulators]
@@ -297,7 +311,7 @@ def functor(spec: Spec) -> Functor:
 
     def lower(text: str, dtype: str) -> Expr:
         # The canonical text can be longer than what was typed.
-        written = parse(text, [*accumulators, *(item.name for item in spec.inputs)], 8 * MAX_LENGTH)
+        written = parse(text, [*accumulators, *_COORDINATES, *(item.name for item in spec.inputs)], 8 * MAX_LENGTH)
         return substitute(written, meanings, narrow=DTYPES[dtype].bits <= 16)
 
     expr = lower(spec.epilogue, "fp32" if form.whole_norm else spec.out_dtype)

@@ -12,7 +12,7 @@ from cutgen.epilogue.expr import Call
 from cutgen.epilogue.quantise import BLOCK, sum_bounds
 from cutgen.epilogue.steps import expected_of
 from cutgen.families.gemm.accumulation import product
-from cutgen.families.gemm.compute import columns_of, functor, signature
+from cutgen.families.gemm.compute import COL, ROW, columns_of, functor, signature
 from cutgen.families.gemm.form import Form, weight_format
 from cutgen.families.sampling import spaced, whole_groups
 
@@ -37,16 +37,21 @@ def _known(spec: Spec, values: Mapping[str, Array]) -> dict[str, Bounds]:
         )
     for read in lowered.reads:
         whole = values[read.input.name]
-        known[read.name] = Bounds.exactly(whole[..., columns_of(spec, read.half, n)] if read.half else whole)
+        known[read.name] = Bounds.in_fp32(whole[..., columns_of(spec, read.half, n)] if read.half else whole)
         if read.is_mean_square:
             total = sum_bounds(known[read.name], None)
             known[read.name] = bound(Call("div", ("total", float(max(a.shape[-1], 1)))), {"total": total})
     return known
 
 
+def coordinates(rows: Array, columns: Array) -> dict[str, Bounds]:
+    return {ROW: Bounds.in_fp32(rows[:, None]), COL: Bounds.in_fp32(columns)}
+
+
 def reference(spec: Spec, values: Mapping[str, Array]) -> Bounds:
     """Returns the epilogue's bounds, from each argument as a float64 array of (batch, rows, columns)."""
-    return bound(functor(spec).expr, _known(spec, values))
+    places = coordinates(np.arange(values["a"].shape[-2]), np.arange(values["b"].shape[-1] // spec.halves))
+    return bound(functor(spec).expr, _known(spec, values) | places)
 
 
 def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Iterator[Expected]:
@@ -68,5 +73,6 @@ def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> I
     dense_b, packed = Argument("b", "weight", spec.b_dtype, Extent("k"), Extent("n")), weight.arguments()
     arguments = [dense_b, *(a for a in signature(spec).arguments if a.role != "output" and a not in packed)]
     known = _known(spec, {a.name: read(a.name, batches, along(a.rows), along(a.cols)) for a in arguments})
+    known |= coordinates(rows, out_columns)
     out = bound(lowered.expr, known).broadcast_to((len(batches), len(rows), len(out_columns)))
     yield from expected_of(lowered.steps, OutputPart((batches, rows, out_columns), out, read, known, limit is None))

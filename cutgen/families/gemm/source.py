@@ -10,7 +10,9 @@ from cutgen.core.spec import Recipe, Spec
 from cutgen.epilogue.expr import to_cpp
 from cutgen.epilogue.steps import ScaleOut
 from cutgen.families.gemm.compute import (
+    COL,
     LAYOUT_NAMES,
+    ROW,
     Functor,
     Read,
     before_norm,
@@ -42,9 +44,12 @@ def _input(read: Read, reads: tuple[Read, ...]) -> dict[str, str]:
 
 def _function(lowered: Functor) -> dict[str, Any]:
     variables = {name: name for name in lowered.accumulators}
+    variables |= {ROW: "row", COL: "col"} if lowered.coordinates else {}
     variables |= {read.name: f"{read.half or 'in'}_{read.input.name}" for read in lowered.reads}
     return {
         "parameters": [f"float {variable}" for variable in variables.values()],
+        "reads_row": ROW in lowered.coordinates,
+        "reads_col": COL in lowered.coordinates,
         "statements": to_cpp(lowered.expr, variables),
         "extras": [{**vars(extra), "statements": to_cpp(extra.expr, variables)} for extra in lowered.extras],
     }

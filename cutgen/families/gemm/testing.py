@@ -21,6 +21,7 @@ from cutgen.families.gemm.form import FP8, Form, weight_format
 from cutgen.families.gemm.kernels import serving
 from cutgen.families.shared_memory import round_up
 
+_FAR_SHARE = 0.1
 _INT8_DEVIATION = 74  # of uniformly random values
 
 
@@ -98,6 +99,9 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generato
     if name in ("a", "b") and case.flavour == "extreme":
         return rng.integers(-128, -120, shape)
     if name in {item.name for item in written_inputs(spec)}:
+        if argument.dtype == "int32":  # mostly within the columns, with which it is likely to be compared
+            anywhere = rng.integers(-(2**31), 2**31, shape)
+            return np.where(rng.random(shape) < _FAR_SHARE, anywhere, rng.integers(0, case.problem["n"] + 1, shape))
         is_shifted = case.flavour == "far from zero" and name in ("bias", "residual")
         return 300 + rng.standard_normal(shape) if is_shifted else None
     if {"a_scale": form.scale_a, "b_scale": form.scale_b, "out_scale": form.scale_out}.get(name):

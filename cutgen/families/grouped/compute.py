@@ -132,12 +132,14 @@ def make_spec(options: Options) -> Spec:
     for item in spec.inputs:
         if item.name in _ARGUMENTS:
             raise Refused(f"an input cannot be called {item.name}, which is an argument already. Rename it.", "input")
-        if routing == "layer" and item.shape in ("m", "mn"):
-            raise Refused(
-                f"a layer's epilogue cannot read {item.name}, which runs along rows that only the layer's sort knows. "
-                "Use --routing gather and --routing combine.",
-                "epilogue",
-            )
+    along_rows = [item.name for item in spec.inputs if item.shape in ("m", "mn")]
+    along_rows += ["row"] * (gemm.ROW in gemm.functor(spec).coordinates)
+    if routing == "layer" and along_rows:
+        raise Refused(
+            f"a layer's epilogue cannot read {along_rows[0]}, which runs along rows that only the layer's sort knows. "
+            "Use --routing gather and --routing combine.",
+            "epilogue",
+        )
     traits = traits_of(
         routing=routing != "sorted" and routing,
         expert_map=options.get("expert_map"),

@@ -15,6 +15,7 @@ from cutgen.epilogue.quantise import BLOCK, scale_bounds
 from cutgen.epilogue.steps import expected_of
 from cutgen.families.gemm.accumulation import product
 from cutgen.families.gemm.compute import columns_of, functor
+from cutgen.families.gemm.reference import coordinates
 from cutgen.families.grouped.compute import dense, has_bias, hidden_dtype, is_scaled, routing_of, steps_of
 from cutgen.families.grouped.form import Form
 from cutgen.families.grouped.routes import ends_of, local_experts
@@ -107,8 +108,8 @@ def _results(spec: Spec, problem: Problem, read: Reader, expert: int, a: _Rows, 
     wide = {half: np.arange(n)[columns_of(spec, half, n)][cols] for half in lowered.accumulators}
     known = {half: _product(spec, read, "b", expert, a, wide[half]) for half in lowered.accumulators}
     for item in lowered.reads:
-        known[item.name] = Bounds.exactly(read(item.input.name, [expert], rows, wide.get(item.half or "", cols))[0])
-    return bound(lowered.expr, known)
+        known[item.name] = Bounds.in_fp32(read(item.input.name, [expert], rows, wide.get(item.half or "", cols))[0])
+    return bound(lowered.expr, known | coordinates(np.asarray([] if rows is None else rows), cols))
 
 
 def _weighted_sum(rows: Mapping[tuple[int, int], Bounds], weights: Array, width: int) -> Bounds:

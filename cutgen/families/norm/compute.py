@@ -45,6 +45,8 @@ def _inputs(options: Options, dtype: str, normalises: bool) -> tuple[Input, ...]
         if shapes.get(name) != shape:
             known = ", ".join(f"{known}:{axes}" for known, axes in shapes.items()) or "nothing but x"
             raise Refused(f"this kernel has no input {name}:{shape} for --input to type; it reads {known}.", "input")
+        if own_dtype == "int32":
+            raise Refused(f"a norm's {name} cannot be int32. Use one of {', '.join(FLOATS)}.", "input")
         types[name] = own_dtype or dtype
     return tuple(Input(name, shape, types.get(name, dtype)) for name, shape in shapes.items())
 

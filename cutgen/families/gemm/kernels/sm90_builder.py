@@ -12,7 +12,7 @@ from cutgen.families.gemm.kernels.sm90 import choices, wgmma
 from cutgen.families.shared_memory import STAGES, SharedMemory
 
 ELEMENTS = {"bf16": "cutlass::bfloat16_t", "fp16": "cutlass::half_t", "tf32": "float", "fp32": "float"}
-ELEMENTS |= {"e4m3": "cutlass::float_e4m3_t", "e5m2": "cutlass::float_e5m2_t"}
+ELEMENTS |= {"e4m3": "cutlass::float_e4m3_t", "e5m2": "cutlass::float_e5m2_t", "int32": "int32_t"}
 _MAX_SPLITS = 128
 
 

@@ -68,4 +68,11 @@ template <class Epilogue, class... Acc> CUTGEN_FN float evaluate(float const* in
   return apply_to<Epilogue>(inputs, std::make_integer_sequence<int, kInputCount<Epilogue>>{}, acc...);
 }
 
+// The same for the element at (row, col) of the output. An expression that reads either gets both, after `acc`.
+template <class Epilogue, class... Acc> CUTGEN_FN float evaluate_at(int row, int col, float const* inputs, Acc... acc) {
+  if constexpr (Epilogue::kReadsRow || Epilogue::kReadsCol)
+    return evaluate<Epilogue>(inputs, acc..., float(row), float(col));
+  else return evaluate<Epilogue>(inputs, acc...);
+}
+
 }  // namespace cutgen

@@ -52,6 +52,8 @@ CUTGEN_FN float abs(float x) { return fabsf(x); }
 CUTGEN_FN float exp(float x) { return expf(x); }
 CUTGEN_FN float log(float x) { return logf(x); }
 CUTGEN_FN float sqrt(float x) { return sqrtf(x); }
+CUTGEN_FN float sin(float x) { return sinf(x); }
+CUTGEN_FN float cos(float x) { return cosf(x); }
 CUTGEN_FN float tanh(float x) { return tanhf(x); }
 CUTGEN_FN float relu(float x) { return max(x, 0.0f); }
 CUTGEN_FN float leaky_relu(float x, float slope) { return x >= 0.0f ? x : x * slope; }

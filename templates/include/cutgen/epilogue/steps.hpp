@@ -88,6 +88,7 @@ struct Extra {
 // An epilogue derives from this, and replaces what differs.
 struct OneOutput {
   static constexpr int kFirstInput = 0;  // among those that the kernel is given
+  static constexpr bool kReadsRow = false, kReadsCol = false;
   static constexpr std::array<Extra, 0> kExtras{};
   using Steps = cutgen::Steps<>;
 };

@@ -108,7 +108,8 @@ template <class Spec, class TileShape, bool kSwap> struct EpilogueVisitor {
           else if (tile.x + row >= problem.x || tile.y + col >= problem.y) inputs[I] = 0;
           else inputs[I] = load<kTypeOf<Spec, I>>(params.inputs[I], tile.x + row, tile.y + col, batch);
         });
-        results[e] = evaluate<Spec>(inputs, float(acc[e]));
+        int const down = tile.x + row, across = tile.y + col;
+        results[e] = evaluate_at<Spec>(kSwap ? across : down, kSwap ? down : across, inputs, float(acc[e]));
       }
       return results;
     }

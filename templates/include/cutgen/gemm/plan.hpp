@@ -162,7 +162,7 @@ template <class Spec, class Kernel> bool begin(Planner& planner, Call<Spec> cons
 
 // A batch that shares one B, and whose rows simply follow one another, is one taller GEMM that reads B once.
 template <class Spec> Call<Spec> fold_batch(Call<Spec> const& call) {
-  if (call.batch <= 1 || call.m < 0 || double(call.m) * call.batch > (1 << 30)) return call;
+  if (Spec::kReadsRow || call.batch <= 1 || call.m < 0 || double(call.m) * call.batch > (1 << 30)) return call;
   Call<Spec> folded = call;
   bool possible = Spec::kLayoutA == Layout::row_major && Spec::kLayoutOut == Layout::row_major;
   auto const fold = [&](cutgen_tensor& tensor) {

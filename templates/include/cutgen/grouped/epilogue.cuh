@@ -98,9 +98,9 @@ template <class Kernel> class Epilogue {
         inputs[I] = float(value);
       }
     });
-    int const i = 4 * j + 2 * half + e;
-    if constexpr (Kernel::kHalves == 2) return evaluate<Spec>(inputs, acc.block[0][i], acc.block[1][i]);
-    else return evaluate<Spec>(inputs, acc.block[part][i]);
+    int const i = 4 * j + 2 * half + e, row = work_.row + token, col = col_of(part, half);
+    if constexpr (Kernel::kHalves == 2) return evaluate_at<Spec>(row, col, inputs, acc.block[0][i], acc.block[1][i]);
+    else return evaluate_at<Spec>(row, col, inputs, acc.block[part][i]);
   }
 
   // Writes 16 columns of eight tokens, transposed.

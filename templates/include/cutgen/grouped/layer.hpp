@@ -16,6 +16,7 @@ template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased
   struct DownSpec : Spec {
     static constexpr Type kTypeA = Spec::kTypeB;
     static constexpr auto kGating = gemm::Gating::none;
+    static constexpr bool kReadsCol = false;
     static constexpr auto kInputs = [] {
       if constexpr (Biased) return std::array<Input, 1>{{{"down_bias", Axes::n, Spec::kTypeOut}}};
       else return std::array<Input, 0>{};

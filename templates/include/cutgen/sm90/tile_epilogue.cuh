@@ -152,9 +152,13 @@ class TileEpilogue {
       gather<kSubtile>(inputs, j);
 #pragma unroll
       for (int e = 0; e < 4; ++e) {
+        Fragment<kSubtile> const place{*this, values};
+        int const down = place.row(e / 2), across = place.col(e / 2, 2 * j + e % 2);
+        int const row = Transposed ? across : down, col = Transposed ? down : across;
         auto const apply = [&](auto... terms) {
-          values[j][e] = evaluate<Spec>(inputs[e], terms...);
-          static_for<kExtraCount<Spec>>([&](auto x) { extras[x][j][e] = evaluate<Spec>(inputs[e], x, terms...); });
+          values[j][e] = evaluate_at<Spec>(row, col, inputs[e], terms...);
+          static_for<kExtraCount<Spec>>(
+              [&](auto x) { extras[x][j][e] = evaluate_at<Spec>(row, col, inputs[e], x, terms...); });
         };
         auto const* const value = &acc.block[kSubtile / kChunks][kSubtile % kChunks * kChunkCols / 2 + 4 * j + e];
         if constexpr (Halves == 2) apply(value_of<kOut>(value[0]), value_of<kOut>(value[Cols / 2]));
@@ -264,7 +268,7 @@ class TileEpilogue {
     } else {
       auto const element = [&](int e) {
         int const holder = (lane_ % 4 * 2 + e) * 4 + lane_ / 8;
-        float const even = __shfl_sync(kAllLanes, pair.x, holder), odd = __shfl_sync(kAllLanes, pair.y, holder);
+        auto const even = __shfl_sync(kAllLanes, pair.x, holder), odd = __shfl_sync(kAllLanes, pair.y, holder);
         return lane_ / 4 % 2 ? odd : even;
       };
       return {element(0), element(1)};

@@ -42,9 +42,10 @@ template <class Kernel> class SimtEpilogue {
     auto* to = address<Spec::kTypeOut>(params.out, row, col, batch);
 #pragma unroll
     for (int i = 0; i < kLength; ++i, to += run_stride(params.out)) {
+      int const r = kRunsDown ? row + i : row, c = kRunsDown ? col : col + i;
       float result;
-      if constexpr (kParts == 2) result = evaluate<Spec>(inputs[i], acc[i][0], acc[i][1]);
-      else result = evaluate<Spec>(inputs[i], acc[i][0]);
+      if constexpr (kParts == 2) result = evaluate_at<Spec>(r, c, inputs[i], acc[i][0], acc[i][1]);
+      else result = evaluate_at<Spec>(r, c, inputs[i], acc[i][0]);
       if (i < count) *to = Stored<Spec::kTypeOut>(result);
     }
   }

@@ -130,8 +130,9 @@ template <class Kernel> struct Results {
   CUTGEN_DEVICE void write(int row, Inputs const& inputs, AccRun<Kernel> const& acc) const {
     constexpr Type T = Spec::kTypeOut;
     auto const result = [&](int i) {
-      if constexpr (Kernel::kHalves == 2) return evaluate<Spec>(inputs.of[i], float(acc(0, i)), float(acc(1, i)));
-      else return evaluate<Spec>(inputs.of[i], float(acc(0, i)));
+      if constexpr (Kernel::kHalves == 2)
+        return evaluate_at<Spec>(row, col + i, inputs.of[i], float(acc(0, i)), float(acc(1, i)));
+      else return evaluate_at<Spec>(row, col + i, inputs.of[i], float(acc(0, i)));
     };
     uint4 words;
     if constexpr (T == Type::int32) {

@@ -207,8 +207,8 @@ template <class Kernel> class SplitEpilogue {
       return kIntegerAcc ? value_of<kOut>(__float_as_uint(loaded)) : loaded;
     };
     auto const apply = [&](auto... terms) {
-      if constexpr (X < 0) return evaluate<Spec>(inputs, terms...);
-      else return evaluate<Spec>(inputs, Index<X>{}, terms...);
+      if constexpr (X < 0) return evaluate_at<Spec>(row_of(pass), col_ + e, inputs, terms...);
+      else return evaluate_at<Spec>(row_of(pass), col_ + e, inputs, Index<X>{}, terms...);
     };
     if constexpr (kParts == 2) return apply(sum(0), sum(1));
     else return apply(sum(0));
