@@ -96,7 +96,7 @@ def test_refusals_name_the_cause(flags, complaint):
         *({"dtype": dtype} for dtype in ("BF16", "bfloat16", "torch.bfloat16")),
         *({"arch": arch} for arch in ("sm_90", "sm90", 90, "9.0", "SM_90A")),
         {"layout": "TN"},
-        {"cluster": "2x1x1", "stages": "AUTO", "swap": False, "schedule": "Cooperative"},
+        {"cluster": "1x1x1", "stages": "AUTO", "swap": False, "schedule": "Cooperative"},
         {"epilogue": " ( acc ) "},
     ],
     ids=str,
@@ -117,7 +117,7 @@ def test_choices_left_out_suit_the_rest():
     def config(flags):
         return catalog.recipe(flags).config
 
-    assert config("").mainloop == "builder"
+    assert (config("").mainloop, config("").tile) == ("builder", (128, 256, 64))
     assert config("--activation swiglu").mainloop == "cute"
     assert config("--shape 4096x4096x4096").mainloop == "cute"
     assert config("--shape 4096x4096x4096 --schedule stream-k").mainloop == "builder"

@@ -12,6 +12,7 @@ template <int Input, int Lines, int Width, int StageBytes> struct InputTile {
   static constexpr int kInput = Input, kPanelWidth = kSwizzleBytes / 2, kPanelBytes = Lines * kSwizzleBytes;
   static constexpr int kPanels = ceil_div(Width, kPanelWidth), kPanelsPerStage = StageBytes / kPanelBytes;
   static constexpr int kStages = Input < 0 ? 0 : ceil_div(kPanels, kPanelsPerStage);
+  static_assert(Input < 0 || Lines <= kMaxBoxRows, "a panel is one box");
 
   struct Bound {
     CUtensorMap map;

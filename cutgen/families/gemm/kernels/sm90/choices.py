@@ -46,6 +46,7 @@ _SWAPPED = (
     ("pingpong", 192, (64, 128), (*_PAIRS, (1, 1))),
 )
 
+_BUILDER_STEP = 64  # between its tile widths. The rates are the cute kernels', so they cannot judge finer steps.
 # The builder takes fifteen times as long to compile, so it has few seeds.
 _BUILDER: tuple[Seed, ...] = (
     (False, (128, 256, 1), "cooperative", (2, 1)),
@@ -68,7 +69,7 @@ def swapped_depths(m: int, n: int) -> list[int]:
     return [lines for lines in (1, 2, 4) if lines == 1 or (m + n) * lines <= _LINES_IN_A_STAGE]
 
 
-def _tiles(spec: Spec, swap: bool, problem: Problem | None) -> list[tuple[int, int, int]]:
+def _tiles(spec: Spec, swap: bool, problem: Problem | None, step: int) -> list[tuple[int, int, int]]:
     depth = 128 // DTYPES[spec.dtype].size
     if swap:
         tokens = {8, 16, 32, 64, 128, 256}
@@ -81,7 +82,7 @@ def _tiles(spec: Spec, swap: bool, problem: Problem | None) -> list[tuple[int, i
         if spec.gated and functor(spec).columns > 64:
             sides = [(256, n) for n in sorted(tokens)]
         return [(m, n, depth * lines) for m, n in sides for lines in swapped_depths(m, n)]
-    wide = [(128, n, depth) for n in range(256, 48, -16)]
+    wide = [(128, n, depth) for n in range(256, 48, -step)]
     return [*wide, (256, 128, depth), (256, 192, depth), *((64, n, depth) for n in (256, 224, 128, 64))]
 
 
@@ -172,7 +173,7 @@ class Sm90Kernel(GemmKernel):
             own_split = swap and is_cute and given.get("cluster", (1, 1)) == (1, 1)
             schedules = ["cooperative"] if own_split else ["cooperative", "pingpong"]
             for tile, schedule, cluster in itertools.product(
-                either("tile", *_tiles(spec, swap, problem)),
+                either("tile", *_tiles(spec, swap, problem, 16 if is_cute else _BUILDER_STEP)),
                 either("schedule", *(["stream-k"] if splits_k and not is_cute else schedules)),
                 either("cluster", *([(1, 1)] if own_split else [(2, 1), (1, 2), (1, 1), *_whole_rows(spec, swap)])),
             ):

@@ -32,7 +32,8 @@ class Kernel(NamedTuple):
     stages: int
     lines: int  # of 128 bytes, in a K tile
     resident: int  # blocks on an SM
-    column_groups: int
+    parts: int  # the wgmmas that lie side by side in a tile
+    scale_groups: int  # along a tile's columns
     is_split: bool
     is_pingpong: bool
     is_lone: bool  # one warpgroup multiplies at a time
@@ -60,7 +61,6 @@ class Work(NamedTuple):
     results: float
     k_tiles: int
     splits: int
-    cluster: int
     whole_waves: float
     wave_blocks: int
     last_blocks: int
@@ -89,9 +89,12 @@ class Rates(NamedTuple):
     promotion: float
     waiting_promotion: float
     column_scales: float
+    lone_promotion: float
+    unit: float
+    scale_group: float
     # Cycles for each K tile.
     k_tile: float
-    lone_k_tile: float
+    promoted_k_tile: float
     issue: float
     wait: float
     latency: float
@@ -107,7 +110,6 @@ class Rates(NamedTuple):
     dram_bytes: float
     # Cycles.
     launch: float
-    hidden_launch: float
     constant_gain: float
     constant_room_gain: float
     cluster_launch: float
@@ -117,13 +119,11 @@ class Rates(NamedTuple):
     tile: float
     pingpong_tile: float
     restart: float
-    cluster_reduction: float
     rank_reduction: float
     early_cycles: float
     first_stage: float
     # Cycles for each output of a tile.
     store: float
-    lone_store: float
     deferred_store: float
     split_store: float
     reduction: float
@@ -146,7 +146,6 @@ class Rates(NamedTuple):
     constant_fetch: float
     lockstep: float
     promoted_lockstep: float
-    wide_cluster: float
     # The power of the mean that joins overlapping times. The higher, the more only the longest counts.
     dram_sharpness: float
     k_tile_sharpness: float
@@ -188,12 +187,14 @@ def kernel_of(spec: Spec, config: Config) -> tuple[Kernel, range, int]:
     is_split, is_pingpong, own = wgmma.is_split(config), config.schedule == "pingpong", wgmma.accumulators(config)
     width, buffers = wgmma.promotion(spec, config) if promotes(spec) else (0, 0)
     instructions, matrices = epilogue_work(spec)
+    scales_tokens, scales_weights = Form.of(spec).block_scales
     direct = min(wgmma.direct_matrices(spec, config), matrices)
     kernel = Kernel(
         stages=config.stages,
         lines=max(config.tile[2] * DTYPES[spec.dtype].size // wgmma.LINE_BYTES, 1),
         resident=wgmma.blocks_per_sm(spec, config),
-        column_groups=wgmma.column_groups(spec, config),
+        parts=config.tile[1] // wgmma.instruction_width(spec, config),
+        scale_groups=config.tile[1] // wgmma.scale_group(spec, config) * (scales_weights and not config.swap),
         is_split=is_split,
         is_pingpong=is_pingpong,
         is_lone=config.tile[0] == wgmma.MMA_ROWS if is_split else is_pingpong,
@@ -204,7 +205,7 @@ def kernel_of(spec: Spec, config: Config) -> tuple[Kernel, range, int]:
         is_constant=spec.constant_b and config.mainloop == "cute",
         multicasts=config.cluster != (1, 1),
         promotes=bool(buffers),
-        scales_columns=config.swap and Form.of(spec).block_scales[0],
+        scales_columns=config.swap and scales_tokens,
         defers_stores=not (is_split or is_pingpong) and own + own // (2 * spec.halves) + width * buffers // 2 <= 192,
         has_few_registers=own > 160,
         instructions=instructions,
@@ -242,7 +243,6 @@ def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tu
         results=tile_m * (real_cols if kernel.is_split else width) / spec.halves,
         k_tiles=ceil_div(k, tile_k * splits),
         splits=splits,
-        cluster=cluster,
         whole_waves=max(blocks - last, 0) / slots,
         wave_blocks=slots,
         last_blocks=last,
@@ -262,7 +262,15 @@ def _k_tile(kernel: Kernel, work: Work, rates: Rates, sharing: float, pairing: f
     """Returns a block's cycles for one K tile, with `sharing` blocks on its SM and `pairing` on its TPC."""
     products = work.rows * work.cols * kernel.lines / _LINE_PRODUCTS
     adds = rates.promotion + rates.waiting_promotion * kernel.waits + rates.column_scales * kernel.scales_columns
-    multiply = products * (rates.multiply + kernel.promotes * adds) + rates.k_tile + rates.lone_k_tile * kernel.is_lone
+    adds += rates.lone_promotion * kernel.is_lone
+    units = (
+        work.rows
+        / wgmma.MMA_ROWS
+        * kernel.lines
+        * (rates.unit * kernel.parts + rates.scale_group * kernel.scale_groups)
+    )
+    multiply = products * rates.multiply + rates.k_tile
+    multiply += kernel.promotes * (products * adds + units + rates.promoted_k_tile)
     loaded = (work.rows + work.real_cols) * kernel.lines
     fetch = (work.weight_lines * rates.weight_fetch + work.token_lines * rates.token_fetch) * kernel.lines
     fetch += work.dram_weight_bytes / (work.k_tiles * wgmma.LINE_BYTES) * rates.dram_fetch
@@ -281,7 +289,7 @@ def _k_tile(kernel: Kernel, work: Work, rates: Rates, sharing: float, pairing: f
 
 def _smem_lines(kernel: Kernel, work: Work) -> float:
     """Returns the lines that a K tile's wgmmas read. Each reads 64 rows of one operand, and all of the other."""
-    return work.rows / wgmma.MMA_ROWS * (wgmma.MMA_ROWS * kernel.column_groups + work.cols) * kernel.lines
+    return work.rows / wgmma.MMA_ROWS * (wgmma.MMA_ROWS * kernel.parts + work.cols) * kernel.lines
 
 
 def _wave(kernel: Kernel, work: Work, rates: Rates, blocks: float, sharing: float, between: float) -> float:
@@ -304,31 +312,29 @@ def cycles(kernel: Kernel, work: Work, rates: Rates) -> float:
     each = rates.instruction * kernel.instructions + rates.staged_input * kernel.staged_matrices
     each += kernel.direct_matrices * (rates.matrix_input * is_persistent + rates.split_input * kernel.is_split)
     computing = work.results * each * (1 + rates.few_registers * kernel.has_few_registers) * (1 + kernel.is_lone / 2)
-    store = rates.store * is_persistent + rates.split_store * kernel.is_split + rates.lone_store * kernel.is_lone
+    store = rates.store * is_persistent + rates.split_store * kernel.is_split
     epilogue = (computing + work.results * store) / work.splits
-    epilogue += is_spread * (
-        work.results * rates.reduction + rates.cluster_reduction + rates.rank_reduction * work.splits
-    )
+    epilogue += is_spread * (work.results * rates.reduction + rates.rank_reduction * work.splits)
 
     # Between two tiles. Under pingpong, one warpgroup's epilogue runs during the other's mainloop.
     mainloop = work.k_tiles * work.rows * work.cols * kernel.lines / _LINE_PRODUCTS
     exposed = epilogue - kernel.defers_stores * work.results * (rates.store - rates.deferred_store) + rates.tile
     uncovered = together(rates.k_tile_sharpness, mainloop, epilogue) - mainloop + rates.pingpong_tile
     between = kernel.is_pingpong * uncovered + (1 - kernel.is_pingpong) * exposed + kernel.is_split * rates.restart
-    between *= 1 - rates.hidden_restart * (kernel.resident - 1)
+    between /= 1 + rates.hidden_restart * (kernel.resident - 1)
 
     # Where two blocks fit on an SM, the launch may pair them while other SMs are still busy with the previous kernel.
     crowded = work.last_sharing + rates.crowding * (kernel.resident - work.last_sharing) * work.last_blocks / 132
     busy = work.whole_waves * _wave(kernel, work, rates, work.wave_blocks, kernel.resident, between)
     busy += _wave(kernel, work, rates, work.last_blocks, crowded, 0)
-    busy *= 1 + rates.other_order * work.is_reordered + rates.wide_cluster * (work.cluster > 2)
+    busy *= 1 + rates.other_order * work.is_reordered
     busy *= 1 + kernel.multicasts * (rates.lockstep + rates.promoted_lockstep * kernel.promotes)
 
     # The next kernel's start overlaps this one's end, if its blocks find room. They then fetch on the idle SMs.
     busy /= 1 + work.room * (rates.early_fetch + rates.constant_fetch * kernel.is_constant) / (
         1 + busy / rates.early_cycles
     )
-    fixed = rates.launch + rates.hidden_launch * (1 - work.room) + rates.persistent_launch * is_persistent
+    fixed = rates.launch + rates.persistent_launch * is_persistent
     fixed += rates.first_stage * (work.rows + work.cols) * kernel.lines + rates.cluster_launch * kernel.multicasts
     fixed -= kernel.is_constant * (rates.constant_gain + rates.constant_room_gain * work.room)
     fixed += rates.builder_launch * kernel.is_builder + rates.stream_k * kernel.is_stream_k

@@ -125,7 +125,7 @@ def widths(spec: Spec, config: Config) -> range:
 
 def staged_input(spec: Spec, config: Config) -> int | None:
     """Returns the place among the epilogue's reads of the one that sm90/staged_input.hpp loads through the stages."""
-    if config.mainloop != "cute" or is_split(config):
+    if config.mainloop != "cute" or is_split(config) or config.tile[config.swap] > MAX_EXTENT:
         return None
     panels = ceil_div(config.tile[not config.swap] // spec.halves, LINE_BYTES // 2)
     stages = ceil_div(panels, max(stage_bytes(spec, config) // (config.tile[config.swap] * LINE_BYTES), 1))
