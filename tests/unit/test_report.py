@@ -9,10 +9,12 @@ from xml.etree import ElementTree
 
 import pytest
 
+import cutgen
 from cutgen.store.results import Results, TrialRecord
 from cutgen.tune.executors import Card
+from cutgen.tune.record import speed_options
 from cutgen.tune.report import page
-from cutgen.tune.report.analysis import Analysis
+from cutgen.tune.report.analysis import Analysis, describe
 from tests.simulation import true_seconds
 
 HOSTILE = "=1+<script>$x^$\x1b[2J"
@@ -97,3 +99,12 @@ def test_refusals(cli, run):
     for change, complaint in (({"format": 2}, "newer cutgen"), ({"points": [{}]}, "is damaged")):
         (folder / "results.json").write_text(json.dumps(stored | change))
         assert complaint in cli("report", folder)[1]
+
+
+def test_a_swapped_kernel_names_its_schedule_unless_it_is_the_split_k_one():
+    def words(schedule):
+        recipe = cutgen.check(mainloop="cute", swap=True, tile="64x64x64", stages=4, schedule=schedule).accepted()
+        return describe(speed_options(recipe))
+
+    assert words("cooperative") == "64x64x64, swapped, 4 stages"
+    assert words("pingpong") == "64x64x64, swapped, pingpong, 1x1, 4 stages"

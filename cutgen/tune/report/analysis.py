@@ -63,7 +63,7 @@ def describe(options: dict[str, str]) -> str:
         words.append(f"warp tile {warp_tile}")
     elif options["swap"] == "on":
         words.append("swapped")
-    if not warp_tile and (options["swap"], options["cluster"]) != ("on", "1x1"):
+    if not warp_tile and (options["swap"], options["cluster"], options["schedule"]) != ("on", "1x1", "cooperative"):
         words += [options["schedule"], options["cluster"]]
     words.append(counted(int(options["stages"]), "stage"))
     for name, word in _NAMED_IF_SET.items():
