@@ -75,7 +75,7 @@ def test_a_gated_reference_adds_the_bias_before_gating(flags, gate, up):
     np.testing.assert_array_equal(got.value, 1010 * columns[..., gate] + 101 * columns[..., up])
 
 
-@pytest.mark.parametrize("name", ["cute_every_input", "cute_clamped_gate", "cute_tf32"])
+@pytest.mark.parametrize("name", ["cute_every_input", "cute_clamped_gate", "cute_tf32", "cute_coordinates"])
 def test_the_baseline_computes_the_same_epilogue(name):
     torch = pytest.importorskip("torch")
     spec = catalog.recipe(catalog.VALID[name]).spec
