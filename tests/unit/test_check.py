@@ -105,6 +105,10 @@ def test_spellings_give_the_same_kernel(spelling):
     assert cutgen.generate(**{"tile": "128x256x64"} | spelling) == cutgen.generate(tile="128x256x64")
 
 
+def test_a_cluster_may_have_a_third_side_of_one():
+    assert cutgen.check(tile="128x256x64", cluster="2x1x1").accepted().config.cluster == (2, 1)
+
+
 def test_type_objects_are_read():
     assert {cutgen.check(dtype=dtype).recipe.spec.dtype for dtype in (np.float16, np.dtype("float16"))} == {"fp16"}
 

@@ -40,7 +40,6 @@ class Kernel(NamedTuple):
     waits: bool  # for each K tile's wgmmas before it issues the next
     is_builder: bool
     is_stream_k: bool
-    is_swapped: bool
     is_constant: bool
     multicasts: bool
     promotes: bool
@@ -182,7 +181,7 @@ def planned_width(widths: range, config: Config, strips: int, cols: int) -> int:
 
 
 @lru_cache(maxsize=8192)
-def kernel_of(spec: Spec, config: Config) -> tuple[Kernel, range, int]:
+def _traits(spec: Spec, config: Config) -> tuple[Kernel, range, int]:
     """Returns a kernel's traits, the widths of its tile, and the widest row that it normalises."""
     is_split, is_pingpong, own = wgmma.is_split(config), config.schedule == "pingpong", wgmma.accumulators(config)
     width, buffers = wgmma.promotion(spec, config) if promotes(spec) else (0, 0)
@@ -201,7 +200,6 @@ def kernel_of(spec: Spec, config: Config) -> tuple[Kernel, range, int]:
         waits=buffers == 1 if buffers else own <= (16 if config.stages > 5 else 32),
         is_builder=config.mainloop == "builder",
         is_stream_k=config.schedule == "stream-k",
-        is_swapped=config.swap,
         is_constant=spec.constant_b and config.mainloop == "cute",
         multicasts=config.cluster != (1, 1),
         promotes=bool(buffers),
@@ -216,7 +214,7 @@ def kernel_of(spec: Spec, config: Config) -> tuple[Kernel, range, int]:
 
 
 def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tuple[Kernel, Work]:
-    kernel, widths, normalised_width = kernel_of(spec, config)
+    kernel, widths, normalised_width = _traits(spec, config)
     m, n, k, batch = sizes_of(problem)
     (tile_m, _, tile_k), (cluster_m, cluster_n) = config.tile, config.cluster
     rows, cols = (n, m) if config.swap else (m, n)
@@ -233,9 +231,10 @@ def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tu
     x_lines, y_lines = real_rows / cluster_n, real_cols / cluster_m  # rows past the edge are not fetched
 
     size = DTYPES[spec.dtype].size
-    if is_normed := bool(functor(spec).norm):
-        is_normed = n // spec.halves > normalised_width
-        kernel = kernel._replace(instructions=kernel.instructions + _NORM_INSTRUCTIONS * (not is_normed))
+    is_normed = bool(functor(spec).norm)
+    launches_twice = is_normed and n // spec.halves > normalised_width
+    if is_normed and not launches_twice:
+        kernel = kernel._replace(instructions=kernel.instructions + _NORM_INSTRUCTIONS)
     return kernel, Work(
         rows=tile_m,
         cols=width,
@@ -254,7 +253,7 @@ def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tu
         extra_readers=1 - 1 / (across if config.swap else down),
         room=min(max(HOPPER.typical_sms * kernel.resident - blocks, 0) / blocks, 1),
         is_reordered=bool(launch.raster),
-        norm_bytes=8 * m * n * batch * is_normed,
+        norm_bytes=8 * m * n * batch * launches_twice,
     )
 
 
@@ -263,12 +262,8 @@ def _k_tile(kernel: Kernel, work: Work, rates: Rates, sharing: float, pairing: f
     products = work.rows * work.cols * kernel.lines / _LINE_PRODUCTS
     adds = rates.promotion + rates.waiting_promotion * kernel.waits + rates.column_scales * kernel.scales_columns
     adds += rates.lone_promotion * kernel.is_lone
-    units = (
-        work.rows
-        / wgmma.MMA_ROWS
-        * kernel.lines
-        * (rates.unit * kernel.parts + rates.scale_group * kernel.scale_groups)
-    )
+    each_block = rates.unit * kernel.parts + rates.scale_group * kernel.scale_groups
+    units = work.rows / wgmma.MMA_ROWS * kernel.lines * each_block
     multiply = products * rates.multiply + rates.k_tile
     multiply += kernel.promotes * (products * adds + units + rates.promoted_k_tile)
     loaded = (work.rows + work.real_cols) * kernel.lines
@@ -292,7 +287,7 @@ def _smem_lines(kernel: Kernel, work: Work) -> float:
     return work.rows / wgmma.MMA_ROWS * (wgmma.MMA_ROWS * kernel.parts + work.cols) * kernel.lines
 
 
-def _wave(kernel: Kernel, work: Work, rates: Rates, blocks: float, sharing: float, between: float) -> float:
+def _wave(kernel: Kernel, work: Work, rates: Rates, blocks: int, sharing: float, between: float) -> float:
     """Returns the cycles in which `blocks` blocks each do a tile, within the limits of an SM and of the whole card."""
     power = work.rows * work.real_cols / _LINE_PRODUCTS * rates.multiply_power
     power += (work.weight_lines + work.token_lines) * rates.l2_power
@@ -301,7 +296,7 @@ def _wave(kernel: Kernel, work: Work, rates: Rates, blocks: float, sharing: floa
     waste = rates.shared_weights * work.extra_readers + rates.short_lines / kernel.lines
     waste += rates.tall_tiles * work.rows / wgmma.MAX_EXTENT + rates.split_streams * (1 - 1 / work.splits)
     dram = (work.dram_weight_bytes * (1 + waste) + work.dram_other_bytes * rates.other_traffic) / rates.dram_bytes
-    own = work.k_tiles * _k_tile(kernel, work, rates, sharing, -(-blocks // _TPCS) + sharing % 1) + between
+    own = work.k_tiles * _k_tile(kernel, work, rates, sharing, ceil_div(blocks, _TPCS) + sharing % 1) + between
     on_chip = together(rates.card_sharpness, own, blocks * work.k_tiles * power, blocks * work.k_tiles * l2)
     return together(rates.dram_sharpness, on_chip, blocks * dram)
 
@@ -324,7 +319,10 @@ def cycles(kernel: Kernel, work: Work, rates: Rates) -> float:
     between /= 1 + rates.hidden_restart * (kernel.resident - 1)
 
     # Where two blocks fit on an SM, the launch may pair them while other SMs are still busy with the previous kernel.
-    crowded = work.last_sharing + rates.crowding * (kernel.resident - work.last_sharing) * work.last_blocks / 132
+    crowded = (
+        work.last_sharing
+        + rates.crowding * (kernel.resident - work.last_sharing) * work.last_blocks / HOPPER.typical_sms
+    )
     busy = work.whole_waves * _wave(kernel, work, rates, work.wave_blocks, kernel.resident, between)
     busy += _wave(kernel, work, rates, work.last_blocks, crowded, 0)
     busy *= 1 + rates.other_order * work.is_reordered

@@ -74,10 +74,10 @@ def scale_bytes(spec: Spec, config: Config) -> int:
 def column_groups(spec: Spec, config: Config) -> int:
     """Returns 2 where the cute kernel's warpgroups work side by side, since they cannot halve the blocks of 64 rows."""
     is_shared = config.mainloop == "cute" and config.schedule == "cooperative" and not is_split(config)
-    return 2 if is_shared and config.tile[0] % (2 * MMA_ROWS) and can_work_side_by_side(spec, config) else 1
+    return 2 if is_shared and config.tile[0] % (2 * MMA_ROWS) and _can_work_side_by_side(spec, config) else 1
 
 
-def can_work_side_by_side(spec: Spec, config: Config) -> bool:
+def _can_work_side_by_side(spec: Spec, config: Config) -> bool:
     is_simple = not (spec.gated or promotes(spec) or functor(spec).steps) and spec.dtype != "int8"
     return is_simple and weight_format(spec).FEED == "shared memory" and operands(spec, config)[1].k_major
 
