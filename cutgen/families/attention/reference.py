@@ -109,7 +109,7 @@ def _head_group(
     products = _products(read("q", None, tokens, heads)[0], k)
     exact: dict[str, Array | float] = {"head": heads[:, None], "heads": problem["heads"]}
     exact |= {"q_pos": q_pos, "k_pos": k_pos, **{item.name: given(item.name) for item in spec.inputs}}
-    known = {name: Bounds.exactly(x) for name, x in exact.items()}
+    known = {name: Bounds.in_fp32(x) for name, x in exact.items()}
     known["score"] = bound(Call("mul", ("product", scale)), {"product": products})
     scores = bound(lowered_score(spec), known)
     ends = (np.where(visible, end, -np.inf) for end in scores.ends)
