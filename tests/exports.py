@@ -24,6 +24,10 @@ UNUSUAL = {
     "packed": "--b-dtype int4 --group-size 64 --zero-b --shape 18x200x576",
     "sparse": "--family sparse --bias --shape 18x200x576",
     "paged": "--family attention --paged --lse --head-dim 64 --shape 1x512 --batch 2",
+    "qkv": "--qk-norm --rope neox --kv-cache --head-dim 64 --shape 18x512x576 --kv-heads 2",
+    "router": "--router softmax --top-k 4 --shape 18x24x576",
+    "sample": "--reduce sample --epilogue acc+table[ids] --shape 18x1000x576",
+    "embedding": "--family norm --gather --id-dtype int64",
 }
 
 

@@ -66,7 +66,9 @@ class SectionedCommand(click.Command):
             section(subject, [kernel[option.name] for option in options])
         for name, family in FAMILIES.items():
             taken = [option.flag for option in OPTIONS.values() if option.name in family.TAKES]
-            note = "all" if SHARED <= family.TAKES else ", ".join(taken)
+            if SHARED <= family.TAKES:
+                taken = ["all", *(option.flag for option in OPTIONS.values() if option.name in family.TAKES - SHARED)]
+            note = ", ".join(taken)
             own = [kernel[option.name] for option in family.OPTIONS]
             section(f"With --family {name}", own, f"Shared options that it takes: {note}.")
 

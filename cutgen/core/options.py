@@ -43,7 +43,18 @@ class KernelOptions(TypedDict, total=False):
     norm_bias: bool | None
     norm_offset: bool | None
     norm_stage: str | None
+    qk_norm: bool | None
+    rope: str | None
+    rotary_dim: str | int | None
+    rope_dtype: object
+    kv_cache: bool | None
+    router: str | None
+    renormalise: bool | None
+    router_bias: bool | None
+    router_groups: str | Sequence[int] | None
+    reduce: str | None
     residual: bool | None
+    gather: bool | None
     routing: str | None
     expert_map: bool | None
     id_dtype: object
@@ -86,6 +97,10 @@ class Option:
     metavar: str | None  # None for a flag that takes no value
     help: str
     repeats: bool = False  # its flag may be given several times, and its value is a tuple
+    spec_with: str = ""  # beside this other option, it goes into the Spec instead
+
+    def part_among(self, options: Mapping[str, object]) -> str:
+        return "spec" if options.get(self.spec_with) not in (None, "auto") else self.part
 
     @property
     def flag(self) -> str:
@@ -105,6 +120,8 @@ _ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "t
 _GATES = ("swiglu", "geglu", "geglu_tanh", "reglu")
 _B_SCALES = one_of("tensor", "col", "128x128", column="col", channel="col")
 _OUT_SCALES = one_of("tensor", "row", "1x128", static="tensor", token="row")
+_ROPES = one_of("neox", "interleaved", gptj="interleaved")
+_GROUPS = sizes("8x4", 1, 256, cluster=False)
 
 # The shared options, under their headings in --help. Kernels' names hash this order, so keep it.
 SUBJECTS = {
@@ -152,6 +169,18 @@ SUBJECTS = {
         Option("norm_bias", "spec", switch, None, "The norm adds a bias."),
         Option("norm_offset", "spec", switch, None, "The norm multiplies by 1 + weight, as Gemma's does."),
         _choice("norm_stage", "spec", one_of("begin", "finish", "both"), "STAGE", "Split an RMSNorm between GEMMs"),
+    ),
+    "Steps that see a row": (
+        Option("qk_norm", "spec", switch, None, "RMSNorm over each head of Q and K, in a merged QKV."),
+        _choice("rope", "spec", _ROPES, "KIND", "Rotate Q and K of a merged QKV"),
+        Option("rotary_dim", "spec", number(2, 4096), "N", "Columns of a head that RoPE turns. Default: all."),
+        _choice("rope_dtype", "spec", dtype_among(*FLOATS), "TYPE", "Type of cos_sin, by default fp32"),
+        Option("kv_cache", "spec", switch, None, "Write K and V into a paged cache, and return Q."),
+        _choice("router", "spec", one_of("softmax", "sigmoid"), "KIND", "Return each row's --top-k experts"),
+        Option("renormalise", "spec", switch, None, "A router's weights are divided by their sum."),
+        Option("router_bias", "spec", switch, None, "A router adds a bias to its scores, only to choose."),
+        Option("router_groups", "spec", _GROUPS, "GxK", "A router chooses within the best K of G groups."),
+        _choice("reduce", "spec", one_of("argmax", "logsumexp", "sample"), "KIND", "Return one value for each row"),
     ),
     "Compile-time choices (each defaults to auto)": (
         _choice("mainloop", "config", one_of("builder", "cute"), "NAME", "CollectiveBuilder, or cutgen's own kernels"),

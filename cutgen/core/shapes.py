@@ -17,18 +17,27 @@ def infer_sizes(
     """Returns the sizes, and whether the call is a batch. The first argument that shows a size decides it."""
     sizes = dict(keywords)
     batches: list[int] = []
-    for argument in signature.arguments:
-        if argument.role in ("input", "output") or not argument.axes or argument.name not in shapes:
+    unknown = {name for name, default in signature.keywords if default == 0 and not sizes.get(name)}
+    for argument in sorted(signature.arguments, key=signature.only_adds_sizes):
+        shown = {extent.size for extent in argument.axes if extent.size and extent.group == 1 and not extent.less}
+        new, is_late = (shown - sizes.keys()) | (shown & unknown), signature.only_adds_sizes(argument)
+        if not argument.axes or argument.name not in shapes or (is_late and not new):
             continue
         shape, rank = shapes[argument.name], len(argument.axes)
-        if len(shape) not in (rank, rank + signature.batched):
-            wanted = f"{argument.extents} or a batch" if signature.batched else argument.extents
+        is_batched = signature.batched and not (is_late and argument.stack)
+        if len(shape) not in (rank, rank + is_batched):
+            wanted = f"{argument.extents} or a batch" if is_batched else argument.extents
             raise Mismatch(f"{argument.name} has shape {shape}, but must be {wanted}.")
-        batches += shape[:-rank]
+        batches += () if is_late else shape[:-rank]
         for extent, length in zip(argument.axes, shape[-rank:], strict=True):
-            if extent.size and extent.group == 1:
-                sizes.setdefault(extent.size, (length - extent.plus) // extent.times * extent.divisor)
+            if extent.size in new and extent.group == 1:
+                sizes[extent.size] = (length - extent.plus) // extent.times * extent.divisor
+                new, unknown = new - {extent.size}, unknown - {extent.size}
     sizes.setdefault("batch", next((batch for batch in batches if batch != 1), 1))
+    for argument in signature.outputs:
+        if argument.cols and argument.cols.less and argument.cols.of(sizes) < 0:
+            own = ", ".join(f"{name.upper()} is {sizes[name]}" for name in (argument.cols.size, argument.cols.less[0]))
+            raise Mismatch(f"{argument.name} has {argument.cols} columns, which is negative: {own}.")
     return sizes, bool(batches)
 
 
@@ -37,6 +46,9 @@ def accepted_shapes(argument: Argument, sizes: Sizes, is_batch: bool) -> list[Sh
     if argument.stack or argument.inner or not argument.axes:
         return [tuple(extent.of(sizes) for extent in argument.axes)]
     matrix = argument.shape(sizes)
+    if argument.is_flat:
+        own: list[Shape] = [(sizes["batch"], matrix[0])] if is_batch else []
+        return own if own and argument.role == "output" else [*own, matrix[:1]]
     stacked: list[Shape] = [(sizes["batch"], *matrix)] if is_batch else []
     vector = [] if argument.rows and argument.cols else [(matrix[0] * matrix[1],)]
     if argument.role == "output":
@@ -72,7 +84,9 @@ def tensor_strides(argument: Argument, shape: Shape, strides: Sequence[int]) -> 
     own = [stride if length > 1 else 0 for length, stride in zip(shape, strides, strict=True)]
     if argument.inner and own.pop() != 1 and shape[-1] > 1 and all(shape):
         raise Mismatch(f"{argument.name}'s last axis must be contiguous. Pass a copy.")
-    if len(shape) > len(argument.axes):  # a vector written as a matrix, or a batch
+    if argument.is_flat:
+        own.append(0)
+    if len(own) + bool(argument.inner) > len(argument.axes):  # a vector written as a matrix, or a batch
         stack, rows, cols = [0, 0, 0, *own][-3:]
     else:
         stack, rows, cols = (own.pop(0) if axis else 0 for axis in (argument.stack, argument.rows, argument.cols))

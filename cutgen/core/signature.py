@@ -13,13 +13,17 @@ class Sizes(Protocol):
 
 @dataclass(frozen=True)
 class Extent:
-    """An axis has ceil(size / divisor / group) * times + plus elements. A constant has no size."""
+    """An axis has ceil(size / divisor / group) * times + plus elements. A constant has no size.
+
+    With `less`, it is shorter by another size times a number.
+    """
 
     size: str
     divisor: int = 1  # leaves no remainder
     group: int = 1
     times: int = 1
     plus: int = 0
+    less: tuple[str, int] | None = None
 
     @classmethod
     def fixed(cls, length: int) -> "Extent":
@@ -27,7 +31,8 @@ class Extent:
 
     def of(self, problem: Sizes) -> int:
         quotient = problem[self.size] // self.divisor if self.size else 0
-        return (quotient + self.group - 1) // self.group * self.times + self.plus
+        length = (quotient + self.group - 1) // self.group * self.times + self.plus
+        return length - problem[self.less[0]] * self.less[1] if self.less else length
 
     def __str__(self) -> str:
         if not self.size:
@@ -35,6 +40,7 @@ class Extent:
         text = f"{self.size.upper()}/{self.divisor}" if self.divisor > 1 else self.size.upper()
         text = f"ceil({text}/{self.group})" if self.group > 1 else text
         text = f"{text}*{self.times}" if self.times > 1 else text
+        text = f"{text}-{self.less[0].upper()}*{self.less[1]}" if self.less else text
         return f"{text}+{self.plus}" if self.plus else text
 
 
@@ -55,6 +61,9 @@ class Argument:
     prefix: str = ""  # of its field, where it is no input and the user chose its name
     has_padding: bool = False  # an output whose rows outside the offsets are not written
     is_parameter: bool = False  # an input that --constant-b covers, as it does every weight
+    is_flat: bool = False  # one value for each row, whose shape has no axis for the columns, even in a batch
+    is_aligned: bool = False  # the planner refuses it unless its rows start on whole vectors
+    default: float | None = None  # of a scalar that may be left out
 
     @property
     def field(self) -> str:
@@ -80,7 +89,10 @@ class Argument:
 
 @dataclass(frozen=True)
 class Signature:
-    """`keywords` are the sizes that no array shows, which a call gives by name, each with its default."""
+    """`keywords` are the sizes that no array shows, which a call gives by name, each with its default.
+
+    A keyword that an array does show has a default of 0, which stands for that array's length.
+    """
 
     sizes: tuple[str, ...]
     arguments: tuple[Argument, ...]
@@ -105,6 +117,10 @@ class Signature:
     def positional(self) -> tuple[Argument, ...]:
         """Returns the arguments that a Python call may give in order: those before the first output."""
         return self.arguments[: self.arguments.index(self.output)]
+
+    def only_adds_sizes(self, argument: Argument) -> bool:
+        """Returns whether an argument is held to the sizes that the operands show, and decides only any others."""
+        return argument.role in ("input", "output") or (argument.is_flat and argument not in self.positional)
 
     def full_shape(self, argument: Argument, problem: Sizes) -> tuple[int, ...]:
         """Returns the stack, rows and columns, with 1 for an absent axis, and then any inner axis."""

@@ -9,7 +9,7 @@ from cutgen.cute.kernel_parts import IN_PLACE_OF_STAGES, Buffer, Parts, Role, in
 from cutgen.cute.layout import Layout, join
 from cutgen.cute.tiled import make_tiled_mma, smem_atom
 from cutgen.cute.tiling import tile_to_shape
-from cutgen.families.gemm.compute import before_norm
+from cutgen.families.gemm.compute import product_spec
 from cutgen.families.gemm.kernels import sm90_builder
 from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.gemm.kernels.sm90.wgmma import LINE_BYTES, stage_bytes
@@ -129,7 +129,7 @@ def cute_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
             roles.append(Role(roles[-1].last + 1, roles[-1].last + WARP, "loads of the block scales"))
     else:
         groups = 1 if config.schedule == "pingpong" else 2
-        stored = spec if wgmma.normalised_width(spec, config) else before_norm(spec)
+        stored = spec if wgmma.widest_in_one_launch(spec, config) else product_spec(spec)
         results = _store_buffers(stored, config, *memory["out"])
         roles = [_consumers(config, 0, 2), Role(2 * WARPGROUP, 3 * WARPGROUP - 1, "TMA loads, by one thread of warp 8")]
         if scales:

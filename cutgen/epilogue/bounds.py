@@ -5,7 +5,7 @@ and exact inputs through correctly rounded operations allow exactly one.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,6 +51,18 @@ class Bounds:
 
     def broadcast_to(self, shape: tuple[int, ...]) -> "Bounds":
         return Bounds(*(np.broadcast_to(part, shape) for part in (*self.ends, self.may_be_nan)))
+
+    def map(self, function: Callable[[Array], Array]) -> "Bounds":
+        """Returns the bounds once a function has moved or selected the elements."""
+        return Bounds(*(function(np.broadcast_to(part, self.value.shape)) for part in (*self.ends, self.may_be_nan)))
+
+    @classmethod
+    def joined(cls, *pieces: "Bounds") -> "Bounds":
+        """Returns pieces side by side, along the last axis."""
+        whole = [piece.broadcast_to(piece.value.shape) for piece in pieces]
+        return cls(
+            *(np.concatenate(parts, -1) for parts in zip(*((*p.ends, p.may_be_nan) for p in whole), strict=True))
+        )
 
     def allows(self, got: Array, dtype: DTypeLike) -> Any:
         """Returns which elements of `got` lie between the ends, once those are rounded to `dtype`."""

@@ -41,6 +41,12 @@ def names(expr: Expr) -> list[str]:
     return list(dict.fromkeys(used))
 
 
+def picked(name: str) -> tuple[str, str] | None:
+    """Returns the table and the ids in a name such as table[ids]."""
+    table, _, ids = name.removesuffix("]").partition("[")
+    return (table, ids) if ids else None
+
+
 def substitute(expr: Expr, values: Mapping[str, Expr], narrow: bool = False) -> Expr:
     """Replaces names, and with `narrow` takes the operations that suffice for a 16-bit output."""
     return fold(

@@ -10,6 +10,7 @@ from typing import NoReturn
 import numpy as np
 
 from cutgen.core.errors import Refused, suggest
+from cutgen.core.spellings import INPUT_NAME
 from cutgen.epilogue.expr import Call, Expr
 from cutgen.epilogue.ops import FUNCTIONS
 
@@ -36,15 +37,21 @@ _OPERATORS: dict[type, str] = {
 }
 
 
-def parse(text: str, known: Collection[str], max_length: int = MAX_LENGTH, option: str = "epilogue") -> Expr:
-    """Reads an expression over the `known` names, or refuses it with a caret under the mistake."""
+def parse(
+    text: str, known: Collection[str], max_length: int = MAX_LENGTH, option: str = "epilogue", picks: bool = False
+) -> Expr:
+    """Reads an expression over the `known` names, or refuses it with a caret under the mistake.
+
+    With `picks` it may also have `table[ids]`, for any two names, which then counts as one name.
+    """
     if len(text) > max_length:
         raise Refused(f"the {option} has {len(text):,} characters, and the limit is {max_length:,}.", option)
-    return _Parser(" ".join(text.split()), known, option).read()
+    return _Parser(" ".join(text.split()), known, option, picks).read()
 
 
 class _Parser:
-    def __init__(self, text: str, known: Collection[str], option: str) -> None:
+    def __init__(self, text: str, known: Collection[str], option: str, picks: bool) -> None:
+        self.picks = picks
         self.text = text
         self.known = known
         self.option = option
@@ -93,6 +100,12 @@ class _Parser:
             case ast.Name(id=name):
                 fix = f"{suggest(name, self.known)} A new input needs --input {name}:SHAPE."
                 self.refuse_at(node, f"{name} is not defined. {fix}")
+            case ast.Subscript(value=ast.Name(id=table), slice=ast.Name(id=ids)) if self.picks:
+                if not all(re.fullmatch(INPUT_NAME, name) for name in (table, ids)):
+                    self.refuse_at(node, "a name is up to 32 letters and digits, which single underscores may join.")
+                return f"{table}[{ids}]"
+            case ast.Subscript() if self.picks:
+                self.refuse_at(node, "a row is picked by one name from another, as in table[ids].")
             case ast.Constant(value=int() | float() as value) if not isinstance(value, bool):
                 if abs(value) >= _FP32_OVERFLOW:
                     self.refuse_at(node, "this number is too large for fp32.")

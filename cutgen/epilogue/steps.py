@@ -1,10 +1,10 @@
-"""The steps that follow an epilogue's expression. Each is one class here, and one header in epilogue/steps/."""
+"""The steps that follow an epilogue's expression. Each is one class, here or in rows/, and one C++ header."""
 
 import ast
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from types import ModuleType
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
@@ -21,9 +21,10 @@ if TYPE_CHECKING:
 
 SQUARES_BLOCK = 64  # the columns in one partial sum of squares
 RESIDUAL_OUT = "residual_out"
+_ANY_OUT = Argument("out", "output", "fp32", Extent("m"), Extent("n"))
 
-# Takes the fp32 value, the tensors that it may read by name, and a dict for further outputs. Returns the new value.
-TorchStep = Callable[["Tensor", dict[str, "Tensor"], dict[str, "Tensor"]], "Tensor"]
+# Takes the fp32 value, the tensors and keyword sizes by name, and a dict for further outputs. Returns the new value.
+TorchStep = Callable[["Tensor", dict[str, Any], dict[str, "Tensor"]], "Tensor"]
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,10 @@ class Step:
     def cpp(self) -> str:
         """Returns the step's type in the namespace cutgen::step."""
         return type(self).__name__
+
+    def left_of(self, out: Argument) -> Argument | None:
+        """Returns what the step leaves of `out`, which is always its first columns."""
+        return out
 
     def arguments(self, out: Argument) -> list[Argument]:
         """Returns the arguments that follow `out`."""
@@ -273,16 +278,23 @@ class ScaleOut(Step):
         return run
 
 
+def stored_of(steps: Sequence[Step], out: Argument) -> Argument | None:
+    """Returns what is left of `out` after the steps. Only the last may take any of it."""
+    return steps[-1].left_of(out) if steps else out
+
+
 def arguments_of(steps: Sequence[Step], out: Argument) -> list[Argument]:
-    """Returns `out`, and then the steps' arguments in the order that callers rely on."""
-    return [out, *(own for step in sorted(steps, key=lambda step: step.PLACE) for own in step.arguments(out))]
+    """Returns what is left of `out`, and then the steps' arguments in the order that callers rely on."""
+    own = (own for step in sorted(steps, key=lambda step: step.PLACE) for own in step.arguments(out))
+    return [*filter(None, [stored_of(steps, out)]), *own]
 
 
 def expected_of(steps: Sequence[Step], part: OutputPart) -> Iterator[Expected]:
     """Yields the bounds of each step's outputs, and last those of `out`."""
     for step in steps:
         yield from step.expected(part)
-    yield Expected("out", part.index, part.out, part.scales)
+    if stored_of(steps, _ANY_OUT):
+        yield Expected("out", part.index, part.out, part.scales)
 
 
 def steps_in_torch(
@@ -290,14 +302,13 @@ def steps_in_torch(
 ) -> Callable[["Tensor", Mapping[str, "Tensor"]], list["Tensor"]]:
     """Returns a function from the fp32 value and the named tensors to the outputs, in the Signature's order."""
     forms, out_dtype = [step.in_torch(torch) for step in steps], DTYPES[dtype].in_torch(torch)
-    _, *others = arguments_of(steps, Argument("out", "output", dtype, Extent("m"), Extent("n")))
-    names = [argument.name for argument in others if argument.role == "output"]
+    names = [argument.name for argument in arguments_of(steps, _ANY_OUT) if argument.role == "output"]
 
     def run(value: "Tensor", given: Mapping[str, "Tensor"]) -> list["Tensor"]:
         tensors = dict(given)
         outputs: dict[str, Tensor] = {}
         for form in forms:
             value = form(value, tensors, outputs)
-        return [value.to(out_dtype), *(outputs[name] for name in names)]
+        return [outputs[name] if name in outputs else value.to(out_dtype) for name in names]
 
     return run

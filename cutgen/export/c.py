@@ -15,7 +15,9 @@ from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import CompileFailed, MachineLacks, writing_to
 from cutgen.core.signature import Argument, Extent
 from cutgen.core.version import __version__
+from cutgen.epilogue.rows.form import asked_for
 from cutgen.export.library import Library, Operation, Route
+from cutgen.families import family
 from cutgen.jit.artifact import CUBIN, PLANNER, PTX, Artifact
 from cutgen.jit.compiler import MAIN_ENTRY, first_error
 from cutgen.jit.planner import launch_fields
@@ -27,7 +29,7 @@ from cutgen.store.results import SHAPE
 _EMBEDDED = {"cubin": CUBIN, "ptx": PTX, "planner": PLANNER}
 _EXAMPLE = {"m": 16, "n": 1024, "k": 1024, "batch": 1}
 _EXAMPLE_SCALARS = {"eps": "1e-6f", "scale": "0.125f"}
-_BLAS_SCALARS = ("alpha", "beta")  # the only ones with a default
+_BLAS_SCALARS = ("alpha", "beta")  # which default to 1
 _TENSOR_BYTES, _SIZE_BYTES = 40, 8  # of a cutgen_tensor and an int64_t
 
 
@@ -37,6 +39,7 @@ def _extent(extent: Extent) -> str:
     text = f"{extent.size} / {extent.divisor}" if extent.divisor > 1 else extent.size
     text = f"({text} + {extent.group - 1}) / {extent.group}" if extent.group > 1 else text
     text = f"{text} * {extent.times}" if extent.times > 1 else text
+    text = f"{text} - {extent.less[0]} * {extent.less[1]}" if extent.less else text
     return f"{text} + {extent.plus}" if extent.plus else text
 
 
@@ -51,6 +54,10 @@ def _strides(argument: Argument) -> list[str]:
     return [strides.get(axis, "0") for axis in ("rows", "cols", "stack")]
 
 
+def _default(argument: Argument) -> float | None:
+    return 1 if argument.name in _BLAS_SCALARS else argument.default
+
+
 def _comment(argument: Argument) -> str:
     parts = [argument.dtype, argument.extents]
     if argument.stack or argument.inner:
@@ -62,7 +69,7 @@ def _comment(argument: Argument) -> str:
         parts.append(f"{order}: a Linear's weight as it is stored" if is_linear else order)
     unread = f"; may be null where in_{argument.unread_if_zero} is 0" if argument.unread_if_zero else ""
     if argument.is_scalar:
-        parts.append("1 unless set" if argument.name in _BLAS_SCALARS else "required")
+        parts.append("required" if _default(argument) is None else f"{_default(argument):g} unless set")
     return ", ".join(parts) + unread + ("; read, and updated in place" if argument.updated else "")
 
 
@@ -72,7 +79,11 @@ def _field(argument: Argument, example: Mapping[str, int]) -> dict[str, object]:
         "type": "output" if argument.role == "output" else "input",
         "comment": _comment(argument),
         "is_scalar": argument.is_scalar,
-        "default": "0" if not argument.is_scalar else "1" if argument.name in _BLAS_SCALARS else "kUnset",
+        "default": "0"
+        if not argument.is_scalar
+        else "kUnset"
+        if _default(argument) is None
+        else f"{_default(argument):g}",
         "example_value": _EXAMPLE_SCALARS.get(argument.name, "1"),
         "strides": _strides(argument),
         "bytes": -(-math.prod(extent.of(example) for extent in argument.axes) * DTYPES[argument.dtype].bits // 8),
@@ -103,9 +114,13 @@ def _route(route: Route, codes: list[str]) -> dict[str, object]:
 
 def _example(operation: Operation) -> dict[str, int]:
     """Returns sizes that the operation accepts."""
-    usual = Kernel(operation.routes[0].rows[0].artifact).problem.to_json()
+    artifact = operation.routes[0].rows[0].artifact
+    usual = Kernel(artifact).problem.to_json()
     is_small = operation.size or set(SHAPE) <= set(operation.signature.sizes)
-    return usual | (_EXAMPLE if is_small else {}) | operation.tuned_sizes
+    small = dict(_EXAMPLE) if is_small else {}
+    if asked_for(family(operation.spec.family).options_of(artifact.recipe)):  # a row step does not take every N
+        small.pop("n", None)
+    return usual | small | operation.tuned_sizes
 
 
 def _operation(operation: Operation, codes: list[str]) -> dict[str, object]:

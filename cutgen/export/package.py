@@ -44,7 +44,10 @@ def _call(operation: Operation) -> dict[str, object]:
     convention, (*_, typed) = Convention(operation.signature), schema_of(operation)
     given, count = convention.given, len(operation.signature.positional)
     sizes = {name: operation.tuned_sizes.get(name, default) for name, default in operation.signature.keywords}
-    keywords = [f"{own.name}=None" if own.argument.unread_if_zero else own.name for own in given[count:]]
+    keywords = [
+        f"{name}={argument.default}" if argument.unread_if_zero or argument.default is not None else name
+        for argument, name, *_ in given[count:]
+    ]
     keywords += [name if default is None else f"{name}={default}" for name, default in sizes.items()]
     names = {own.argument.name: own.name for own in given}
     x, weight = names.get("a", "a"), names.get("b", "b")

@@ -3,12 +3,9 @@
 from collections.abc import Callable, Mapping
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-Tensors = Mapping[str, "Tensor"]
+Tensors = Mapping[str, Any]  # a call's tensors, and its keyword sizes
 Baseline = Callable[[Tensors], Any]
 
 

@@ -38,7 +38,7 @@ def _command(options: Options) -> list[str]:
     singles = [
         {name: value}
         for name, option in OPTIONS.items()
-        if name in options and option.part in ("spec", "config")
+        if name in options and option.part_among(options) in ("spec", "config")
         for value in ([(item,) for item in options[name]] if option.repeats else [options[name]])
     ]
     return ["cutgen gen", *filter(None, (shlex.join(to_args(single)) for single in singles))]

@@ -94,7 +94,10 @@ class Timer(ExitStack):
         replays: dict[str, Replay] = {}
         with torch.cuda.device(self._device.ordinal), torch.no_grad():
             stream = torch.cuda.ExternalStream(self.stream.handle)
-            copies = [{a.name: self._as_torch(torch, a, copy) for a in arguments} for copy in range(workload.copies)]
+            sizes = {name: workload.problem[name] for name, _ in workload.signature.keywords}
+            copies = [
+                {a.name: self._as_torch(torch, a, copy) for a in arguments} | sizes for copy in range(workload.copies)
+            ]
             for name, baseline in (forms or family(spec.family).baselines)(spec, torch).items():
                 self.callback(id, baseline)  # keeps it alive, with any packed weights that its graph reads
                 progress(f"preparing {name}", self.flops, _TORCH_SECONDS)
@@ -116,7 +119,9 @@ class Timer(ExitStack):
         flat = torch.as_tensor(buffer, device="cuda").view(dtype.in_torch(torch))
         shape, strides = self.workload.shape(argument), self.workload.strides(argument)
         whole = flat.as_strided(shape, strides, (tensor.address - buffer.address) // dtype.size)
-        if argument.stack or argument.inner or argument.role == "index":  # these have only their own axes
+        if argument.is_flat:
+            whole = whole[..., 0]
+        elif argument.stack or argument.inner or argument.role == "index":  # these have only their own axes
             return whole[tuple(slice(None) if axis else 0 for axis in (argument.stack, argument.rows, argument.cols))]
         return whole if shape[0] > 1 else whole[0]
 

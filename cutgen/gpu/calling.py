@@ -144,7 +144,7 @@ class Caller:
         for argument in self._signature.arguments:
             place: int | str = 0
             value, form = given.get(argument.name), None
-            if value is None:
+            if value is None and (value := argument.default) is None:
                 self._check_optional(argument, given)
             elif argument.is_scalar and isinstance(value, numbers.Real | np.generic):
                 place = float(value).hex()  # as text, -0.0 and NaN make sound cache keys

@@ -1,17 +1,18 @@
 """Lays test data out in one block of memory, and checks what a kernel left there. It needs no GPU."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-from cutgen.core.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES, ID_DTYPES
 from cutgen.core.errors import WrongResult
 from cutgen.core.signature import Argument, Signature, Tensor
 from cutgen.core.spec import Spec
+from cutgen.epilogue.bounds import Bounds
 from cutgen.epilogue.expected import Expected, Reader
 from cutgen.families import family
 from cutgen.families.base import Case
@@ -35,11 +36,13 @@ def random_values(rng: Generator, argument: Argument, shape: int | tuple[int, ..
 def compare_part(
     signature: Signature, part: Expected, values: np.ndarray, positions: Any, read_after: Reader, where: str
 ) -> Accuracy:
-    """Checks part of an output against its bounds. Only the main output's error counts towards the accuracy."""
+    """Checks part of an output against its bounds. The accuracy is that of the first output that is not ids."""
     scales = part.scales(read_after) if part.scales else None
-    if part.name == signature.output.name:
-        return compare(values, part.bounds, where, positions, scales)
-    return Accuracy(compare(values, part.bounds, f"{where}, in {part.name}", positions, scales).elements, 0.0, 1.0)
+    bounds = part.bounds if isinstance(part.bounds, Bounds) else part.bounds(read_after)
+    place = where if part.name == "out" else f"{where}, in {part.name}"
+    accuracy = compare(values, bounds, place, positions, scales)
+    main = next((own for own in signature.outputs if own.dtype not in ID_DTYPES), signature.output)
+    return accuracy if part.name == main.name else Accuracy(accuracy.elements, 0.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,8 @@ class Sample:
 
     def _place(self, argument: Argument, start: int) -> tuple[_Slot, int]:
         case, dtype = self.case, DTYPES[argument.dtype].numpy
+        if argument.is_aligned and case.placement == "unaligned":
+            case = replace(case, placement="padded")
         batch, rows, cols, *inner = self.signature.full_shape(argument, case.problem)
         step, gap = max(_LEAST_STEP, _VECTOR_BYTES // dtype.itemsize), int(case.placement != "packed")
 

@@ -63,7 +63,8 @@ class Kernel:
         names = self._caller.positional
         if len(operands) > len(names) or not inputs.keys().isdisjoint(names[: len(operands)]):
             raise Refused(f"this kernel takes {', '.join(names)} in order, each once, and the rest by name.")
-        return self._caller({**dict(zip(names, operands, strict=False)), "out": out, **inputs}, stream)
+        given = dict(zip(names, operands, strict=False)) | inputs
+        return self._caller(given if out is None else given | {"out": out}, stream)
 
     def with_options(self, **options: Unpack[KernelOptions]) -> "Kernel":
         """Returns the same compiled kernel with other launch choices, or another shape to verify and time."""
@@ -71,7 +72,7 @@ class Kernel:
         launch: dict[str, Any] = {}
         for name in (name for name, value in options.items() if value is not None):
             flag = OPTIONS[name].flag
-            if OPTIONS[name].part in ("spec", "config"):
+            if OPTIONS[name].part_among(family(self.spec.family).options_of(recipe)) in ("spec", "config"):
                 raise Refused(f"{flag} is compiled in, so it cannot change on a built kernel. Build another.")
             if (allowed := self.artifact.supports.get(name)) is None:
                 continue

@@ -22,7 +22,9 @@ def speed_options(recipe: Recipe) -> dict[str, str]:
 def _spec_options(recipe: Recipe) -> dict[str, Any]:
     options = family(recipe.spec.family).options_of(recipe)
     inputs = [":".join(filter(None, parts)) for parts in options.get("input", ())]
-    return {name: value for name, value in options.items() if OPTIONS[name].part == "spec"} | {"input": inputs}
+    return {name: value for name, value in options.items() if OPTIONS[name].part_among(options) == "spec"} | {
+        "input": inputs
+    }
 
 
 def other_sizes(problem: Problem) -> dict[str, int]:

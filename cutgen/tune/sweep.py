@@ -69,7 +69,9 @@ def _why_not(fixed: Mapping[str, Any], choices: Choices, name: str | None = None
 
 def search_space(raw: Mapping[str, object], top: int | None = None, everything: bool = False) -> SearchSpace:
     """Returns the candidates that a sweep's options ask for. Any option but those of the Spec may be a list."""
-    fixed = {name: value for name, value in raw.items() if name in OPTIONS and OPTIONS[name].part == "spec"}
+    fixed = {name: value for name, value in raw.items() if name in OPTIONS and OPTIONS[name].part_among(raw) == "spec"}
+    if isinstance(listed := fixed.get("top_k"), list | tuple) and len(listed) == 1:  # its flag may repeat
+        fixed["top_k"] = listed[0]
     choices = parse_lists({name: value for name, value in raw.items() if name not in fixed})
     fixed["arch"] = choices.get("arch", [None])[0]  # it decides which types there are
     spec = checking.check(fixed).accepted().spec

@@ -35,7 +35,7 @@ def test_the_example_runs_and_packed_strides_are_pythons(built, recording_driver
     for argument in signature.arguments:
         shape = tuple(extent.of(sizes) for extent in argument.axes)
         expected += [0, *shapes.tensor_strides(argument, (2,) * len(shape), shapes.packed_strides(argument, shape))]
-        expected.append(math.nan if argument.is_scalar else 0)
+        expected.append(argument.default or (math.nan if argument.is_scalar else 0))
     got = layout.unpack(packed(*(ctypes.c_int64(sizes[size]) for size in free)))
     assert list(map(float, got)) == pytest.approx(expected, rel=0, abs=0, nan_ok=True)
 
@@ -59,6 +59,17 @@ def test_one_package_holds_them_all(built, tmp_path):
     results = ops.norm(x, residual=x, norm_weight=x[0, 0], eps=1e-5)
     assert [tuple(result.shape) for result in results] == [(2, 3, 200), (2, 3, 2), (2, 3, 200)]
     assert "out_scale: fp32, [..., ceil(N/128)]" in ops.norm.__doc__
+    ids, cache = torch.empty(2, 3, dtype=torch.int32, device="meta"), x.new_empty(9, 16, 2, 64)
+    given = {
+        "q_norm_weight": cache[0, 0, 0],
+        "k_norm_weight": cache[0, 0, 0],
+        "eps": 1e-6,
+        "positions": ids,
+        "slots": ids,
+    }
+    q = ops.qkv(x, x.new_empty(512, 200), k_cache=cache, v_cache=cache, cos_sin=x.new_empty(7, 64).float(), **given)
+    assert (q.shape, ops.embedding(x[0], ids.long()).shape) == ((2, 3, 256), (2, 3, 200))
+    assert [tuple(result.shape) for result in ops.router(x, x.new_empty(24, 200))] == [(2, 3, 4)] * 2
     operators = dict.fromkeys(operator.operation for operator in ops._library.operators.values())
     assert f"Not used: {', '.join(UNUSUAL)}." in str(ops.patching.patch_with(torch.nn.Linear(4, 4), operators))
 

@@ -83,6 +83,47 @@ def paged(torch, operator, kernel):
     return randn(torch, 3, 8, 64), lambda q: operator(q, *rest, scale=0.125), lambda q: kernel(q, *rest, scale=0.125)
 
 
+def flat(given):
+    """Merges the two leading axes of the tensors that have a value for each token."""
+    return {name: own.flatten() if getattr(own, "shape", ()) == (2, 9) else own for name, own in given.items()}
+
+
+def qkv(torch, operator, kernel):
+    weight, tokens = randn(torch, 512, 576), torch.randperm(18, dtype=torch.int32, device="cuda").view(2, 9)
+    given = {"q_norm_weight": randn(torch, 64), "k_norm_weight": randn(torch, 64), "eps": 1e-6}
+    given |= {"positions": tokens, "cos_sin": randn(torch, 18, 64).float(), "slots": tokens}
+
+    def caches():
+        return {name: weight.new_zeros(2, 16, 2, 64) for name in ("k_cache", "v_cache")}
+
+    def ours(x):
+        own = caches()
+        return operator(x, weight, **own, **given), *own.values()
+
+    return randn(torch, 2, 9, 576), ours, lambda x: kernel(x.flatten(0, 1), weight.T, **caches(), **flat(given))
+
+
+def router(torch, operator, kernel):
+    weight = randn(torch, 24, 576) / 24
+    return randn(torch, 2, 9, 576), lambda x: operator(x, weight), lambda x: kernel(x.flatten(0, 1), weight.T)
+
+
+def sample(torch, operator, kernel):
+    weight, counts = randn(torch, 1000, 576) / 24, torch.arange(18, device="cuda").view(2, 9)
+    given = {"temperature": counts / 9, "seed": counts, "offset": counts, "col_offset": 5}
+    given |= {"table": randn(torch, 20, 1000), "ids": counts.int()}
+    return (
+        randn(torch, 2, 9, 576),
+        lambda x: operator(x, weight, **given),
+        lambda x: kernel(x.flatten(0, 1), weight.T, **flat(given)),
+    )
+
+
+def embedding(torch, operator, kernel):
+    ids = torch.randint(100, (2, 9), device="cuda")
+    return randn(torch, 100, 576), lambda x: operator(x, ids), lambda x: kernel(x, ids)
+
+
 def same_bits(torch, got, wanted):
     got, wanted = (own if isinstance(own, tuple) else (own,) for own in (got, wanted))
     for one, other in zip(got, wanted, strict=True):

@@ -115,3 +115,30 @@ def test_sparse(torch, run, randn):
     linear = torch.nn.Linear(512, 256, device="cuda", dtype=torch.bfloat16)
     done = run("sparse", 0, linear=linear, x=randn(16, 512))
     assert_close(done.y, done.x @ done.w.decompress().T + linear.bias)
+
+
+def test_row_steps(torch, run, randn):
+    positions, caches = torch.arange(5, dtype=torch.int32, device="cuda"), randn(2, 4, 16, 8, 128)
+    given = {"x": randn(5, 4096), "w_qkv": weight_of(randn, 6144, 4096), "q_weight": randn(128), "k_weight": randn(128)}
+    quarter_turn = torch.arange(128, device="cuda").expand(5, -1).ge(64).float().contiguous()
+    qkv = run(
+        "row-steps",
+        0,
+        **given,
+        positions=positions,
+        slots=positions + 16,
+        cos_sin=quarter_turn,
+        k_cache=caches[0],
+        v_cache=caches[1],
+    )
+    heads = (qkv.x.float() @ qkv.w_qkv.float().T).view(5, 48, 128)
+    first, second = (rms(heads[:, :32]) * qkv.q_weight).chunk(2, -1)
+    assert_close(qkv.q, torch.cat([-second, first], -1).flatten(1))
+    assert_close(caches[1, 1, :5], heads[:, 40:])
+
+    route = run("row-steps", 1, x=randn(5, 7168), w_gate=weight_of(randn, 256, 7168), bias=randn(256).float())
+    assert_close(route.topk_weights.sum(1), torch.full((5,), 2.5, device="cuda"))
+
+    given = {"temperature": torch.zeros(5, device="cuda"), "seed": positions.long(), "offset": positions.long()}
+    head = run("row-steps", 2, x=randn(5, 768), w_head=weight_of(randn, 50304, 768), **given)
+    assert torch.equal(head.tokens.long(), (head.x.float() @ head.w_head[:50257].float().T).argmax(1))

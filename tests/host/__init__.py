@@ -24,11 +24,12 @@ def _aligned(content):
 
 
 class HostKernel:
-    def __init__(self, recipe, toolchain, folder):
-        (folder / "kernel.cu").write_text(family(recipe.spec.family).source(recipe).text)
+    def __init__(self, recipe, toolchain, folder, text=None):
+        (folder / "kernel.cu").write_text(text := text or family(recipe.spec.family).source(recipe).text)
         includes = [f"-I{path}" for path in (folder, HERE, INCLUDE, toolkit_root(toolchain.nvcc) / "include")]
         flags = ["-std=c++17", "-O1", "-w", "-shared", "-fPIC", "-fvisibility=hidden", "-U_FORTIFY_SOURCE"]
         flags += ["-fno-strict-aliasing", "-ffp-contract=off", f"-DFAMILY_{recipe.spec.family.upper()}"]
+        flags += ["-DHAS_MERGE"] if "cutgen_merge" in text else []
         library = folder / "host.so"
         subprocess.run([toolchain.host.path, *flags, *includes, HERE / "launch.cpp", "-o", library], check=True)
         self.recipe, self._planner, self._library = recipe, Planner(library.read_bytes()), ctypes.CDLL(library)

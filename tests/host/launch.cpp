@@ -5,6 +5,9 @@
 
 #ifdef FAMILY_NORM
 CUTGEN_EXPORT bool host_launch(cutgen_step const* step) {
+#ifdef HAS_MERGE
+  if (!strcmp(step->entry, "cutgen_merge")) return host::launch(cutgen_merge, *step);
+#endif
   return host::launch(strcmp(step->entry, "cutgen_main") ? cutgen_norm : cutgen_main, *step);
 }
 #else

@@ -11,6 +11,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdlib>
 #include <cstring>
@@ -105,11 +106,23 @@ static int __float_as_int(float value) {
   return bits;
 }
 
-static float __shfl_xor_sync(uint32_t, float value, int distance) {
-  static float shown[32];
-  shown[host::thread % 32] = value;
-  __syncwarp();
-  value = shown[host::thread % 32 ^ distance];
-  __syncwarp();
+// `mask` is an aligned group of lanes, which take turns among themselves.
+template <class T> T __shfl_sync(uint32_t mask, T value, int source, int width = 32) {
+  static T shown[32];
+  int const lanes = __builtin_popcount(mask), lane = host::thread % 32;
+  auto const take_turns = [&] { host::switch_to(host::thread / lanes * lanes + (host::thread + 1) % lanes); };
+  shown[lane] = value;
+  take_turns();
+  value = shown[lane / width * width + (source & (width - 1))];
+  take_turns();
+  return value;
+}
+
+template <class T> T __shfl_xor_sync(uint32_t mask, T value, int distance) {
+  return __shfl_sync(mask, value, host::thread % 32 ^ distance);
+}
+
+static uint32_t __reduce_max_sync(uint32_t mask, uint32_t value) {
+  for (int distance = 1; distance < 32; distance *= 2) value = std::max(value, __shfl_xor_sync(mask, value, distance));
   return value;
 }

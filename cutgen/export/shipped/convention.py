@@ -55,8 +55,13 @@ class Convention:
     """A call passes the tensors of `given` in order, then the Signature's keywords. It returns those of `fresh`."""
 
     def __init__(self, signature: Signature) -> None:
-        self.signature, first = signature, signature.arguments[0]
-        tokens = None if first.stack or first.inner or not first.cols else first.rows
+        # The tokens are the rows of the first tensor, or of the ids that gather from it.
+        self.signature, self._leader = (
+            signature,
+            next((i for i, own in enumerate(signature.positional) if own.is_flat), 0),
+        )
+        first = signature.arguments[self._leader]
+        tokens = None if first.stack or first.inner or not (first.cols or first.is_flat) else first.rows
         taken = {argument.name for argument in signature.arguments}
 
         def parameter(argument: Argument) -> Parameter:
@@ -72,18 +77,19 @@ class Convention:
 
     def sizes(self, shapes: Sequence[Shape | None], keywords: Sequence[int]) -> Sized:
         """Returns the sizes that the shapes imply, or raises ValueError. A number, or None, has no shape."""
-        tokens = tuple((shapes[0] or ())[:-1]) if self.given[0].has_tokens else ()
+        leader, leading = self.given[self._leader], tuple(shapes[self._leader] or ())
+        tokens = () if not leader.has_tokens else leading if leader.argument.is_flat else leading[:-1]
         supplied = [(own, shape) for own, shape in zip(self.given, shapes, strict=True) if shape is not None]
         seen = {}
         for own, shape in supplied:
             rank = len(own.argument.axes)
-            if own.argument.role in ("input", "output") or not rank:
+            if not rank:
                 continue
             if own.has_tokens and len(shape) == len(tokens) + rank - 1:
                 seen[own.argument.name] = (math.prod(tokens), *shape[len(tokens) :])
             elif not own.has_tokens and len(shape) == rank:
                 seen[own.argument.name] = own.reordered(shape)
-            elif rank > 1:
+            elif rank > 1 and not self.signature.only_adds_sizes(own.argument):
                 raise ValueError(f"{own.name} is {shape}, but must be {own.extents}{_hint(own)}.")
         named = dict(zip((name for name, _ in self.signature.keywords), keywords, strict=True))
         sizes = infer_sizes(self.signature, seen, named)[0]

@@ -29,7 +29,7 @@ _SIZES = "tokens keys kv_heads batch pages page max_pages"
 _RESERVED = {*f"{_ARGUMENTS} {_SIZES} inf stream self".split(), *VARIABLES, *RESERVED, *keyword.kwlist}
 
 OPTIONS = (
-    Option("head_dim", "spec", number(1, 4096), "N", "Attention's head size: 64, 96, 128 (default) or 256."),
+    Option("head_dim", "spec", number(1, 4096), "N", "Size of a head: 128 (default). Attention also has 64, 96, 256."),
     Option("mask", "spec", one_of("causal", "none"), "KIND", "Attention's mask: causal (default) or none."),
     Option("window", "spec", number(1, MAX_TOKENS // 2), "N", "Keys that a query sees, counting its own position."),
     Option("score", "spec", text, "EXPR", 'What goes into the softmax, such as "50 * tanh(score / 50)".'),
@@ -39,7 +39,7 @@ OPTIONS = (
     Option("lse", "spec", switch, None, "Also return each row's log-sum-exp."),
     Option("mla", "spec", switch, None, "Multi-head latent attention, which is refused for now."),
     Option("heads", "problem", number(1, 1 << 16), "N", "Query heads, with --shape. Default: 32."),
-    Option("kv_heads", "problem", number(1, 1 << 16), "N", "Heads of K and V, with --shape. Default: --heads."),
+    Option("kv_heads", "problem", number(1, 1 << 16), "N", "Heads of K and V, with --shape. Attention's default: all."),
     Option("page_size", "problem", number(1, MAX_TOKENS), "N", "Tokens in a page, with --shape. Default: 16."),
 )  # fmt: skip
 TAKES = frozenset({"dtype", "input", "batch_invariant", "tile", "stages", "split_k", "pdl", "shape", "batch"})

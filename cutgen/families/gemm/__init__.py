@@ -9,6 +9,9 @@ from typing import Any
 from cutgen.core.arch import BLACKWELL, HOPPER
 from cutgen.core.options import SHARED, Options
 from cutgen.core.spec import Config, Problem, Recipe, Spec
+from cutgen.epilogue.expected import Reader
+from cutgen.epilogue.rows.form import TAKES as ROW_OPTIONS
+from cutgen.families import rows
 from cutgen.families.base import Assessment
 from cutgen.families.gemm import baseline, compute, kernels, reference, source, testing
 from cutgen.families.gemm.kernels import sm100_tcgen05
@@ -29,7 +32,7 @@ def _nearest_multiples(size: int, unit: int) -> list[int]:
 
 
 class Gemm(Family):
-    TAKES = SHARED
+    TAKES = SHARED | ROW_OPTIONS
     SWEEPS_BY_SIZE = False
 
     problem_of = staticmethod(compute.problem_of)
@@ -44,6 +47,7 @@ class Gemm(Family):
     cases = staticmethod(testing.cases)
     default_problem = staticmethod(testing.default_problem)
     draw = staticmethod(testing.draw)
+    arrange = staticmethod(testing.arrange)
     expected = staticmethod(reference.expected)
     baselines = staticmethod(baseline.baselines)
 
@@ -52,7 +56,12 @@ class Gemm(Family):
         return compute.make_spec(options)
 
     def typical(self, spec: Spec, config: Config) -> Problem:
-        return _SMALL if config.swap else _NARROW if compute.functor(spec).norm else _LARGE
+        lowered = compute.functor(spec)
+        usual = _SMALL if config.swap else _NARROW if lowered.norm else _LARGE
+        return Problem.gemm(usual["m"], lowered.row_steps[-1].USUAL_WIDTH, usual["k"]) if lowered.row_steps else usual
+
+    def bytes_moved(self, spec: Spec, problem: Problem, read: Reader) -> int | None:
+        return rows.bytes_moved(compute.signature(spec), problem)
 
     def preferred_kernels(self, spec: Spec, options: Options) -> Sequence[GemmKernel]:
         by_mainloop = {kernel.MAINLOOP: kernel for kernel in kernels.kernels_for(spec, options)}
@@ -90,9 +99,9 @@ class Gemm(Family):
         if name == "tile":
             m, n, k = options["tile"]
             is_mma_sync = with_arch(options)["arch"] not in (HOPPER.name, BLACKWELL.name)  # it has 16 rows, not 64
-            rows = _nearest_multiples(m, 16 if is_mma_sync else 64)[:3]
+            heights = _nearest_multiples(m, 16 if is_mma_sync else 64)[:3]
             cols = _nearest_multiples(n, 16 if is_mma_sync else 8)[:2]
-            tiles = itertools.product(rows, {*cols, 64, 128, 192, 256}, {_nearest_multiples(k, 16)[0], 32, 64, 128})
+            tiles = itertools.product(heights, {*cols, 64, 128, 192, 256}, {_nearest_multiples(k, 16)[0], 32, 64, 128})
             yield from nearest_tiles(options, tiles)
         elif name == "cluster":
             down, across = options["cluster"]

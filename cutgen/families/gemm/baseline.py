@@ -9,6 +9,7 @@ from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import MachineLacks
 from cutgen.core.spec import Input, Spec
 from cutgen.epilogue.expr import to_torch
+from cutgen.epilogue.rows.base import rows_in_torch
 from cutgen.epilogue.steps import steps_in_torch
 from cutgen.families.baselines import Baseline, Tensors, once_for_each, static_compiler
 from cutgen.families.gemm.compute import COL, ROW, columns_of, float_dtype, functor, is_plain, signature
@@ -28,7 +29,7 @@ def elementwise(spec: Spec, torch: ModuleType) -> Callable[["Tensor", Tensors], 
     """
     lowered = functor(spec)
     compute, finish = to_torch(lowered.expr, torch), steps_in_torch(lowered.steps, spec.out_dtype, torch)
-    reads = [(read.name, read.input.name, read.half, read.is_mean_square) for read in lowered.reads]
+    reads = [(read.name, read.input.name, read.half, read.is_mean_square, read.picked_by) for read in lowered.reads]
     reads_coordinates, halves = bool(lowered.coordinates), spec.halves
 
     def run(product: "Tensor", tensors: Tensors) -> Any:
@@ -37,14 +38,26 @@ def elementwise(spec: Spec, torch: ModuleType) -> Callable[["Tensor", Tensors], 
         if reads_coordinates:
             known[ROW] = torch.arange(product.shape[-2], device=product.device).float()[:, None]
             known[COL] = torch.arange(n // halves, device=product.device).float()
-        for name, source, half, is_mean_square in reads:
-            known[name] = (tensors[source][..., columns_of(spec, half, n)] if half else tensors[source]).float()
+        for name, source, half, is_mean_square, ids in reads:
+            given = rows_in_torch(tensors[source], tensors[ids][..., 0]) if ids else tensors[source]
+            known[name] = (given[..., columns_of(spec, half, n)] if half else given).float()
             if is_mean_square:
                 known[name] = known[name].sum(-1, keepdim=True) / tensors["a"].shape[-1]
         results = finish(compute(known), {**tensors, **known})
         return results[0] if len(results) == 1 else tuple(results)
 
     return run
+
+
+def compiled_epilogue(spec: Spec, torch: ModuleType) -> Callable[["Tensor", Tensors], Any]:
+    """Returns `elementwise`, compiled. It takes all of a call's tensors, and passes on those that it reads."""
+    finish, arguments = static_compiler(torch)(elementwise(spec, torch)), signature(spec).arguments
+    read = [a.name for a in arguments if a.role in ("input", "index") or a.updated] + list(
+        dict(signature(spec).keywords)
+    )
+    if Form.of(spec).finishes_norm:
+        read.append("a")  # for its width
+    return lambda product, t: finish(product, {name: t[name] for name in read})
 
 
 def _fp8_product(spec: Spec, torch: ModuleType) -> tuple[Baseline, Spec]:
@@ -127,13 +140,10 @@ def _dense_baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
         fused_forms = {f"{name}, beta = 1": in_place(name.lower()) for name in plain}
         return fused_forms | {f"{name} + add": then_add(first) for name, first in plain.items()}
 
-    finish = static_compiler(torch)(elementwise(spec, torch))
-    read = [a.name for a in signature(spec).arguments if a.role == "input" or a.updated]
-    if Form.of(spec).finishes_norm:
-        read.append("a")  # for its width
+    finish = compiled_epilogue(spec, torch)
 
     def unfused(first: Baseline) -> Baseline:
-        return lambda t: finish(first(t), {name: t[name] for name in read})
+        return lambda t: finish(first(t), t)
 
     def fused(t: Tensors) -> "Tensor":
         if t["a"].dim() != 2:  # PyTorch has no batched form of it

@@ -1,9 +1,9 @@
 """What a GEMM computes: its Spec from options, its Signature, and its epilogue as a kernel evaluates it."""
 
 import keyword
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 from cutgen.core.dtypes import DTYPES, FLOATS, LARGEST, default_out_dtype
@@ -12,11 +12,14 @@ from cutgen.core.options import SHARED, Options
 from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Input, Problem, Recipe, Spec, traits_of
 from cutgen.epilogue import steps
-from cutgen.epilogue.expr import Call, Expr, names, substitute, to_text
+from cutgen.epilogue.expr import Call, Expr, names, picked, substitute, to_text
 from cutgen.epilogue.ops import RESERVED
 from cutgen.epilogue.parse import MAX_LENGTH, parse
 from cutgen.epilogue.quantise import BLOCK
+from cutgen.epilogue.rows.base import RowStep
+from cutgen.epilogue.rows.form import RowForm
 from cutgen.epilogue.steps import Norm, Step, Store
+from cutgen.families import rows
 from cutgen.families.gemm import outputs, scales
 from cutgen.families.gemm.form import FP8, TRAITS, Form, weight_format
 from cutgen.families.gemm.formats.int4 import int4_traits
@@ -84,8 +87,25 @@ def _epilogue_text(options: Options) -> str:
     return f"{activation}({text})" if activation else text
 
 
-def _inputs(options: Options, used: list[str], default_dtype: str) -> tuple[Input, ...]:
-    declared = declared_inputs(options)
+def _tables(options: Options, used: list[str]) -> dict[str, tuple[str, str | None]]:
+    """Returns the shape and type of each name in a table[ids], which needs no --input."""
+    declared, implied = declared_inputs(options), dict[str, tuple[str, str | None]]()
+    pairs = list(filter(None, map(picked, used)))
+    for table, ids in pairs:
+        if taken := next((name for name in (table, ids) if name in _RESERVED or name in _BUILT_IN), None):
+            raise Refused(f"in {table}[{ids}], {taken} already means something. Rename it.", "epilogue")
+        if table in used or sum(table in pair for pair in pairs) > 1 or table == ids:
+            raise Refused(f"{table} is a table, so the epilogue can read it only as {table}[{ids}].", "epilogue")
+        implied |= {ids: ("m", "int32"), table: declared.get(table, ("mn", None))}
+        if implied[table][0] != "mn" or declared.get(ids) not in (None, ("m", None), ("m", "int32")):
+            raise Refused(f"{table}[{ids}] takes --input {table}:mn and {ids}:m:int32. Drop any other.", "input")
+    return implied
+
+
+def _inputs(
+    options: Options, used: list[str], default_dtype: str, tables: Mapping[str, tuple[str, str | None]]
+) -> tuple[Input, ...]:
+    declared = {**declared_inputs(options), **tables}
     if unused := [name for name in declared if name not in used]:
         raise Refused(f"the epilogue never reads --input {unused[0]}. Use it in --epilogue, or drop it.", "input")
     inputs = []
@@ -114,18 +134,18 @@ def _check_gating(options: Options, main: list[str], used: list[str]) -> bool:
 
 
 def _check_arguments(spec: Spec) -> None:
-    taken = [argument.name for argument in signature(spec).arguments]
+    taken = [*(argument.name for argument in signature(spec).arguments), *dict(signature(spec).keywords)]
     if twice := next((name for name in taken if taken.count(name) > 1), None):
         option = "store" if any(store.name == twice for store in stores(spec)) else "input"
         raise Refused(f"this kernel has another argument called {twice}. Rename the --{option}.", option)
     if Form.of(spec).whole_norm and spec.layout[2] != "r":
         raise Refused(f"a norm runs along rows, so it needs --layout {spec.layout[:2]}r.", "layout")
-    lowered, out = functor(spec), signature(spec).output
+    lowered, out = functor(spec), whole_out(spec)
     if spec.batch_invariant and ROW in lowered.coordinates:
         raise Refused("an epilogue that reads row is not batch-invariant. Drop --batch-invariant.", "batch_invariant")
     if any(extra.dtype == "int32" for extra in lowered.extras):
         raise Refused("a norm stores the residual stream in the residual's type, which cannot be int32.", "input")
-    late_inputs = sum(len(step.last_arguments(out)) for step in lowered.steps)
+    late_inputs = sum(len(step.last_arguments(out)) for step in lowered.steps if step not in lowered.row_steps)
     room = MAX_INPUTS - _EXTRA_COST * len(lowered.extras) - len(lowered.reads) - late_inputs
     if not is_plain(spec) and (room < 0 or len(lowered.extras) > _MAX_EXTRAS):
         raise Refused(
@@ -141,26 +161,27 @@ def make_spec(options: Options) -> Spec:
         if name in _RESERVED:
             raise Refused(f"an input cannot be called {name}, which already means something. Rename it.", "input")
     known = list(dict.fromkeys([*_ACCUMULATORS, *_BUILT_IN, *_COORDINATES, *declared]))
-    expr = parse(_epilogue_text(options), known)
+    expr = parse(_epilogue_text(options), known, picks=True)
     dtype, b_dtype, out_dtype, accumulate = _types(options, expr == "acc")
     default_dtype, used, stores = float_dtype(dtype, out_dtype), names(expr), []
     for store in (outputs.StoreOption.read(written, default_dtype) for written in options.get("store", ())):
         if store.name in _RESERVED:
             raise Refused(f"an output cannot be called {store.name}, which already means something.", "store")
-        stored = parse(store.text, known, option="store")
+        stored = parse(store.text, known, option="store", picks=True)
         used = list(dict.fromkeys(used + names(stored)))
         stores.append(str(store._replace(text=to_text(stored))))
     gated = _check_gating(options, names(expr), used)
-    read = [name for name in used if name in _BUILT_IN or name in declared]
+    tables = _tables(options, used)  # each one's ids come before it, as a kernel loads them in order
+    read = list(dict.fromkeys([*tables, *(name for name in used if name in _BUILT_IN or name in declared)]))
     if gated and options.get("bias"):
         read.insert(0, "bias")
-    inputs = _inputs(options, read, default_dtype)
+    inputs = _inputs(options, read, default_dtype, tables)
     if gated and any(item.name == "bias" and item.shape != "n" for item in inputs):
         raise Refused("a gated kernel's bias has shape n.", "input")
     given = {name: options.get(name) for name in TRAITS} | {"store": stores}
     given |= int4_traits(options)
     scales.check_options(options, dtype)
-    given |= outputs.traits(options, out_dtype)
+    given |= outputs.traits(options, out_dtype, gated)
     spec = Spec(
         family="gemm",
         dtype=dtype,
@@ -187,6 +208,18 @@ def written_inputs(spec: Spec) -> tuple[Input, ...]:
     return spec.inputs[: len(spec.inputs) - len(scales.inputs(form)) - len(outputs.inputs(form, ""))]
 
 
+def _parsed(spec: Spec, text: str) -> Expr:
+    known = [*_ACCUMULATORS, *_COORDINATES, *(item.name for item in spec.inputs)]
+    return parse(text, known, 8 * MAX_LENGTH, picks=True)  # the canonical text can be longer than what was typed
+
+
+@lru_cache(maxsize=256)
+def picks(spec: Spec) -> dict[str, str]:
+    """Returns each input that is a table, with the input that picks its rows."""
+    texts = spec.epilogue, *(store.text for store in stores(spec))
+    return dict(filter(None, (picked(name) for text in texts for name in names(_parsed(spec, text)))))
+
+
 def _switched_off_by(spec: Spec, item: Input) -> str | None:
     """Returns the scalar whose zero leaves an input unread. As in BLAS, c is not read where beta is 0."""
     shapes = {other.name: other.shape for other in spec.inputs}
@@ -195,7 +228,12 @@ def _switched_off_by(spec: Spec, item: Input) -> str | None:
 
 def can_run_in_place(spec: Spec) -> bool:
     """Returns whether the output has the shape and type of an input, which it may then overwrite."""
-    return any(item.shape == "mn" and item.dtype == spec.out_dtype for item in spec.inputs)
+    out = signature(spec).output
+    return any(
+        (own.role, own.axes, own.dtype) == ("input", out.axes, out.dtype)
+        for own in signature(spec).arguments
+        if out.cols
+    )
 
 
 def _is_mean_square(spec: Spec, item: Input) -> bool:
@@ -207,30 +245,34 @@ def _spans_product(spec: Spec, item: Input) -> bool:
     return item.name == "bias" or (item.shape == "n" and item in scales.inputs(Form.of(spec)))
 
 
+def whole_out(spec: Spec) -> Argument:
+    """Returns `out` as it is before any row step takes columns from it."""
+    return Argument("out", "output", spec.out_dtype, Extent("m"), Extent("n", spec.halves), spec.layout[2] == "r")
+
+
 @lru_cache(maxsize=256)
 def signature(spec: Spec) -> Signature:
-    m, n, k = Extent("m"), Extent("n"), Extent("k")
-    out = Argument("out", "output", spec.out_dtype, m, Extent("n", spec.halves), spec.layout[2] == "r")
-    weight, own_steps = weight_format(spec), functor(spec).steps
+    m, n, k, out = Extent("m"), Extent("n"), Extent("k"), whole_out(spec)
+    weight, own_steps, row_steps = weight_format(spec), functor(spec).steps, functor(spec).row_steps
 
     def argument(item: Input) -> Argument:
         if _is_mean_square(spec, item):
             return Argument(item.name, "input", item.dtype, m, Extent("k", group=steps.SQUARES_BLOCK))
-        rows = m if item.shape in ("m", "mn") else None
+        if item.name in picks(spec):
+            return Argument(item.name, "input", item.dtype, Extent(rows.rows_of(item.name)), out.cols)
+        down = m if item.shape in ("m", "mn") else None
         cols = (n if _spans_product(spec, item) else out.cols) if item.shape in ("n", "mn") else None
-        return Argument(item.name, "input", item.dtype, rows, cols, out.row_major, _switched_off_by(spec, item))
+        return Argument(item.name, "input", item.dtype, down, cols, out.row_major, _switched_off_by(spec, item))
 
-    return Signature(
-        ("m", "n", "k", "batch"),
-        (
-            Argument("a", "operand", spec.dtype, m, k, spec.layout[0] == "r"),
-            *weight.arguments(),
-            *steps.arguments_of(own_steps, out),
-            *weight.later_arguments(),
-            *map(argument, spec.inputs),
-            *(own for step in own_steps for own in step.last_arguments(out)),
-        ),
+    arguments = (
+        Argument("a", "operand", spec.dtype, m, k, spec.layout[0] == "r"),
+        *weight.arguments(),
+        *steps.arguments_of(own_steps, out),
+        *weight.later_arguments(),
+        *map(argument, spec.inputs),
+        *(own for step in own_steps if step not in row_steps for own in step.last_arguments(out)),
     )
+    return rows.signature_with(row_steps, ("m", "n", "k", "batch"), arguments, out)
 
 
 @dataclass(frozen=True)
@@ -241,6 +283,7 @@ class Read:
     half: str | None = None
     unread_if_zero: str | None = None
     is_mean_square: bool = False
+    picked_by: str | None = None
 
     @property
     def name(self) -> str:
@@ -272,9 +315,13 @@ class Functor:
     def norm(self) -> Norm | None:
         return next((step for step in self.steps if isinstance(step, Norm)), None)
 
+    @cached_property
+    def row_steps(self) -> list[RowStep]:
+        return [step for step in self.steps if isinstance(step, RowStep)]
+
     @property
     def columns(self) -> int:
-        """Returns how many neighbouring output columns one block must hold. A whole norm arranges its own."""
+        """Returns how many neighbouring columns one block must hold. A whole norm and row steps arrange their own."""
         return 1 if self.norm else max((step.columns for step in self.steps), default=1)
 
 
@@ -292,7 +339,10 @@ def _reads(spec: Spec, accumulators: Sequence[str]) -> tuple[list[Read], dict[st
         if spec.gated and _spans_product(spec, item):
             reads += [Read(item, half) for half in accumulators]
             continue
-        reads.append(Read(item, None, factor := _switched_off_by(spec, item), _is_mean_square(spec, item)))
+        factor, ids = _switched_off_by(spec, item), picks(spec).get(item.name)
+        reads.append(Read(item, None, factor, _is_mean_square(spec, item), ids))
+        if ids:
+            meanings[f"{item.name}[{ids}]"] = item.name
         if factor:
             meanings[item.name] = Call("where", (factor, item.name, 0.0))
     inverse_rms = Call("rsqrt", (Call("add", ("a_squares", "eps")),)) if form.finishes_norm else None
@@ -310,12 +360,11 @@ def functor(spec: Spec) -> Functor:
     reads, meanings = _reads(spec, accumulators)
 
     def lower(text: str, dtype: str) -> Expr:
-        # The canonical text can be longer than what was typed.
-        written = parse(text, [*accumulators, *_COORDINATES, *(item.name for item in spec.inputs)], 8 * MAX_LENGTH)
-        return substitute(written, meanings, narrow=DTYPES[dtype].bits <= 16)
+        return substitute(_parsed(spec, text), meanings, narrow=DTYPES[dtype].bits <= 16)
 
-    expr = lower(spec.epilogue, "fp32" if form.whole_norm else spec.out_dtype)
     dtype = float_dtype(spec.dtype, spec.out_dtype)
+    row_steps = form.row_steps(dtype)
+    expr = lower(spec.epilogue, "fp32" if form.whole_norm or row_steps else spec.out_dtype)
     own: list[Step] = [steps.FinishNorm()] if form.finishes_norm else []
     if form.begins_norm:
         residual = next((item.dtype for item in spec.inputs if item.name == "residual"), dtype)
@@ -324,20 +373,22 @@ def functor(spec: Spec) -> Functor:
     if form.whole_norm:
         own.append(Norm(form.whole_norm, form.norm_bias, form.norm_offset, dtype))
     own += [Store(store.name, store.dtype, lower(store.text, store.dtype)) for store in stores(spec)]
-    return Functor(expr, accumulators, tuple(reads), (*own, *form.last_steps(spec)))
+    return Functor(expr, accumulators, tuple(reads), (*own, *form.last_steps(spec), *row_steps))
 
 
 def is_plain(spec: Spec) -> bool:
     """Returns whether the kernel only stores an expression of unscaled operands."""
-    return not (functor(spec).steps or Form.of(spec).has_operand_scales)
+    return not (functor(spec).steps or Form.of(spec).has_operand_scales or picks(spec))
 
 
-def before_norm(spec: Spec) -> Spec:
-    """Returns the Spec of the product and its expression alone, which hand fp32 to a whole norm."""
-    if not Form.of(spec).whole_norm:
+def product_spec(spec: Spec) -> Spec:
+    """Returns the Spec of the product and its expression alone, which hand fp32 to a whole norm or to row steps."""
+    form = Form.of(spec)
+    if form.whole_norm:
+        form = replace(form, norm=None, norm_bias=False, scale_out=None)
+    elif not functor(spec).row_steps:
         return spec
-    form = replace(Form.of(spec), norm=None, norm_bias=False, norm_offset=False, scale_out=None)
-    return form.applied_to(replace(spec, out_dtype="fp32"))
+    return replace(form, **vars(RowForm())).applied_to(replace(spec, out_dtype="fp32"))
 
 
 def columns_of(spec: Spec, half: str, n: int) -> slice:
@@ -360,13 +411,13 @@ def check_halves(spec: Spec, n: int) -> None:
 
 
 def problem_of(options: Options, spec: Spec) -> Problem | None:
-    if not has_shape(options, "batch"):
+    if not has_shape(options, "batch", *rows.SIZE_OPTIONS):
         return None
     problem = gemm_sizes(options["shape"], options.get("batch", 1))
     check_halves(spec, n := problem["n"])
     if spec.gated and Form.of(spec).block_scales[1] and n % (2 * BLOCK):
         raise Refused(f"gate and up must each be whole blocks of {BLOCK} scales wide, and N is {n}. Pad them.", "shape")
-    return problem
+    return rows.asked_problem(signature(spec), functor(spec).row_steps, problem, options)
 
 
 def options_of(recipe: Recipe) -> dict[str, Any]:
@@ -381,4 +432,5 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
     }
     if problem:
         options |= {"shape": (problem["m"], problem["n"], problem["k"]), "batch": problem["batch"]}
+        options |= rows.size_options(problem)
     return {name: value for name, value in options.items() if value not in (None, "auto", ())}

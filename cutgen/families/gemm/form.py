@@ -1,11 +1,12 @@
 """The typed view of a GEMM's Spec. Nothing else reads its traits."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from typing import Literal
 
-from cutgen.core.spec import Spec, View, traits_of
+from cutgen.core.spec import Spec, traits_of
+from cutgen.epilogue.rows.form import RowForm
 from cutgen.epilogue.steps import Amax, ScaleOut, Step
 from cutgen.families.gemm.formats.dense import BlockScaled, WeightFormat
 from cutgen.families.gemm.formats.int4 import Int4
@@ -15,7 +16,7 @@ FP8 = ("e4m3", "e5m2")
 
 
 @dataclass(frozen=True)
-class Form(View):
+class Form(RowForm):
     """The options that change a GEMM's result, besides those that every Spec has. A default means that one is off."""
 
     scale_a: Literal["tensor", "row", "1x128"] | None = None
@@ -29,7 +30,6 @@ class Form(View):
     norm: Literal["rms", "layer"] | None = None
     norm_stage: Literal["begin", "finish", "both"] | None = None
     norm_bias: bool = False
-    norm_offset: bool = False
 
     def applied_to(self, spec: Spec) -> Spec:
         return replace(spec, traits=traits_of(**vars(self)))
@@ -63,7 +63,7 @@ class Form(View):
         return self.scale_a == "1x128", self.scale_b == "128x128"
 
 
-TRAITS = tuple(Form.__annotations__)  # each is also the name of its option
+TRAITS = tuple(field.name for field in fields(Form))  # each is also the name of its option
 
 
 @lru_cache(maxsize=256)

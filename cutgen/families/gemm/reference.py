@@ -7,16 +7,18 @@ import numpy as np
 from cutgen.core.signature import Argument, Extent
 from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.bounds import Array, Bounds, bound
-from cutgen.epilogue.expected import Expected, OutputPart, Positions, Reader
+from cutgen.epilogue.expected import Expected, OutputPart, Positions, Reader, picked_rows
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.quantise import BLOCK, sum_bounds
 from cutgen.epilogue.steps import expected_of
 from cutgen.families.gemm.accumulation import product
-from cutgen.families.gemm.compute import COL, ROW, columns_of, functor, signature
+from cutgen.families.gemm.compute import COL, ROW, columns_of, functor, picks, signature
 from cutgen.families.gemm.form import Form, weight_format
+from cutgen.families.rows import rows_of
 from cutgen.families.sampling import spaced, whole_groups
 
-_ROWS_OF_A_NORM = 8  # its sample has every column
+_ROWS_OF_A_NORM, _ROWS_OF_ROW_STEPS = 8, 24  # their samples have every column
+_WEIGHTS_OF_A_REDUCTION = 1 << 24  # in a sample, since a vocabulary's would take gigabytes in float64
 
 
 def _known(spec: Spec, values: Mapping[str, Array]) -> dict[str, Bounds]:
@@ -54,25 +56,47 @@ def reference(spec: Spec, values: Mapping[str, Array]) -> Bounds:
     return bound(functor(spec).expr, _known(spec, values) | places)
 
 
-def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Iterator[Expected]:
-    if not problem["m"] * problem["n"] * problem["batch"]:
-        return
+def _part(spec: Spec, problem: Problem, read: Reader, batches: Array, rows: Array, columns: Array) -> OutputPart:
+    """Returns some of the expression's values, before any step."""
     lowered, weight, n = functor(spec), weight_format(spec), problem["n"]
     halves = [range(n)[columns_of(spec, half, n)] for half in lowered.accumulators]
-    batches = spaced(problem["batch"], limit and 3)
-    rows = spaced(problem["m"], limit and (_ROWS_OF_A_NORM if lowered.norm else limit))
-    out_columns = whole_groups(len(halves[0]), None if lowered.norm else limit and 2 * limit, lowered.columns)
-    product_columns = np.sort(np.concatenate([half.start + half.step * out_columns for half in halves]))
+    product_columns = np.sort(np.concatenate([half.start + half.step * columns for half in halves]))
 
     def along(extent: Extent | None) -> Positions:
         if extent is None or extent.size == "k":
             return np.arange(extent.of(problem) if extent else 1)
-        return rows if extent.size == "m" else (out_columns if extent.divisor > 1 else product_columns) // extent.group
+        return rows if extent.size == "m" else (columns if extent.divisor > 1 else product_columns) // extent.group
+
+    def value_of(argument: Argument) -> Array:
+        if ids := picks(spec).get(argument.name):
+            count = problem[rows_of(argument.name)]
+            return picked_rows(read, argument.name, count, batches, read(ids, batches, rows), columns)
+        return read(argument.name, batches, along(argument.rows), along(argument.cols))
 
     read = weight.dense_reader(problem, read)
-    dense_b, packed = Argument("b", "weight", spec.b_dtype, Extent("k"), Extent("n")), weight.arguments()
-    arguments = [dense_b, *(a for a in signature(spec).arguments if a.role != "output" and a not in packed)]
-    known = _known(spec, {a.name: read(a.name, batches, along(a.rows), along(a.cols)) for a in arguments})
-    known |= coordinates(rows, out_columns)
-    out = bound(lowered.expr, known).broadcast_to((len(batches), len(rows), len(out_columns)))
-    yield from expected_of(lowered.steps, OutputPart((batches, rows, out_columns), out, read, known, limit is None))
+    wanted = {"a", *(own.name for own in weight.later_arguments()), *(item.name for item in spec.inputs)}
+    dense_b = Argument("b", "weight", spec.b_dtype, Extent("k"), Extent("n"))
+    arguments = [dense_b, *(own for own in signature(spec).arguments if own.name in wanted)]
+    known = _known(spec, {own.name: value_of(own) for own in arguments}) | coordinates(rows, columns)
+    out = bound(lowered.expr, known).broadcast_to((len(batches), len(rows), len(columns)))
+    return OutputPart((batches, rows, columns), out, read, known, sizes=problem.to_json())
+
+
+def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Iterator[Expected]:
+    if not problem["m"] * problem["n"] * problem["batch"]:
+        return
+    lowered, width = functor(spec), problem["n"] // spec.halves
+    most_rows, most_columns = limit, limit and 2 * limit
+    if lowered.norm:
+        most_rows, most_columns = limit and _ROWS_OF_A_NORM, None
+    elif lowered.row_steps:
+        most_rows = limit and _ROWS_OF_ROW_STEPS
+        most_columns = (
+            limit and _WEIGHTS_OF_A_REDUCTION // max(problem["k"], 1) if lowered.row_steps[-1].MERGES else None
+        )
+    batches, rows = spaced(problem["batch"], limit and 3), spaced(problem["m"], most_rows)
+    part = _part(spec, problem, read, batches, rows, whole_groups(width, most_columns, lowered.columns))
+    part.is_whole = limit is None
+    if len(part.columns) < width:
+        part.other_columns = lambda reader, columns: _part(spec, problem, reader, batches, rows, columns).out
+    yield from expected_of(lowered.steps, part)

@@ -8,21 +8,23 @@ from cutgen.core.options import Options, show
 from cutgen.core.signature import Signature
 from cutgen.core.spec import Recipe, Spec
 from cutgen.epilogue.expr import to_cpp
-from cutgen.epilogue.steps import ScaleOut
+from cutgen.epilogue.steps import ScaleOut, stored_of
 from cutgen.families.gemm.compute import (
     COL,
     LAYOUT_NAMES,
     ROW,
     Functor,
     Read,
-    before_norm,
     functor,
     options_of,
+    product_spec,
     signature,
     stores,
+    whole_out,
 )
 from cutgen.families.gemm.form import Form, promotes, weight_format
 from cutgen.families.gemm.kernels import kernel_of
+from cutgen.families.rows import rows_of
 from cutgen.families.sources import digest, render_source
 from cutgen.jit.render import Source
 
@@ -38,6 +40,8 @@ def _input(read: Read, reads: tuple[Read, ...]) -> dict[str, str]:
         extra = f", Half::none, {[other.name for other in reads].index(read.unread_if_zero)}"
     if read.is_mean_square:
         extra = ", Half::none, -1, true"
+    if read.picked_by:
+        extra = f", Half::none, -1, false, {[other.name for other in reads].index(read.picked_by)}"
     name, axes, dtype = astuple(read.input)
     return {"name": name, "axes": axes, "dtype": dtype, "extra": extra, "source": f"args->in_{name}"}
 
@@ -57,14 +61,18 @@ def _function(lowered: Functor) -> dict[str, Any]:
 
 def _bindings(spec: Spec) -> dict[str, str]:
     """Returns the fields of a C++ Call besides a, b, out and the expression's inputs, each with its argument's."""
-    lowered, out, weight = functor(spec), signature(spec).output, weight_format(spec)
+    lowered, out, weight = functor(spec), whole_out(spec), weight_format(spec)
+    steps = [step for step in lowered.steps if step not in lowered.row_steps]  # those take their own, by name
     lists = {
         "format": (0, [*weight.arguments()[1:], *weight.later_arguments()]),
         "extras": (0, [own for step in lowered.extras for own in step.arguments(out)]),
-        "steps": (0, [own for step in lowered.steps if step.HEADER for own in step.arguments(out)]),
-        "inputs": (len(lowered.reads), [own for step in lowered.steps for own in step.last_arguments(out)]),
+        "steps": (0, [own for step in steps if step.HEADER for own in step.arguments(out)]),
+        "inputs": (len(lowered.reads), [own for step in steps for own in step.last_arguments(out)]),
     }
-    return {f"{name}[{i}]": own.field for name, (first, listed) in lists.items() for i, own in enumerate(listed, first)}
+    arrays = {
+        f"{name}[{i}]": own.field for name, (first, listed) in lists.items() for i, own in enumerate(listed, first)
+    }
+    return arrays | {f"table_rows[{i}]": rows_of(read.name) for i, read in enumerate(lowered.reads) if read.picked_by}
 
 
 def formula(spec: Spec) -> str:
@@ -96,7 +104,8 @@ def spec_context(spec: Spec) -> dict[str, Any]:
         "has_bytes": 8 in (DTYPES[spec.dtype].bits, DTYPES[spec.out_dtype].bits) or weight.has_zero_points,
         "promotes": promotes(spec),
         "format": weight,
-        "steps": [step for step in functor(before_norm(spec)).steps if step.HEADER],
+        "steps": [step for step in functor(product_spec(spec)).steps if step.HEADER],
+        "keeps_out": bool(stored_of(lowered.steps, whole_out(spec))),
         "bindings": _bindings(spec),
         "inputs": [_input(read, lowered.reads) for read in lowered.reads],
         "functor": _function(lowered),
@@ -115,11 +124,13 @@ def source_with(recipe: Recipe, options: Options, arguments: Signature) -> Sourc
         f"accumulated in {spec.accumulate} and stored as {spec.out_dtype}:"
     )
     context = {"summary": summary, "formula": formula(spec), **spec_context(spec), **kernel.context(spec, config)}
-    template = kernel.TEMPLATE
-    if norm := functor(spec).norm:
-        scaling = next((step.scaling for step in functor(spec).steps if isinstance(step, ScaleOut)), "none")
-        context |= {"unnormed": template, "spec": before_norm(spec), "out_dtype": spec.out_dtype}
-        template, context = "gemm/normed.cu.j2", {"fused": False, "norm": norm, "scaling": scaling} | context
+    template, lowered = kernel.TEMPLATE, functor(spec)
+    if lowered.norm or lowered.row_steps:
+        context |= {"of_product": template, "spec": product_spec(spec), "out_dtype": spec.out_dtype}
+        template, context["row_steps"] = "gemm/row_steps.cu.j2", lowered.row_steps
+    if lowered.norm:
+        scaling = next((step.scaling for step in lowered.steps if isinstance(step, ScaleOut)), "none")
+        template, context = "gemm/normed.cu.j2", {"fused": False, "norm": lowered.norm, "scaling": scaling} | context
     return replace(
         render_source(template, recipe, options, arguments, context),
         planner_needs_nvcc=kernel.PLANNER_NEEDS_NVCC,

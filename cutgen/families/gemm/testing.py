@@ -1,6 +1,6 @@
 """How a GEMM is verified: the problems to run, and their data."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +15,9 @@ from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.epilogue.bounds import Array
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.epilogue.steps import SQUARES_BLOCK
+from cutgen.families import rows
 from cutgen.families.base import Case, weight_deviation
-from cutgen.families.gemm.compute import can_run_in_place, functor, signature, written_inputs
+from cutgen.families.gemm.compute import can_run_in_place, functor, picks, signature, written_inputs
 from cutgen.families.gemm.form import FP8, Form, weight_format
 from cutgen.families.gemm.kernels import serving
 from cutgen.families.shared_memory import round_up
@@ -26,7 +27,9 @@ _INT8_DEVIATION = 74  # of uniformly random values
 
 
 def default_problem(recipe: Recipe) -> Problem:
-    return Problem.gemm(recipe.config.tile[1] if recipe.config.swap else 4096, 4096, 4096)
+    steps = functor(recipe.spec).row_steps
+    m, n = recipe.config.tile[1] if recipe.config.swap else 4096, steps[-1].USUAL_WIDTH if steps else 4096
+    return rows.fitted(signature(recipe.spec), steps, Problem.gemm(m, n, 4096))
 
 
 def cases(recipe: Recipe) -> list[Case]:
@@ -35,8 +38,8 @@ def cases(recipe: Recipe) -> list[Case]:
     k = config.tile[2]
     n //= spec.halves
 
-    def size(rows: int, width: int, depth: int, batch: int = 1) -> Problem:
-        return Problem.gemm(rows, width * spec.halves, depth, batch)
+    def size(height: int, width: int, depth: int, batch: int = 1) -> Problem:
+        return Problem.gemm(height, width * spec.halves, depth, batch)
 
     # More K tiles than stages, and tiles that a cluster overhangs.
     ragged = size(2 * m + 8, 2 * n + 24, (config.stages + 1) * k + 8)
@@ -71,12 +74,13 @@ def cases(recipe: Recipe) -> list[Case]:
         runs.append(Case(size(8, 16, 16384), flavour="positive"))
     if spec.dtype == "int8":  # accumulators that fp32 could not hold
         runs.append(Case(size(8, 16, 8200), flavour="extreme"))
-    matrices = {item.dtype: item.name for item in spec.inputs if item.shape == "mn"}
+    matrices = {item.dtype: item.name for item in spec.inputs if item.shape == "mn" and item.name not in picks(spec)}
     for extra in functor(spec).extras:
         if extra.dtype in matrices:
             runs += [Case(problem, aliases=((extra.name, matrices[extra.dtype]),)) for problem in (many, odd)]
     mainloop = serving(spec, config.arch).get(config.mainloop)  # the ladder's kernels have none
-    return [in_whole_blocks(spec, case) for case in runs + (mainloop.cases(recipe) if mainloop else [])]
+    runs = [in_whole_blocks(spec, case) for case in runs + (mainloop.cases(recipe) if mainloop else [])]
+    return rows.cases(signature(spec), functor(spec).row_steps, runs, k + 8)
 
 
 def in_whole_blocks(spec: Spec, case: Case) -> Case:
@@ -98,10 +102,15 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generato
         return np.abs(values) if case.flavour == "positive" else values
     if name in ("a", "b") and case.flavour == "extreme":
         return rng.integers(-128, -120, shape)
+    if (of_step := rows.draw(functor(spec).row_steps, name, shape, rng)) is not None:
+        return of_step
     if name in {item.name for item in written_inputs(spec)}:
-        if argument.dtype == "int32":  # mostly within the columns, with which it is likely to be compared
+        if argument.dtype == "int32":  # mostly within its table, or else the columns, with which it may be compared
+            most = next(
+                (case.problem[rows.rows_of(t)] for t, ids in picks(spec).items() if ids == name), case.problem["n"]
+            )
             anywhere = rng.integers(-(2**31), 2**31, shape)
-            return np.where(rng.random(shape) < _FAR_SHARE, anywhere, rng.integers(0, case.problem["n"] + 1, shape))
+            return np.where(rng.random(shape) < _FAR_SHARE, anywhere, rng.integers(0, most + 1, shape))
         is_shifted = case.flavour == "far from zero" and name in ("bias", "residual")
         return 300 + rng.standard_normal(shape) if is_shifted else None
     if {"a_scale": form.scale_a, "b_scale": form.scale_b, "out_scale": form.scale_out}.get(name):
@@ -118,3 +127,7 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generato
         "amax": lambda: rng.choice([0.0, 0.5], shape),
     }
     return draws[name]() if name in draws else None
+
+
+def arrange(spec: Spec, case: Case, arrays: Mapping[str, Array], rng: Generator) -> None:
+    rows.arrange(functor(spec).row_steps, case, arrays, rng)

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Any
 
 from cutgen.core.arch import HOPPER
-from cutgen.core.dtypes import DTYPES, FLOATS
+from cutgen.core.dtypes import DTYPES, FLOATS, ID_DTYPES
 from cutgen.core.errors import Refused
 from cutgen.core.options import OPTIONS as ALL_OPTIONS
 from cutgen.core.options import Option, Options
@@ -21,7 +21,6 @@ from cutgen.families.requests import has_shape, with_arch
 from cutgen.families.shared_memory import ceil_div
 
 MOST_SORTED_EXPERTS = 4096  # as grouped/routing.hpp has it
-_ID_DTYPES = ("int32", "int64")
 
 OPTIONS = (
     Option(
@@ -32,11 +31,16 @@ OPTIONS = (
         "How rows reach their experts: sorted (default), gather, combine, or a whole layer.",
     ),
     Option("expert_map", "spec", switch, None, "A layer's ids go through a table of the experts on this GPU."),
-    Option(
-        "id_dtype", "spec", dtype_among(*_ID_DTYPES), "TYPE", "Type of a layer's top-k ids: int32 (default) or int64."
-    ),
+    Option("id_dtype", "spec", dtype_among(*ID_DTYPES), "TYPE", "Type of ids, positions and slots. Default: int32."),
     Option("experts", "problem", number(1, MAX_SIZE), "N", "Experts on this GPU, with --shape. Default: 8."),
-    Option("top_k", "problem", number(1, 1024), "N", "Experts that each token uses, with --shape. Default: 2."),
+    Option(
+        "top_k",
+        "problem",
+        number(1, 1024),
+        "N",
+        "Experts that each token uses: a router's, or with --shape a layer's. A layer's default is 2.",
+        spec_with="router",
+    ),
     Option("skew", "problem", number(0, 400), "N", "How uneven the timed routing is: 0 (default), or 100 for Zipf's."),
 )
 TAKES = frozenset(
@@ -122,16 +126,20 @@ def make_spec(options: Options) -> Spec:
     for name in ("expert_map", "id_dtype"):
         if options.get(name) and routing != "layer":
             raise Refused(f"{ALL_OPTIONS[name].flag} is for a whole layer. Add --routing layer, or drop it.", name)
-    if options.get("id_dtype", "int32") not in _ID_DTYPES:
+    if options.get("id_dtype", "int32") not in ID_DTYPES:
         raise Refused("--id-dtype is int32 or int64.", "id_dtype")
     # The epilogue is that of a 16-bit GEMM with the same output.
     scale_out = options.get("scale_out")
     dropped = ("b_dtype", *_SCALES, "scale_out", "out_dtype") if scale_out else ("b_dtype", *_SCALES)
-    plain = {name: value for name, value in options.items() if name not in dropped}
+    plain = {name: value for name, value in options.items() if name not in (*dropped, "id_dtype", "top_k")}
     spec = gemm.make_spec(plain | {"dtype": "bf16" if dtype == "e4m3" else dtype})
     for item in spec.inputs:
         if item.name in _ARGUMENTS:
             raise Refused(f"an input cannot be called {item.name}, which is an argument already. Rename it.", "input")
+    if tables := gemm.picks(spec):
+        raise Refused(
+            f"a grouped kernel cannot pick rows of {next(iter(tables))}. Pass them as an mn input.", "epilogue"
+        )
     along_rows = [item.name for item in spec.inputs if item.shape in ("m", "mn")]
     along_rows += ["row"] * (gemm.ROW in gemm.functor(spec).coordinates)
     if routing == "layer" and along_rows:

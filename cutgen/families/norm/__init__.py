@@ -1,6 +1,8 @@
-"""Residual add, RMSNorm or LayerNorm, and quantisation, in one launch."""
+"""Gather, residual add, RMSNorm or LayerNorm, and quantisation or row steps, in one launch."""
 
 from cutgen.core.spec import Config, Problem, Spec
+from cutgen.epilogue.expected import Reader
+from cutgen.families import rows
 from cutgen.families.interface import Family
 from cutgen.families.norm import baseline, compute, kernels, source, testing
 
@@ -24,7 +26,13 @@ class Norm(Family):
     baselines = staticmethod(baseline.baselines)
 
     def typical(self, spec: Spec, config: Config) -> Problem:
-        return compute.rows_of(16384, 4096)
+        steps = compute.row_steps(spec)
+        return rows.fitted(
+            compute.signature(spec), steps, compute.rows_of(16384, steps[-1].USUAL_WIDTH if steps else 4096)
+        )
+
+    def bytes_moved(self, spec: Spec, problem: Problem, read: Reader) -> int | None:
+        return rows.bytes_moved(compute.signature(spec), problem)
 
     def flops(self, problem: Problem) -> int:
         """Counts an RMSNorm's operations: a square, an addition and two products."""

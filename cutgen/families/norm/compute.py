@@ -8,15 +8,22 @@ from cutgen.core.options import Option, Options
 from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Input, Problem, Spec, traits_of
 from cutgen.core.spellings import switch
+from cutgen.epilogue.rows import form as row_form
+from cutgen.epilogue.rows.base import RowStep
 from cutgen.epilogue.steps import Norm, ScaleOut, Step, arguments_of
+from cutgen.families import rows
 from cutgen.families.norm.form import Form
 from cutgen.families.requests import declared_inputs, has_shape
 
-OPTIONS = (Option("residual", "spec", switch, None, "A norm kernel first adds a residual, and stores the sum."),)
+OPTIONS = (
+    Option("residual", "spec", switch, None, "A norm kernel first adds a residual, and stores the sum."),
+    Option("gather", "spec", switch, None, "x is a table, such as an embedding, and ids pick its rows."),
+)
 TAKES = frozenset(
     {
         *("dtype", "out_dtype", "input", "norm", "norm_bias", "norm_offset", "scale_out"),
         *("constant_b", "batch_invariant", "stages", "pdl", "shape", "batch"),
+        *row_form.TAKES,
     }
 )
 
@@ -53,9 +60,12 @@ def _inputs(options: Options, dtype: str, normalises: bool) -> tuple[Input, ...]
 
 def make_spec(options: Options) -> Spec:
     dtype, out_dtype = _types(options)
-    norm = options.get("norm", None if "scale_out" in options else "rms")
+    of_rows = row_form.traits(options, out_dtype)
+    norm = options.get(
+        "norm", None if "scale_out" in options or options.get("gather") or row_form.asked_for(options) else "rms"
+    )
     for name in ("norm_bias", "norm_offset", "constant_b"):
-        if options.get(name) and not norm:
+        if options.get(name) and not norm and not (name == "norm_offset" and options.get("qk_norm")):
             raise Refused(f"--{name.replace('_', '-')} describes a norm's weights. Add --norm, or drop it.", name)
     return Spec(
         family="norm",
@@ -69,18 +79,20 @@ def make_spec(options: Options) -> Spec:
         constant_b=options.get("constant_b", False),
         batch_invariant=options.get("batch_invariant", False),
         traits=traits_of(
-            norm=norm, **{name: options.get(name) for name in ("residual", "norm_bias", "norm_offset", "scale_out")}
+            norm=norm,
+            **of_rows,
+            **{name: options.get(name) for name in ("residual", "gather", "norm_bias", "scale_out")},
         ),
     )
 
 
 def problem_of(options: Options, spec: Spec) -> Problem | None:
-    if not has_shape(options, "batch"):
+    if not has_shape(options, "batch", *rows.SIZE_OPTIONS):
         return None
     if len(options["shape"]) != 2:
         raise Refused("a norm's --shape is 2 whole numbers, MxN, such as 16x4096.", "shape")
     m, n = options["shape"]
-    return rows_of(m, n, options.get("batch", 1))
+    return rows.asked_problem(signature(spec), row_steps(spec), rows_of(m, n, options.get("batch", 1)), options)
 
 
 def rows_of(m: int, n: int, batch: int = 1) -> Problem:
@@ -92,6 +104,10 @@ def type_of(spec: Spec, name: str) -> str:
     return next((item.dtype for item in spec.inputs if item.name == name), spec.dtype)
 
 
+def row_steps(spec: Spec) -> list[RowStep]:
+    return Form.of(spec).row_steps(spec.out_dtype)
+
+
 def steps_of(spec: Spec) -> list[Step]:
     """Returns the epilogue steps that follow the residual add."""
     form, steps = Form.of(spec), list[Step]()
@@ -99,14 +115,17 @@ def steps_of(spec: Spec) -> list[Step]:
         steps.append(
             Norm(form.norm, form.norm_bias, form.norm_offset, type_of(spec, "norm_weight"), is_standalone=True)
         )
-    return [*steps, ScaleOut(form.scale_out, spec.out_dtype)] if form.scale_out else steps
+    return [*steps, ScaleOut(form.scale_out, spec.out_dtype)] if form.scale_out else [*steps, *row_steps(spec)]
 
 
 @lru_cache(maxsize=256)
 def signature(spec: Spec) -> Signature:
     m, n, form = Extent("m"), Extent("n"), Form.of(spec)
     out = Argument("out", "output", spec.out_dtype, m, n)
-    arguments = [Argument("x", "operand", spec.dtype, m, n), *arguments_of(steps_of(spec), out)]
+    arguments = [Argument("x", "operand", spec.dtype, Extent(rows.rows_of("x")) if form.gather else m, n)]
+    if form.gather:
+        arguments.append(Argument("ids", "index", form.ids, m, None, is_flat=True))
+    arguments += arguments_of(steps_of(spec), out)
     if form.residual:
         arguments.append(Argument("residual_out", "output", type_of(spec, "residual"), m, n))
     arguments += [
@@ -115,11 +134,12 @@ def signature(spec: Spec) -> Signature:
     ]
     if form.norm:
         arguments.append(Argument("eps", "input", "fp32", None, None))
-    return Signature(("m", "n", "batch"), tuple(arguments))
+    return rows.signature_with(row_steps(spec), ("m", "n", "batch"), arguments, out)
 
 
 def formula(spec: Spec) -> str:
-    text, definition = ("residual_out", ", where residual_out = x + residual") if Form.of(spec).residual else ("x", "")
+    x = "x[ids]" if Form.of(spec).gather else "x"
+    text, definition = ("residual_out", f", where residual_out = {x} + residual") if Form.of(spec).residual else (x, "")
     for step in steps_of(spec):
         text = step.formula(text)
     return text + definition

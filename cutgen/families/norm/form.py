@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from cutgen.core.spec import View
+from cutgen.epilogue.rows.form import RowForm
 
 
 @dataclass(frozen=True)
-class Form(View):
+class Form(RowForm):
+    gather: bool = False
     residual: bool = False
     norm: Literal["rms", "layer"] | None = None
     norm_bias: bool = False
-    norm_offset: bool = False
     scale_out: Literal["tensor", "row", "1x128"] | None = None

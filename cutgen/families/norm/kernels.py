@@ -48,7 +48,9 @@ class RowKernel(KernelType):
             f"a norm kernel's --stages, the chunks of {CHUNK} elements that a thread holds, is 1 to {_MOST_CHUNKS}."
         )
         assessment.require(config.stages <= _MOST_CHUNKS, "stages", message, "stages")
-        if spec.batch_invariant and Form.of(spec).norm:
+        if Form.of(spec).router:
+            assessment.require(config.stages == 1, "stages", "a router's threads each hold one chunk.", "stages")
+        elif spec.batch_invariant and Form.of(spec).norm:
             message = (
                 f"--stages sets the order of a row's reduction, so every batch-invariant norm has {_USUAL_CHUNKS}."
             )
@@ -65,7 +67,7 @@ class RowKernel(KernelType):
     def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
         """Returns one row's latency plus the time to move the bytes. The constants are fitted on an H200."""
         n, chunks = max(problem["n"], 1), config.stages
-        whole_rows = Form.of(spec).norm or Form.of(spec).scale_out == "row"
+        whole_rows = Form.of(spec).norm or Form.of(spec).router or Form.of(spec).scale_out == "row"
         wanted = math.ceil(n / (CHUNK * chunks))
         lanes = min(round_up(wanted, 32), MAX_THREADS_PER_BLOCK if whole_rows else 256)
         if wanted < 32:

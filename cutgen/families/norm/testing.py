@@ -11,13 +11,15 @@ from cutgen.core.shapes import Shape
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.epilogue.bounds import Array, Bounds, bound
-from cutgen.epilogue.expected import Expected, OutputPart, Reader
+from cutgen.epilogue.expected import Expected, OutputPart, Reader, picked_rows
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.norm import as_stored
 from cutgen.epilogue.quantise import BLOCK
+from cutgen.epilogue.rows.base import scatter_wild
 from cutgen.epilogue.steps import expected_of
+from cutgen.families import rows as of_rows
 from cutgen.families.base import Case
-from cutgen.families.norm.compute import rows_of, steps_of, type_of
+from cutgen.families.norm.compute import row_steps, rows_of, signature, steps_of, type_of
 from cutgen.families.norm.form import Form
 from cutgen.families.norm.kernels import CHUNK, widest_row
 from cutgen.families.sampling import spaced
@@ -47,11 +49,13 @@ def cases(recipe: Recipe) -> list[Case]:
         *(Case(problem, flavour="offset") for problem in (several_warps, rows_of(5, 203), wide)),
         *(Case(rows_of(8, n), flavour="extremes") for n in (1032, 203)),
     ]
-    aliases = [("out", "x")] if spec.out_dtype == spec.dtype else []
+    x, out = signature(spec).arguments[0], signature(spec).output
+    aliases = [("out", "x")] if (out.dtype, out.axes) == (x.dtype, x.axes) else []
     if Form.of(spec).residual:
         aliases.append(("residual_out", "residual"))
     in_place = (several_warps, rows_of(5, 203), wide) if aliases else ()
-    return runs + [Case(problem, aliases=tuple(aliases)) for problem in in_place]
+    runs += [Case(problem, aliases=tuple(aliases)) for problem in in_place]
+    return of_rows.cases(signature(spec), row_steps(spec), runs, 1)
 
 
 def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generator) -> ArrayLike | None:
@@ -59,10 +63,16 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generato
         return np.full(shape, 1e-6 if case.flavour else 0.0625)
     if argument.name == "out_scale":  # a few values saturate
         return np.full(shape, 3.3 / LARGEST[spec.out_dtype])
-    return None
+    return of_rows.draw(row_steps(spec), argument.name, shape, rng)
 
 
 def arrange(spec: Spec, case: Case, arrays: Mapping[str, Array], rng: Generator) -> None:
+    of_rows.arrange(row_steps(spec), case, arrays, rng)
+    if Form.of(spec).gather:
+        count = case.problem[of_rows.rows_of("x")]
+        arrays["ids"][...] = rng.integers(0, 8 if case.flavour == "extremes" else count, arrays["ids"].shape)
+        if case.flavour == of_rows.WILD:
+            scatter_wild(arrays["ids"], count, rng)
     if case.flavour == "offset":  # each row's spread is a few of its type's last bits
         x = arrays["x"]
         mean = {"bf16": 2.0**7, "fp16": 2.0**10, "fp32": 2.0**20}[spec.dtype] * rng.uniform(0.6, 1.9, (*x.shape[:2], 1))
@@ -73,7 +83,10 @@ def arrange(spec: Spec, case: Case, arrays: Mapping[str, Array], rng: Generator)
             rows[0], rows[1], rows[2, :BLOCK] = 0, 3.1, 0
             rows[3] = rows[3].astype(np.float32) * np.float32(1e-4)
         x[4, 0], x[5, -1] = 3e4, -3e4  # as large as some models' first tokens
-        x[6, 5], x[7, 130] = np.nan, np.inf if Form.of(spec).norm else 0  # these must stay within their rows
+        x[6, 5], x[7, 130] = (
+            np.nan,
+            0 if Form.of(spec).scale_out and not Form.of(spec).norm else np.inf,
+        )  # these must stay within their rows
 
 
 def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Iterator[Expected]:
@@ -81,10 +94,13 @@ def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> I
     batches = spaced(problem["batch"], limit and 4)
     rows = spaced(problem["m"], limit and max(min(limit, _SAMPLED_ELEMENTS // max(n * len(batches), 1)), 2))
     index = batches, rows, None
-    values = Bounds.exactly(read("x", *index))
+    if Form.of(spec).gather:
+        values = Bounds.exactly(picked_rows(read, "x", problem[of_rows.rows_of("x")], batches, read("ids", *index)))
+    else:
+        values = Bounds.exactly(read("x", *index))
     if Form.of(spec).residual:
         terms = {"x": values, "residual": Bounds.exactly(read("residual", *index))}
         values = bound(Call("add", ("x", "residual")), terms)
         yield Expected("residual_out", index, values)
         values = as_stored(values, type_of(spec, "residual"))
-    yield from expected_of(steps_of(spec), OutputPart(index, values, read, {}))
+    yield from expected_of(steps_of(spec), OutputPart(index, values, read, {}, sizes=problem.to_json()))

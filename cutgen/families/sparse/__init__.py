@@ -32,6 +32,8 @@ class Sparse(Family):
     kernel_of = staticmethod(kernel_of)
     formula = staticmethod(GEMM.formula)
     draw = staticmethod(GEMM.draw)
+    arrange = staticmethod(GEMM.arrange)
+    bytes_moved = staticmethod(GEMM.bytes_moved)
     expected = staticmethod(GEMM.expected)
 
     def kernels_for(self, spec: Spec, given: Options) -> Sequence[KernelType]:
@@ -46,8 +48,8 @@ class Sparse(Family):
         return Problem.gemm(4096, 4096, 4096)
 
     def default_problem(self, recipe: Recipe) -> Problem:
-        is_persistent = recipe.config.cluster != (1, 1)
-        return with_format(Problem.gemm(4096 if is_persistent else recipe.config.tile[1], 4096, 4096))
+        is_split = recipe.config.cluster == (1, 1)
+        return with_format(GEMM.default_problem(replace(recipe, config=replace(recipe.config, swap=is_split))))
 
     def options_of(self, recipe: Recipe) -> dict[str, Any]:
         taken = {name: value for name, value in GEMM.options_of(recipe).items() if name in {"arch", *self.TAKES}}

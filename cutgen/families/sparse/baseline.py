@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 from cutgen.core.arrays import padded
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Spec
-from cutgen.families.baselines import Baseline, Tensors, once_for_each, static_compiler
+from cutgen.families.baselines import Baseline, Tensors, once_for_each
 from cutgen.families.gemm import baseline as dense
+from cutgen.families.gemm.compute import functor
 from cutgen.families.gemm.form import weight_format
 from cutgen.sparse import form
 
@@ -28,7 +29,7 @@ def _sparse_product(spec: Spec, torch: ModuleType, compressed: Baseline, row_maj
     algorithm: list[int] = []
 
     def run(t: Tensors) -> "Tensor":
-        tokens, n = t["a"].flatten(0, -2), int(t["out"].shape[-1]) * spec.halves
+        tokens, n = t["a"].flatten(0, -2), t["n"]
         operands = compressed(t), _padded(tokens, 16 if is_fp8 else 8).T, None, None, out_dtype, row_major
         if not algorithm:
             algorithm.extend(torch._C._cusparselt.mm_search(*operands)[:3])
@@ -46,11 +47,11 @@ def _sparse_forms(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
         "cuSPARSELt": _sparse_product(spec, torch, compressed, True),
         "cuSPARSELt, column-major output": _sparse_product(spec, torch, compressed, False),
     }
-    if spec.epilogue == "acc" and not spec.inputs and (DTYPES[spec.dtype].bits == 8 or spec.dtype == spec.out_dtype):
+    is_bare = spec.epilogue == "acc" and not spec.inputs and not functor(spec).steps
+    if is_bare and (DTYPES[spec.dtype].bits == 8 or spec.dtype == spec.out_dtype):
         return products
-    finish = static_compiler(torch)(dense.elementwise(spec, torch))
-    product = products["cuSPARSELt"]
-    return {"cuSPARSELt + compiled epilogue": lambda t: finish(product(t), {i.name: t[i.name] for i in spec.inputs})}
+    finish, product = dense.compiled_epilogue(spec, torch), products["cuSPARSELt"]
+    return {"cuSPARSELt + compiled epilogue": lambda t: finish(product(t), t)}
 
 
 def baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:

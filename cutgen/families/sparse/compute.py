@@ -8,6 +8,7 @@ from cutgen.core.errors import Refused
 from cutgen.core.options import Options
 from cutgen.core.signature import Signature
 from cutgen.core.spec import Problem, Spec
+from cutgen.epilogue.rows.form import TAKES as ROW_OPTIONS
 from cutgen.families.gemm import compute as dense
 from cutgen.sparse import form
 from cutgen.sparse.weight import TYPES
@@ -17,6 +18,7 @@ TAKES = frozenset(
         *("dtype", "b_dtype", "out_dtype", "accumulate", "layout", "scale_a", "scale_b"),
         *("epilogue", "bias", "activation", "input", "interleaved", "constant_b", "batch_invariant"),
         *("tile", "stages", "cluster", "raster", "swizzle", "split_k", "pdl", "shape", "batch"),
+        *ROW_OPTIONS,
     )
 )
 
@@ -61,4 +63,6 @@ def with_format(problem: Problem) -> Problem:
 def signature(spec: Spec) -> Signature:
     """Returns the dense Signature with N and K as keywords, since the packed arrays are padded."""
     plain, keywords = dense.signature(spec), tuple((name, None) for name in _KEYWORDS)
-    return Signature((*plain.sizes, "b_format"), plain.arguments, True, keywords, "cutgen.sparse.compress")
+    return Signature(
+        (*plain.sizes, "b_format"), plain.arguments, True, (*keywords, *plain.keywords), "cutgen.sparse.compress"
+    )

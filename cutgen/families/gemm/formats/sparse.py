@@ -75,6 +75,6 @@ class Sparse(WeightFormat):
         return read_dense
 
     def dense_tensor(self, tensors: Tensors) -> "Tensor":
-        n, k = int(tensors["out"].shape[-1]) * self.spec.halves, tensors["a"].shape[-1]
+        n, k = tensors["n"], tensors["a"].shape[-1]
         weight = SparseWeight(tensors["b"], tensors["b_metadata"], n, k, self.spec.b_dtype, self.spec.gating)
         return weight.decompress().T

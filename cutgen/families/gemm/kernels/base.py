@@ -8,6 +8,7 @@ from cutgen.core.arch import ARCHS, Arch
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Problem, Recipe, Spec
+from cutgen.epilogue.rows.form import STEP_OPTIONS
 from cutgen.epilogue.steps import Step
 from cutgen.families.base import Assessment, Case
 from cutgen.families.gemm.compute import functor
@@ -85,4 +86,5 @@ class GemmKernel(KernelType):
     def check_needs(self, spec: Spec, assessment: Assessment) -> None:
         for rule, (what, option) in self.lacking(spec).items():
             message = f"this mainloop cannot have {what}. Use the cute one on sm_90a, with operands other than fp32."
-            assessment.refuse(rule, message, "mainloop", option)
+            alone = " On any chip, --family norm runs that step alone." if option in STEP_OPTIONS else ""
+            assessment.refuse(rule, message + alone, "mainloop", option)

@@ -11,7 +11,7 @@ from cutgen.core.options import Options
 from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.steps import Step
 from cutgen.families.base import Assessment, Case, Supports
-from cutgen.families.gemm.compute import LAYOUT_NAMES, functor, is_plain
+from cutgen.families.gemm.compute import LAYOUT_NAMES, functor, is_plain, product_spec
 from cutgen.families.gemm.form import Form, promotes
 from cutgen.families.gemm.kernels.base import TILE_ORDERS, read_layouts
 from cutgen.families.gemm.kernels.sm90 import choices, wgmma
@@ -49,7 +49,9 @@ def _register_room(spec: Spec, config: Config) -> int:
     throughout = sum(per_input[item.shape] for item in reads)
     # These are live only after the mainloop, when the partial accumulators are not.
     at_the_end = wgmma.MATRIX_INPUT_REGISTERS * wgmma.direct_matrices(spec, config)
-    at_the_end += sum(step.REGISTERS for step in functor(spec).steps)
+    at_the_end += sum(
+        step.REGISTERS for step in functor(spec if wgmma.span(spec, config) else product_spec(spec)).steps
+    )
     in_epilogue = _CONSUMER_REGISTERS + _partial_accumulators(spec, config) - at_the_end
     return min(wgmma.MOST_ACCUMULATORS, in_epilogue) - throughout
 
@@ -179,6 +181,7 @@ class Sm90Wgmma(choices.Sm90Kernel):
             "blocks_per_sm": self.blocks_per_sm(spec, config),
             "store_buffers": buffers and buffers.size // wgmma.STORE_BUFFER_BYTES,
             "fused": bool(wgmma.normalised_width(spec, config)),
+            "span": wgmma.span(spec, config),
             "instruction": wgmma.instruction(spec, config),
             "narrower": [wgmma.instruction(spec, config, width) for width in narrower],
             "narrowest": widths[0],

@@ -10,7 +10,7 @@ from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Case, Supports
 from cutgen.families.gemm.kernels import cost
 from cutgen.families.gemm.kernels.sm90 import wgmma
-from cutgen.families.gemm.kernels.sm90.cost import planned_splits
+from cutgen.families.gemm.kernels.sm90.cost import planned_splits, second_launch
 from cutgen.families.gemm.kernels.sm90_wgmma import Sm90Wgmma
 from cutgen.families.shared_memory import ceil_div
 
@@ -112,7 +112,7 @@ class Sm90WgmmaRs(Sm90Wgmma):
         l2 = tiles * k * (tile_m / 2 + 2 * tokens) / _L2_BYTES
         output = _OUTPUT * tile_m * tokens + _CLUSTER_REDUCTION * (splits > 1)
         ends = _LAUNCH + _COLD_START * (resident == 1) + waves / sharing * (output + _NEXT_TILE) - _NEXT_TILE
-        return (cost.together(4, mainloop, dram, l2) + ends) / _CYCLES_PER_SECOND
+        return (cost.together(4, mainloop, dram, l2) + ends) / _CYCLES_PER_SECOND + second_launch(spec, config, problem)
 
     def blocks_per_sm(self, spec: Spec, config: Config) -> int:
         if config.tile[0] not in (64, 128, 192, 256):  # such a tile is refused

@@ -15,7 +15,7 @@ from cutgen.families.gemm.compute import functor
 from cutgen.families.gemm.form import promotes, weight_format
 from cutgen.families.gemm.kernels import cost
 from cutgen.families.gemm.kernels.sm90 import wgmma
-from cutgen.families.gemm.kernels.sm90.cost import planned_splits, usable_sms
+from cutgen.families.gemm.kernels.sm90.cost import planned_splits, second_launch, usable_sms
 from cutgen.families.gemm.kernels.sm90_wgmma import FEWEST_STAGES, Sm90Wgmma
 from cutgen.families.shared_memory import ceil_div
 from cutgen.sparse.weight import TYPES
@@ -185,7 +185,7 @@ class Sm90WgmmaSparse(Sm90Wgmma):
         # The next kernel's first loads overlap this one's end, if its blocks find room.
         room = min(max(sms * resident - blocks, 0) / blocks, 1) if spec.constant_b else 0
         fixed = rates.launch + rates.hidden_launch * (1 - room) + rates.cluster_launch * (down * across * splits > 1)
-        return (busy + epilogue + fixed) / _CYCLES_PER_SECOND
+        return (busy + epilogue + fixed) / _CYCLES_PER_SECOND + second_launch(spec, config, problem)
 
     def blocks_per_sm(self, spec: Spec, config: Config) -> int:
         small = wgmma.is_split(config) and _accumulators(spec, config) <= {64: 128, 128: 64}.get(config.tile[0], 0)

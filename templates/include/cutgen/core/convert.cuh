@@ -15,6 +15,9 @@ template <Type T> struct Elements {
   using One = std::conditional_t<size_of(T) == 1, uint8_t, std::conditional_t<T == Type::int32, int, float>>;
   using Two = std::conditional_t<size_of(T) == 1, uchar2, std::conditional_t<T == Type::int32, int2, float2>>;
 };
+template <> struct Elements<Type::int64> {
+  using One = int64_t;
+};
 template <> struct Elements<Type::bf16> {
   using One = __nv_bfloat16;
   using Two = __nv_bfloat162;

@@ -23,11 +23,14 @@ CUTGEN_DEVICE uint4 load_unaligned(char const* from) {
 }
 
 // Each thread writes aligned 16-byte vectors. A row's ends go a Word at a time, so nothing outside it is touched.
-template <class Word> CUTGEN_DEVICE void copy_rows(View const& from, View const& to, int64_t batch) {
+template <class Word> CUTGEN_DEVICE void copy_rows(CopyParams const& params, int64_t batch) {
+  auto const& [from, to, ids] = params;
   int64_t const row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
   if (row >= to.rows) return;
   int const size = size_of(to.type);
-  char const* __restrict__ source = from.data + (row * from.row_stride + batch * from.batch_stride) * size;
+  int64_t const picked = ids.data ? static_cast<int const*>(ids.data)[row * ids.row_stride + batch * ids.batch_stride] : row;
+  bool const exists = picked >= 0 && picked < from.rows;
+  char const* __restrict__ source = from.data + (picked * from.row_stride + batch * from.batch_stride) * size;
   char* __restrict__ target = to.data + (row * to.row_stride + batch * to.batch_stride) * size;
   int64_t const bytes = to.cols * size, stride = int64_t(gridDim.y) * blockDim.x * 16;
   int64_t const first = (int64_t(blockIdx.y) * blockDim.x + threadIdx.x) * 16 - int64_t(uintptr_t(target) % 16);
@@ -36,7 +39,7 @@ template <class Word> CUTGEN_DEVICE void copy_rows(View const& from, View const&
     uint4 vectors[kCopyVectorsPerThread];
 #pragma unroll
     for (int i = 0; i < kCopyVectorsPerThread; ++i) {
-      if (inside(start + i * stride)) vectors[i] = load_unaligned(source + start + i * stride);
+      if (inside(start + i * stride)) vectors[i] = exists ? load_unaligned(source + start + i * stride) : uint4{};
     }
 #pragma unroll
     for (int i = 0; i < kCopyVectorsPerThread; ++i) {
@@ -47,7 +50,7 @@ template <class Word> CUTGEN_DEVICE void copy_rows(View const& from, View const&
       }
 #pragma unroll 1
       for (int64_t byte = max(at, int64_t(0)); byte < min(at + 16, bytes); byte += int(sizeof(Word))) {
-        *reinterpret_cast<Word*>(target + byte) = *reinterpret_cast<Word const*>(source + byte);
+        *reinterpret_cast<Word*>(target + byte) = exists ? *reinterpret_cast<Word const*>(source + byte) : 0;
       }
     }
   }
@@ -81,7 +84,7 @@ CUTGEN_DEVICE void copy_tiles(View const& from, View const& to, int64_t batch, u
 template <class Word = uint16_t> CUTGEN_DEVICE void copy_view(CopyParams const& params) {
   __shared__ uint32_t tile[kCopyTile][kCopyTile + 1];
   for (int64_t batch = blockIdx.z; batch < params.to.batch; batch += gridDim.z) {
-    if (params.from.cols == 1 || params.from.col_stride == 1) copy_rows<Word>(params.from, params.to, batch);
+    if (params.from.cols == 1 || params.from.col_stride == 1) copy_rows<Word>(params, batch);
     else if (sizeof(Word) == 1 && size_of(params.to.type) == 1) copy_tiles<Word>(params.from, params.to, batch, tile);
     else if (size_of(params.to.type) == 2) copy_tiles<uint16_t>(params.from, params.to, batch, tile);
     else copy_tiles<uint32_t>(params.from, params.to, batch, tile);

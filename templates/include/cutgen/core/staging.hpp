@@ -6,17 +6,18 @@
 
 namespace cutgen {
 
-// `to` always has contiguous rows.
+// `to` always has contiguous rows. With int32 `ids`, so has `from`, and each id picks one of its rows, or else zeros.
 struct CopyParams {
   View from, to;
+  cutgen_tensor ids;
 };
 
 constexpr int kCopyThreads = 256;
 constexpr int kCopyTile = 32;
 constexpr int kCopyVectorsPerThread = 4;
 
-inline void plan_copy(Planner& planner, View const& from, View const& to, Layout to_layout) {
-  CopyParams const params{from.oriented(to_layout), to.oriented(to_layout)};
+inline void plan_copy(Planner& planner, View const& from, View const& to, Layout to_layout, cutgen_tensor ids = {}) {
+  CopyParams const params{from.oriented(to_layout), to.oriented(to_layout), ids};
   View const& v = params.to;
   Geometry geometry;
   int64_t down, across;
@@ -46,6 +47,11 @@ inline View reserve_like(Planner& planner, View const& like, Layout layout) {
   v.batch_stride = like.batch_stride ? v.rows * pitch : 0;
   v.data = planner.reserve(v.rows * pitch * (like.batch_stride ? v.batch : 1) * size_of(v.type));
   return v.oriented(layout);
+}
+
+// Reserves a row-major matrix for each of a batch.
+inline View reserve_rows(Planner& planner, Type type, int64_t rows, int64_t cols, int64_t batch = 1) {
+  return reserve_like(planner, View::of({nullptr, cols, 1, rows * cols}, type, rows, cols, batch), Layout::row_major);
 }
 
 inline View stage(Planner& planner, View const& operand, Layout layout) {

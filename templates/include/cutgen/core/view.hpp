@@ -15,6 +15,7 @@ struct View {
   Type type;
   int64_t rows, cols, batch;
   int64_t row_stride, col_stride, batch_stride;
+  int64_t inner = 1;  // the neighbouring elements at each index, such as a head in a cache
 
   // The stride of an axis of length 1 means nothing, and frameworks leave any value there.
   static View of(cutgen_tensor const& tensor, Type type, int64_t rows, int64_t cols, int64_t batch) {
@@ -43,6 +44,13 @@ struct View {
 
   bool has_layout(Layout layout) const { return oriented(layout).cols <= 1 || oriented(layout).col_stride == 1; }
 
+  // Whether every row starts on a multiple of `elements`, or of 16 bytes if that is less.
+  bool is_aligned_to(int elements) const {
+    int const unit = min(elements, 16 / size_of(type));
+    return uintptr_t(data) % (unit * size_of(type)) == 0 && row_stride % unit == 0 && batch_stride % unit == 0 &&
+           (inner == 1 || col_stride % unit == 0);
+  }
+
   bool tma_can_read(Layout layout) const {
     View const v = oriented(layout);
     auto const fits = [&](int64_t stride) {
@@ -65,14 +73,14 @@ struct View {
 
   // Bytes from the first element to the end of the last.
   int64_t span() const {
-    return ((rows - 1) * row_stride + (cols - 1) * col_stride + (batch - 1) * batch_stride + 1) * size_of(type);
+    return ((rows - 1) * row_stride + (cols - 1) * col_stride + (batch - 1) * batch_stride + inner) * size_of(type);
   }
 
   // Whether no two indices name one element: each axis must step over the whole of every finer one.
   bool is_injective() const {
     int64_t const sizes[]{rows, cols, batch}, strides[]{row_stride, col_stride, batch_stride};
     for (int i = 0; i < 3; ++i) {
-      int64_t finer = 0;
+      int64_t finer = inner - 1;
       for (int j = 0; j < 3; ++j) {
         if (j != i && strides[j] <= strides[i]) finer += (sizes[j] - 1) * strides[j];
       }
@@ -103,7 +111,7 @@ struct View {
   // The span of the axes whose strides are not whole periods.
   int64_t span_within(int64_t period) const {
     auto const rest = [&](int64_t stride) { return stride * size_of(type) % period ? stride : 0; };
-    return View{data, type, rows, cols, batch, rest(row_stride), rest(col_stride), rest(batch_stride)}.span();
+    return View{data, type, rows, cols, batch, rest(row_stride), rest(col_stride), rest(batch_stride), inner}.span();
   }
 };
 

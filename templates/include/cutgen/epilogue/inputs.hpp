@@ -20,6 +20,7 @@ struct Input {
   Half half = Half::none;
   int unread_if_zero = -1;      // the scalar input that switches this one off, as beta does c
   bool is_mean_square = false;  // a vector along M that is given as partial sums of squares
+  int picked_by = -1;           // the int32 input that says which row of this table each row of the output reads
 };
 
 constexpr int kSquaresBlock = 64;  // the columns that each of those partial sums covers
@@ -37,6 +38,7 @@ template <class Epilogue> constexpr int count_inputs(Axes axes, int end = kInput
 }
 
 template <class Epilogue, int I> constexpr bool kIsMeanSquare = Epilogue::kInputs[I].is_mean_square;
+template <class Epilogue, int I> constexpr int kPickedBy = Epilogue::kInputs[I].picked_by;
 template <class Epilogue, int I> constexpr bool kMayBeUnread = Epilogue::kInputs[I].unread_if_zero >= 0;
 
 template <class Epilogue> constexpr bool has_mean_square() {
@@ -57,6 +59,9 @@ using ForEachInput = InputFragments<InputFragment, std::make_integer_sequence<in
 template <class InputFragment> CUTGEN_FN float scalar_of(cutgen_tensor const& input, InputFragment const& loaded) {
   return input.data ? float(loaded) : input.value;
 }
+
+// Returns whether a table has a row. Its `value` is its count of rows, and any other row reads as zeros.
+CUTGEN_FN bool has_row(cutgen_tensor const& table, int row) { return uint32_t(row) < uint32_t(table.value); }
 
 template <class Epilogue, int... I, class... Acc>
 CUTGEN_FN float apply_to(float const* inputs, std::integer_sequence<int, I...>, Acc... acc) {

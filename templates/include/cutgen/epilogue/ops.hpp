@@ -15,6 +15,11 @@ CUTGEN_FN float exp2_approx(float x) {
   return x;
 }
 
+CUTGEN_FN float log2_approx(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 CUTGEN_FN float rcp_approx(float x) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
@@ -39,6 +44,7 @@ CUTGEN_FN float max(float a, float b) {
 CUTGEN_FN float rsqrt(float x) { return rsqrtf(x); }
 #else
 CUTGEN_FN float exp2_approx(float x) { return exp2f(x); }
+CUTGEN_FN float log2_approx(float x) { return log2f(x); }
 CUTGEN_FN float rcp_approx(float x) { return 1.0f / x; }
 CUTGEN_FN float tanh_approx(float x) { return tanhf(x); }
 CUTGEN_FN float min(float a, float b) { return a < b || a != a ? a : b; }

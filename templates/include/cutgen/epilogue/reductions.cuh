@@ -6,10 +6,14 @@
 
 namespace cutgen {
 
-// Reduces a value over an aligned group of `Lanes` lanes. All of them call it, and all get the same bits.
-template <int Lanes, bool kWholeWarpCalls = false, class Join>
-CUTGEN_DEVICE float reduce_lanes(float value, Join join) {
-  uint32_t const group = kWholeWarpCalls ? ~0u : ~0u >> (32 - Lanes) << (threadIdx.x % 32 / Lanes * Lanes);
+// Returns the mask of this thread's aligned group of `Lanes` lanes.
+template <int Lanes, bool kWholeWarpCalls> CUTGEN_DEVICE uint32_t lane_mask() {
+  return kWholeWarpCalls ? kAllLanes : kAllLanes >> (32 - Lanes) << (threadIdx.x % 32 / Lanes * Lanes);
+}
+
+// Reduces a value over such a group. All of its lanes call it, and all get the same bits.
+template <int Lanes, bool kWholeWarpCalls = false, class T, class Join> CUTGEN_DEVICE T reduce_lanes(T value, Join join) {
+  uint32_t const group = lane_mask<Lanes, kWholeWarpCalls>();
 #pragma unroll
   for (int distance = 1; distance < Lanes; distance *= 2) value = join(value, __shfl_xor_sync(group, value, distance));
   return value;

@@ -15,6 +15,7 @@
 #include <cutgen/core/abi.h>
 
 #include <cutgen/epilogue/inputs.hpp>
+#include <cutgen/epilogue/row_steps.hpp>
 
 namespace cutgen {
 
@@ -91,6 +92,8 @@ struct OneOutput {
   static constexpr bool kReadsRow = false, kReadsCol = false;
   static constexpr std::array<Extra, 0> kExtras{};
   using Steps = cutgen::Steps<>;
+  using RowSteps = cutgen::RowSteps<>;
+  static constexpr int kSpan = 8;  // the columns that those see at once
 };
 
 template <class Epilogue> constexpr int kExtraCount = int(Epilogue::kExtras.size());
@@ -98,6 +101,7 @@ template <class Epilogue> constexpr int kExtraSlots = max(1, kExtraCount<Epilogu
 template <class Epilogue, int I> constexpr Type kExtraType = Epilogue::kExtras[I].type;
 
 // Whether the epilogue reduces along rows, in which case even a thread past the last column must take part.
-template <class Epilogue> constexpr bool kReducesRows = Epilogue::Steps::kReducesRows || has_mean_square<Epilogue>();
+template <class Epilogue>
+constexpr bool kReducesRows = Epilogue::Steps::kReducesRows || !Epilogue::RowSteps::kIsEmpty || has_mean_square<Epilogue>();
 
 }  // namespace cutgen

@@ -49,7 +49,7 @@ struct Dense {
   static void bind_zeros(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
     operands.a = reserve_like(planner, View::of({}, Spec::kTypeA, call.m, 1, call.batch), Kernel::kLayoutA);
     operands.b[0] = operands.b[1] =
-        reserve_like(planner, View::of({}, Spec::kTypeB, 1, operands.out.cols, call.batch), Kernel::kLayoutB);
+        reserve_like(planner, View::of({}, Spec::kTypeB, 1, operands.cols(), call.batch), Kernel::kLayoutB);
     planner.clear(operands.a.data, operands.b[0].data + operands.b[0].span() - operands.a.data);
   }
 };

@@ -30,7 +30,7 @@ struct Sparse : Dense {
     planner.require(call.format_version == kFormat,
                     "b_format is %lld, but this kernel reads sparse format %d; compress the weight again",
                     (long long)call.format_version, kFormat);
-    maps.blocks = int(ceil_div(operands.out.cols, kUnitRows));
+    maps.blocks = int(ceil_div(operands.cols(), kUnitRows));
     if (call.k == 0) {
       // A K of 0 becomes one K tile in which A and B are zeros, so that the metadata does not matter.
       char const* const zeros = planner.reserve(kValueBytes);

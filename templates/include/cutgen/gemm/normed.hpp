@@ -45,12 +45,22 @@ template <class Product, class Norm> struct Normed : Product {
   };
 };
 
-template <class To, class From> Call<To> call_as(Call<From> const& from) {
-  Call<To> to{from.m, from.n, from.k, from.batch, from.a, from.b, from.out, {}};
-  for (int i = 0; i < To::Format::kTensors; ++i) to.format[i] = from.format[i];
-  for (int i = 0; i < min(kInputCount<To>, kInputCount<From>); ++i) to.inputs[i] = from.inputs[i];
-  for (int i = 0; i < kExtraCount<To>; ++i) to.extras[i] = from.extras[i];
-  return to;
+// Plans the product of a call alone, into fp32 in the workspace. Returns the norm kernel's call that reads it.
+template <class Product, class Kernel, class Whole>
+norm::Call plan_product(Planner& planner, Call<Whole> const& call, char const* entry) {
+  int64_t const width = call.n / kHalves<Product>;
+  cutgen_tensor const values = reserve_rows(planner, Type::fp32, call.m, width, call.batch).tensor();
+  Call<Product> product{call.m, call.n, call.k, call.batch, call.a, call.b, values, {}};
+  product.format_version = call.format_version;
+  for (int i = 0; i < Product::Format::kTensors; ++i) product.format[i] = call.format[i];
+  for (int i = 0; i < kInputCount<Product>; ++i) product.inputs[i] = call.inputs[i], product.table_rows[i] = call.table_rows[i];
+  for (int i = 0; i < kExtraCount<Product>; ++i) product.extras[i] = call.extras[i];
+  Operands<Product> operands{};
+  operands.entry = entry;
+  plan_launches<Product, Kernel>(planner, fold_batch(product), operands);
+  norm::Call rows{call.m, width, call.batch, values};
+  rows.out = call.out;
+  return rows;
 }
 
 // `Wide` is the kernel that computes the product alone. `Fused` is the kernel that also normalises, or void. If there
@@ -61,9 +71,8 @@ void plan_normed(Planner& planner, Call<Normed<Product, Norm>> const& call) {
   if (!begin<Whole, Wide>(planner, call)) return;
   cutgen_tensor const& eps = call.inputs[Whole::kEps];
   planner.require(eps.data || eps.value >= 0, "eps must not be negative, got %g", eps.value);
-  int64_t const width = call.n / kHalves<Product>;
   if constexpr (!std::is_void_v<Fused>) {
-    if (width <= Fused::kOutCols * Fused::Config::kClusterN)
+    if (call.n / kHalves<Product> <= Fused::kOutCols * Fused::Config::kClusterN)
       return plan_launches<Whole, Fused>(planner, fold_batch(call));
   }
 
@@ -72,20 +81,15 @@ void plan_normed(Planner& planner, Call<Normed<Product, Norm>> const& call) {
   bind_inputs(planner, call, checked);
   planner.require(double(call.m) * call.batch < 1 << 30, "there are too many rows for one launch; split the call");
   if (!planner.ok()) return;
-  View const shape = View::of({nullptr, width, 1, call.m * width}, Type::fp32, call.m, width, call.batch);
-  Call<Product> product = call_as<Product>(call);
-  product.out = reserve_like(planner, shape, Layout::row_major).tensor();
-  plan_launches<Product, Wide>(planner, fold_batch(product), std::is_void_v<Fused> ? "cutgen_main" : "cutgen_wide");
-
+  norm::Call rows = plan_product<Product, Wide>(planner, call, std::is_void_v<Fused> ? "cutgen_main" : "cutgen_wide");
   auto const contiguous = [&](int input) {
     View const& vector = checked.inputs[input];
     return (vector.has_layout(Layout::row_major) ? vector : stage(planner, vector, Layout::row_major)).tensor();
   };
-  norm::Call rows{call.m, width, call.batch, product.out};
   rows.norm_weight = contiguous(Whole::kWeight);
   if constexpr (Norm::kNormBias) rows.norm_bias = contiguous(Whole::kWeight + 1);
-  rows.eps = eps, rows.out = call.out, rows.out_scale = call.steps[0];
-  norm::Kernel<Norm>::launch(planner, rows, "cutgen_norm");
+  rows.eps = eps, rows.out_scale = call.steps[0];
+  norm::Kernel<Norm>::launch(planner, rows, {}, "cutgen_norm");
 }
 
 }  // namespace cutgen::gemm

@@ -5,6 +5,7 @@
 //   kLayoutOut             the layout in which it writes the output, if `kAlignedOutput`
 //   kAlignedOutput         whether the output and the M x N inputs must be whole 16-byte vectors
 //   kTileRows, kTileCols   the output tile
+//   kPicksRows             if it has this, whether it reads a table's rows by their ids; otherwise they are gathered first
 //   plan(planner, operands)
 //
 // `Spec::Format` says how B is stored, and checks and stages A and B. formats/dense.hpp describes its members.
@@ -32,6 +33,7 @@ template <class Spec> struct Call {
   cutgen_tensor format[max(Spec::Format::kTensors, 1)]{};  // the weight format's further arrays
   int64_t format_version = 0;
   cutgen_tensor extras[kExtraSlots<Spec>]{}, steps[max(kTensorCount<typename Spec::Steps>, 1)]{};
+  int64_t table_rows[kInputSlots<Spec>]{};  // of each input whose rows are picked
 };
 
 template <class Spec> struct Operands {
@@ -46,7 +48,14 @@ template <class Spec> struct Operands {
   cutgen_tensor steps[max(kTensorCount<typename Spec::Steps>, 1)];
   Written written;
   char const* entry = "cutgen_main";
+  typename Spec::RowSteps::Params row_steps;
+  int64_t unstored;  // the last columns, which those steps take and `out` lacks
+
+  int64_t cols() const { return out.cols + unstored; }
 };
+
+template <class Kernel, class = void> constexpr bool kPicksRows = false;
+template <class Kernel> constexpr bool kPicksRows<Kernel, std::enable_if_t<Kernel::kPicksRows>> = true;
 
 template <class Spec> constexpr int kHalves = Spec::kGating == Gating::none ? 1 : 2;
 
@@ -75,7 +84,8 @@ template <class Spec> void bind_outputs(Planner& planner, Call<Spec> const& call
   auto const add = [&](char const* name, cutgen_tensor const& tensor, Type type, int64_t cols) {
     return written.add(planner, name, View::of(tensor, type, call.m, cols, call.batch));
   };
-  operands.out = add("out", call.out, Spec::kTypeOut, width);
+  if (width > operands.unstored) operands.out = add("out", call.out, Spec::kTypeOut, width - operands.unstored);
+  else operands.out = View::of({}, Spec::kTypeOut, call.m, 0, call.batch);
   check_layout<Spec>(planner, "out", operands.out, 2);
   for (int i = 0; i < kExtraCount<Spec>; ++i) {
     operands.extras[i] = add(Spec::kExtras[i].name, call.extras[i], Spec::kExtras[i].type, width);
@@ -106,13 +116,23 @@ template <class Spec> void bind_inputs(Planner& planner, Call<Spec> const& call,
     cutgen_tensor const& tensor = call.inputs[i];
     bool const has_rows = input.axes == Axes::m || input.axes == Axes::mn;
     bool const has_cols = input.axes == Axes::n || input.axes == Axes::mn;
-    int64_t const cols = !has_cols ? 1 : input.half == Half::none ? operands.out.cols : call.n;
+    int64_t const cols = !has_cols ? 1 : input.half == Half::none ? operands.cols() : call.n;
     View view = View::of(tensor, input.type, has_rows ? call.m : 1, cols, call.batch);
     if (input.is_mean_square) {
       planner.require(call.k <= 1 << 24, "a norm's rows are at most 2^24 long");
       view = View::of(tensor, input.type, call.m, ceil_div(call.k, kSquaresBlock), call.batch);
       operands.inputs[i] = call.k ? operands.written.check_input(planner, input.name, view) : view;
       operands.values[i] = float(call.k);
+      continue;
+    }
+    if (input.picked_by >= 0) {
+      int64_t const rows = call.table_rows[i];
+      planner.require(rows > 0 && rows <= 1 << 24, "%s has %lld rows, and a table has from 1 to 2^24", input.name,
+                      (long long)rows);
+      view = View::of(tensor, input.type, rows, cols, call.batch);
+      planner.require(view.has_layout(Layout::row_major), "%s's rows must be contiguous; pass a copy", input.name);
+      operands.inputs[i] = operands.written.check_input(planner, input.name, view);
+      operands.values[i] = float(rows);
       continue;
     }
     if (input.unread_if_zero >= 0) {
@@ -177,7 +197,8 @@ template <class Spec> Call<Spec> fold_batch(Call<Spec> const& call) {
   for (cutgen_tensor& extra : folded.extras) fold(extra);
   if (!Spec::Format::fold(folded, fold)) return call;
   for (int i = 0; i < kInputCount<Spec>; ++i) {
-    if (Spec::kInputs[i].axes == Axes::m || Spec::kInputs[i].axes == Axes::mn) fold(folded.inputs[i]);
+    Input const& input = Spec::kInputs[i];
+    if ((input.axes == Axes::m || input.axes == Axes::mn) && input.picked_by < 0) fold(folded.inputs[i]);
     else possible &= !call.inputs[i].batch_stride;
   }
   folded.m *= call.batch;
@@ -185,15 +206,25 @@ template <class Spec> Call<Spec> fold_batch(Call<Spec> const& call) {
   return possible ? folded : call;
 }
 
+// Replaces each table with a matrix of the rows that its ids pick.
+template <class Spec> void gather_tables(Planner& planner, Operands<Spec>& operands) {
+  for (int i = 0; i < kInputCount<Spec>; ++i) {
+    if (Spec::kInputs[i].picked_by < 0) continue;
+    View const table = operands.inputs[i];
+    operands.inputs[i] = reserve_rows(planner, table.type, operands.out.rows, table.cols, table.batch);
+    plan_copy(planner, table, operands.inputs[i], Layout::row_major, operands.inputs[Spec::kInputs[i].picked_by].tensor());
+  }
+}
+
+// `operands` may already have its entry point, and what row steps have bound.
 template <class Spec, class Kernel>
-void plan_launches(Planner& planner, Call<Spec> const& call, char const* entry = "cutgen_main") {
-  Operands<Spec> operands{};
-  operands.entry = entry;
+void plan_launches(Planner& planner, Call<Spec> const& call, Operands<Spec> operands = {}) {
   bind_outputs(planner, call, operands);
   bind_inputs(planner, call, operands);
   operands.b_is_constant = Spec::kConstantB && call.k > 0;
   Spec::Format::template bind<Kernel>(planner, call, operands);
   if (!planner.ok()) return;
+  if constexpr (!kPicksRows<Kernel>) gather_tables(planner, operands);
 
   View* outputs[1 + kExtraCount<Spec>];
   View wanted[1 + kExtraCount<Spec>];
@@ -206,7 +237,7 @@ void plan_launches(Planner& planner, Call<Spec> const& call, char const* entry =
       }
     }
     for (View* output : outputs) {
-      if (!output->is_whole_vectors(Kernel::kLayoutOut)) *output = reserve_like(planner, *output, Kernel::kLayoutOut);
+      if (output->cols && !output->is_whole_vectors(Kernel::kLayoutOut)) *output = reserve_like(planner, *output, Kernel::kLayoutOut);
     }
   }
   Kernel::plan(planner, operands);

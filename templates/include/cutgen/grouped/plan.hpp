@@ -39,10 +39,6 @@ template <class Spec> View add_output(Planner& planner, View const& out, Written
   return out;
 }
 
-inline View reserve_rows(Planner& planner, Type type, int64_t rows, int64_t cols) {
-  return reserve_like(planner, View::of({}, type, rows, cols, 1), Layout::row_major);
-}
-
 // What one product reads, as its caller names it.
 struct Factors {
   View a, b, a_scale, b_scale;

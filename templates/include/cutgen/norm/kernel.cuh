@@ -1,4 +1,4 @@
-// Residual add, norm and quantisation in one launch. blockDim.x threads share each of a block's blockDim.y rows.
+// Gather, residual add, norm, and quantisation or row steps, in one launch. blockDim.x threads share each of a block's blockDim.y rows.
 #pragma once
 
 #include <cutgen/core/pdl.cuh>
@@ -19,6 +19,7 @@ template <class Kernel> struct Block {
   Row<Kernel> row;
   float eps = 0;
   typename Kernel::ScaleOut scale_out;
+  RowState<Kernel> steps;
 
   CUTGEN_DEVICE explicit Block(Params const& params) : params(params), row(params) {
     allow_next_kernel();  // this one is short, and a GEMM can fetch its weights meanwhile
@@ -31,6 +32,7 @@ template <class Kernel> struct Block {
   CUTGEN_DEVICE void read_scalars() {
     if constexpr (Kernel::kNormalises) eps = scalar(params.eps, row.eps);
     if constexpr (Spec::kScaleOut == Scaling::tensor) scale_out.scale = scalar(params.out_scale, row.out_scale);
+    if constexpr (!Kernel::RowSteps::kIsEmpty) steps.begin(params.steps, row.line, row.exists);
   }
 
   // A layer's weights are cold, as a whole model has run since their last use. L2 is coherent, so a prefetch is safe.
@@ -92,6 +94,7 @@ template <class Kernel> struct Block {
       if constexpr (Spec::kNormBias) prefetch<Spec::kTypeBias>(row.bias);
     }
     wait_for_previous_kernel();
+    row.gather(params);
     own.read([&] {
       if constexpr (kEarlyWeights && !Spec::kConstantB) load_vectors();
       read_scalars();
@@ -113,7 +116,7 @@ template <class Kernel> struct Block {
       if constexpr (kEarlyAmax) set_row_scale(total.amax * stats.rstd);
     }
     if constexpr (kRowScale && !kEarlyAmax) find_row_scale(own.amax());
-    own.write(scale_out);
+    own.write(scale_out, steps);
   }
 
   // For rows too wide for registers. Each pass walks along the row, which after the first pass comes from L2.
@@ -121,7 +124,7 @@ template <class Kernel> struct Block {
     using Segment = norm::Segment<Kernel, kAligned, 2>;
     auto const walk = [&](auto is_first, auto&& visit) {
 #pragma unroll 1
-      for (int start = 0; start < params.cols; start += Segment::span()) {
+      for (int start = 0; start < Kernel::padded(params.cols); start += Segment::span()) {
         Segment own(params, row, start);
         if constexpr (decltype(is_first)::value) own.read([] {});
         else own.read_again();
@@ -129,6 +132,7 @@ template <class Kernel> struct Block {
       }
     };
     wait_for_previous_kernel();
+    row.gather(params);
     read_scalars();
     float centre = 0;
     Moments stats{};
@@ -168,7 +172,7 @@ template <class Kernel> struct Block {
     }
     walk(std::bool_constant<!Kernel::kNeedsWholeRows>{}, [&](Segment& own) {
       normalise(own);
-      own.write(scale_out);
+      own.write(scale_out, steps);
     });
   }
 
@@ -181,7 +185,7 @@ template <class Kernel> struct Block {
     Block block(params);
     if (params.in_registers)
       params.aligned ? block.template run_in_registers<true>() : block.template run_in_registers<false>();
-    else params.aligned ? block.template run_wide<true>() : block.template run_wide<false>();
+    else if constexpr (!Kernel::RowSteps::kNeedsWholeRows) params.aligned ? block.template run_wide<true>() : block.template run_wide<false>();
   }
 };
 

@@ -1,60 +1,38 @@
 // One thread's share of a row, or of a part of a wide row, from its loads to its stores.
 #pragma once
 
-#include <cutgen/core/convert.cuh>
+#include <cutgen/epilogue/row_fragment.cuh>
 #include <cutgen/norm/lanes.cuh>
 
 namespace cutgen::norm {
 
-// A chunk as it is stored. It stays packed until it is used, which halves the registers that loads in flight take.
-template <Type T> struct alignas(min(16, kChunk* size_of(T))) Packed {
-  static constexpr int kSize = size_of(T);
-  using Element = std::conditional_t<kSize == 1, uint8_t, std::conditional_t<kSize == 2, uint16_t, uint32_t>>;
+template <Type T> using Chunk = Packed<T, kChunk>;
 
-  uint32_t words[kChunk * kSize / 4];
-
-  CUTGEN_DEVICE Element bits(int i) const { return Element(words[i * kSize / 4] >> i * kSize % 4 * 8); }
-  CUTGEN_DEVICE void merge(int i, Element bits) { words[i * kSize / 4] |= uint32_t(bits) << i * kSize % 4 * 8; }
-
-  CUTGEN_DEVICE float operator[](int i) const {
-    if constexpr (T == Type::bf16) return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000 : words[i / 2] << 16);
-    else if constexpr (T == Type::fp16) return __half2float(__ushort_as_half(bits(i)));
-    else return __uint_as_float(words[i]);
-  }
-
-  CUTGEN_DEVICE static Packed of(float const (&values)[kChunk]) {
-    Packed packed;
-#pragma unroll
-    for (int i = 0; i < kChunk; i += kSize == 1 ? 4 : 2) {
-      if constexpr (kSize == 1) {
-        packed.words[i / 4] =
-            quantise<T>(values[i], values[i + 1]) | uint32_t(quantise<T>(values[i + 2], values[i + 3])) << 16;
-      } else {
-        Pair<T> const pair = to_pair<T>(values[i], values[i + 1]);
-        memcpy(packed.words + i * kSize / 4, &pair, sizeof pair);
-      }
-    }
-    return packed;
-  }
-};
+template <class Kernel>
+using Span = std::conditional_t<Kernel::RowSteps::kNeedsWholeRows, BlockFragment<kChunk>, RowFragment<Kernel::kSpan / kChunk, kChunk, 1>>;
+template <class Kernel> using RowState = typename Kernel::RowSteps::template State<Span<Kernel>>;
 
 // The row that a thread works on. A row past the last has no columns, but still takes part in its block's reductions.
 template <class Kernel> struct Row {
   using Spec = typename Kernel::Spec;
 
   char *x, *residual, *weight, *bias, *eps, *out, *residual_out, *out_scale;
+  char const* id;
+  uint32_t line;
   int cols;
-  bool exists;
+  bool exists, has_x = true;
 
   CUTGEN_DEVICE explicit Row(typename Kernel::Params const& params) {
-    uint32_t const line = blockIdx.x * blockDim.y + threadIdx.y, batch = line < params.rows ? 0 : line / params.rows;
+    line = blockIdx.x * blockDim.y + threadIdx.y;
+    uint32_t const batch = line < params.rows ? 0 : line / params.rows;
     auto const start = [&](cutgen_tensor const& tensor, Type type, bool has_rows = true) {
       int64_t const down = has_rows ? (line - batch * params.rows) * tensor.row_stride : 0;
       return static_cast<char*>(tensor.data) + (batch * tensor.batch_stride + down) * size_of(type);
     };
     exists = line < params.batch_rows;
     cols = exists ? params.cols : 0;
-    x = start(params.x, Spec::kTypeX);
+    x = start(params.x, Spec::kTypeX, !Spec::kGathers);
+    id = start(params.ids, Spec::kTypeId);
     residual = start(params.residual, Spec::kTypeResidual);
     weight = start(params.norm_weight, Spec::kTypeWeight, false);
     bias = start(params.norm_bias, Spec::kTypeBias, false);
@@ -63,19 +41,29 @@ template <class Kernel> struct Row {
     residual_out = start(params.residual_out, Spec::kTypeResidual);
     out_scale = start(params.out_scale, Type::fp32, Spec::kScaleOut != Scaling::tensor);
   }
+
+  // Moves x to the row that the id picks. One outside the table reads as zeros. The previous kernel must have ended.
+  CUTGEN_DEVICE void gather(typename Kernel::Params const& params) {
+    if constexpr (Spec::kGathers) {
+      int64_t const picked = exists ? *reinterpret_cast<Stored<Spec::kTypeId> const*>(id) : -1;
+      has_x = picked >= 0 && picked < params.table_rows;
+      if (has_x) x += picked * params.x.row_stride * size_of(Spec::kTypeX);
+    }
+  }
 };
 
 // Sixteen neighbouring lanes hold each group of 128 columns. When `kAligned`, a chunk is 8 neighbouring elements.
 // Otherwise each element is an access of its own, and the lanes' elements interleave, so that those accesses coalesce.
 template <class Kernel, bool kAligned, int kChunks> struct Segment {
   using Spec = typename Kernel::Spec;
-  static constexpr int kStride = kAligned || Spec::kBatchInvariant ? 1 : kGroupLanes;
+  using RowSteps = typename Kernel::RowSteps;
+  static constexpr int kStride = kAligned || Spec::kBatchInvariant || !RowSteps::kIsEmpty ? 1 : kGroupLanes;
 
-  template <Type T> using Chunks = Packed<T>[kChunks];
+  template <Type T> using Chunks = Chunk<T>[kChunks];
 
   typename Kernel::Params const& params;
   Row<Kernel> const& row;
-  int first;  // this thread's first column
+  int first;  // this thread's first column, counting any padding of heads
   float values[kChunks][kChunk];
   Chunks<Spec::kTypeWeight> weights;
   Chunks<Spec::kTypeBias> biases;
@@ -85,7 +73,15 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
   CUTGEN_DEVICE Segment(typename Kernel::Params const& params, Row<Kernel> const& row, int start)
       : params(params), row(row), first(start + threadIdx.x / kStride * kStride * kChunk + threadIdx.x % kStride) {}
 
-  CUTGEN_DEVICE int col(int chunk) const { return first + chunk * int(blockDim.x) * kChunk; }
+  CUTGEN_DEVICE int padded_col(int chunk) const { return first + chunk * int(blockDim.x) * kChunk; }
+
+  // A head's padding counts as past the end of the row.
+  CUTGEN_DEVICE int col(int chunk) const {
+    if constexpr (!Kernel::kPadsHeads) return padded_col(chunk);
+    uint32_t const head = uint32_t(padded_col(chunk)) / Kernel::kSpan, offset = uint32_t(first) % Kernel::kSpan;
+    return offset < Kernel::kHeadDim ? head * Kernel::kHeadDim + offset : params.cols;
+  }
+
   CUTGEN_DEVICE bool inside(int chunk, int i = 0) const { return (kAligned ? 0 : i * kStride) < row.cols - col(chunk); }
 
   template <class F> CUTGEN_DEVICE void each(F&& body) {
@@ -97,13 +93,14 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
   }
 
   // Whatever is outside the row reads as zero.
-  template <Type T> CUTGEN_DEVICE void load(Chunks<T>& chunks, char const* start) const {
-    auto const* const line = reinterpret_cast<typename Packed<T>::Element const*>(start);
+  template <Type T> CUTGEN_DEVICE void load(Chunks<T>& chunks, char const* start, bool exists = true) const {
+    auto const* const line = reinterpret_cast<typename Chunk<T>::Element const*>(start);
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       chunks[c] = {};
+      if (!exists) continue;
       if constexpr (kAligned) {
-        if (inside(c)) chunks[c] = *reinterpret_cast<Packed<T> const*>(line + col(c));
+        if (inside(c)) chunks[c] = *reinterpret_cast<Chunk<T> const*>(line + col(c));
       } else {
 #pragma unroll
         for (int i = 0; i < kChunk; ++i) chunks[c].merge(i, inside(c, i) ? (line + col(c))[i * kStride] : 0);
@@ -111,10 +108,10 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     }
   }
 
-  template <Type T> CUTGEN_DEVICE void store(Packed<T> const& chunk, int c, char* start) const {
-    auto* const line = reinterpret_cast<typename Packed<T>::Element*>(start);
+  template <Type T> CUTGEN_DEVICE void store(Chunk<T> const& chunk, int c, char* start) const {
+    auto* const line = reinterpret_cast<typename Chunk<T>::Element*>(start);
     if constexpr (kAligned) {
-      if (inside(c)) *reinterpret_cast<Packed<T>*>(line + col(c)) = chunk;
+      if (inside(c)) *reinterpret_cast<Chunk<T>*>(line + col(c)) = chunk;
     } else {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) {
@@ -133,7 +130,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
   template <class F> CUTGEN_DEVICE void read(F&& overlapped) {
     Chunks<Spec::kTypeX> x;
     Chunks<Spec::kTypeResidual> residual;
-    load<Spec::kTypeX>(x, row.x);
+    load<Spec::kTypeX>(x, row.x, row.has_x);
     if constexpr (Spec::kResidual) load<Spec::kTypeResidual>(residual, row.residual);
     overlapped();
     each([&](float& value, int c, int i) { value = x[c][i]; });
@@ -141,7 +138,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
       each([&](float& value, int c, int i) { value += residual[c][i]; });
 #pragma unroll
       for (int c = 0; c < kChunks; ++c) {
-        residual[c] = Packed<Spec::kTypeResidual>::of(values[c]);
+        residual[c] = Chunk<Spec::kTypeResidual>::of(values[c]);
         store(residual[c], c, row.residual_out);
       }
       each([&](float& value, int c, int i) { value = residual[c][i]; });
@@ -152,7 +149,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
   CUTGEN_DEVICE void read_again() {
     constexpr Type T = Spec::kResidual ? Spec::kTypeResidual : Spec::kTypeX;
     Chunks<T> chunks;
-    load<T>(chunks, Spec::kResidual ? row.residual_out : row.x);
+    load<T>(chunks, Spec::kResidual ? row.residual_out : row.x, Spec::kResidual || row.has_x);
     each([&](float& value, int c, int i) { value = chunks[c][i]; });
   }
 
@@ -212,11 +209,31 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     }
   };
 
-  CUTGEN_DEVICE void write(typename Kernel::ScaleOut const& scale_out) {
+  // A chunk as the row steps see it.
+  CUTGEN_DEVICE Span<Kernel> span_of(int c) const {
+    if constexpr (RowSteps::kNeedsWholeRows) return {{0, params.cols, first}};
+    else {
+      int const start = uint32_t(padded_col(c)) / Kernel::kSpan * (Kernel::kHeadDim ? Kernel::kHeadDim : Kernel::kSpan);
+      return {start, params.cols - start};
+    }
+  }
+
+  CUTGEN_DEVICE void write(typename Kernel::ScaleOut const& scale_out, RowState<Kernel>& steps) {
     Fragment fragment{*this};
     if constexpr (Spec::kScaleOut != Scaling::none) scale_out.apply(&params.out_scale, fragment);
 #pragma unroll
-    for (int c = 0; c < kChunks; ++c) store(Packed<Spec::kTypeOut>::of(values[c]), c, row.out);
+    for (int c = 0; c < kChunks; ++c) {
+      if constexpr (RowSteps::kIsEmpty) {
+        store(Chunk<Spec::kTypeOut>::of(values[c]), c, row.out);
+      } else {
+        Span<Kernel> span = span_of(c);
+        if (c == 0) steps.read_row(params.steps, span);
+        steps.read_span(params.steps, span);
+        memcpy(span.values, values[c], sizeof span.values);
+        steps.apply(params.steps, span);
+        if (RowSteps::kKeepsOut && col(c) < params.steps.stored_cols) store(Chunk<Spec::kTypeOut>::of(span.values), c, row.out);
+      }
+    }
   }
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
-#include <cutgen/epilogue/reductions.cuh>
+#include <cutgen/epilogue/row_fragment.cuh>
 #include <cutgen/sm90/staged_input.cuh>
 #include <cutgen/sm90/tile_store.cuh>
 
@@ -12,7 +12,7 @@ namespace cutgen::sm90 {
 // With two `Halves`, the accumulators are twice as wide: all of gate, then all of up.
 // `Output` has the tensor maps `chunk` and `tail`, the size `rows` by `cols`, and the epilogue's `inputs`.
 // Its `width()` is `Cols`, or fewer where the planner narrowed the tile.
-// For an epilogue with steps or extra outputs, it also has the tensors of the `steps`, and maps of the `extras`.
+// For an epilogue with steps or extra outputs, it also has `steps`, `row_steps`, and maps of the `extras`.
 // If `Transposed`, the matrix inputs are contiguous down the columns. One of them may be `Staged` in shared memory.
 template <class Spec, class Output, int Blocks, int Cols, int Halves, bool Transposed, class Staged>
 class TileEpilogue {
@@ -20,7 +20,8 @@ class TileEpilogue {
   static constexpr int kChunkCols = WarpStore<kOut, 1>::kChunkCols;
   static constexpr int kChunks = ceil_div(Cols, kChunkCols);
   static constexpr int kSlots = kInputSlots<Spec>;
-  static constexpr bool kHasSteps = !Spec::Steps::kIsEmpty;
+  static constexpr bool kHasSteps = !Spec::Steps::kIsEmpty, kHasRowSteps = !Spec::RowSteps::kIsEmpty;
+  using Span = RowFragment<4, 2, Spec::kSpan / 8, true>;
   template <int I> static constexpr bool kIsDirect = kAxesOf<Spec, I> == Axes::mn && I != Staged::kInput;
   static constexpr int kDirectMatrices = count_inputs<Spec>(Axes::mn) - (Staged::kInput >= 0);
 
@@ -40,12 +41,17 @@ class TileEpilogue {
   int const row_, col_, batch_, lane_;
   ForEachInput<Spec, InputFragment> fragments_;
   typename Spec::Steps steps_;
+  ArrayOrEmpty<typename Spec::RowSteps::template State<Span>, 2 * Blocks * kHasRowSteps> row_steps_;
 
  public:
   // Requests the scalars and vectors. They arrive while the mainloop runs.
   CUTGEN_DEVICE TileEpilogue(Output const& output, Staged const& staged, int row, int col, int batch)
       : output_(output), staged_(staged), row_(row), col_(col), batch_(batch), lane_(threadIdx.x % 32) {
     if constexpr (kHasSteps) steps_.begin(output.steps);
+    static_for<2 * Blocks * kHasRowSteps>([&](auto i) {
+      int const own = row + i / 2 * 64 + i % 2 * 8 + lane_ / 4;
+      row_steps_[i].begin(output.row_steps, batch * output.rows + own, own < output.rows);
+    });
     static_for<kInputCount<Spec>>([&](auto index) {
       constexpr int I = decltype(index)::value;
       auto& line = static_cast<InputFragment<I>&>(fragments_).line;
@@ -77,7 +83,7 @@ class TileEpilogue {
             asm volatile("prefetch.global.L2 [%0];" ::"l"(address<kTypeOf<Spec, I>>(input<I>(), row, col, batch_)));
           }
         }
-      } else if constexpr (kIsDirect<I>) {
+      } else if constexpr (kIsDirect<I> && kPickedBy<Spec, I> < 0) {
         int const row = row_ + lane_ / 16 * 64 + lane_ % 16;
         int const bytes = min(Cols, output_.cols - col_) * size_of(kTypeOf<Spec, I>);
         for (int r = row; r < min(row_ + 64 * Blocks, output_.rows) && bytes > 0 && input<I>().data; r += 128) {
@@ -98,7 +104,7 @@ class TileEpilogue {
 
     template <int kSubtile, class Store> CUTGEN_DEVICE void send(Output const& output, Store& store) const {
       constexpr int kFirst = kSubtile % kChunks * kChunkCols, kCols = min(kChunkCols, Cols - kFirst);
-      if (kFirst >= output.width()) return;
+      if (kFirst >= output.width() || !output.stores(col + kFirst)) return;
       store.template send<kCols / 8>(pairs[kSubtile],
                                      kFirst + kChunkCols <= output.width() ? output.chunk : output.tail,
                                      row + kSubtile / kChunks * 64, col + kFirst, batch);
@@ -109,13 +115,17 @@ class TileEpilogue {
   template <int kSubtile, class Acc, class Store = Empty>
   CUTGEN_DEVICE void compute(Acc const& acc, Results& results, Store&& store = {}) {
     if constexpr (kSubtile == 0) results.row = row_, results.col = col_, results.batch = batch_;
-    Chunk values;
-    evaluate_chunk<kSubtile>(acc, values, store);
-    if constexpr (kHasSteps) {
-      steps_.template apply<-1>(output_.steps, Fragment<kSubtile>{*this, values});
-      if constexpr (kSubtile + 1 == kSubtiles) steps_.end(output_.steps);
+    if constexpr (!kHasRowSteps) {
+      Chunk values;
+      evaluate_chunk<kSubtile>(acc, values, store);
+      if constexpr (kHasSteps) {
+        steps_.template apply<-1>(output_.steps, Fragment<kSubtile>{*this, values});
+        if constexpr (kSubtile + 1 == kSubtiles) steps_.end(output_.steps);
+      }
+      round<kOut, kGroupsIn<kSubtile>>(values, results.pairs[kSubtile]);
+    } else if constexpr (kSubtile % kChunks == 0) {
+      compute_block<kSubtile / kChunks>(acc, results, store);
     }
-    round<kOut, kGroupsIn<kSubtile>>(values, results.pairs[kSubtile]);
   }
 
   // Replaces `compute` before a norm: it leaves the epilogue's values in `kept`, for the norm to finish.
@@ -139,6 +149,35 @@ class TileEpilogue {
 #pragma unroll
     for (int i = 0; i < 2 * Groups; ++i)
       pairs[i / 2][i % 2] = to_pair<T>(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+  }
+
+  // Row steps see more than a chunk, so a block's subtiles are computed together. The two rows take turns, which halves
+  // the registers for what the steps load.
+  template <int kBlock, class Acc, class Store>
+  CUTGEN_DEVICE void compute_block(Acc const& acc, Results& results, Store& store) {
+    Chunk chunks[kChunks];
+    static_for<kChunks>([&](auto c) { evaluate_chunk<kBlock * kChunks + c>(acc, chunks[c], store); });
+    static_for<2>([&](auto r) {
+      auto& steps = row_steps_[2 * kBlock + r];
+#pragma unroll
+      for (int first = 0; first < Cols; first += Span::kSpan) {
+        Span span{col_ + first, output_.cols - col_ - first};
+        if (first == 0) steps.read_row(output_.row_steps, span);
+        steps.read_span(output_.row_steps, span);
+#pragma unroll
+        for (int i = 0; i < Span::kSize; ++i) {
+          int const col = first + i / 2 * 8;
+          span.values[i] = chunks[col / kChunkCols][col % kChunkCols / 8][2 * r + i % 2];
+        }
+        steps.apply(output_.row_steps, span);
+#pragma unroll
+        for (int i = 0; i < Span::kSize; i += 2) {
+          int const col = first + i / 2 * 8;
+          results.pairs[kBlock * kChunks + col / kChunkCols][col % kChunkCols / 8][r] =
+              to_pair<kOut>(span.values[i], span.values[i + 1]);
+        }
+      }
+    });
   }
 
   template <int kSubtile, class Acc, class Store>
@@ -229,11 +268,16 @@ class TileEpilogue {
         int const col = col_ + kFirst + lane_ % 4 * 2;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          auto const* line = reinterpret_cast<Two const*>(
-              address<kTypeOf<Spec, I>>(matrix, row_of(kSubtile / kChunks, half), 0, batch_) + col);
+          int row = row_of(kSubtile / kChunks, half);
+          bool exists = matrix.data;
+          if constexpr (kPickedBy<Spec, I> >= 0) {
+            row = static_cast<InputFragment<kPickedBy<Spec, I>>&>(fragments_).line[kSubtile / kChunks * 2 + half];
+            exists = has_row(matrix, row);
+          }
+          auto const* line = reinterpret_cast<Two const*>(address<kTypeOf<Spec, I>>(matrix, row, 0, batch_) + col);
 #pragma unroll
           for (int j = 0; j < min(kChunkCols, Cols - kFirst) / 8; ++j) {
-            bool const present = matrix.data && col + 8 * j < output_.cols;
+            bool const present = exists && col + 8 * j < output_.cols;
             static_cast<InputFragment<I>&>(fragments_).chunk[kSubtile % 2][j][half] = present ? line[4 * j] : Two{};
           }
         }

@@ -18,6 +18,7 @@ CYCLES_PER_SECOND = 1.7e9
 _LEAST_SPLIT_K = 512  # the shortest part of K that repays the cluster's reduction
 _FEW_TOKENS = 96
 _NORM_INSTRUCTIONS = 12  # for each output
+_HANDED_ON_BYTES = 8  # an fp32 value is written and read
 _WEIGHT_COLUMNS = 24  # what a tile's weights cost, in columns, as gemm/sm90/persistent.hpp has it
 _TPCS = HOPPER.typical_sms // 2  # two SMs share a path to L2, and blocks go one to each such pair first
 _LINE_PRODUCTS = 32  # of tile M x N, that the tensor cores do over one line of K in a cycle
@@ -181,8 +182,8 @@ def planned_width(widths: range, config: Config, strips: int, cols: int) -> int:
 
 
 @lru_cache(maxsize=8192)
-def _traits(spec: Spec, config: Config) -> tuple[Kernel, range, int]:
-    """Returns a kernel's traits, the widths of its tile, and the widest row that it normalises."""
+def _traits(spec: Spec, config: Config) -> tuple[Kernel, range, float]:
+    """Returns a kernel's traits, the widths of its tile, and the widest row that it finishes itself."""
     is_split, is_pingpong, own = wgmma.is_split(config), config.schedule == "pingpong", wgmma.accumulators(config)
     width, buffers = wgmma.promotion(spec, config) if promotes(spec) else (0, 0)
     instructions, matrices = epilogue_work(spec)
@@ -210,11 +211,11 @@ def _traits(spec: Spec, config: Config) -> tuple[Kernel, range, int]:
         direct_matrices=direct,
         staged_matrices=matrices - direct,
     )
-    return kernel, wgmma.widths(spec, config), wgmma.normalised_width(spec, config)
+    return kernel, wgmma.widths(spec, config), wgmma.widest_in_one_launch(spec, config)
 
 
 def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tuple[Kernel, Work]:
-    kernel, widths, normalised_width = _traits(spec, config)
+    kernel, widths, widest = _traits(spec, config)
     m, n, k, batch = sizes_of(problem)
     (tile_m, _, tile_k), (cluster_m, cluster_n) = config.tile, config.cluster
     rows, cols = (n, m) if config.swap else (m, n)
@@ -231,10 +232,10 @@ def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tu
     x_lines, y_lines = real_rows / cluster_n, real_cols / cluster_m  # rows past the edge are not fetched
 
     size = DTYPES[spec.dtype].size
-    is_normed = bool(functor(spec).norm)
-    launches_twice = is_normed and n // spec.halves > normalised_width
-    if is_normed and not launches_twice:
-        kernel = kernel._replace(instructions=kernel.instructions + _NORM_INSTRUCTIONS)
+    lowered, launches_twice = functor(spec), n // spec.halves > widest
+    if (lowered.norm or lowered.row_steps) and not launches_twice:
+        further = _NORM_INSTRUCTIONS if lowered.norm else sum(step.INSTRUCTIONS for step in lowered.row_steps)
+        kernel = kernel._replace(instructions=kernel.instructions + further)
     return kernel, Work(
         rows=tile_m,
         cols=width,
@@ -253,7 +254,7 @@ def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tu
         extra_readers=1 - 1 / (across if config.swap else down),
         room=min(max(HOPPER.typical_sms * kernel.resident - blocks, 0) / blocks, 1),
         is_reordered=bool(launch.raster),
-        norm_bytes=8 * m * n * batch * launches_twice,
+        norm_bytes=_HANDED_ON_BYTES * m * n * batch * launches_twice,
     )
 
 
@@ -337,6 +338,14 @@ def cycles(kernel: Kernel, work: Work, rates: Rates) -> float:
     fixed -= kernel.is_constant * (rates.constant_gain + rates.constant_room_gain * work.room)
     fixed += rates.builder_launch * kernel.is_builder + rates.stream_k * kernel.is_stream_k
     return busy + epilogue + fixed + rates.launch * (work.norm_bytes > 0) + work.norm_bytes / rates.dram_bytes
+
+
+def second_launch(spec: Spec, config: Config, problem: Problem) -> float:
+    """Returns the seconds of the norm kernel after a GEMM, for the cost models of packed weights."""
+    (m, n, _, batch), rates = sizes_of(problem), FITTED[regime_of(problem)]
+    if n // spec.halves <= wgmma.widest_in_one_launch(spec, config):
+        return 0
+    return (rates.launch + _HANDED_ON_BYTES * m * n * batch / rates.dram_bytes) / CYCLES_PER_SECOND
 
 
 def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:

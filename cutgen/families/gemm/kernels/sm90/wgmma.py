@@ -7,8 +7,9 @@ from cutgen.core.arch import HOPPER
 from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.core.spec import Config, Spec
 from cutgen.epilogue.quantise import BLOCK
+from cutgen.epilogue.rows.heads import OnHeads, Rope
 from cutgen.families.base import Assessment
-from cutgen.families.gemm.compute import functor
+from cutgen.families.gemm.compute import functor, picks
 from cutgen.families.gemm.form import Form, promotes, weight_format
 from cutgen.families.gemm.kernels.base import read_layouts
 from cutgen.families.shared_memory import STAGES, SharedMemory, ceil_div, round_up
@@ -25,6 +26,8 @@ MOST_ACCUMULATORS = 208  # of the 232 registers that setmaxnreg gives a consumer
 MATRIX_INPUT_REGISTERS = 24  # that the epilogue takes for each M x N input
 WIDTHS = 8  # that a planner may narrow a tile to. Each costs the kernel a copy of its K loop.
 _MOST_STORE_BUFFERS = 4
+_WARP_OF_QUADS = 128  # the columns that one warp of the split-K kernel's epilogue holds
+_WIDEST_ROUTER = 128  # whose scores and keys fit in a thread's registers
 _NARROWEST_HALF = 80  # a narrower wgmma would wait for shared memory
 # Registers for accumulators and partial accumulators, of the split-K kernel's 168 and the persistent kernel's 232.
 SPLIT_PROMOTED_ROOM, _PROMOTED_ROOM = 144, 192
@@ -130,7 +133,11 @@ def staged_input(spec: Spec, config: Config) -> int | None:
     panels = ceil_div(config.tile[not config.swap] // spec.halves, LINE_BYTES // 2)
     stages = ceil_div(panels, max(stage_bytes(spec, config) // (config.tile[config.swap] * LINE_BYTES), 1))
     inputs = [read.input for read in functor(spec).reads]
-    matrices = (i for i, item in enumerate(inputs) if item.shape == "mn" and DTYPES[item.dtype].bits == 16)
+    matrices = (
+        i
+        for i, item in enumerate(inputs)
+        if item.shape == "mn" and DTYPES[item.dtype].bits == 16 and item.name not in picks(spec)
+    )
     return next(matrices, None) if stages <= config.stages - 2 * (config.schedule == "pingpong") else None
 
 
@@ -159,6 +166,27 @@ def normalised_width(spec: Spec, config: Config) -> int:
         return 0
     columns = config.tile[1] // spec.halves
     return 0 if Form.of(spec).scale_out == "1x128" and columns % BLOCK else columns * config.cluster[1]
+
+
+def span(spec: Spec, config: Config) -> int:
+    """Returns the columns that the cute kernel's row steps see at once, or 0 if it leaves them to a second launch."""
+    steps, splits = functor(spec).row_steps, is_split(config)
+    if not steps or (config.swap and not splits) or (spec.batch_invariant and any(step.sums for step in steps)):
+        return 0
+    widest = math.gcd(config.tile[0], _WARP_OF_QUADS) if splits else config.tile[1]
+    if isinstance(first := steps[0], OnHeads):
+        # The persistent kernel finds a column's partner in the same thread, which has two of every eight.
+        apart = (step.rotary_dim // 2 for step in steps if isinstance(step, Rope) and not step.is_interleaved)
+        return 0 if widest % first.head_dim or (not splits and next(apart, 0) % 8) else first.head_dim
+    return 0 if first.NEEDS_WHOLE_ROWS and widest > _WIDEST_ROUTER else widest
+
+
+def widest_in_one_launch(spec: Spec, config: Config) -> float:
+    """Returns the widest row that does not go through the workspace to the norm kernel."""
+    lowered, own = functor(spec), span(spec, config)
+    if lowered.norm:
+        return normalised_width(spec, config)
+    return own if any(step.NEEDS_WHOLE_ROWS or not own for step in lowered.row_steps) else math.inf
 
 
 def stage_bytes(spec: Spec, config: Config) -> int:

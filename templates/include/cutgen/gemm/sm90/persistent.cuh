@@ -36,7 +36,7 @@ struct PersistentBlock {
       8 * (kInputCount<Spec> + Kernel::kRowHalves - 1) + (size_of(Spec::kTypeOut) == 1 ? 32 : 0);
   static constexpr int kRegisterBudget = sm90::kConsumerRegisters - 32;  // the rest are for addresses and counters
   static constexpr bool kDeferStores =
-      !kPingpong && !Spec::kNormalises && kLiveRegisters + kEpilogueRegisters <= kRegisterBudget;
+      !kPingpong && !Spec::kNormalises && Spec::RowSteps::kKeepsOut && kLiveRegisters + kEpilogueRegisters <= kRegisterBudget;
   // A staged input holds up the next tile's loads, so the whole epilogue reads it before anything is stored.
   static constexpr bool kHoldsBriefly = !kDeferStores && !Spec::kNormalises && Config::kStagedInput >= 0;
   static constexpr bool kHoldsResults = kDeferStores || kHoldsBriefly;
@@ -146,7 +146,7 @@ struct PersistentBlock {
       Epilogue epilogue(params.output, staged, work.row + row + warp % 4 * 16, work.col + col, work.batch);
       Acc acc;
       // wgmma ignores these zeros, but ptxas reserves unset registers for the whole kernel. These epilogues need them.
-      if constexpr (Spec::kNormalises || kExtraCount<Spec> || size_of(Spec::kTypeOut) == 1 || kHoldsBriefly) {
+      if constexpr (Spec::kNormalises || kExtraCount<Spec> || size_of(Spec::kTypeOut) == 1 || kHoldsBriefly || !Spec::RowSteps::kIsEmpty) {
         acc.for_each([](auto& value) { value = 0; });
         if constexpr (kPingpong) acc.fence();  // before this warpgroup's turn, and not during it
       }
@@ -199,8 +199,9 @@ struct PersistentBlock {
     if (threadIdx.x == 32) {
       sm90::Source<TileA>::prefetch_maps(params.a);
       sm90::Source<TileB>::prefetch_maps(params.b);
-      if (params.output.width() >= Kernel::kChunkCols) cute::prefetch_tma_descriptor(&params.output.chunk);
-      if (params.output.width() % Kernel::kChunkCols) cute::prefetch_tma_descriptor(&params.output.tail);
+      int const width = params.output.stores(0) ? params.output.width() : 0;
+      if (width >= Kernel::kChunkCols) cute::prefetch_tma_descriptor(&params.output.chunk);
+      if (width % Kernel::kChunkCols) cute::prefetch_tma_descriptor(&params.output.tail);
     }
     sm90::publish_barriers<Cluster::kSize>();
 

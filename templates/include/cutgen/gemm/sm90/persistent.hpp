@@ -29,7 +29,7 @@ template <class Spec_, class Config_> struct Persistent {
   static_assert(!kNarrows || (kSwap && Spec::Steps::kIsEmpty), "a step would see the columns past a narrowed tile");
 
   static constexpr Layout kLayoutA = Config::kLayoutA, kLayoutB = Config::kLayoutB, kLayoutOut = Layout::row_major;
-  static constexpr bool kAlignedOutput = true;
+  static constexpr bool kAlignedOutput = true, kPicksRows = !kSwap;
   static constexpr int kRowHalves = kSwap ? kHalves<Spec> : 1;
   static constexpr int kTileRows = Config::kTileM / kRowHalves, kTileCols = Config::kTileN * kRowHalves;
   static constexpr int kOutCols = kTileCols / kHalves<Spec>;
@@ -76,10 +76,17 @@ template <class Spec_, class Config_> struct Persistent {
     CUtensorMap chunk, tail;
     ArrayOrEmpty<CUtensorMap, kExtraCount<Spec>> extras;
     typename Spec::Steps::Tensors steps;
+    typename Spec::RowSteps::Params row_steps;
     int rows, cols, narrowed;
     cutgen_tensor inputs[kInputSlots<Spec>];
 
     CUTGEN_FN int width() const { return kNarrows ? narrowed : kGroupCols; }  // of a warpgroup's part of a tile
+
+    // Returns whether `out` has a column. TMA would drop the store anyway, so this is for those that row steps take.
+    CUTGEN_FN bool stores(int col) const {
+      if constexpr (Spec::RowSteps::kIsEmpty) return true;
+      else return Spec::RowSteps::kKeepsOut && col < row_steps.stored_cols;
+    }
   };
 
   struct Params {
@@ -117,9 +124,9 @@ template <class Spec_, class Config_> struct Persistent {
     planner.require(launch.split_k <= 1, "this kernel cannot split K; build it with --swap on --split-k 2");
     auto const as_kernel_sees = [](View const& view) { return kSwap ? view.transposed() : view; };
     auto const store_map = [&](int cols) {
-      return sm90::encode(planner, operands.out, kSwap ? 64 : cols, kSwap ? cols : 16);
+      return operands.out.cols ? sm90::encode(planner, operands.out, kSwap ? 64 : cols, kSwap ? cols : 16) : CUtensorMap{};
     };
-    View const out = as_kernel_sees(operands.out);
+    View const out = as_kernel_sees(View::of({}, Spec::kTypeOut, operands.out.rows, operands.cols(), operands.out.batch));
     uint32_t const resident = min(planner.resident_clusters(kClusterSize), planner.device.sm_count / kClusterSize);
     int64_t const down = ceil_div(out.rows, kTileRows * Config::kClusterM);
     int const cols = narrow(down * out.batch, out.cols, resident);
@@ -140,6 +147,7 @@ template <class Spec_, class Config_> struct Persistent {
       params.output.extras[i] = sm90::encode(planner, operands.extras[i], box, 16);
     });
     bind_steps(operands, params.output.steps);
+    params.output.row_steps = operands.row_steps;
     params.scales = Scales::bind(operands.a_scale, operands.b_scale);
     params.output.rows = int(out.rows);
     params.output.cols = int(out.cols);

@@ -14,7 +14,7 @@ template <class Spec_, class Config_> struct Split {
   using Config = Config_;
 
   static constexpr Layout kLayoutA = Config::kLayoutA, kLayoutB = Config::kLayoutB;
-  static constexpr bool kAlignedOutput = false;
+  static constexpr bool kAlignedOutput = false, kPicksRows = true;
   static constexpr int kTileRows = Config::kTileN, kTileCols = Config::kTileM;
   static constexpr int kOutCols = kTileCols / kHalves<Spec>;
 
@@ -60,6 +60,7 @@ template <class Spec_, class Config_> struct Split {
     typename Scales::Sources scales;
     cutgen_tensor extras[kExtraSlots<Spec>];
     typename Spec::Steps::Tensors step_tensors;
+    typename Spec::RowSteps::Params row_steps;
   };
 
   // Returns the most splits that still give every block an SM of its own, and enough of K to be worth a block.
@@ -91,14 +92,15 @@ template <class Spec_, class Config_> struct Split {
         params.vector_loads &= input.is_whole_vectors(Layout::row_major);
     }
     params.rows = int(out.rows);
-    params.cols = int(out.cols);
+    params.cols = int(operands.cols());
     params.k_tiles = int(ceil_div(operands.a.cols, Config::kTileK));
     params.tiles_down = uint32_t(ceil_div(out.rows, kTileRows));
-    params.tiles_across = uint32_t(ceil_div(out.cols, kOutCols));
+    params.tiles_across = uint32_t(ceil_div(params.cols, kOutCols));
     params.weights_are_constant = operands.b_is_constant;
     params.vector_stores = out.is_whole_vectors(Layout::row_major);
     params.scales = Scales::bind(operands.a_scale, operands.b_scale);
     bind_steps(operands, params.step_tensors);
+    params.row_steps = operands.row_steps;
     static_for<kExtraCount<Spec>>([&](auto i) {
       params.extras[i] = operands.extras[i].tensor();
       params.vector_stores &= operands.extras[i].is_whole_vectors(Layout::row_major);

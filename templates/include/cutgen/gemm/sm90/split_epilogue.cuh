@@ -1,7 +1,7 @@
 // The small-M kernel's epilogue: adds the blocks' partial accumulators in rank order, evaluates and stores.
 #pragma once
 
-#include <cutgen/epilogue/reductions.cuh>
+#include <cutgen/epilogue/row_fragment.cuh>
 #include <cutgen/gemm/sm90/split.hpp>
 
 namespace cutgen::gemm {
@@ -20,6 +20,10 @@ template <class Kernel> class SplitEpilogue {
   static constexpr int kLines = 128 * Kernel::kGroups / kQuads;  // rows in one pass of the block
   static constexpr int kPasses = ceil_div(Kernel::kTileRows, kLines);
 
+  static constexpr bool kHasRowSteps = !Spec::RowSteps::kIsEmpty;
+  using Span = RowFragment<Spec::kSpan / 4, 4, 1>;
+  using RowState = typename Spec::RowSteps::template State<Span>;
+
   // Returns the registers that the inputs take: those loaded for each pass, or those loaded once.
   static constexpr int input_registers(bool each_pass) {
     int count = 0;
@@ -29,7 +33,7 @@ template <class Kernel> class SplitEpilogue {
     }
     return count;
   }
-  static constexpr int kPassRegisters = input_registers(true);
+  static constexpr int kPassRegisters = input_registers(true) + kHasRowSteps * int(sizeof(RowState)) / 4;
   static constexpr int kLaneRegisters = 512;  // in each of an SM's four partitions, whose warps divide them
   static constexpr int kRegisters = min(kLaneRegisters / ceil_div(Kernel::kThreads / 32 * Kernel::kMinBlocks, 4), 255);
   static constexpr int kMaxLoadedPasses = max((kRegisters >= 128 ? 32 : 16) / max(kPassRegisters, 1), 1);  // in passes
@@ -51,6 +55,7 @@ template <class Kernel> class SplitEpilogue {
   int col_, columns_;  // the quad's first column, and how many columns exist from there on
   int row_, end_;      // this thread's current row in the tile, and the end of its rank's rows
   typename Spec::Steps steps_;
+  ArrayOrEmpty<RowState, kLoadedPasses * kHasRowSteps> row_steps_{};
   ForEachInput<Spec, InputFragment> fragments_{};
 
  public:
@@ -107,7 +112,17 @@ template <class Kernel> class SplitEpilogue {
 
   CUTGEN_DEVICE int row_of(int pass) const { return tile_row_ + row_ + pass * kLines; }
 
+  CUTGEN_DEVICE Span span() const {
+    int const cols = columns_ + threadIdx.x * 4 % Spec::kSpan;
+    return {params_.cols - cols, cols};
+  }
+
   CUTGEN_DEVICE void read_rows() {
+    static_for<kLoadedPasses * kHasRowSteps>([&](auto pass) {
+      if (!has(pass)) return;
+      row_steps_[pass].begin(params_.row_steps, batch_ * params_.rows + row_of(pass), true);
+      row_steps_[pass].read_span(params_.row_steps, span());
+    });
     static_for<kInputCount<Spec>>([&](auto I) {
       constexpr Type kType = kTypeOf<Spec, I>;
       if constexpr (kIsMeanSquare<Spec, I>) {
@@ -124,6 +139,15 @@ template <class Kernel> class SplitEpilogue {
         Stored<kType> const* at =
             address<kType>(input, tile_row_ + row_, kAxesOf<Spec, I> == Axes::m ? 0 : col_, batch_);
         int64_t const down = kLines * input.row_stride;
+        // Returns whether a pass loads its quad. For a table, it first moves `at` to the row that the id picks.
+        auto const seek = [&](int pass) {
+          if constexpr (kPickedBy<Spec, I> >= 0) {
+            int const row = static_cast<InputFragment<kPickedBy<Spec, I>>&>(fragments_).line[pass];
+            at = address<kType>(input, row, col_, batch_), loaded.quads[pass] = {};
+            if (!has_row(input, row)) return false;
+          }
+          return has(pass);
+        };
         if constexpr (kAxesOf<Spec, I> == Axes::m) {
 #pragma unroll
           for (int pass = 0; pass < kLoadedPasses; ++pass, at += down) {
@@ -132,13 +156,14 @@ template <class Kernel> class SplitEpilogue {
         } else if (params_.vector_loads) {
 #pragma unroll
           for (int pass = 0; pass < kLoadedPasses; ++pass, at += down) {
-            if (has(pass)) loaded.quads[pass] = *reinterpret_cast<Quad<kType> const*>(at);
+            if (seek(pass)) loaded.quads[pass] = *reinterpret_cast<Quad<kType> const*>(at);
           }
         } else {
           int const last = params_.cols - 1 - col_;
 #pragma unroll
           for (int pass = 0; pass < kLoadedPasses; ++pass, at += down) {
             if (!has(pass)) break;
+            if (!seek(pass)) continue;
             alignas(Quad<kType>) Stored<kType> elements[4];
 #pragma unroll
             for (int e = 0; e < 4; ++e) elements[e] = at[min(e, last) * input.col_stride];
@@ -146,6 +171,9 @@ template <class Kernel> class SplitEpilogue {
           }
         }
       }
+    });
+    static_for<kLoadedPasses * kHasRowSteps>([&](auto pass) {
+      if (has(pass)) row_steps_[pass].read_row(params_.row_steps, span());
     });
   }
 
@@ -226,9 +254,24 @@ template <class Kernel> class SplitEpilogue {
       for (int i = 0; i < kBatch; ++i) {
         if (has(kFirst + i)) steps_.template apply<X>(params_.step_tensors, Fragment{*this, kFirst + i, values[i]});
       }
-      if constexpr (X < 0) store<kOut, kFirst>(params_.out, values);
-      else store<kExtraType<Spec, X>, kFirst>(params_.extras[X], values);
+      if constexpr (X >= 0) store<kExtraType<Spec, X>, kFirst>(params_.extras[X], values);
+      else if (apply_row_steps<kFirst>(values)) store<kOut, kFirst>(params_.out, values);
     });
+  }
+
+  // Returns whether this thread's columns go on to `out`.
+  template <int kFirst> CUTGEN_DEVICE bool apply_row_steps(float (&values)[kBatch][4]) {
+    if constexpr (kHasRowSteps) {
+#pragma unroll
+      for (int i = 0; i < kBatch; ++i) {
+        Span own = span();
+        std::memcpy(own.values, values[i], sizeof own.values);
+        if (has(kFirst + i)) row_steps_[kFirst + i].apply(params_.row_steps, own);
+        std::memcpy(values[i], own.values, sizeof own.values);
+      }
+      return Spec::RowSteps::kKeepsOut && col_ < params_.row_steps.stored_cols;
+    }
+    return true;
   }
 
   // One pass's quad, as epilogue/steps.hpp describes it. Neighbouring lanes hold the rest of a span.
