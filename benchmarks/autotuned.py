@@ -3,7 +3,7 @@
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,7 +19,9 @@ from benchmarks.tables import header, row
 from cutgen.core.errors import MachineLacks
 from cutgen.core.options import show
 from cutgen.gpu import trials
-from cutgen.gpu.bench import Baselines
+from cutgen.gpu.bench import Baselines, Timer, alternate
+from cutgen.gpu.device import Stream, get_device
+from cutgen.gpu.kernel import LoadedKernel
 from cutgen.jit.artifact import Artifact
 from cutgen.tune import setup, sweep
 from cutgen.tune.autotuner import Autotuner, task_of
@@ -79,6 +81,18 @@ class Timing:
         return vars(self) | fastest | kernel | winner.artifact.recipe.to_json()
 
 
+def _in_alternation(ordinal: int, artifacts: Sequence[Artifact]) -> dict[str, Any]:
+    """Times kernels of different Specs in the same rounds, since the card's clocks depend on its recent load."""
+    device = get_device(ordinal)
+    with device.current(), Stream() as stream, ExitStack() as timers:
+        replays = {}
+        for index, artifact in enumerate(artifacts):
+            timer = timers.enter_context(Timer(device, *task_of(artifact.recipe), stream=stream))
+            replays[index] = timer.kernel(LoadedKernel(artifact, device)), timer.launches
+        seconds = alternate(stream, {index: replay for index, (replay, _) in replays.items()}, ROUNDS)
+    return {"seconds": [seconds[index] / launches for index, (_, launches) in replays.items()]}
+
+
 class Sweeps:
     """Runs a benchmark's named sweeps, which share the compiled kernels and the GPU workers."""
 
@@ -107,6 +121,9 @@ class Sweeps:
         timed = self.runner.gpus.run(0, trials.retime, *arguments)
         seconds, without_pdl = timed.pop("seconds")
         return Timing(winner, seconds, without_pdl, **timed)
+
+    def time_together(self, *winners: Winner) -> list[float]:
+        return list(self.runner.gpus.run(0, _in_alternation, [winner.artifact for winner in winners])["seconds"])
 
 
 def _search_space(options: Mapping[str, Any], top: int | None) -> sweep.SearchSpace:
@@ -155,12 +172,18 @@ def time_sets(
     top: int | None,
     compile_only: bool,
     json_path: Path | None,
+    untimed: Mapping[str, Set] | None = None,
     **extras: Callable[[Sweeps, Shape, Timing], float | None],
 ) -> dict[str, list[Timing]]:
-    """Prints and saves a row for each shape of each set. Each of `extras` gives one more figure for a row."""
+    """Prints and saves a row for each shape of each set. Each of `extras` gives one more figure for a row.
+
+    The `untimed` sets have no rows. They are there for `extras` to sweep.
+    """
     timings: dict[str, list[Timing]] = {name: [] for name in sets}
     rows = []
-    with open_sweeps({name: own.request for name, own in sets.items()}, top, compile_only) as sweeps:
+    with open_sweeps(
+        {name: own.request for name, own in {**sets, **(untimed or {})}.items()}, top, compile_only
+    ) as sweeps:
         click.echo(sweeps.card)
         header("Set", "Shape", *COLUMNS, *(key.replace("_", " ").capitalize() for key in extras))
         for name, own in sets.items():

@@ -40,7 +40,7 @@ class Extent:
         text = f"{self.size.upper()}/{self.divisor}" if self.divisor > 1 else self.size.upper()
         text = f"ceil({text}/{self.group})" if self.group > 1 else text
         text = f"{text}*{self.times}" if self.times > 1 else text
-        text = f"{text}-{self.less[0].upper()}*{self.less[1]}" if self.less else text
+        text = f"({text}-{self.less[0].upper()}*{self.less[1]})" if self.less else text
         return f"{text}+{self.plus}" if self.plus else text
 
 

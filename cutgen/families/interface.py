@@ -23,8 +23,8 @@ from cutgen.jit.render import Source
 class Family(Search):
     """A subclass gives the abstract members, here and in Search, and replaces any default that does not suit it."""
 
-    OPTIONS: tuple[Option, ...] = ()  # the options that only this family has
-    TAKES: frozenset[str]  # the shared options that it takes; the others are refused
+    OPTIONS: tuple[Option, ...] = ()  # the options that this family declares
+    TAKES: frozenset[str]  # the shared options, and other families', that it takes; the rest are refused
     AXES = "mnk"  # the sizes that `describe` lists
     TENSOR_RATE = 1.0  # its instructions' peak, against the dense one for the type
     KERNEL: KernelType  # a family with several replaces the next two methods instead

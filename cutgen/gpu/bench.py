@@ -52,12 +52,15 @@ def _torch() -> Any:
 class Timer(ExitStack):
     """Captures each kernel or baseline as a graph of launches on one Workload, and alternates their replays."""
 
-    def __init__(self, device: Device, spec: Spec, problem: Problem, sample_rows: int = 64) -> None:
+    def __init__(
+        self, device: Device, spec: Spec, problem: Problem, sample_rows: int = 64, stream: Stream | None = None
+    ) -> None:
+        """Timers that are given one `stream` can alternate each other's replays."""
         super().__init__()
         self._device = device
         self.flops = family(spec.family).flops(problem)
         self.workload = self.enter_context(Workload(spec, problem, WEIGHT_BYTES, sample_rows))
-        self.stream = self.enter_context(Stream())
+        self.stream = stream or self.enter_context(Stream())
         guess = max(self.flops / _USUAL_FLOPS, self.workload.bytes_moved / _USUAL_BANDWIDTH, _LAUNCH_SECONDS)
         wanted, copies = min(int(_GRAPH_SECONDS / guess) + 1, _MAX_LAUNCHES), self.workload.copies
         self.launches = -(-wanted // copies) * copies

@@ -16,7 +16,7 @@ using cutgen::Type, cutgen::norm::Kind, cutgen::Scaling;
 namespace op = cutgen::op;
 
 // What is computed.
-struct Spec {
+struct Spec : cutgen::norm::PlainSpec {
   static constexpr bool kResidual = true;
   static constexpr Kind kNorm = Kind::rms;
   static constexpr bool kNormBias = false, kNormOffset = false;
@@ -76,8 +76,8 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   call.residual = args->in_residual;
   call.norm_weight = args->in_norm_weight;
   call.eps = args->in_eps;
-  Kernel::plan(planner, call, kHasPdl);
+  Kernel::plan(planner, call, *args, kHasPdl);
   return planner.finish();
 }
 
-// Checksum of the text above: 93c47b262d6eb2f1
+// Checksum of the text above: cffea52f8bcc7381

@@ -178,4 +178,4 @@ def test_q_may_stay_in_a_batch_of_x(torch, built):
 @pytest.mark.unsanitized
 @pytest.mark.parametrize("flags", [f"{QKV} --shape 5x768x64", "--reduce sample --family sparse --shape 5x768x128"])
 def test_it_is_timed_beside_a_baseline(torch, built, flags):
-    assert built(flags).profile().baselines
+    assert built(flags).profile().baseline

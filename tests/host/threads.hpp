@@ -94,6 +94,8 @@ static uint32_t __funnelshift_r(uint32_t low, uint32_t high, int bits) { return 
 static int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
 static int __float2int_rn(float value) { return value != value ? 0 : int(rintf(fminf(fmaxf(value, -1e9f), 1e9f))); }
 
+static float __uint2float_rz(uint32_t value) { return double(float(value)) > value ? nextafterf(value, 0) : value; }
+
 static float __uint_as_float(uint32_t bits) {
   float value;
   memcpy(&value, &bits, sizeof value);

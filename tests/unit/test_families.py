@@ -4,7 +4,7 @@ import pytest
 
 import cutgen
 from cutgen.core import shapes
-from cutgen.core.options import OPTIONS, SHARED
+from cutgen.core.options import OPTIONS
 from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Recipe
 from cutgen.families import FAMILIES
@@ -17,7 +17,7 @@ SIGNATURE = Signature(("pages", "page", "heads", "batch"), (PAGES, OFFSETS, SCAL
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_family_takes_shared_options_and_is_in_the_help(name):
-    assert FAMILIES[name].TAKES <= SHARED
+    assert OPTIONS.keys() >= FAMILIES[name].TAKES
     assert name in OPTIONS["family"].help
 
 

@@ -27,7 +27,7 @@ class RowStep(Step):
     SIZES: ClassVar[tuple[str, ...]] = ()  # that it adds to a Signature
     NEEDS_WHOLE_ROWS: ClassVar[bool] = False
     MERGES: ClassVar[bool] = False  # a further launch joins what each span leaves
-    INSTRUCTIONS: ClassVar[int] = 4  # for each value, roughly
+    INSTRUCTIONS: ClassVar[int] = 4  # for each value; or as many as would take as long as its latency
     USUAL_WIDTH: ClassVar[int] = 4096
 
     @property
@@ -39,6 +39,11 @@ class RowStep(Step):
     def sums(self) -> bool:
         """Returns whether it adds along the row, in an order that depends on the kernel."""
         return False
+
+    @property
+    def row_bytes(self) -> int:
+        """Returns the bytes that it reads from a table for each row."""
+        return 0
 
     def sizes_for(self, given: Mapping[str, int]) -> dict[str, int]:
         """Returns values of SIZES that suit a problem. `given` has its m, n and batch, and any options about them."""

@@ -1,6 +1,6 @@
 """The step that leaves one value for each row: its argmax, its log-sum-exp, or a sample from its softmax."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -21,31 +21,35 @@ from cutgen.epilogue.steps import TorchStep
 if TYPE_CHECKING:
     from torch import Tensor
 
-_NOISE_ERROR = _LOG_ERROR = 2.0**-16  # absolute
+_NOISE_ERROR, _LOG_ERROR = 2.0**-13, 2.0**-16  # absolute
 _LOG_ROUNDING = 2.0**-21  # relative
-_BELOW_ONE = 1 - 2.0**-24
-# SplitMix64's constants, as the signed numbers that numpy and PyTorch both multiply with wrap-around.
-_GAMMA, _FIRST, _SECOND = (word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+# The hashes' constants, as the signed numbers that numpy and PyTorch both multiply with wrap-around.
+_SPLIT_MIX = tuple(word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+_TRIPLE = 0xED5AD4BB - 2**32, 0xAC4C1B51 - 2**32, 0x31848BAB
 
 
-def _shifted(words: Any, bits: int) -> Any:
-    return (words >> bits) & ((1 << (64 - bits)) - 1)
+def _folded(words: Any, shift: int, width: int) -> Any:
+    return words ^ ((words >> shift) & ((1 << (width - shift)) - 1))
 
 
-def _mix(words: Any) -> Any:
-    words = (words ^ _shifted(words, 30)) * _FIRST
-    words = (words ^ _shifted(words, 27)) * _SECOND
-    return words ^ _shifted(words, 31)
+def _split_mix(words: Any) -> Any:
+    words = _folded(words + _SPLIT_MIX[0], 30, 64) * _SPLIT_MIX[1]
+    return _folded(_folded(words, 27, 64) * _SPLIT_MIX[2], 31, 64)
 
 
-def random_bits(seed: Any, offset: Any, columns: Any) -> Any:
-    """Returns 32 bits for each column of each row, from int64 arrays or tensors. steps/reduce.hpp draws the same."""
-    return _shifted(_mix(_mix(_mix(seed + _GAMMA) + (offset + 1) * _GAMMA) + (columns + 1) * _GAMMA), 32)
+def _random_bits(seed: Any, offset: Any, columns: Any, to_int32: Callable[[Any], Any]) -> Any:
+    """Returns an int32 for each column of each row, from int64 arrays or tensors. steps/reduce.hpp draws the same."""
+    both = _split_mix(_split_mix(seed) + offset)
+    bits = _folded(to_int32(both) + to_int32(columns), 17, 32) * _TRIPLE[0]
+    bits = (_folded(bits, 11, 32) ^ to_int32(both >> 32)) * _TRIPLE[1]
+    return _folded(bits, 15, 32) * _TRIPLE[2]
 
 
 def gumbel(seed: Array, offset: Array, columns: Array) -> Array:
-    uniform = np.minimum(random_bits(seed, offset, columns).astype(np.float32) * 2.0**-32 + 2.0**-33, _BELOW_ONE)
-    return np.asarray(-np.log(-np.log1p(-uniform.astype(np.float64))))
+    bits = _random_bits(seed, offset, columns, lambda words: words.astype(np.int32)).view(np.uint32)
+    fraction, exponent = np.frexp(bits)
+    uniform = (np.ldexp(np.floor(fraction * 2**24), exponent - 24) + 0.5) * 2.0**-32  # cut to fp32's 24 bits
+    return np.asarray(-np.log(-np.log1p(-uniform)))
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ class LogSumExp(Reduce):
         error = np.where(np.isfinite(value), _LOG_ERROR + _LOG_ROUNDING * np.abs(value), 0)
         is_unsure = np.any(np.broadcast_to(part.out.may_be_nan, part.out.value.shape), -1, keepdims=True)
         if part.other_columns:  # they can only add to it
-            value, high, is_unsure = value * np.nan, high + np.inf, is_unsure | np.isnan(value)
+            value, high, is_unsure = value * np.nan, np.full_like(high, np.inf), is_unsure | np.isnan(value)
         yield Expected("out", (*part.index[:2], None), Bounds(value, low - error, high + error, is_unsure))
 
     def in_torch(self, torch: ModuleType) -> TorchStep:
@@ -162,7 +166,7 @@ class Argmax(Reduce):
 class Sample(Argmax):
     """The argmax of x + temperature * Gumbel noise, which is a draw from softmax(x / temperature)."""
 
-    INSTRUCTIONS = 40
+    INSTRUCTIONS = 24
 
     def last_arguments(self, out: Argument) -> list[Argument]:
         counters = (for_each_row(name, "index", "int64", out) for name in ("seed", "offset"))
@@ -189,8 +193,9 @@ class Sample(Argmax):
 
         def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> "Tensor":
             columns = torch.arange(value.shape[-1], device=value.device) + tensors["col_offset"]
-            bits = random_bits(tensors["seed"][..., None], tensors["offset"][..., None], columns)
-            noise = -(-(-(bits.float() * 2.0**-32 + 2.0**-33).clamp(max=_BELOW_ONE)).log1p()).log()
+            bits = _random_bits(tensors["seed"][..., None], tensors["offset"][..., None], columns, lambda x: x.int())
+            uniform = (bits.float() + 0.5) * 2.0**-32 + (bits < 0)
+            noise = -(-(-uniform).log1p()).log()
             return choose(value + tensors["temperature"][..., None].clamp(min=0) * noise, tensors, outputs)
 
         return run

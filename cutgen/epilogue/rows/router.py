@@ -45,7 +45,7 @@ class Router(RowStep):
     """Chooses the `top_k` best experts, within the best `kept` of `groups` equal groups."""
 
     RULE, WHAT, OPTION, HEADER, REGISTERS = "router", "--router", "router", "router.hpp", 96
-    NEEDS_WHOLE_ROWS, INSTRUCTIONS, USUAL_WIDTH = True, 50, 128
+    NEEDS_WHOLE_ROWS, INSTRUCTIONS, USUAL_WIDTH = True, 160, 128
     scoring: str  # softmax or sigmoid
     top_k: int
     renormalises: bool

@@ -28,7 +28,8 @@ template <class Word> CUTGEN_DEVICE void copy_rows(CopyParams const& params, int
   int64_t const row = int64_t(blockIdx.x) * blockDim.y + threadIdx.y;
   if (row >= to.rows) return;
   int const size = size_of(to.type);
-  int64_t const picked = ids.data ? static_cast<int const*>(ids.data)[row * ids.row_stride + batch * ids.batch_stride] : row;
+  int64_t const picked =
+      ids.data ? static_cast<int const*>(ids.data)[row * ids.row_stride + batch * ids.batch_stride] : row;
   bool const exists = picked >= 0 && picked < from.rows;
   char const* __restrict__ source = from.data + (picked * from.row_stride + batch * from.batch_stride) * size;
   char* __restrict__ target = to.data + (row * to.row_stride + batch * to.batch_stride) * size;

@@ -12,7 +12,8 @@ template <int Lanes, bool kWholeWarpCalls> CUTGEN_DEVICE uint32_t lane_mask() {
 }
 
 // Reduces a value over such a group. All of its lanes call it, and all get the same bits.
-template <int Lanes, bool kWholeWarpCalls = false, class T, class Join> CUTGEN_DEVICE T reduce_lanes(T value, Join join) {
+template <int Lanes, bool kWholeWarpCalls = false, class T, class Join>
+CUTGEN_DEVICE T reduce_lanes(T value, Join join) {
   uint32_t const group = lane_mask<Lanes, kWholeWarpCalls>();
 #pragma unroll
   for (int distance = 1; distance < Lanes; distance *= 2) value = join(value, __shfl_xor_sync(group, value, distance));

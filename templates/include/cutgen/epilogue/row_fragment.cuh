@@ -27,6 +27,9 @@ template <int Lanes, int Width, int Pieces, bool kWarpAgrees = Lanes == 32> stru
   static constexpr int kWidth = Width, kPieces = Pieces, kSize = Width * Pieces;
   static constexpr int kPieceCols = Lanes * Width, kSpan = kPieceCols * Pieces;
 
+  // Narrow pieces are moved two at a time where they can be, which halves the requests to L2.
+  template <int Cols> static constexpr bool kMovesPairs = Pieces > 1 && Cols % (2 * kPieceCols) == 0;
+
   int first;  // the span's first column
   int cols;   // how many of its columns exist, which may be none
   int own = threadIdx.x % Lanes * Width;
@@ -69,11 +72,30 @@ template <int Lanes, int Width, int Pieces, bool kWarpAgrees = Lanes == 32> stru
     }
   }
 
-  // Stores the span's first `Cols` values, rounded to a type. `start` must be aligned to 8 of them.
-  template <Type T, int Cols> CUTGEN_DEVICE void store(Stored<T>* start) const {
+  // Loads a vector that runs along the span's first `Cols` columns, or else gives zeros. All of a warp calls it.
+  template <Type T, int Cols>
+  CUTGEN_DEVICE void load_in_pairs(Packed<T, Width> (&pieces)[Cols / kPieceCols], Stored<T> const* start,
+                                   bool exists) const {
 #pragma unroll
-    for (int i = 0; i < kSize; i += Width) {
-      if (is_before<Cols>(i)) *reinterpret_cast<Packed<T, Width>*>(start + offset(i)) = Packed<T, Width>::of(values + i);
+    for (int i = 0; i < Cols / kPieceCols; i += 2) {
+      auto const both =
+          exists ? *reinterpret_cast<Packed<T, 2 * Width> const*>(start + offset_of_pair(i)) : Packed<T, 2 * Width>{};
+      memcpy(pieces + i, &both, sizeof both);
+      trade(pieces[i], pieces[i + 1]);
+    }
+  }
+
+  // Stores the span's first `Cols` values, rounded to a type. `start` must be aligned to 8 of them.
+  template <Type T, int Cols> CUTGEN_DEVICE void store(Stored<T>* start, bool exists) const {
+    constexpr int kCount = kMovesPairs<Cols> ? 2 : 1;
+#pragma unroll
+    for (int i = 0; i < Pieces; i += kCount) {
+      Packed<T, Width> pieces[2]{Packed<T, Width>::of(values + i * Width)};
+      if constexpr (kCount == 2) trade(pieces[0], pieces[1] = Packed<T, Width>::of(values + (i + 1) * Width));
+      Packed<T, kCount * Width> vector;
+      memcpy(&vector, pieces, sizeof vector);
+      if (exists && is_before<Cols>(i * Width))
+        *reinterpret_cast<decltype(vector)*>(start + (kCount == 2 ? offset_of_pair(i) : offset(i * Width))) = vector;
     }
   }
 
@@ -83,6 +105,19 @@ template <int Lanes, int Width, int Pieces, bool kWarpAgrees = Lanes == 32> stru
 #pragma unroll
     for (int i = 0; i < kSize; ++i) {
       if (place.exists && valid(i)) start[offset(i)] = values[i];
+    }
+  }
+
+ private:
+  // Of two pieces, an even lane moves its own and its neighbour's share of the first, and an odd lane of the second.
+  CUTGEN_DEVICE int offset_of_pair(int piece) const { return (piece + threadIdx.x % 2) * kPieceCols + (own & ~Width); }
+
+  template <class Piece> CUTGEN_DEVICE static void trade(Piece& first, Piece& second) {
+    bool const is_odd = threadIdx.x % 2;
+#pragma unroll
+    for (int i = 0; i < int(sizeof first.words / sizeof *first.words); ++i) {
+      uint32_t const other = __shfl_xor_sync(kAllLanes, uint32_t(is_odd ? first.words[i] : second.words[i]), 1);
+      first.words[i] = is_odd ? other : first.words[i], second.words[i] = is_odd ? second.words[i] : other;
     }
   }
 };

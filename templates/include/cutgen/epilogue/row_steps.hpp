@@ -42,9 +42,10 @@ class RowBinder {
 
   // Returns a view whose rows the kernel moves in vectors of up to `elements`.
   View in_vectors(char const* name, View const& view, int elements) {
-    planner.require(is_empty(view) || ((view.inner > 1 || view.has_layout(Layout::row_major)) && view.is_aligned_to(elements)),
-                    "%s's rows must be contiguous and aligned to %d bytes; pass a contiguous copy", name,
-                    min(elements * size_of(view.type), 16));
+    planner.require(
+        is_empty(view) || ((view.inner > 1 || view.has_layout(Layout::row_major)) && view.is_aligned_to(elements)),
+        "%s's rows must be contiguous and aligned to %d bytes; pass a contiguous copy", name,
+        min(elements * size_of(view.type), 16));
     return view;
   }
 
@@ -71,12 +72,12 @@ struct RowPlace {
 // A step derives from this. It has `Params`, `bind(binder, arguments)`, which returns them, and a `State<Fragment>`.
 // A kernel calls a State's functions in the order below, each as early as it can, and the last two for each span.
 struct RowStep {
-  static constexpr int kHeadDim = 0;             // if it works on heads, each of which is then one span
+  static constexpr int kHeadDim = 0;              // if it works on heads, each of which is then one span
   static constexpr bool kNeedsWholeRows = false;  // otherwise a span may be of any width
   static constexpr bool kKeepsOut = true;         // whether any of the row goes on to `out`
 
   struct Stateless {
-    template <class... Any> CUTGEN_FN void begin(Any const&...) {}      // loads scalars and the row's indices
+    template <class... Any> CUTGEN_FN void begin(Any const&...) {}      // loads the row's indices
     template <class... Any> CUTGEN_FN void read_row(Any const&...) {}   // loads what they point to
     template <class... Any> CUTGEN_FN void read_span(Any const&...) {}  // loads what runs along the columns
     // apply(params, place, fragment)
@@ -104,7 +105,8 @@ template <class... Each> struct RowSteps {
     if constexpr (!kIsEmpty) {
       constexpr int kLimit = 1 << 30;  // leaves 32 bits room for tiles that overhang, and for padded heads
       binder.planner.require_sizes(kLimit, binder.n);
-      binder.planner.require(double(binder.m) * binder.batch < kLimit, "there are too many rows for one launch; split the call");
+      binder.planner.require(double(binder.m) * binder.batch < kLimit,
+                             "there are too many rows for one launch; split the call");
       if (binder.planner.ok())
         return {Each::bind(binder, arguments)..., Divisor(uint32_t(binder.m)), int(binder.m * binder.batch),
                 int(binder.n - binder.unstored)};

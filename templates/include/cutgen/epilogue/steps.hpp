@@ -102,6 +102,7 @@ template <class Epilogue, int I> constexpr Type kExtraType = Epilogue::kExtras[I
 
 // Whether the epilogue reduces along rows, in which case even a thread past the last column must take part.
 template <class Epilogue>
-constexpr bool kReducesRows = Epilogue::Steps::kReducesRows || !Epilogue::RowSteps::kIsEmpty || has_mean_square<Epilogue>();
+constexpr bool kReducesRows =
+    Epilogue::Steps::kReducesRows || !Epilogue::RowSteps::kIsEmpty || has_mean_square<Epilogue>();
 
 }  // namespace cutgen

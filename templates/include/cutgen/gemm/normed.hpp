@@ -53,7 +53,8 @@ norm::Call plan_product(Planner& planner, Call<Whole> const& call, char const* e
   Call<Product> product{call.m, call.n, call.k, call.batch, call.a, call.b, values, {}};
   product.format_version = call.format_version;
   for (int i = 0; i < Product::Format::kTensors; ++i) product.format[i] = call.format[i];
-  for (int i = 0; i < kInputCount<Product>; ++i) product.inputs[i] = call.inputs[i], product.table_rows[i] = call.table_rows[i];
+  for (int i = 0; i < kInputCount<Product>; ++i)
+    product.inputs[i] = call.inputs[i], product.table_rows[i] = call.table_rows[i];
   for (int i = 0; i < kExtraCount<Product>; ++i) product.extras[i] = call.extras[i];
   Operands<Product> operands{};
   operands.entry = entry;

@@ -5,8 +5,8 @@
 //   kLayoutOut             the layout in which it writes the output, if `kAlignedOutput`
 //   kAlignedOutput         whether the output and the M x N inputs must be whole 16-byte vectors
 //   kTileRows, kTileCols   the output tile
-//   kPicksRows             if it has this, whether it reads a table's rows by their ids; otherwise they are gathered first
-//   plan(planner, operands)
+//   kPicksRows             if it has this, whether it reads a table's rows by their ids; otherwise they are gathered
+//   first plan(planner, operands)
 //
 // `Spec::Format` says how B is stored, and checks and stages A and B. formats/dense.hpp describes its members.
 #pragma once
@@ -212,7 +212,8 @@ template <class Spec> void gather_tables(Planner& planner, Operands<Spec>& opera
     if (Spec::kInputs[i].picked_by < 0) continue;
     View const table = operands.inputs[i];
     operands.inputs[i] = reserve_rows(planner, table.type, operands.out.rows, table.cols, table.batch);
-    plan_copy(planner, table, operands.inputs[i], Layout::row_major, operands.inputs[Spec::kInputs[i].picked_by].tensor());
+    plan_copy(planner, table, operands.inputs[i], Layout::row_major,
+              operands.inputs[Spec::kInputs[i].picked_by].tensor());
   }
 }
 
@@ -237,7 +238,8 @@ void plan_launches(Planner& planner, Call<Spec> const& call, Operands<Spec> oper
       }
     }
     for (View* output : outputs) {
-      if (output->cols && !output->is_whole_vectors(Kernel::kLayoutOut)) *output = reserve_like(planner, *output, Kernel::kLayoutOut);
+      if (output->cols && !output->is_whole_vectors(Kernel::kLayoutOut))
+        *output = reserve_like(planner, *output, Kernel::kLayoutOut);
     }
   }
   Kernel::plan(planner, operands);

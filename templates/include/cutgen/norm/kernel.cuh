@@ -1,4 +1,5 @@
-// Gather, residual add, norm, and quantisation or row steps, in one launch. blockDim.x threads share each of a block's blockDim.y rows.
+// Gather, residual add, norm, and quantisation or row steps, in one launch. blockDim.x threads share each of a block's
+// blockDim.y rows.
 #pragma once
 
 #include <cutgen/core/pdl.cuh>
@@ -185,7 +186,8 @@ template <class Kernel> struct Block {
     Block block(params);
     if (params.in_registers)
       params.aligned ? block.template run_in_registers<true>() : block.template run_in_registers<false>();
-    else if constexpr (!Kernel::RowSteps::kNeedsWholeRows) params.aligned ? block.template run_wide<true>() : block.template run_wide<false>();
+    else if constexpr (!Kernel::RowSteps::kNeedsWholeRows)
+      params.aligned ? block.template run_wide<true>() : block.template run_wide<false>();
   }
 };
 

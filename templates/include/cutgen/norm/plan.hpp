@@ -27,7 +27,8 @@ struct PlainSpec {
   static constexpr auto kNorm = Kind::none;
   static constexpr auto kScaleOut = Scaling::none;
   static constexpr bool kNormBias = false, kNormOffset = false, kResidual = false, kGathers = false, kConstantB = false;
-  static constexpr Type kTypeX = Type::fp32, kTypeResidual = Type::fp32, kTypeWeight = Type::fp32, kTypeBias = Type::fp32;
+  static constexpr Type kTypeX = Type::fp32, kTypeResidual = Type::fp32, kTypeWeight = Type::fp32,
+                        kTypeBias = Type::fp32;
   static constexpr Type kTypeId = Type::int32;
   using RowSteps = cutgen::RowSteps<>;
 };
@@ -96,7 +97,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
     };
     if (stored > 0) written.add(planner, "out", rows("out", call.out, Spec::kTypeOut, call.m, stored));
     if (call.n > 0 && Spec::kResidual) {
-      written.add(planner, "residual_out", rows("residual_out", call.residual_out, Spec::kTypeResidual, call.m, call.n));
+      written.add(planner, "residual_out",
+                  rows("residual_out", call.residual_out, Spec::kTypeResidual, call.m, call.n));
     }
     if (Spec::kScaleOut == Scaling::row || Spec::kScaleOut == Scaling::block) {
       int64_t const groups = Spec::kScaleOut == Scaling::block ? ceil_div(call.n, kScaleBlock) : 1;
@@ -126,7 +128,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
     auto const fits = [&](cutgen_tensor const& tensor, Type type, int64_t rows) {
       return View::of(tensor, type, rows, call.n, call.batch).is_aligned_to(kChunk);
     };
-    return call.n % kChunk == 0 && fits(call.x, Spec::kTypeX, Spec::kGathers ? call.table_rows : call.m) && fits(call.out, Spec::kTypeOut, call.m) &&
+    return call.n % kChunk == 0 && fits(call.x, Spec::kTypeX, Spec::kGathers ? call.table_rows : call.m) &&
+           fits(call.out, Spec::kTypeOut, call.m) &&
            (!Spec::kResidual || fits(call.residual, Spec::kTypeResidual, call.m)) &&
            (!Spec::kResidual || fits(call.residual_out, Spec::kTypeResidual, call.m)) &&
            (!kNormalises || fits(call.norm_weight, Spec::kTypeWeight, 1)) &&
@@ -145,7 +148,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
 
   // Adds the launch for a call that is not empty, and is known to be sound. `entry` runs Block::run. `fast_entry`, if
   // the cubin has one, runs Block::run_aligned, which needs fewer registers.
-  static void launch(Planner& planner, Call const& call, typename RowSteps::Params const& steps, char const* entry, char const* fast_entry = nullptr) {
+  static void launch(Planner& planner, Call const& call, typename RowSteps::Params const& steps, char const* entry,
+                     char const* fast_entry = nullptr) {
     constexpr int kUsualThreads = 256;
     Params params{call.x,   call.residual, call.norm_weight,  call.norm_bias,
                   call.eps, call.out,      call.residual_out, call.out_scale};
@@ -176,7 +180,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
   }
 
   // Plans the standalone norm kernel. `Arguments` is the generated cutgen_arguments.
-  template <class Arguments> static void plan(Planner& planner, Call const& call, Arguments const& arguments, bool has_pdl) {
+  template <class Arguments>
+  static void plan(Planner& planner, Call const& call, Arguments const& arguments, bool has_pdl) {
     planner.require_sizes(kMaxSize, call.m, call.n, call.batch, call.table_rows);
     double const rows = double(call.m) * call.batch;
     planner.require(rows <= kMaxSize, "%.0f rows are too many for one launch; split the call", rows);

@@ -9,7 +9,8 @@ namespace cutgen::norm {
 template <Type T> using Chunk = Packed<T, kChunk>;
 
 template <class Kernel>
-using Span = std::conditional_t<Kernel::RowSteps::kNeedsWholeRows, BlockFragment<kChunk>, RowFragment<Kernel::kSpan / kChunk, kChunk, 1>>;
+using Span = std::conditional_t<Kernel::RowSteps::kNeedsWholeRows, BlockFragment<kChunk>,
+                                RowFragment<Kernel::kSpan / kChunk, kChunk, 1>>;
 template <class Kernel> using RowState = typename Kernel::RowSteps::template State<Span<Kernel>>;
 
 // The row that a thread works on. A row past the last has no columns, but still takes part in its block's reductions.
@@ -231,7 +232,8 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
         steps.read_span(params.steps, span);
         memcpy(span.values, values[c], sizeof span.values);
         steps.apply(params.steps, span);
-        if (RowSteps::kKeepsOut && col(c) < params.steps.stored_cols) store(Chunk<Spec::kTypeOut>::of(span.values), c, row.out);
+        if (RowSteps::kKeepsOut && col(c) < params.steps.stored_cols)
+          store(Chunk<Spec::kTypeOut>::of(span.values), c, row.out);
       }
     }
   }

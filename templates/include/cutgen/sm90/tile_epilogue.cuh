@@ -22,6 +22,7 @@ class TileEpilogue {
   static constexpr int kSlots = kInputSlots<Spec>;
   static constexpr bool kHasSteps = !Spec::Steps::kIsEmpty, kHasRowSteps = !Spec::RowSteps::kIsEmpty;
   using Span = RowFragment<4, 2, Spec::kSpan / 8, true>;
+  using RowState = typename Spec::RowSteps::template State<Span>;
   template <int I> static constexpr bool kIsDirect = kAxesOf<Spec, I> == Axes::mn && I != Staged::kInput;
   static constexpr int kDirectMatrices = count_inputs<Spec>(Axes::mn) - (Staged::kInput >= 0);
 
@@ -41,7 +42,7 @@ class TileEpilogue {
   int const row_, col_, batch_, lane_;
   ForEachInput<Spec, InputFragment> fragments_;
   typename Spec::Steps steps_;
-  ArrayOrEmpty<typename Spec::RowSteps::template State<Span>, 2 * Blocks * kHasRowSteps> row_steps_;
+  ArrayOrEmpty<RowState, 2 * Blocks * kHasRowSteps> row_steps_;
 
  public:
   // Requests the scalars and vectors. They arrive while the mainloop runs.
@@ -152,13 +153,13 @@ class TileEpilogue {
   }
 
   // Row steps see more than a chunk, so a block's subtiles are computed together. The two rows take turns, which halves
-  // the registers for what the steps load.
+  // the registers for what the steps load. Loading it before or during the mainloop measured slower.
   template <int kBlock, class Acc, class Store>
   CUTGEN_DEVICE void compute_block(Acc const& acc, Results& results, Store& store) {
     Chunk chunks[kChunks];
     static_for<kChunks>([&](auto c) { evaluate_chunk<kBlock * kChunks + c>(acc, chunks[c], store); });
     static_for<2>([&](auto r) {
-      auto& steps = row_steps_[2 * kBlock + r];
+      RowState& steps = row_steps_[2 * kBlock + r];
 #pragma unroll
       for (int first = 0; first < Cols; first += Span::kSpan) {
         Span span{col_ + first, output_.cols - col_ - first};

@@ -22,6 +22,7 @@ _LINES_IN_A_STAGE = 448  # of 128 bytes: four such stages just fit in shared mem
 _DEEP_UP_TO_LINES = 192  # a persistent tile with no more rows and columns than this may also take two lines of K
 _SWAP_UP_TO_OUTPUTS = 64 * 128 * 128  # too few tiles for the SMs, so splitting K may pay
 
+_FEW_WEIGHTS = 512  # rows, as a router has. They leave most SMs idle unless the tokens are spread out too.
 _NARROWED_BY = 8 * wgmma.WIDTHS  # a swapped tile that is this much wider than the tokens cannot narrow to fit them
 
 _SHAPING = ("tile", "swap", "cluster", "schedule", "split_k")  # with one of these, no seed may be valid
@@ -115,7 +116,7 @@ def suits(config: Config, problem: Problem) -> bool:
     if m > SWAP_UP_TO_M:
         return wgmma.is_split(config) and tokens in (128, 256) and m * problem["n"] <= _SWAP_UP_TO_OUTPUTS
     parts = ceil_div(m, tokens)
-    return parts <= (2 if m <= 64 else 8) and parts * (tokens - 16) < m
+    return parts <= (2 if m <= 64 and problem["n"] > _FEW_WEIGHTS else 8) and parts * (tokens - 16) < m
 
 
 def useful_splits(config: Config, problem: Problem) -> list[int]:

@@ -20,7 +20,8 @@ template <int HeadDim, Type Cache, Type Id> struct KvCache : OnHeads<HeadDim> {
     Params params{};
     params.starts = KvCache::starts(binder, args.kv_heads);
     planner.require_sizes(kMaxSize, args.pages, args.page);
-    planner.require(double(args.pages) * args.page <= kMaxSize, "a cache holds at most %lld tokens", (long long)kMaxSize);
+    planner.require(double(args.pages) * args.page <= kMaxSize, "a cache holds at most %lld tokens",
+                    (long long)kMaxSize);
     if (!planner.ok()) return params;
     auto const cache = [&](char const* name, cutgen_tensor const& tensor) {
       View view = View::of(tensor, Cache, args.page, args.kv_heads, args.pages);
@@ -51,7 +52,7 @@ template <int HeadDim, Type Cache, Type Id> struct KvCache : OnHeads<HeadDim> {
 
     // Any slot outside the cache skips its token.
     CUTGEN_DEVICE void apply(Params const& params, RowPlace const& place, Fragment& head) const {
-      if (head.first < params.starts.k || !place.exists || slot < 0 || slot >= params.capacity) return;
+      if (head.first < params.starts.k) return;
       if constexpr (kIsScaled) {
         float const inverse = 1 / scale;
 #pragma unroll
@@ -60,7 +61,8 @@ template <int HeadDim, Type Cache, Type Id> struct KvCache : OnHeads<HeadDim> {
       bool const is_v = head.first >= params.starts.v;
       uint32_t const index = uint32_t(head.first - (is_v ? params.starts.v : params.starts.k)) / HeadDim;
       head.template store<Cache, HeadDim>(
-          address<Cache>(params.caches[is_v], uint32_t(slot) % params.page, index, uint32_t(slot) / params.page));
+          address<Cache>(params.caches[is_v], uint32_t(slot) % params.page, index, uint32_t(slot) / params.page),
+          place.exists && slot >= 0 && slot < params.capacity);
     }
   };
 #endif

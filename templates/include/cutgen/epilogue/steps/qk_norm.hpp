@@ -27,9 +27,8 @@ template <int HeadDim, Type Weight, bool kOffset> struct QkNorm : OnHeads<HeadDi
     Piece weights[Fragment::kPieces];
     float eps;
 
-    CUTGEN_DEVICE void begin(Params const& params, RowPlace const&) { eps = load<Type::fp32>(params.eps, 0, 0, 0); }
-
     CUTGEN_DEVICE void read_span(Params const& params, RowPlace const& place, Fragment const& head) {
+      eps = load<Type::fp32>(params.eps, 0, 0, 0);
       Stored<Weight> const* const weight = head.first < params.starts.k
                                                ? address<Weight>(params.q_weight, 0, 0, place.batch)
                                                : address<Weight>(params.k_weight, 0, 0, place.batch);

@@ -12,27 +12,36 @@ namespace cutgen::step {
 enum class Reduction { argmax, logsumexp, sample };
 
 #ifdef __CUDACC__
-// Gumbel noise for each column of one row. Column c takes output c of a SplitMix64 that is seeded for the row.
+// Gumbel noise for each column of one row. SplitMix64 makes the row's key, and a 32-bit hash each column's bits: the
+// three rounds of Wellons's triple32. A 64-bit hash for each column would slow a large GEMM by a third.
 struct Gumbel {
-  static constexpr uint64_t kGamma = 0x9e3779b97f4a7c15;
-  uint64_t state;
+  uint32_t counter, key;
 
-  CUTGEN_DEVICE static uint64_t mix(uint64_t z) {
+  CUTGEN_DEVICE static uint64_t split_mix(uint64_t z) {
+    z += 0x9e3779b97f4a7c15;
     z = (z ^ z >> 30) * 0xbf58476d1ce4e5b9;
     z = (z ^ z >> 27) * 0x94d049bb133111eb;
     return z ^ z >> 31;
   }
 
   // Its draws count the columns from `first`.
-  CUTGEN_DEVICE Gumbel(uint64_t seed, uint64_t offset, uint32_t first)
-      : state(mix(mix(seed + kGamma) + (offset + 1) * kGamma) + (first + uint64_t(1)) * kGamma) {}
+  CUTGEN_DEVICE Gumbel(uint64_t seed, uint64_t offset, uint32_t first) {
+    uint64_t const both = split_mix(split_mix(seed) + offset);
+    counter = uint32_t(both) + first, key = uint32_t(both >> 32);
+  }
 
-  // Returns -log(-log(1 - v)) for a uniform v. The draws that win have a small v, where fp32 has all 32 random bits.
+  // Returns -log(-log(1 - v)) for a uniform v. The draws that win have a small v, where fp32 keeps all 32 random bits,
+  // and where a series is more accurate than the logarithm.
   CUTGEN_DEVICE float at(int column) const {
-    constexpr float kLn2 = 0.6931471806f;
-    float const v = fminf(fmaf(float(uint32_t(mix(state + column * kGamma) >> 32)), 0x1p-32f, 0x1p-33f), 1 - 0x1p-24f);
-    float const series = v * fmaf(v, fmaf(v, fmaf(v, 0.25f, 1.0f / 3), 0.5f), 1.0f);
-    return -kLn2 * op::log2_approx(v < 0x1p-4f ? series : -kLn2 * op::log2_approx(1 - v));
+    constexpr float kLn2 = 0.6931471806f, kMinusLnLn2 = 0.3665129206f;
+    uint32_t bits = counter + column;
+    bits = (bits ^ bits >> 17) * 0xed5ad4bb;
+    bits = (bits ^ bits >> 11 ^ key) * 0xac4c1b51;
+    bits = (bits ^ bits >> 15) * 0x31848bab;
+    float const scaled = __uint2float_rz(bits);  // v * 2^32 - 1/2
+    float const series = fmaf(fmaf(scaled, 0x1p-65f / kLn2, 0x1p-32f / kLn2), scaled, 0x1p-33f / kLn2);
+    float const minus_log2 = scaled < 0x1p24f ? series : -op::log2_approx(fmaf(scaled, -0x1p-32f, 1.0f));
+    return fmaf(op::log2_approx(minus_log2), -kLn2, kMinusLnLn2);
   }
 };
 #endif
@@ -97,7 +106,8 @@ template <Reduction How, Type Id> struct Reduce : RowStep {
         Gumbel const noise(seed, offset, params.col_offset + span.first + span.own);
         float const scale = fmaxf(temperature, 0.0f);
 #pragma unroll
-        for (int i = 0; i < Fragment::kSize; ++i) span.values[i] += scale * noise.at(span.offset(i) - span.own);
+        for (int i = 0; i < Fragment::kSize; ++i)
+          span.values[i] = fmaf(scale, noise.at(span.offset(i) - span.own), span.values[i]);
       }
       float const most = mask_and_max(span);
       Part part{};

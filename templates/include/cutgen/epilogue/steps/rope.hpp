@@ -26,7 +26,8 @@ template <int HeadDim, int Rotary, bool kInterleaved, Type Table, Type Id> struc
 
 #ifdef __CUDACC__
   template <class Fragment> struct State : RowStep::Stateless {
-    // A load brings `kRun` neighbouring angles. The pieces past the first `kLoaded` values need none, or the same again.
+    // A load brings `kRun` neighbouring angles. The pieces past the first `kLoaded` values need none, or the same
+    // again.
     static constexpr int kShare = kInterleaved ? 2 : 1, kRun = std::gcd(Fragment::kWidth / kShare, kAngles);
     static constexpr int kLoaded = ceil_div(kAngles * kShare, Fragment::kPieceCols) * Fragment::kWidth;
     using Run = Packed<Table, kRun>;
@@ -41,10 +42,15 @@ template <int HeadDim, int Rotary, bool kInterleaved, Type Table, Type Id> struc
     CUTGEN_DEVICE void read_row(Params const& params, RowPlace const& place, Fragment const& head) {
       bool const has_row = position >= 0 && position < params.max_positions && head.first < params.starts.v;
       Stored<Table> const* const row = address<Table>(params.cos_sin, int(position), 0, place.batch);
+      if constexpr (!kInterleaved && Fragment::template kMovesPairs<kAngles>) {
+        head.template load_in_pairs<Table, kAngles>(cosines, row, has_row);
+        return head.template load_in_pairs<Table, kAngles>(sines, row + kAngles, has_row);
+      }
 #pragma unroll
       for (int i = 0; i < kLoaded; i += kShare * kRun) {
         bool const is_wanted = has_row && head.template is_before<Rotary>(i);
-        int const angle = kInterleaved ? head.offset(i) / 2 : head.offset(i) - kAngles * !head.template is_before<kAngles>(i);
+        int const angle =
+            kInterleaved ? head.offset(i) / 2 : head.offset(i) - kAngles * !head.template is_before<kAngles>(i);
         cosines[i / kShare / kRun] = is_wanted ? *reinterpret_cast<Run const*>(row + angle) : Run{};
         sines[i / kShare / kRun] = is_wanted ? *reinterpret_cast<Run const*>(row + kAngles + angle) : Run{};
       }
@@ -65,7 +71,8 @@ template <int HeadDim, int Rotary, bool kInterleaved, Type Table, Type Id> struc
                     (is_first ? -other : other) * sines[angle / kRun][angle % kRun];
       }
 #pragma unroll
-      for (int i = 0; i < kTurned; ++i) head.values[i] = head.template is_before<Rotary>(i) ? turned[i] : head.values[i];
+      for (int i = 0; i < kTurned; ++i)
+        head.values[i] = head.template is_before<Rotary>(i) ? turned[i] : head.values[i];
     }
   };
 #endif

@@ -10,7 +10,8 @@ namespace cutgen::step {
 
 enum class Scoring { softmax, sigmoid };
 
-// A bias is added to the scores only to choose. The experts are `Groups` equal groups, of which `Kept` may be chosen from.
+// A bias is added to the scores only to choose. The experts are `Groups` equal groups, of which `Kept` may be chosen
+// from.
 template <Scoring How, int TopK, bool kRenormalises, bool kHasBias, int Groups, int Kept, Type Id>
 struct Router : RowStep {
   static constexpr bool kNeedsWholeRows = true, kKeepsOut = false;
@@ -48,7 +49,8 @@ struct Router : RowStep {
         biases[i] = row.valid(i) ? *address<Type::fp32>(params.bias, 0, row.offset(i), place.batch) : 0.0f;
     }
 
-    // A key is 0 for an expert that cannot be chosen, and becomes its rank, from 1, once it is. Any other is far larger.
+    // A key is 0 for an expert that cannot be chosen, and becomes its rank, from 1, once it is. Any other is far
+    // larger.
     CUTGEN_DEVICE void apply(Params const& params, RowPlace const& place, Fragment& row) const {
       uint32_t keys[kSize];
       // Without a bias the logits are in the scores' order, and still differ where the scores saturate.

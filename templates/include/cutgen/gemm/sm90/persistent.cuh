@@ -35,8 +35,8 @@ struct PersistentBlock {
   static constexpr int kEpilogueRegisters =
       8 * (kInputCount<Spec> + Kernel::kRowHalves - 1) + (size_of(Spec::kTypeOut) == 1 ? 32 : 0);
   static constexpr int kRegisterBudget = sm90::kConsumerRegisters - 32;  // the rest are for addresses and counters
-  static constexpr bool kDeferStores =
-      !kPingpong && !Spec::kNormalises && Spec::RowSteps::kKeepsOut && kLiveRegisters + kEpilogueRegisters <= kRegisterBudget;
+  static constexpr bool kDeferStores = !kPingpong && !Spec::kNormalises && Spec::RowSteps::kIsEmpty &&
+                                       kLiveRegisters + kEpilogueRegisters <= kRegisterBudget;
   // A staged input holds up the next tile's loads, so the whole epilogue reads it before anything is stored.
   static constexpr bool kHoldsBriefly = !kDeferStores && !Spec::kNormalises && Config::kStagedInput >= 0;
   static constexpr bool kHoldsResults = kDeferStores || kHoldsBriefly;
@@ -146,7 +146,8 @@ struct PersistentBlock {
       Epilogue epilogue(params.output, staged, work.row + row + warp % 4 * 16, work.col + col, work.batch);
       Acc acc;
       // wgmma ignores these zeros, but ptxas reserves unset registers for the whole kernel. These epilogues need them.
-      if constexpr (Spec::kNormalises || kExtraCount<Spec> || size_of(Spec::kTypeOut) == 1 || kHoldsBriefly || !Spec::RowSteps::kIsEmpty) {
+      if constexpr (Spec::kNormalises || kExtraCount<Spec> || size_of(Spec::kTypeOut) == 1 || kHoldsBriefly ||
+                    !Spec::RowSteps::kIsEmpty) {
         acc.for_each([](auto& value) { value = 0; });
         if constexpr (kPingpong) acc.fence();  // before this warpgroup's turn, and not during it
       }

@@ -124,9 +124,11 @@ template <class Spec_, class Config_> struct Persistent {
     planner.require(launch.split_k <= 1, "this kernel cannot split K; build it with --swap on --split-k 2");
     auto const as_kernel_sees = [](View const& view) { return kSwap ? view.transposed() : view; };
     auto const store_map = [&](int cols) {
-      return operands.out.cols ? sm90::encode(planner, operands.out, kSwap ? 64 : cols, kSwap ? cols : 16) : CUtensorMap{};
+      return operands.out.cols ? sm90::encode(planner, operands.out, kSwap ? 64 : cols, kSwap ? cols : 16)
+                               : CUtensorMap{};
     };
-    View const out = as_kernel_sees(View::of({}, Spec::kTypeOut, operands.out.rows, operands.cols(), operands.out.batch));
+    View const out =
+        as_kernel_sees(View::of({}, Spec::kTypeOut, operands.out.rows, operands.cols(), operands.out.batch));
     uint32_t const resident = min(planner.resident_clusters(kClusterSize), planner.device.sm_count / kClusterSize);
     int64_t const down = ceil_div(out.rows, kTileRows * Config::kClusterM);
     int const cols = narrow(down * out.batch, out.cols, resident);
