@@ -98,7 +98,7 @@ def main(runs: tuple[Path, ...]) -> None:
     """RUNS are folders that `cutgen sweep` or `cutgen tune` wrote, on one model of card."""
     rankings, fitted = read_rankings(runs), dict(cost.FITTED)
     for regime, start in cost.FITTED.items():
-        if not (own := [ranking for key, ranking in rankings.items() if cost.regime_of(*key[1:]) == regime]):
+        if not (own := [ranking for key, ranking in rankings.items() if cost.regime_of(key[-1]) == regime]):
             continue
         fitted[regime] = fit(trials := Trials(own), start)
         for label, rates in (("before", start), ("after", fitted[regime])):

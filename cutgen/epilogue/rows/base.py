@@ -40,11 +40,6 @@ class RowStep(Step):
         """Returns whether it adds along the row, in an order that depends on the kernel."""
         return False
 
-    @property
-    def row_bytes(self) -> int:
-        """Returns the bytes that it reads from a table for each row."""
-        return 0
-
     def sizes_for(self, given: Mapping[str, int]) -> dict[str, int]:
         """Returns values of SIZES that suit a problem. `given` has its m, n and batch, and any options about them."""
         return {}

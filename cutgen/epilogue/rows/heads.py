@@ -134,10 +134,6 @@ class Rope(OnHeads):
         kind = f"/*kInterleaved=*/{str(self.is_interleaved).lower()}"
         return f"Rope<{self.head_dim}, {self.rotary_dim}, {kind}, Type::{self.dtype}, Type::{self.id_dtype}>"
 
-    @property
-    def row_bytes(self) -> int:
-        return self.rotary_dim * DTYPES[self.dtype].size
-
     def last_arguments(self, out: Argument) -> list[Argument]:
         table = Extent("max_positions"), Extent.fixed(self.rotary_dim)
         return [

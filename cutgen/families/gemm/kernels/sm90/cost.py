@@ -71,7 +71,7 @@ class Work(NamedTuple):
     dram_other_bytes: float
     extra_readers: float  # from 0 to 1, as more clusters fetch the same weights
     room: float  # the share of the next kernel's blocks that can start beside these
-    idle_share: float  # of the SMs, if all of the next kernel's blocks can start beside these; and otherwise 0
+    leaves_idle: bool  # in decode, a quarter of the SMs; and all of the next kernel's blocks can start beside these
     is_reordered: bool
     norm_bytes: float  # of a second launch
 
@@ -147,7 +147,6 @@ class Rates(NamedTuple):
     early_fetch: float
     constant_fetch: float
     prefetch: float
-    prefetch_share: float
     lockstep: float
     promoted_lockstep: float
     # The power of the mean that joins overlapping times. The higher, the more only the longest counts.
@@ -160,13 +159,8 @@ RATES_FILE = Path(__file__).with_name("rates.json")
 FITTED = {name: Rates(**own) for name, own in json.loads(RATES_FILE.read_bytes()).items()}
 
 
-def regime_of(spec: Spec, problem: Problem) -> str:
-    """Returns the name of the rates for a problem. Streaming weights and multiplying have too little in common.
-
-    In decode, much of the time is the overlap with the kernel before, which --constant-b changes.
-    """
-    if problem["m"] <= _DECODE_TOKENS and not spec.constant_b:
-        return "unpromised decode"
+def regime_of(problem: Problem) -> str:
+    """Returns the name of the rates for a problem. Streaming weights and multiplying have too little in common."""
     return "few tokens" if problem["m"] <= _FEW_TOKENS else "many tokens"
 
 
@@ -245,8 +239,6 @@ def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tu
     if (lowered.norm or lowered.row_steps) and not launches_twice:
         further = _NORM_INSTRUCTIONS if lowered.norm else sum(step.INSTRUCTIONS for step in lowered.row_steps)
         kernel = kernel._replace(instructions=kernel.instructions + further)
-        if not kernel.is_split:  # each tile reads its rows of a table, half a line at a time
-            x_lines += tile_m * sum(step.row_bytes for step in lowered.row_steps) / (max(k, 1) * size / 2)
     return kernel, Work(
         rows=tile_m,
         cols=width,
@@ -264,7 +256,7 @@ def describe(spec: Spec, config: Config, problem: Problem, launch: Launch) -> tu
         dram_other_bytes=(m * k * size + 2 * m * n // spec.halves) * batch / blocks,
         extra_readers=1 - 1 / (across if config.swap else down),
         room=min(max(HOPPER.typical_sms * kernel.resident - blocks, 0) / blocks, 1),
-        idle_share=max(1 - blocks / HOPPER.typical_sms, 0) * (2 * blocks <= slots),
+        leaves_idle=m <= _DECODE_TOKENS and blocks <= min(slots / 2, 0.75 * HOPPER.typical_sms),
         is_reordered=bool(launch.raster),
         norm_bytes=_HANDED_ON_BYTES * m * n * batch * launches_twice,
     )
@@ -345,8 +337,8 @@ def cycles(kernel: Kernel, work: Work, rates: Rates) -> float:
     busy /= 1 + work.room * (rates.early_fetch + rates.constant_fetch * kernel.is_constant) / (
         1 + busy / rates.early_cycles
     )
-    # Its prefetch into L2 pays most where all of its blocks start early, and some SMs are idle.
-    early = kernel.is_split * work.idle_share / (work.idle_share + rates.prefetch_share)
+    # Weights that are not constant are only prefetched into L2. That pays where all of its blocks start early.
+    early = (1 - kernel.is_constant) * kernel.is_split * work.leaves_idle
     busy /= 1 + early * rates.prefetch / (1 + busy / rates.prefetch_cycles)
     fixed = rates.launch + rates.persistent_launch * is_persistent
     fixed += rates.first_stage * (work.rows + work.cols) * kernel.lines + rates.cluster_launch * kernel.multicasts
@@ -357,7 +349,7 @@ def cycles(kernel: Kernel, work: Work, rates: Rates) -> float:
 
 def second_launch(spec: Spec, config: Config, problem: Problem) -> float:
     """Returns the seconds of the norm kernel after a GEMM, for the cost models of packed weights."""
-    (m, n, _, batch), rates = sizes_of(problem), FITTED[regime_of(spec, problem)]
+    (m, n, _, batch), rates = sizes_of(problem), FITTED[regime_of(problem)]
     if n // spec.halves <= wgmma.widest_in_one_launch(spec, config):
         return 0
     return (rates.launch + _HANDED_ON_BYTES * m * n * batch / rates.dram_bytes) / CYCLES_PER_SECOND
@@ -365,4 +357,4 @@ def second_launch(spec: Spec, config: Config, problem: Problem) -> float:
 
 def estimate(spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
     """Returns the seconds of one launch in a chain of launches."""
-    return cycles(*describe(spec, config, problem, launch), FITTED[regime_of(spec, problem)]) / CYCLES_PER_SECOND
+    return cycles(*describe(spec, config, problem, launch), FITTED[regime_of(problem)]) / CYCLES_PER_SECOND
