@@ -1,6 +1,7 @@
 """Real planners, run against an imagined GPU."""
 
 import ctypes
+import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +17,9 @@ from cutgen.families.gemm.kernels.sm80_mma.cost import planned_splits
 from cutgen.families.gemm.kernels.sm90.cost import describe
 from cutgen.jit.artifact import PLANNER
 from cutgen.jit.planner import Clear, DeviceFacts, Planner
+from cutgen.jit.render import INCLUDE
+from cutgen.jit.toolchain import toolkit_root
+from tests import catalog
 
 GIB = 1 << 30
 ACCEPTS, REJECTS = (ctypes.CFUNCTYPE(ctypes.c_int)(lambda status=status: status) for status in (0, 1))
@@ -215,3 +219,32 @@ def test_a_norm_takes_a_second_launch_only_beyond_its_cluster(plan, name, n, exp
 def test_refusals_of_scales_and_further_outputs(plan, name, call, complaint):
     with pytest.raises(Refused, match=complaint):
         plan(name, **call)
+
+
+def _with_inputs(start, count):
+    names = [f"v{i}" for i in range(count)]
+    return f"--epilogue {'+'.join([start, 'residual', *names])} {' '.join(f'--input {name}:n' for name in names)}"
+
+
+_BLOCKS = "--dtype e4m3 --scale-a 1x128 --scale-b 128x128"
+_STORES = "--store x=gate --store y=up"
+
+
+@pytest.mark.parametrize("kernel", ["--tile 128x256x128", "--swap on --tile 256x16x128"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{_with_inputs('gate*up', 10)} --bias",
+        f"{_with_inputs('gate*up', 11)} {_BLOCKS} --amax --scale-out 1x128",
+        f"{_with_inputs('gate*up', 1)} {_BLOCKS} --amax --scale-out 1x128 --norm-stage begin {_STORES}",
+        f"{_with_inputs('acc', 7)} {_BLOCKS} --qk-norm --rope neox --kv-cache",
+        f"{_with_inputs('acc', 1)} {_BLOCKS} --qk-norm --rope neox --kv-cache --store x=acc --store y=acc",
+        f"{_with_inputs('acc', 11)} {_BLOCKS} --reduce sample",
+    ],
+)
+def test_the_fullest_epilogues_fit_a_launchs_parameters(toolchain, kernel, flags):
+    text = GEMM.source(catalog.recipe(f"{flags} {kernel} --mainloop cute")).text
+    includes = [f"-I{path}" for path in (INCLUDE, toolkit_root(toolchain.nvcc) / "include")]
+    subprocess.run(
+        [toolchain.host.path, "-std=c++17", "-fsyntax-only", *includes, "-xc++", "-"], input=text, text=True, check=True
+    )

@@ -28,6 +28,7 @@ class RowStep(Step):
     NEEDS_WHOLE_ROWS: ClassVar[bool] = False
     MERGES: ClassVar[bool] = False  # a further launch joins what each span leaves
     INSTRUCTIONS: ClassVar[int] = 4  # for each value; or as many as would take as long as its latency
+    ROOM: ClassVar[int] = 0  # the inputs whose place it takes among a launch's parameters
     USUAL_WIDTH: ClassVar[int] = 4096
 
     @property

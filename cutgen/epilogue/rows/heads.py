@@ -30,6 +30,7 @@ _USUAL_PAGE, _MOST_TESTED_POSITIONS = 16, 8192
 @dataclass(frozen=True)
 class OnHeads(RowStep):
     SIZES: ClassVar[tuple[str, ...]] = ("kv_heads",)
+    ROOM = 1
     head_dim: int
 
     @property
@@ -189,7 +190,7 @@ class KvCache(OnHeads):
     """Writes K and V into a paged cache, at each row's slot. Only Q goes on to `out`."""
 
     RULE, WHAT, OPTION, HEADER = "kv-cache", "--kv-cache", "kv_cache", "kv_cache.hpp"
-    SIZES, INSTRUCTIONS = ("kv_heads", "pages", "page"), 1
+    SIZES, INSTRUCTIONS, ROOM = ("kv_heads", "pages", "page"), 1, 2
     dtype: str
     id_dtype: str
 

@@ -146,10 +146,11 @@ def _check_arguments(spec: Spec) -> None:
     if any(extra.dtype == "int32" for extra in lowered.extras):
         raise Refused("a norm stores the residual stream in the residual's type, which cannot be int32.", "input")
     late_inputs = sum(len(step.last_arguments(out)) for step in lowered.steps if step not in lowered.row_steps)
-    room = MAX_INPUTS - _EXTRA_COST * len(lowered.extras) - len(lowered.reads) - late_inputs
+    most = MAX_INPUTS - sum(step.ROOM for step in lowered.row_steps)
+    room = most - _EXTRA_COST * len(lowered.extras) - len(lowered.reads) - late_inputs
     if not is_plain(spec) and (room < 0 or len(lowered.extras) > _MAX_EXTRAS):
         raise Refused(
-            f"this epilogue is too large for one launch: it has room for {MAX_INPUTS} inputs, counting scales, and "
+            f"this epilogue is too large for one launch: it has room for {most} inputs, counting scales, and "
             f"each of up to {_MAX_EXTRAS} further outputs takes that of {_EXTRA_COST}. Drop some.",
             "store",
         )

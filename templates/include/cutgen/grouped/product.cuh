@@ -68,7 +68,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
   CUTGEN_DEVICE static void prefetch_weights(Params const& params, Stages const& ring) {
     ExpertWork work;
     if (ExpertScheduler<Kernel, /*kSpeculative=*/true>(params).next(work) && cute::elect_one_sync()) {
-      sm90::Source<Weights> const source{params.weights, work.col, work.batch, {}, ring.cluster.col};
+      sm90::Source<Weights> const source{params.weights, {params.cols}, work.col, work.batch, {}, ring.cluster.col};
       sm90::prefetch_to_l2(source, 0, min(work.k_tiles, Kernel::kStages));
     }
     __syncwarp();
@@ -77,7 +77,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
   // Rows past the weights' edge are left stale, since their accumulators are never stored.
   CUTGEN_DEVICE static void load_weights(Params const& params, Stages& ring) {
     using sm90::CacheHint;
-    if (cute::elect_one_sync()) sm90::Source<Weights>::prefetch_maps(params.weights);
+    if (cute::elect_one_sync()) sm90::Source<Weights>::prefetch_maps(params.weights, params.cols);
     if (params.prefetches_weights) prefetch_weights(params, ring);
     wait_for_previous_kernel();
     ExpertScheduler<Kernel> scheduler(params);
@@ -85,8 +85,8 @@ template <class Kernel, class Instructions> struct ProductBlock {
       // Weights that only stream should not push the rest out of L2. Under wide tiles the hint measured slower.
       bool const streams = work.weights_are_read_once && work.cta_rows <= 32;
       CacheHint const hint = streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-      sm90::Source<Weights> const source{params.weights, work.col,         work.batch,
-                                         hint,           ring.cluster.col, ring.cluster.row_mask()};
+      sm90::Source<Weights> const source{params.weights,   {params.cols},          work.col, work.batch, hint,
+                                         ring.cluster.col, ring.cluster.row_mask()};
       int const bytes = source.bytes(true);
       auto const boxes = source.boxes(true);
 #pragma unroll 1

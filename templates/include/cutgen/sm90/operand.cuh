@@ -8,9 +8,15 @@ namespace cutgen::sm90 {
 
 using CacheHint = cute::TMA::CacheHintSm90;
 
+// The rows in each half of an operand, and those that the planner has narrowed its tile to, if it can.
+struct Extent {
+  int rows, narrowed;
+};
+
 // Where one block's tile of an operand comes from.
 template <class Tile> struct Source {
   typename Tile::Maps const& maps;
+  Extent extent;
   int row, batch;  // `row` counts within a half
   CacheHint hint = CacheHint::EVICT_NORMAL;
   int multicast_rank = 0;  // among the blocks that multicast this tile
@@ -30,8 +36,8 @@ template <class Tile> struct Source {
 #pragma unroll
     for (int box = 0; box < kBoxes; ++box) {
       int const half = Tile::kHalves > 1 ? first_row(box) / Tile::kHalfRows : 0;
-      int const left = trim && Tile::kKMajor ? maps.rows - coordinate(box) : Tile::kRows;
-      bool const is_cut = left < (Tile::kNarrows ? maps.box_rows : Tile::kBoxRows);
+      int const left = trim && Tile::kKMajor ? extent.rows - coordinate(box) : Tile::kRows;
+      bool const is_cut = left < (Tile::kNarrows ? extent.narrowed : Tile::kBoxRows);
       boxes.map[box] = left <= 0 ? nullptr : is_cut ? &maps.tail[half] : &maps.half[half];
 #ifdef __CUDA_ARCH__
       asm volatile("" : "+l"(boxes.map[box]));  // or the compiler works this out again for every K tile
@@ -62,8 +68,8 @@ template <class Tile> struct Source {
 
   // Returns the bytes that reach a stage, counting the boxes of every multicast peer.
   CUTGEN_DEVICE int bytes(bool trim) const {
-    int const rows = Tile::kNarrows ? maps.box_rows : Tile::kHalfRows;
-    return (trim && Tile::kKMajor ? min(max(maps.rows - row, 0), rows) : rows) * (Tile::kBytes / Tile::kHalfRows);
+    int const rows = Tile::kNarrows ? extent.narrowed : Tile::kHalfRows;
+    return (trim && Tile::kKMajor ? min(max(extent.rows - row, 0), rows) : rows) * (Tile::kBytes / Tile::kHalfRows);
   }
 
   CUTGEN_DEVICE void load(Boxes const& boxes, int k_tile, char* tile, uint64_t* barrier) const {
@@ -83,9 +89,9 @@ template <class Tile> struct Source {
     });
   }
 
-  CUTGEN_DEVICE static void prefetch_maps(typename Tile::Maps const& maps) {
+  CUTGEN_DEVICE static void prefetch_maps(typename Tile::Maps const& maps, int rows) {
     for (CUtensorMap const& map : maps.half) cute::prefetch_tma_descriptor(&map);
-    if (Tile::kNarrows || (Tile::kKMajor && maps.rows % Tile::kBoxRows)) {
+    if (Tile::kNarrows || (Tile::kKMajor && rows % Tile::kBoxRows)) {
       for (CUtensorMap const& map : maps.tail) cute::prefetch_tma_descriptor(&map);
     }
   }

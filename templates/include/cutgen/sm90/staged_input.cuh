@@ -17,6 +17,7 @@ struct NoStagedInput {
 template <class Tile, class Mainloop, int Stages, bool Transposed> class StagedInput {
   using State = typename Mainloop::State;
 
+  typename Tile::Map const& map_;
   typename Tile::Params const& params_;
   Mainloop& mainloop_;
   int const row_, col_;  // the warp's first, in the tile
@@ -24,8 +25,9 @@ template <class Tile, class Mainloop, int Stages, bool Transposed> class StagedI
  public:
   static constexpr int kInput = Tile::kInput;
 
-  CUTGEN_DEVICE StagedInput(typename Tile::Params const& params, Mainloop& mainloop, int row = 0, int col = 0)
-      : params_(params), mainloop_(mainloop), row_(row), col_(col) {}
+  CUTGEN_DEVICE StagedInput(typename Tile::Map const& map, typename Tile::Params const& params, Mainloop& mainloop,
+                            int row = 0, int col = 0)
+      : map_(map), params_(params), mainloop_(mainloop), row_(row), col_(col) {}
 
   CUTGEN_DEVICE int stages() const {
     if constexpr (kInput < 0) return 0;
@@ -43,7 +45,7 @@ template <class Tile, class Mainloop, int Stages, bool Transposed> class StagedI
 #pragma unroll 1
         for (int panel = 0; panel < count; ++panel) {
           char* const to = stage(mainloop_.state.stage) + panel * Tile::kPanelBytes;
-          cute::SM90_TMA_LOAD_3D::copy(&params_.map, mainloop_.pipeline.full_barrier(mainloop_.state.stage),
+          cute::SM90_TMA_LOAD_3D::copy(&map_, mainloop_.pipeline.full_barrier(mainloop_.state.stage),
                                        uint64_t(CacheHint::EVICT_NORMAL), to, n + (first + panel) * Tile::kPanelWidth,
                                        m, work.batch);
         }

@@ -14,18 +14,17 @@ template <int Input, int Lines, int Width, int StageBytes> struct InputTile {
   static constexpr int kStages = Input < 0 ? 0 : ceil_div(kPanels, kPanelsPerStage);
   static_assert(Input < 0 || Lines <= kMaxBoxRows, "a panel is one box");
 
-  struct Bound {
-    CUtensorMap map;
+  using Map = std::conditional_t<(Input < 0), Empty, CUtensorMap>;
+  struct Params {
     int stages, panel_bytes;  // an input that is switched off takes no stages
   };
-  using Params = std::conditional_t<(Input < 0), Empty, Bound>;
 
-  static Params bind(Planner& planner, View const* inputs, int lines) {
+  static Params bind(Planner& planner, View const* inputs, int lines, Map& map) {
     if constexpr (Input >= 0) {
-      if (inputs[Input].data)
-        return {encode(planner, inputs[Input], kPanelWidth, lines), kStages, lines * kSwizzleBytes};
+      if (!inputs[Input].data) return {};
+      map = encode(planner, inputs[Input], kPanelWidth, lines);
     }
-    return {};
+    return {kStages, lines * kSwizzleBytes};
   }
 };
 

@@ -80,17 +80,16 @@ struct OperandTile {
 
   // TMA fills a row past the edge with zeros, several times more slowly than it loads one. Once every stage holds those
   // zeros, a K-major tile loads only its real rows; `tail` is for the one box that the edge cuts.
+  // Any further member would be padded to the size of a map, and a kernel's parameters have no room for that.
   struct Maps {
     CUtensorMap half[Halves], tail[Halves];
-    int rows, box_rows;  // of each half, and of each box
   };
 
   // `rows_by_k` is one half, as (rows, K).
   static void bind(Planner& planner, View const& rows_by_k, Maps& maps, int half = 0, int box_rows = kBoxRows) {
-    maps.rows = int(rows_by_k.rows), maps.box_rows = box_rows;
     maps.half[half] = KMajor ? encode(planner, rows_by_k, kBoxDepth, box_rows)
                              : encode(planner, rows_by_k.transposed(), kBoxRows, kBoxDepth);
-    int const rest = KMajor ? maps.rows % box_rows : 0;
+    int const rest = KMajor ? int(rows_by_k.rows % box_rows) : 0;
     maps.tail[half] = rest ? encode(planner, rows_by_k, kBoxDepth, rest) : maps.half[half];
   }
 };

@@ -13,6 +13,7 @@ struct cutgen::sm90::Source<cutgen::w4::PackedTile<T, Rows, Depth, Halves, Group
   using Tile = w4::PackedTile<T, Rows, Depth, Halves, Group, HasZero>;
 
   typename Tile::Maps const& maps;
+  Extent extent;
   int row, batch;  // `row` counts within a half
   sm90::CacheHint hint;
 
@@ -44,7 +45,7 @@ struct cutgen::sm90::Source<cutgen::w4::PackedTile<T, Rows, Depth, Halves, Group
     });
   }
 
-  CUTGEN_DEVICE static void prefetch_maps(typename Tile::Maps const& maps) {
+  CUTGEN_DEVICE static void prefetch_maps(typename Tile::Maps const& maps, int) {
     Source{maps}.for_each_box(0,
                               [](CUtensorMap const* map, bool, int, int, int) { cute::prefetch_tma_descriptor(map); });
   }

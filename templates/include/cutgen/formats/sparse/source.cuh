@@ -11,6 +11,7 @@ template <Type T, int... Shape> struct Source<sparse::WeightTile<T, Shape...>> {
   using Tile = sparse::WeightTile<T, Shape...>;
 
   sparse::Weight const& weight;
+  Extent extent;
   int row, batch;  // `row` counts within a half. The whole batch shares the weight.
   CacheHint hint = CacheHint::EVICT_NORMAL;
   int multicast_rank = 0;
@@ -36,7 +37,7 @@ template <Type T, int... Shape> struct Source<sparse::WeightTile<T, Shape...>> {
 
   CUTGEN_DEVICE Empty boxes(bool) const { return {}; }
   CUTGEN_DEVICE int bytes(bool) const { return Tile::kBytes; }
-  CUTGEN_DEVICE static void prefetch_maps(sparse::Weight const&) {}
+  CUTGEN_DEVICE static void prefetch_maps(sparse::Weight const&, int) {}
 
   // CuTe's bulk copy takes neither a cache hint nor a multicast mask.
   CUTGEN_DEVICE void load(Empty, int k_tile, char* tile, uint64_t* barrier) const {

@@ -70,10 +70,12 @@ struct PersistentBlock {
     CacheHint const weights = params.weights_are_read_once ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
     CacheHint const a_hint = Kernel::kSwap ? weights : CacheHint::EVICT_NORMAL;
     CacheHint const b_hint = Kernel::kSwap ? CacheHint::EVICT_NORMAL : weights;
+    sm90::Extent const a_extent{params.output.rows},
+        b_extent{params.output.cols, params.output.width() * Kernel::kColumnGroups};
     for (uint32_t index = first_tile(); index < params.scheduler.count; index += tile_stride()) {
       auto const work = work_at(params, cluster, index);
-      sm90::Source<TileA> const a{params.a, work.row, work.batch, a_hint, cluster.col, cluster.row_mask()};
-      sm90::Source<TileB> const b{params.b, work.col, work.batch, b_hint, cluster.row, cluster.column_mask()};
+      sm90::Source<TileA> const a{params.a, a_extent, work.row, work.batch, a_hint, cluster.col, cluster.row_mask()};
+      sm90::Source<TileB> const b{params.b, b_extent, work.col, work.batch, b_hint, cluster.row, cluster.column_mask()};
       int k_tile = 0;
       if (index == first_tile()) {
         k_tile = params.early_k_tiles;
@@ -84,7 +86,7 @@ struct PersistentBlock {
         allow_next_kernel();  // its blocks find no room on these SMs, but are ready when they come free
       }
       mainloop.load(a, b, work.first_k_tile, k_tile, work.k_tiles, [](int) {});
-      Staged(params.input, mainloop).load(work);
+      Staged(params.input_map, params.input, mainloop).load(work);
     }
     if constexpr (Cluster::kSize > 1) mainloop.pipeline.drain(mainloop.state);
   }
@@ -95,7 +97,7 @@ struct PersistentBlock {
       auto const work = work_at(params, mainloop.cluster, index);
       mainloop.load_scales(params.scales, Kernel::kSwap ? work.col : work.row, Kernel::kSwap ? work.row : work.col,
                            work.batch, work.first_k_tile, work.k_tiles);
-      mainloop.skip_scales(Staged(params.input, mainloop).stages());
+      mainloop.skip_scales(Staged(params.input_map, params.input, mainloop).stages());
     }
     mainloop.finish_scales();
   }
@@ -127,7 +129,7 @@ struct PersistentBlock {
     int const group = warp / 4, row = kPingpong || kSideBySide ? 0 : group * kGroupRows;
     int const col = mainloop.first_column = kSideBySide ? group * params.output.width() : 0;
     Store store(smem + Kernel::kStoreOffset, warp);
-    Staged staged(params.input, mainloop, row + warp % 4 * 16, col);
+    Staged staged(params.input_map, params.input, mainloop, row + warp % 4 * 16, col);
     Norm norm(mailbox(smem, warp), mainloop.cluster);
     typename Epilogue::Results results;
     int unsent = Epilogue::kSubtiles;  // the first subtile of the previous tile that is still in registers
@@ -198,8 +200,8 @@ struct PersistentBlock {
     if (Spec::kNormalises && warp == 2 && threadIdx.x % 32 < Kernel::kConsumerWarps)
       mailbox(smem, threadIdx.x % 32).init();
     if (threadIdx.x == 32) {
-      sm90::Source<TileA>::prefetch_maps(params.a);
-      sm90::Source<TileB>::prefetch_maps(params.b);
+      sm90::Source<TileA>::prefetch_maps(params.a, params.output.rows);
+      sm90::Source<TileB>::prefetch_maps(params.b, params.output.cols);
       int const width = params.output.stores(0) ? params.output.width() : 0;
       if (width >= Kernel::kChunkCols) cute::prefetch_tma_descriptor(&params.output.chunk);
       if (width % Kernel::kChunkCols) cute::prefetch_tma_descriptor(&params.output.tail);

@@ -92,8 +92,9 @@ template <class Spec_, class Config_> struct Persistent {
   struct Params {
     typename TileA::Maps a;
     typename TileB::Maps b;
-    typename InputTile::Params input;
     Output output;
+    typename InputTile::Map input_map;
+    typename InputTile::Params input;
     TileScheduler scheduler;  // of whole clusters' tiles
     int k_tiles, early_k_tiles, prefetch_end;
     bool weights_are_read_once;
@@ -140,7 +141,7 @@ template <class Spec_, class Config_> struct Persistent {
       TileA::bind(planner, operands.a, params.a);
       Format::template bind_tile<Weights>(planner, operands, params.b);
     }
-    params.input = InputTile::bind(planner, operands.inputs, kSwap ? cols : kTileRows);
+    params.input = InputTile::bind(planner, operands.inputs, kSwap ? cols : kTileRows, params.input_map);
     int const group_cols = params.output.narrowed = cols / kColumnGroups;
     if (group_cols >= kChunkCols) params.output.chunk = store_map(kChunkCols);
     if (group_cols % kChunkCols) params.output.tail = store_map(group_cols % kChunkCols);

@@ -33,8 +33,8 @@ struct SplitBlock {
   CUTGEN_DEVICE static void produce(Params const& params, Mainloop& mainloop, Work const& work) {
     using sm90::CacheHint;
     CacheHint const once = params.tiles_down.value == 1 ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-    sm90::Source<Weights> const weights{params.weights, work.col * kParts, work.batch, once};
-    sm90::Source<Tokens> const tokens{params.tokens, work.row, work.batch};
+    sm90::Source<Weights> const weights{params.weights, {params.cols}, work.col * kParts, work.batch, once};
+    sm90::Source<Tokens> const tokens{params.tokens, {params.rows}, work.row, work.batch};
     int const first = work.first_k_tile, early = params.weights_are_constant ? min(work.k_tiles, Kernel::kStages) : 0;
     int const handover = work.k_tiles - params.handover_k_tiles;
     mainloop.template start<true>(weights, tokens, first, early, [&] {
@@ -89,8 +89,8 @@ struct SplitBlock {
     int const warp = sm90::warp_index();
     bool const is_producer = warp == kConsumerWarps;
     if (is_producer && cute::elect_one_sync()) {
-      sm90::Source<Weights>::prefetch_maps(params.weights);
-      sm90::Source<Tokens>::prefetch_maps(params.tokens);
+      sm90::Source<Weights>::prefetch_maps(params.weights, params.cols);
+      sm90::Source<Tokens>::prefetch_maps(params.tokens, params.rows);
     }
     if (warp == 0) mainloop.pipeline.init(kConsumerWarps, Mainloop::kProducers);
     SplitKScheduler<Kernel> const scheduler{params};
