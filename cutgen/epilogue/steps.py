@@ -23,8 +23,9 @@ SQUARES_BLOCK = 64  # the columns in one partial sum of squares
 RESIDUAL_OUT = "residual_out"
 _ANY_OUT = Argument("out", "output", "fp32", Extent("m"), Extent("n"))
 
-# Takes the fp32 value, the tensors and keyword sizes by name, and a dict for further outputs. Returns the new value.
-TorchStep = Callable[["Tensor", dict[str, Any], dict[str, "Tensor"]], "Tensor"]
+# Takes the fp32 value, the tensors and keyword sizes by name, and a dict for further outputs. Returns the new
+# value, or an object whose `to(dtype)` gives it.
+TorchStep = Callable[["Tensor", dict[str, Any], dict[str, "Tensor"]], Any]
 
 
 @dataclass(frozen=True)
@@ -79,9 +80,9 @@ def _for_blocks(name: str, out: Argument, block: int | None, row_major: bool) ->
     return Argument(name, "output", "fp32", out.rows, columns, row_major, has_padding=out.has_padding)
 
 
-def _in_blocks(torch: ModuleType, value: "Tensor", block: int) -> "Tensor":
+def in_blocks(torch: ModuleType, value: "Tensor", block: int, fill: float = 0.0) -> "Tensor":
     padding = -value.shape[-1] % block
-    return (torch.nn.functional.pad(value, (0, padding)) if padding else value).unflatten(-1, (-1, block))
+    return (torch.nn.functional.pad(value, (0, padding), value=fill) if padding else value).unflatten(-1, (-1, block))
 
 
 @dataclass(frozen=True)
@@ -137,7 +138,7 @@ class Squares(Step):
 
     def in_torch(self, torch: ModuleType) -> TorchStep:
         def run(value: "Tensor", tensors: dict[str, "Tensor"], outputs: dict[str, "Tensor"]) -> "Tensor":
-            outputs["squares"] = _in_blocks(torch, tensors[RESIDUAL_OUT], SQUARES_BLOCK).square().sum(-1)
+            outputs["squares"] = in_blocks(torch, tensors[RESIDUAL_OUT], SQUARES_BLOCK).square().sum(-1)
             return value
 
         return run
@@ -264,7 +265,7 @@ class ScaleOut(Step):
         is_integer, largest, dtype = self.dtype == "int8", LARGEST[self.dtype], DTYPES[self.dtype].in_torch(torch)
 
         def run(value: "Tensor", tensors: dict[str, "Tensor"], outputs: dict[str, "Tensor"]) -> "Tensor":
-            blocks = _in_blocks(torch, value, block) if block else value
+            blocks = in_blocks(torch, value, block) if block else value
             if is_given:
                 scale = tensors["out_scale"]
             else:

@@ -125,8 +125,7 @@ def test_a_sweep_runs_and_reports(cli, executor, flags):
 
 @pytest.mark.parametrize("name", ALONE)
 def test_the_baseline_computes_the_same(name):
-    without_ties = " --dtype fp32" * ("--router" in ALONE[name])  # torch.topk breaks them in any order
-    torch, spec = pytest.importorskip("torch"), catalog.recipe(ALONE[name] + without_ties).spec
+    torch, spec = pytest.importorskip("torch"), catalog.recipe(ALONE[name]).spec
     signature = family("norm").signature(spec)
     sample = Sample(spec, Case(rows.fitted(signature, row_steps(spec), rows_of(9, 300), col_offset=7)))
     tensors = {size: sample.case.problem[size] for size, _ in signature.keywords}

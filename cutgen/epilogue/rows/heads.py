@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.random import Generator
@@ -21,6 +21,7 @@ from cutgen.epilogue.rows.base import RowStep, for_each_row, rows_in_torch, scal
 from cutgen.epilogue.steps import TorchStep
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor
 
 _HEADS_PER_KV_HEAD = 6  # in a row, where four heads of Q share each of K and V
@@ -70,9 +71,24 @@ def _merge_heads(values: Array) -> Array:
     return values.reshape(*values.shape[:2], values.shape[2] * values.shape[3])
 
 
-def _split_in_torch(value: "Tensor", head_dim: int, kv_heads: int) -> tuple["Tensor", ...]:
+class _Heads(NamedTuple):
+    """Holds a row's parts between steps in PyTorch, since joining them each time costs a pass over memory."""
+
+    q: "Tensor"
+    k: "Tensor"
+    v: "Tensor"
+    cat: Callable[..., "Tensor"]
+
+    def to(self, dtype: "torch.dtype") -> "Tensor":
+        return self.cat([self.q.to(dtype), self.k.to(dtype), self.v.to(dtype)], -2).flatten(-2)
+
+
+def _split_in_torch(torch: ModuleType, value: "Tensor | _Heads", head_dim: int, kv_heads: int) -> _Heads:
+    if isinstance(value, _Heads):
+        return value
     heads = value.unflatten(-1, (-1, head_dim))
-    return tuple(heads.split_with_sizes([heads.shape[-2] - 2 * kv_heads, kv_heads, kv_heads], -2))
+    q, k, v = heads.split_with_sizes([heads.shape[-2] - 2 * kv_heads, kv_heads, kv_heads], -2)
+    return _Heads(q, k, v, torch.cat)
 
 
 @dataclass(frozen=True)
@@ -108,13 +124,12 @@ class QkNorm(OnHeads):
     def in_torch(self, torch: ModuleType) -> TorchStep:
         head_dim, offset = self.head_dim, float(self.has_offset)
 
-        def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> "Tensor":
-            q, k, v = _split_in_torch(value, head_dim, tensors["kv_heads"])
-            q, k = (
-                x * torch.rsqrt(x.square().mean(-1, keepdim=True) + tensors["eps"]) * (tensors[name].float() + offset)
-                for x, name in ((q, "q_norm_weight"), (k, "k_norm_weight"))
-            )
-            return torch.cat([q, k, v], -2).flatten(-2)
+        def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> _Heads:
+            def normalise(x: "Tensor", weight: "Tensor") -> "Tensor":
+                return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + tensors["eps"]) * (weight.float() + offset)
+
+            q, k, v, cat = _split_in_torch(torch, value, head_dim, tensors["kv_heads"])
+            return _Heads(normalise(q, tensors["q_norm_weight"]), normalise(k, tensors["k_norm_weight"]), v, cat)
 
         return run
 
@@ -172,15 +187,19 @@ class Rope(OnHeads):
     def in_torch(self, torch: ModuleType) -> TorchStep:
         head_dim, rotary_dim, is_interleaved = self.head_dim, self.rotary_dim, self.is_interleaved
 
-        def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> "Tensor":
-            heads = value.unflatten(-1, (-1, head_dim))
-            qk, v = heads.split_with_sizes([heads.shape[-2] - tensors["kv_heads"], tensors["kv_heads"]], -2)
-            cos, sin = rows_in_torch(tensors["cos_sin"], tensors["positions"]).float().unsqueeze(-2).chunk(2, -1)
-            x = qk[..., :rotary_dim]
-            first, second = (x[..., ::2], x[..., 1::2]) if is_interleaved else x.chunk(2, -1)
-            pair = [first * cos - second * sin, second * cos + first * sin]
-            x = torch.stack(pair, -1 if is_interleaved else -2).flatten(-2)
-            return torch.cat([torch.cat([x, qk[..., rotary_dim:]], -1), v], -2).flatten(-2)
+        def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> _Heads:
+            axis, pairs = (-1, (-1, 2)) if is_interleaved else (-2, (2, -1))
+            table = rows_in_torch(tensors["cos_sin"], tensors["positions"]).float().unsqueeze(-2)
+            cos, sin = (half.unsqueeze(axis) for half in table.chunk(2, -1))
+            signs = (2 * torch.arange(2, device=table.device) - 1).unflatten(0, pairs)
+
+            def turn(heads: "Tensor") -> "Tensor":
+                x = heads[..., :rotary_dim].unflatten(-1, pairs)
+                x = (x * cos + x.flip(axis) * (sin * signs)).flatten(-2)
+                return x if rotary_dim == head_dim else torch.cat([x, heads[..., rotary_dim:]], -1)
+
+            q, k, v, cat = _split_in_torch(torch, value, head_dim, tensors["kv_heads"])
+            return _Heads(turn(q), turn(k), v, cat)
 
         return run
 
@@ -250,7 +269,7 @@ class KvCache(OnHeads):
         dtype = DTYPES[self.dtype].in_torch(torch)
 
         def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> "Tensor":
-            q, k, v = _split_in_torch(value, head_dim, tensors["kv_heads"])
+            q, k, v, _ = _split_in_torch(torch, value, head_dim, tensors["kv_heads"])
             for name, heads in (("k", k), ("v", v)):
                 cache, slots = tensors[name + "_cache"], tensors["slots"]
                 stored = (heads / tensors[name + "_scale"]).clamp(-largest, largest) if largest else heads

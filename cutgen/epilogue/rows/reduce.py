@@ -16,12 +16,13 @@ from cutgen.epilogue.bounds import Array, Bounds, bound
 from cutgen.epilogue.expected import Expected, OutputPart, Reader
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.rows.base import RowStep, for_each_row, log_sum_exp, may_win, ranks_of
-from cutgen.epilogue.steps import TorchStep
+from cutgen.epilogue.steps import TorchStep, in_blocks
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _NOISE_ERROR, _LOG_ERROR = 2.0**-13, 2.0**-16  # absolute
+_BASELINE_BLOCK = 128
 _LOG_ROUNDING = 2.0**-21  # relative
 # The hashes' constants, as the signed numbers that numpy and PyTorch both multiply with wrap-around.
 _SPLIT_MIX = tuple(word - 2**64 for word in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
@@ -155,7 +156,10 @@ class Argmax(Reduce):
         id_dtype = DTYPES[self.id_dtype].in_torch(torch)
 
         def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> "Tensor":
-            outputs["value"], ids = value.max(-1)
+            # torch.compile gives a whole argmax one block for each row, so this takes two stages.
+            maxima, places = in_blocks(torch, value, _BASELINE_BLOCK, -torch.inf).max(-1)
+            outputs["value"], block = maxima.max(-1)
+            ids = block * _BASELINE_BLOCK + places.gather(-1, block[..., None])[..., 0]
             outputs["out"] = (ids + tensors["col_offset"]).to(id_dtype)
             return value
 

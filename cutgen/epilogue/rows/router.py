@@ -155,15 +155,19 @@ class Router(RowStep):
         is_softmax, top_k, groups, kept = self.scoring == "softmax", self.top_k, self.groups, self.kept
         has_bias, renormalises, id_dtype = self.has_bias, self.renormalises, DTYPES[self.id_dtype].in_torch(torch)
 
+        def top(values: "Tensor", count: int) -> tuple["Tensor", "Tensor"]:
+            best, places = values.sort(stable=True, descending=True)  # torch.compile fuses this, but not topk
+            return best[..., :count], places[..., :count]
+
         def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> "Tensor":
             scores = value.softmax(-1) if is_softmax else value.sigmoid()
             choice = scores + tensors["router_bias"] if has_bias else scores
             if kept < groups:
                 grouped = choice.unflatten(-1, (groups, -1))
-                worth = grouped.topk(2).values.sum(-1) if has_bias else grouped.amax(-1)
-                is_kept = torch.zeros_like(worth, dtype=torch.bool).scatter(-1, worth.topk(kept).indices, True)
+                worth = top(grouped, 2)[0].sum(-1) if has_bias else grouped.amax(-1)
+                is_kept = torch.zeros_like(worth, dtype=torch.bool).scatter(-1, top(worth, kept)[1], True)
                 choice = grouped.where(is_kept[..., None], -torch.inf).flatten(-2)
-            best, ids = choice.topk(top_k)
+            best, ids = top(choice, top_k)
             best = scores.gather(-1, ids) if has_bias else best
             best = best / (best.sum(-1, keepdim=True) + _TINY_SUM) if renormalises else best
             outputs["topk_ids"], outputs["topk_weights"] = ids.to(id_dtype), best * tensors["routed_scale"]
