@@ -156,8 +156,12 @@ class Router(RowStep):
         has_bias, renormalises, id_dtype = self.has_bias, self.renormalises, DTYPES[self.id_dtype].in_torch(torch)
 
         def top(values: "Tensor", count: int) -> tuple["Tensor", "Tensor"]:
-            best, places = values.sort(stable=True, descending=True)  # torch.compile fuses this, but not topk
-            return best[..., :count], places[..., :count]
+            """Takes one maximum at a time, which torch.compile fuses into one kernel, as it does not topk."""
+            picks, columns = [], torch.arange(values.shape[-1], device=values.device)
+            for _ in range(count):
+                picks.append(values.max(-1, keepdim=True))
+                values = values.masked_fill(columns == picks[-1][1], -torch.inf)
+            return torch.cat([pick[0] for pick in picks], -1), torch.cat([pick[1] for pick in picks], -1)
 
         def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> "Tensor":
             scores = value.softmax(-1) if is_softmax else value.sigmoid()
