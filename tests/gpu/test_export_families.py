@@ -137,6 +137,7 @@ def same_bits(torch, got, wanted):
 def test_operators(torch, ops, built, name):
     x, ours, kernels = globals()[name](torch, getattr(ops, name), built(UNUSUAL[name]))
     same_bits(torch, ours(x), kernels(x))
+    torch.compiler.reset()  # every case compiles the same lambda, which may be done only a few times
     same_bits(torch, torch.compile(lambda x: ours(x), fullgraph=True)(x), kernels(x))
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         got = ours(x)
