@@ -135,6 +135,7 @@ def _operation(operation: Operation, codes: list[str]) -> dict[str, object]:
         "notes": notes_on(operation, "b"),
         "sizes": signature.sizes,
         "fixed": fixed,
+        "tokens": "m" if "m" in signature.sizes else "tokens",
         "factors_of_m": sum(1 << index for index, name in enumerate(signature.sizes) if name in factors),
         "size_parameters": ", ".join(f"int64_t {name}" for name in free),
         "example_sizes": [example[name] for name in free],

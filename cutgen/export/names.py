@@ -21,7 +21,7 @@ _SYSTEM_NAMES = {
 _OWN = {"init", "last_error", "status", "stream", "input", "output", "ok", "refused", "failed", "needs_workspace"}
 _OWN |= {"no_driver", "wrong_chip", "h_included", "name", "patch", "patching", "runtime", "schema", "modules"}
 _OWN |= {"probes", "summary", *keyword.kwlist}
-_SUFFIXES = ("", "_args", "_packed", "_workspace_size")
+_SUFFIXES = ("", "_args", "_packed", "_workspace_size", "_workspace_size_up_to")
 
 
 def _identifier(text: str, prefix: str) -> str:

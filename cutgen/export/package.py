@@ -39,20 +39,28 @@ def _described(own: Parameter) -> str:
     return f"{own.name}: {own.argument.dtype}, {own.extents}{', updated in place' if own.argument.updated else ''}."
 
 
+def _declared(own: Parameter) -> str:
+    """Returns a parameter of an operation's Python function, with its type and any default."""
+    argument = own.argument
+    if argument.unread_if_zero or (argument.role == "output" and not argument.updated):
+        return f"{own.name}: _Tensor | None = None"
+    default = "" if argument.default is None else f" = {argument.default}"
+    return f"{own.name}: {'float | ' * argument.is_scalar}_Tensor{default}"
+
+
 def _call(operation: Operation) -> dict[str, object]:
     """Returns the template's context for an operation's Python function."""
     convention, (*_, typed) = Convention(operation.signature), schema_of(operation)
-    given, count = convention.given, len(operation.signature.positional)
+    given, fresh, count = convention.given, convention.fresh, len(operation.signature.positional)
     sizes = {name: operation.tuned_sizes.get(name, default) for name, default in operation.signature.keywords}
-    keywords = [
-        f"{name}={argument.default}" if argument.unread_if_zero or argument.default is not None else name
-        for argument, name, *_ in given[count:]
-    ]
-    keywords += [name if default is None else f"{name}={default}" for name, default in sizes.items()]
+    keywords = list(map(_declared, given[count:]))
+    keywords += [f"{name}: int" + ("" if default is None else f" = {default}") for name, default in sizes.items()]
     names = {own.argument.name: own.name for own in given}
     x, weight = names.get("a", "a"), names.get("b", "b")
     return {
-        "parameters": [*(own.name for own in given[:count]), *(["*", *keywords] if keywords else [])],
+        "parameters": [*map(_declared, given[:count]), "*", *keywords, *map(_declared, fresh)],
+        "returns": "_Tensor" if len(fresh) == 1 else f"tuple[{', '.join(['_Tensor'] * len(fresh))}]",
+        "outputs": [own.name for own in fresh],
         "arguments": [*names.values(), *sizes],
         "formula": operation.formula.replace("a @ b", f"{x} @ b" if weight == "b" else f"{x} @ {weight}.T"),
         "notes": [
@@ -76,6 +84,7 @@ def files(library: Library, host: Program) -> dict[str, bytes]:
     return {
         **{f"{name}/{file}": path.read_bytes() for file, path in _SHIPPED.items()},
         f"{name}/__init__.py": render("export/init.py.j2", context).encode(),
+        f"{name}/py.typed": b"",
         f"{name}/lib{name}.so": c.files(library, host)[f"lib/lib{name}.so"],
         "pyproject.toml": render("export/pyproject.toml.j2", context).encode(),
     }

@@ -87,6 +87,8 @@ static void workspace() {
   EXPECT(net_up_workspace_size(&args, &bytes, nullptr) == NET_OK && bytes == 0);
   args = up(16), args.a.data = on_gpu(0, 1) + 2;
   EXPECT(net_up_workspace_size(&args, &bytes, nullptr) == NET_OK && bytes == size_t(16 * args.k * 2));
+  size_t most = 0;
+  EXPECT(net_up_workspace_size_up_to(&args, &most, nullptr) == NET_OK && most == bytes);
   EXPECT(call(args) == NET_NEEDS_WORKSPACE && net_up(&args, on_gpu(0, 4), bytes - 1, nullptr) == NET_NEEDS_WORKSPACE);
   EXPECT(net_up(&args, on_gpu(0, 4) + 8, bytes, nullptr) == NET_REFUSED && says("256") && launches == 0);
   for (int again = 0; again < 2; ++again) EXPECT(net_up(&args, on_gpu(0, 4), bytes, nullptr) == NET_OK);

@@ -15,7 +15,7 @@ from cutgen import export
 from cutgen.jit.render import INCLUDE
 from cutgen.jit.toolchain import toolkit_root
 from cutgen.store import runs
-from tests.exports import build_engine, named, sh, write_tuned
+from tests.exports import build_engine, build_example, named, sh, write_tuned
 from tests.simulation import VERIFICATION
 
 SMALL = "--mainloop cute --swap on --tile 64x16x128 --constant-b"
@@ -96,6 +96,26 @@ def test_the_workspace_is_the_callers(linked):
     assert steps == ["cutgen_copy", "cutgen_main"] * 2 + ["clear", "cutgen_main"]
 
 
+def test_one_workspace_size_covers_fewer_tokens_that_need_more(built, recording_driver, tmp_path):
+    splitting = built("mma_default").with_options(split_k=4)
+    tuned = write_tuned(
+        tmp_path / "tuned", {"up": (1024, 4096, {1: splitting, 100: built("mma_default").with_options(split_k=1)})}
+    )
+    export.to_c(tuned, "net", tmp_path / "net", verify=False)
+    (tmp_path / "net/example/main.c").write_text("""#include <stdio.h>
+#include "net.h"
+int main(void) {
+  net_up_args many = net_up_packed(300), few = net_up_packed(99);
+  size_t bytes[3];
+  net_up_workspace_size(&many, bytes, NULL);
+  net_up_workspace_size(&few, bytes + 1, NULL);
+  net_up_workspace_size_up_to(&many, bytes + 2, NULL);
+  return printf("%zu %zu %zu", bytes[0], bytes[1], bytes[2]) < 0;
+}""")
+    many, few, most = map(int, sh(build_example(tmp_path / "net"), LD_LIBRARY_PATH=recording_driver).split()[-3:])
+    assert many < few == most
+
+
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_threads_share_the_library(caller, sanitizer):
     program = caller("-std=c++17", "-O1", f"-fsanitize={sanitizer}", "-Iinclude", "net.cpp", "-ldl")
@@ -139,7 +159,11 @@ def test_the_header_stands_alone(net, language):
 
 
 def test_only_its_own_symbols_are_visible_and_it_needs_only_libc(net):
-    calls = [f"net_{name}{end}" for name in ("up", "layer_3rd") for end in ("", "_packed", "_workspace_size")]
+    calls = [
+        f"net_{name}{end}"
+        for name in ("up", "layer_3rd")
+        for end in ("", "_packed", "_workspace_size", "_workspace_size_up_to")
+    ]
     for flag, library in (("-D", "libnet.so"), ("-g", "libnet.a")):
         symbols = re.findall(r"^\w+ \w (\S+)$", sh("nm", flag, "--defined-only", net / "lib" / library), re.MULTILINE)
         assert sorted(symbols) == sorted(["net_init", "net_last_error", *calls])

@@ -2,6 +2,7 @@
 
 import struct
 import sys
+import typing
 
 import pytest
 
@@ -36,6 +37,7 @@ import dry_ops, torch
 print(dry_ops.gated(*(torch.empty(rows, 8, dtype=torch.bfloat16, device='meta') for rows in (3, 10))).shape)"""
     assert "torch.Size([3, 5])" in sh(sys.executable, "-c", script, cwd=tmp_path)
     assert (tmp_path / "dry_ops/evidence.json").is_file()
+    assert (tmp_path / "dry_ops/py.typed").is_file()
     assert "linux" in next(tmp_path.glob("*.dist-info/WHEEL")).read_text()
 
 
@@ -80,8 +82,9 @@ def calls(ops, monkeypatch):
     for name, value in {"gpu_of": 0, "current_device": 0, "current_stream": 0}.items():
         monkeypatch.setattr(ops.runtime, name, lambda *_, value=value: value)
     for operator in ops._library.operators.values():
-        monkeypatch.setattr(operator, "_run", record)
-        monkeypatch.setattr(operator, "_forms", {})
+        for own in (operator, operator._into):
+            monkeypatch.setattr(own, "_run", record)
+            monkeypatch.setattr(own, "_forms", {})
     return seen
 
 
@@ -104,6 +107,14 @@ def test_any_x_reaches_c_in_the_kernels_order(ops, calls, x):
     ((m, *_), (by_rows, *_)), (_, (by_columns, weight, out, _)) = calls
     assert (m, by_rows[2], weight[1:3], out[1:3]) == (x.numel() // 16, 1, (12, 1), (1, m))
     assert by_columns[1] == 1 or m <= 1
+
+
+def test_out_reaches_c_and_the_functions_are_typed(ops, calls):
+    out = empty(2, 3, 8)[..., :6]
+    assert ops.gated(empty(2, 3, 16), empty(12, 16), out=out) is out
+    assert calls[0][1][2] == (out.data_ptr(), 8, 1, 0, 0)
+    hints = typing.get_type_hints(ops.every)
+    assert (hints["alpha"], hints["out"], hints["return"]) == (float | torch.Tensor, torch.Tensor | None, torch.Tensor)
 
 
 def test_inputs_keep_their_order_and_scalars_go_by_value_or_address(ops, calls):

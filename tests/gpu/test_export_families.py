@@ -147,6 +147,20 @@ def test_operators(torch, ops, built, name):
 
 
 @pytest.mark.unsanitized
+@pytest.mark.parametrize("compiled", [False, True])
+def test_outputs_go_where_the_caller_says(torch, ops, compiled):
+    x, skip, weight = randn(torch, 2, 9, 576), randn(torch, 2, 9, 576), randn(torch, 576)
+    wanted = ops.norm(x, residual=skip, norm_weight=weight, eps=1e-5)
+
+    def in_place(x, skip, out):
+        return ops.norm(x, residual=skip, norm_weight=weight, eps=1e-5, out=out, residual_out=skip)[1]
+
+    out = torch.empty_like(wanted[0])
+    scales = (torch.compile(in_place, fullgraph=True) if compiled else in_place)(x, skip, out)
+    same_bits(torch, (out, scales, skip), wanted)
+
+
+@pytest.mark.unsanitized
 @pytest.mark.parametrize("name", UNUSUAL)
 def test_the_c_example_runs(built, tmp_path, name):
     export.to_c(built(UNUSUAL[name]), name, tmp_path, verify=False)

@@ -108,6 +108,19 @@ def test_scales_go_in_as_checkpoints_store_them_and_come_out_as_the_next_gemm_re
     assert [own[1:3] for own in tensors] == [(300, 1), (1, 300), (256, 1), (3, 1), (1, 3), (1, 6), (0, 0)]
 
 
+def test_the_caller_may_supply_some_outputs(ops):
+    given, out = blocks(), torch.zeros(2, 3, 512, dtype=FP8)[..., 256:]
+    got, scales = ops.operators["blocks"].call_into((out, None), *given)
+    ((_, tensors, _),) = ops.library.calls
+    assert (got is out, scales.stride()) == (True, (3, 1, 6))
+    assert [own[0] for own in tensors] == [t.data_ptr() for t in (*given[:2], out, *given[2:4], scales, given[4])]
+    assert tensors[2][1:3] == (512, 1)
+    with pytest.raises(ValueError, match=r"out is \(2, 3, 255\), but must be \(2, 3, 256\)"):
+        ops.operators["blocks"].call_into((out[..., 1:], scales), *given)
+    with pytest.raises(ValueError, match="its leading axes must flatten"):
+        ops.operators["blocks"].call_into((out.new_zeros(3, 2, 256).transpose(0, 1), scales), *given)
+
+
 def test_four_axes_indices_and_keywords(ops):
     given = paged()
     assert ops.paged(*given) is None

@@ -4,7 +4,7 @@ import ctypes
 import math
 import struct
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import torch
@@ -74,8 +74,8 @@ def _in_order(own: Parameter, tensor: torch.Tensor) -> torch.Tensor:
 class Operator:
     """Runs one operation. `call` takes the arguments that it does not allocate, in order, then any keyword sizes."""
 
-    def __init__(self, operation: Operation, library: "Library") -> None:
-        signature = operation.signature
+    def __init__(self, operation: Operation, library: "Library", suffix: str = "") -> None:
+        signature, self._name = operation.signature, operation.name + suffix
         self.operation, self._library = operation, library
         self._title = f"{library.name}.{operation.name}"
         self._convention = convention = Convention(signature)
@@ -88,12 +88,19 @@ class Operator:
         self._run = library.function(operation.name, ctypes.c_void_p, ctypes.c_size_t)
         self._workspace_size = library.function(f"{operation.name}_workspace_size", ctypes.c_void_p)
         self._scalars = [index for index, own in enumerate(self._given) if own.argument.is_scalar]
-        self._by_value = self._define("", "float")
-        self._by_address = self._define(".tensors", "Tensor") if self._scalars else None
+        self._by_value = self._define("", "float", self._launch)
+        self._by_address = self._define(".tensors", "Tensor", self._launch) if self._scalars else None
         self.call = self._either if self._scalars else self._by_value
+        if convention.fresh:
+            arguments = tuple(replace(own, updated=own.role == "output") for own in signature.arguments)
+            self._into = Operator(
+                operation._replace(signature=replace(signature, arguments=arguments)), library, "__into"
+            )
+            self._allocate = self._define(".empty", "float", self._allocate_outputs)
+            self._places = [convention.parameters.index(own) for own in convention.fresh]
 
-    def _define(self, overload: str, scalar: str) -> torch._ops.OpOverload:
-        name, registry = self.operation.name + overload, self._library.registry
+    def _define(self, overload: str, scalar: str, run: Callable[..., Result]) -> torch._ops.OpOverload:
+        name, registry = self._name + overload, self._library.registry
         parameters = []
         for index, (argument, own_name, *_) in enumerate(self._given):
             kind = f"Tensor(a{index}!)" if argument.updated else scalar if argument.is_scalar else "Tensor"
@@ -102,12 +109,23 @@ class Operator:
         parameters += [f"SymInt {size}" for size, _ in self._convention.signature.keywords]
         results = ", ".join(["Tensor"] * len(self._convention.fresh))
         registry.define(f"{name}({', '.join(parameters)}) -> {results if results == 'Tensor' else f'({results})'}")
-        registry.impl(name, self._launch, "CUDA")
-        registry.impl(name, self._launch, "CPU")  # for the refusal
+        registry.impl(name, run, "CUDA")
+        registry.impl(name, run, "CPU")  # for the refusal
         registry.impl(name, torch.library.fallthrough_kernel, "Autograd")
         torch.library.register_fake(f"{self._library.name}::{name}", self._fake, lib=registry)
-        packet = getattr(getattr(torch.ops, self._library.name), self.operation.name)
+        packet = getattr(getattr(torch.ops, self._library.name), self._name)
         return getattr(packet, overload[1:] or "default")
+
+    def call_into(self, outputs: tuple[torch.Tensor | None, ...], *given: Any) -> Any:
+        """Calls the kernel with the caller's memory for each of `outputs` that is not None, and returns them all."""
+        if any(out is None for out in outputs):
+            fresh = self._allocate(*(0.0 if index in self._scalars else value for index, value in enumerate(given)))
+            outputs = tuple(new if out is None else out for out, new in zip(outputs, fresh, strict=True))
+        arguments = list(given)
+        for place, out in zip(self._places, outputs, strict=True):
+            arguments.insert(place, out)
+        self._into.call(*arguments)
+        return outputs if len(outputs) > 1 else outputs[0]
 
     def call_on_plain_tensors(self, *given: torch.Tensor, merged_rows: int = 0) -> Result:
         """Calls the kernel without the host time of PyTorch's dispatcher, unless a tracer or a mode is watching.
@@ -153,6 +171,13 @@ class Operator:
         outputs = self._fresh(self._check(given))
         results = tuple(_empty(given[0], shape, order, dtype) for _, shape, order, dtype, _ in outputs)
         return results[0] if len(results) == 1 else results or None
+
+    def _allocate_outputs(self, *given: Any) -> Result:
+        results = self._fake(*given)
+        for own, out in zip(self._convention.fresh, results if isinstance(results, tuple) else [results], strict=True):
+            if own.argument.has_padding and out is not None:
+                out.zero_()
+        return results
 
     def _strides(self, own: Parameter, tensor: Any, sized: Sized) -> tuple[int, int, int] | None:
         """Returns None if the leading axes do not flatten, or if the first tensor is not in the kernel's order."""

@@ -75,6 +75,19 @@ template <class Tables> class Library {
     return kOk;
   }
 
+  // Fewer tokens can need more, with another kernel or a deeper split of K, so this plans a call for every count.
+  template <class Arguments>
+  static Status workspace_size_up_to(int index, Arguments const* given, int64_t Arguments::* tokens, size_t* bytes,
+                                     Handle stream) {
+    CUTGEN_TRY(workspace_size(index, given, bytes, stream));
+    for (Arguments fewer = *given; --(fewer.*tokens) > 0;) {
+      size_t needed;
+      CUTGEN_TRY(workspace_size(index, &fewer, &needed, stream));
+      if (needed > *bytes) *bytes = needed;
+    }
+    return kOk;
+  }
+
  private:
   struct Call {
     int const index;
