@@ -47,7 +47,7 @@ PROLOGUE = r"""
 #define CUTLASS_SM90_COLLECTIVE_BUILDER_SUPPORTED
 namespace cute { void prefetch_tma_descriptor(void const*); }
 namespace cutlass::arch { int SmId(); }
-uint3 threadIdx, blockIdx;
+uint3 threadIdx, blockIdx, blockDim;
 dim3 gridDim;
 template <class T> T __shfl_sync(unsigned, T value, int) { return value; }
 template <class T> T __shfl_xor_sync(unsigned, T, int);
@@ -97,7 +97,7 @@ template <class Tile> void boxes(char const* name) {
   typename Tile::Maps maps{};
   printf("%s [", name);
   for (int share = 0; share < Tile::kMulticast; ++share) {
-    cutgen::sm90::Source<Tile> const source{maps, 0, 0, {}, share};
+    cutgen::sm90::Source<Tile> const source{maps, {}, 0, 0, {}, share};
     source.for_each_box(source.boxes(false), 0, [&](auto map, int offset, int inner, int outer) {
       int const row = (map - maps.half) * Tile::kHalfRows + (Tile::kKMajor ? outer : inner);
       printf("(%d,%d,%d,%d,%d),", offset, row, Tile::kKMajor ? inner : outer, Tile::kBoxRows, Tile::kBoxDepth);
