@@ -54,6 +54,9 @@ FLOATS = ("bf16", "fp16", "fp32")
 # What an id, a position or a slot can be.
 ID_DTYPES = ("int32", "int64")
 
+# What a cache of K and V can be.
+KV_DTYPES = ("bf16", "fp16", "e4m3", "e5m2")
+
 # The types that a result is quantised to, each with the value that its largest element is scaled to.
 LARGEST = {"e4m3": 448.0, "e5m2": 57344.0, "int8": 127.0}
 

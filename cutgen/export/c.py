@@ -74,16 +74,14 @@ def _comment(argument: Argument) -> str:
 
 
 def _field(argument: Argument, example: Mapping[str, int]) -> dict[str, object]:
+    default = _default(argument)
+    scalar = "kUnset" if default is None else f"{default:g}"
     return {
         "name": argument.field,
         "type": "output" if argument.role == "output" else "input",
         "comment": _comment(argument),
         "is_scalar": argument.is_scalar,
-        "default": "0"
-        if not argument.is_scalar
-        else "kUnset"
-        if _default(argument) is None
-        else f"{_default(argument):g}",
+        "default": scalar if argument.is_scalar else "0",
         "example_value": _EXAMPLE_SCALARS.get(argument.name, "1"),
         "strides": _strides(argument),
         "bytes": -(-math.prod(extent.of(example) for extent in argument.axes) * DTYPES[argument.dtype].bits // 8),

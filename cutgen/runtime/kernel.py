@@ -69,10 +69,11 @@ class Kernel:
     def with_options(self, **options: Unpack[KernelOptions]) -> "Kernel":
         """Returns the same compiled kernel with other launch choices, or another shape to verify and time."""
         parsed, recipe = parse_options(options), self.artifact.recipe
+        built_with = family(self.spec.family).options_of(recipe)
         launch: dict[str, Any] = {}
         for name in (name for name, value in options.items() if value is not None):
             flag = OPTIONS[name].flag
-            if OPTIONS[name].part_among(family(self.spec.family).options_of(recipe)) in ("spec", "config"):
+            if OPTIONS[name].part_among(built_with) in ("spec", "config"):
                 raise Refused(f"{flag} is compiled in, so it cannot change on a built kernel. Build another.")
             if (allowed := self.artifact.supports.get(name)) is None:
                 continue

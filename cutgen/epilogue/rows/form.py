@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from cutgen.core.dtypes import FLOATS, ID_DTYPES
+from cutgen.core.dtypes import FLOATS, ID_DTYPES, KV_DTYPES
 from cutgen.core.errors import Refused
 from cutgen.core.options import OPTIONS, Options, show
 from cutgen.core.spec import View
@@ -14,7 +14,6 @@ from cutgen.epilogue.rows.router import MOST_EXPERTS, Router
 
 _ON_HEADS = ("qk_norm", "rope", "kv_cache")
 STEP_OPTIONS = (*_ON_HEADS, "router", "reduce")
-_CACHE_DTYPES = ("bf16", "fp16", "e4m3", "e5m2")
 _USUAL_HEAD, _WIDEST_HEAD, _HEAD_UNIT = 128, 256, 8  # a warp holds a head, and each lane 8 of its columns
 
 # Each option that only describes a step, and the options that ask for such a step.
@@ -96,8 +95,8 @@ def _head_traits(options: Options, out_dtype: str) -> dict[str, Any]:
     if table not in FLOATS:
         raise Refused(f"--rope-dtype is one of {', '.join(FLOATS)}, not {table}.", "rope_dtype")
     cache = options.get("kv_dtype", "fp16" if out_dtype == "fp16" else "bf16")
-    if cache not in _CACHE_DTYPES:
-        raise Refused(f"--kv-dtype is one of {', '.join(_CACHE_DTYPES)}, not {cache}.", "kv_dtype")
+    if cache not in KV_DTYPES:
+        raise Refused(f"--kv-dtype is one of {', '.join(KV_DTYPES)}, not {cache}.", "kv_dtype")
     return {
         "head_dim": head_dim,
         "rotary_dim": rotary_dim < head_dim and rotary_dim,

@@ -5,6 +5,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from cutgen.core.dtypes import KV_DTYPES
 from cutgen.core.errors import Refused
 from cutgen.core.options import Option, Options
 from cutgen.core.signature import Argument, Extent, Signature
@@ -21,7 +22,6 @@ MAX_TOKENS = 1 << 30
 MAX_INPUTS = 4
 VARIABLES = ("score", "head", "heads", "q_pos", "k_pos")  # in the order that the kernel passes them
 
-_KV_DTYPES = ("bf16", "fp16", "e4m3", "e5m2")
 _MLA_HEAD_DIMS = (192, 512, 576)
 _NO_MLA = "DeepSeek's multi-head latent attention (MLA) is not supported yet"
 _ARGUMENTS = "q k v q_offsets k_offsets table lengths scale k_scale v_scale sinks out lse"
@@ -34,7 +34,7 @@ OPTIONS = (
     Option("window", "spec", number(1, MAX_TOKENS // 2), "N", "Keys that a query sees, counting its own position."),
     Option("score", "spec", text, "EXPR", 'What goes into the softmax, such as "50 * tanh(score / 50)".'),
     Option("paged", "spec", switch, None, "K and V are a paged cache, with a block table."),
-    Option("kv_dtype", "spec", dtype_among(*_KV_DTYPES), "TYPE", "Type of K and V: that of Q, e4m3 or e5m2."),
+    Option("kv_dtype", "spec", dtype_among(*KV_DTYPES), "TYPE", "Type of K and V: that of Q, e4m3 or e5m2."),
     Option("sinks", "spec", switch, None, "Each head has a logit that joins the softmax and has no value."),
     Option("lse", "spec", switch, None, "Also return each row's log-sum-exp."),
     Option("mla", "spec", switch, None, "Multi-head latent attention, which is refused for now."),
