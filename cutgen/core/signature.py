@@ -61,6 +61,7 @@ class Argument:
     prefix: str = ""  # of its field, where it is no input and the user chose its name
     has_padding: bool = False  # an output whose rows outside the offsets are not written
     is_parameter: bool = False  # an input that --constant-b covers, as it does every weight
+    is_state: bool = False  # a weight that --constant-b does not cover, as a KV cache is
     is_flat: bool = False  # one value for each row, whose shape has no axis for the columns, even in a batch
     is_aligned: bool = False  # the planner refuses it unless its rows start on whole vectors
     default: float | None = None  # of a scalar that may be left out
@@ -107,7 +108,7 @@ class Signature:
     @property
     def constants(self) -> list[str]:
         """Returns the names of the arguments that --constant-b covers."""
-        return [argument.name for argument in self.arguments if argument.role == "weight" or argument.is_parameter]
+        return [own.name for own in self.arguments if (own.role == "weight" and not own.is_state) or own.is_parameter]
 
     @property
     def output(self) -> Argument:

@@ -104,7 +104,7 @@ def notes_on(operation: Operation, weight: str) -> list[str]:
 def _route(route: Route, codes: list[str]) -> dict[str, object]:
     arch = ARCHS[route.arch]
     rows = [
-        {"first_m": row.first_m, "kernel": codes.index(row.code), "launch": launch_fields(row.launch)}
+        {"first_m": row.first_m, "kernel": codes.index(row.code), "launch": launch_fields(row.launch, row.constant_b)}
         for row in route.rows
     ]
     return {"arch": arch.name, "capability": arch.capability, "portable": arch.portable, "rows": rows}

@@ -38,6 +38,10 @@ class Row:
     def launch(self) -> Launch:
         return self.artifact.recipe.launch
 
+    @property
+    def constant_b(self) -> bool:
+        return self.artifact.recipe.spec.constant_b
+
 
 @dataclass(frozen=True)
 class Route:
@@ -77,8 +81,7 @@ class Operation:
 
     @property
     def reads_weights_early(self) -> bool:
-        recipes = (row.artifact.recipe for route in self.routes for row in route.rows)
-        return any(recipe.spec.constant_b and recipe.launch.pdl for recipe in recipes)
+        return any(row.constant_b and row.launch.pdl for route in self.routes for row in route.rows)
 
     @property
     def spec(self) -> Spec:

@@ -70,7 +70,7 @@ def render_source(
     common = {
         "spec": recipe.spec,
         "config": recipe.config,
-        "command": _comment(_command(options)),
+        "command": _comment(_command({**options, "constant_b": False})),  # the planner is told that at each call
         "flags": _comment(["nvcc", *flags]),
         "macros": [],
         "signature": signature,

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from copy import copy
 from functools import cache
 from typing import Any
 
@@ -144,6 +145,7 @@ class LoadedKernel:
         # What really runs, for whoever reports a result.
         self.code = f"{arch} PTX, compiled by the driver for {device.chip}" if code == "PTX" else f"{arch} {code}"
         self.artifact, self.device = artifact, device
+        self.constant_b = artifact.recipe.spec.constant_b
         self.signature = family(artifact.recipe.spec.family).signature(artifact.recipe.spec)
         self.on_own_chip = device.capability == ARCHS[arch].capability
         image = artifact.files[PTX if code == "PTX" else CUBIN]
@@ -153,7 +155,13 @@ class LoadedKernel:
         self, problem: Problem, tensors: Sequence[Tensor], workspace: Workspace = (0, 0), launch: Launch | None = None
     ) -> Plan:
         launch = launch or self.artifact.recipe.launch
-        return self._planner.plan(self.signature, problem, tensors, launch, self._facts, workspace)
+        return self._planner.plan(self.signature, problem, tensors, launch, self._facts, workspace, self.constant_b)
+
+    def under_each_promise(self) -> list["LoadedKernel"]:
+        """Returns this kernel, and if its planner lets a caller choose, the same with the opposite `constant_b`."""
+        other = copy(self)
+        other.constant_b = not self.constant_b
+        return [self, other] if self.artifact.report.takes_promise else [self]
 
     def bind(self, plan: Plan, workspace: int, stream: int) -> Steps:
         return Steps(self._module, plan.steps, workspace, stream)

@@ -127,10 +127,10 @@ class Sample:
         """Returns an argument in its full shape, from this sample's memory or from a copy of it."""
         return self._slots[name].view(self.memory if memory is None else memory)
 
-    def only_constants(self) -> np.ndarray:
+    def only_constants(self, constant_b: bool) -> np.ndarray:
         """Returns `memory` as it may be before the previous kernel ends: poison, but for what --constant-b covers."""
         memory = np.full_like(self.memory, POISON)
-        for name in self.signature.constants if self.spec.constant_b else ():
+        for name in self.signature.constants if constant_b else ():
             self.view(name, memory)[...] = self.view(name)
         return memory
 

@@ -42,9 +42,10 @@ class Verification:
     disturbed_runs: int = 0
 
 
-def _waits_itself(kernel: LoadedKernel, launch: Launch | None) -> bool:
-    """Returns whether the kernel may start before its predecessor ends."""
-    return (launch or kernel.artifact.recipe.launch).pdl and kernel.device.capability >= HOPPER.capability
+def _early_starters(kernel: LoadedKernel, launch: Launch | None) -> list[LoadedKernel]:
+    """Returns each way in which the kernel may start before its predecessor ends."""
+    is_dependent = (launch or kernel.artifact.recipe.launch).pdl and kernel.device.capability >= HOPPER.capability
+    return kernel.under_each_promise() if is_dependent else []
 
 
 def run_sample(kernel: LoadedKernel, sample: Sample, launch: Launch | None = None) -> np.ndarray:
@@ -68,12 +69,13 @@ def run_sample(kernel: LoadedKernel, sample: Sample, launch: Launch | None = Non
             memory.upload(sample.memory)
             disturb.beside_busy_neighbour(steps, _SMALL_RUN_SECONDS)
             repeats = {_BESIDE_NEIGHBOUR: memory.download()}
-            if _waits_itself(kernel, launch):
+            for own in _early_starters(kernel, launch):
                 with Buffer(memory.size) as inputs:
                     inputs.upload(sample.memory)
-                    memory.upload(sample.only_constants())
+                    memory.upload(sample.only_constants(own.constant_b))
+                    steps = own.bind(own.plan(problem, tensors, (start, needed), launch), start, disturb.stream)
                     disturb.after_late_writer(steps, memory, inputs)
-                repeats[_AFTER_WRITER] = memory.download()
+                repeats[_AFTER_WRITER + (", with --constant-b" if own.constant_b else "")] = memory.download()
             guards = workspace.download(0, GUARD_BYTES), workspace.download(GUARD_BYTES + needed)
     if any((guard != POISON).any() for guard in guards):
         raise WrongResult(f"{sample}: the kernel wrote outside its workspace.")
@@ -119,7 +121,7 @@ def verify(artifact: Artifact, problem: Problem | None = None, ordinal: int | No
     with device.current():
         kernel = LoadedKernel(artifact, device)
         results = verify_cases(kernel)
-        disturbed_runs = len(results) * (2 if _waits_itself(kernel, None) else 1)
+        disturbed_runs = len(results) * (1 + len(_early_starters(kernel, None)))
         progress(f"verifying {kind.describe(problem)}", kind.flops(problem))
         with Workload(recipe.spec, problem, sample_rows=128) as workload:
             results.append(workload.check(kernel))

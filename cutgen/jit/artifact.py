@@ -37,6 +37,12 @@ class Report:
     ptxas_warnings: list[str]
     compile_seconds: float
     mma: str | None = None
+    abi: int = 1  # the version of the planner's interface
+
+    @property
+    def takes_promise(self) -> bool:
+        """Returns whether --constant-b is chosen at each launch. In the first version it is compiled in."""
+        return self.abi > 1
 
 
 @dataclass(frozen=True)

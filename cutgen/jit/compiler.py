@@ -109,6 +109,7 @@ def compile_source(
     tma, wgmma, mma = _instructions(cubin)
     return files, Report(
         registers=int(usage[2]),
+        abi=planner.version,
         spill_bytes=int(usage[1]),
         smem_bytes=planner.smem_bytes,
         stages=planner.stages,

@@ -12,7 +12,7 @@ from cutgen.core.errors import MachineLacks, Refused
 from cutgen.core.signature import Signature, Tensor
 from cutgen.core.spec import Launch, Problem
 
-ABI_VERSION = 1
+ABI_VERSION = 2
 MAX_CLUSTER = 8
 _REFUSED = 1
 _CLEAR = 0
@@ -81,9 +81,9 @@ class Plan:
     blocks: int
 
 
-def launch_fields(launch: Launch) -> tuple[int, int, int, int]:
+def launch_fields(launch: Launch, constant_b: bool) -> tuple[int, ...]:
     """Returns the launch choices in the order and encoding of the C struct `cutgen_launch`."""
-    return _RASTERS[launch.raster], launch.swizzle or 0, launch.split_k or 0, int(launch.pdl)
+    return _RASTERS[launch.raster], launch.swizzle or 0, launch.split_k or 0, int(launch.pdl), int(constant_b)
 
 
 class Planner:
@@ -91,9 +91,9 @@ class Planner:
         handle = _load(library)
         info = (c_int32 * 4)()
         handle.cutgen_describe(info)
-        version, self.threads, self.smem_bytes, self.stages = info
-        if version != ABI_VERSION:
-            raise Refused(f"this kernel's planner has interface version {version}. Upgrade cutgen, or build it again.")
+        self.version, self.threads, self.smem_bytes, self.stages = info
+        if self.version > ABI_VERSION:
+            raise Refused(f"this kernel's planner has interface {self.version}. Upgrade cutgen, or build it again.")
         self._make_plan = handle.cutgen_make_plan
         self._make_plan.argtypes = (c_void_p, c_void_p, POINTER(DeviceFacts), POINTER(_Plan))
 
@@ -105,12 +105,13 @@ class Planner:
         launch: Launch,
         device: DeviceFacts,
         workspace: tuple[int, int] = (0, 0),
+        constant_b: bool = False,
     ) -> Plan:
         """Plans one call. `tensors` follow the signature's order, and `workspace` is an address and a size."""
         arguments = _arguments_type(len(signature.sizes), len(signature.arguments))(
             tuple(problem[size] for size in signature.sizes), tuple(tensors)
         )
-        choices = (c_int32 * 4)(*launch_fields(launch))
+        choices = (c_int32 * 5)(*launch_fields(launch, constant_b))
         plan = _Plan(*workspace)
         if self._make_plan(ctypes.byref(arguments), choices, device, plan) == _REFUSED:
             raise Refused(f"{plan.message.decode()}.")

@@ -94,7 +94,7 @@ def _load(library: Library, builder: Builder) -> "runtime.Library":
     from cutgen.export.shipped import runtime
 
     schemas = list(map(package.schema_of, library.operations))
-    rows = [(row.first_m, row.code, asdict(row.launch)) for row in library.rows]
+    rows = [(row.first_m, row.code, asdict(row.launch), row.constant_b) for row in library.rows]
     name = f"cutgen_{hashlib.sha256(repr((schemas, rows)).encode()).hexdigest()[:12]}"
     with _loading:
         if name not in _loaded:

@@ -86,6 +86,15 @@ class Kernel:
         recipe = replace(recipe, launch=replace(recipe.launch, **launch), problem=problem)
         return Kernel(replace(self.artifact, recipe=recipe))
 
+    def promising(self, constant_b: bool) -> "Kernel":
+        """Returns the same compiled kernel for a caller who does, or does not, promise that the weights are constant."""
+        if constant_b == self.spec.constant_b:
+            return self
+        if not self.artifact.report.takes_promise:  # only dependent launch lets it read early
+            return self if constant_b else self.with_options(pdl=False)
+        recipe = replace(self.artifact.recipe, spec=replace(self.spec, constant_b=constant_b))
+        return Kernel(replace(self.artifact, recipe=recipe))
+
     @property
     def problem(self) -> Problem:
         """Returns the size that `verify` and `profile` use."""

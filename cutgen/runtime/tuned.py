@@ -30,9 +30,7 @@ class TunedLayer:
             unsized = replace(artifacts[row.kernel].recipe, problem=None)
             kernel = Kernel(replace(artifacts[row.kernel], recipe=unsized))
             launch: dict[str, Any] = {key: "auto" if own is None else own for key, own in vars(row.launch).items()}
-            if kernel.spec.constant_b and not (route.constant_b or constant_b):
-                launch["pdl"] = False  # it would read B early, on a promise that the user never made
-            self._kernels.append(kernel.with_options(**launch))
+            self._kernels.append(kernel.with_options(**launch).promising(route.constant_b or constant_b))
 
     @property
     def spec(self) -> Spec:

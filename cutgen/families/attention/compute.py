@@ -1,6 +1,7 @@
 """What an attention kernel computes: its options, its Spec and Signature, and its score as the kernel evaluates it."""
 
 import keyword
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -42,7 +43,9 @@ OPTIONS = (
     Option("kv_heads", "problem", number(1, 1 << 16), "N", "Heads of K and V, with --shape. Attention's default: all."),
     Option("page_size", "problem", number(1, MAX_TOKENS), "N", "Tokens in a page, with --shape. Default: 16."),
 )  # fmt: skip
-TAKES = frozenset({"dtype", "input", "batch_invariant", "tile", "stages", "split_k", "pdl", "shape", "batch"})
+TAKES = frozenset(
+    {"dtype", "input", "constant_b", "batch_invariant", "tile", "stages", "split_k", "pdl", "shape", "batch"}
+)
 
 
 def _types(options: Options) -> tuple[str, str]:
@@ -101,6 +104,7 @@ def make_spec(options: Options) -> Spec:
         layout="rcr",
         epilogue=to_text(expr),
         inputs=inputs,
+        constant_b=options.get("constant_b", False),
         batch_invariant=options.get("batch_invariant", False),
         traits=traits_of(head_dim=head_dim, mask=mask, **given),
     )
@@ -126,16 +130,11 @@ def signature(spec: Spec) -> Signature:
     tokens, heads, batch, dim = Extent("tokens"), Extent("heads"), Extent("batch"), Extent.fixed(form.head_dim)
     rows, stack = (Extent("page"), Extent("pages")) if form.paged else (Extent("keys"), None)
     offsets = Extent("batch", plus=1)
-    arguments = [
-        Argument("q", "operand", spec.dtype, tokens, heads, inner=dim),
-        *(Argument(name, "weight", spec.b_dtype, rows, Extent("kv_heads"), stack=stack, inner=dim) for name in "kv"),
-        Argument("q_offsets", "index", "int32", None, offsets),
-    ]
-    if form.paged:
-        arguments.append(Argument("lengths", "index", "int32", None, batch))
-        arguments.append(Argument("table", "index", "int32", batch, Extent("max_pages")))
-    else:
-        arguments.append(Argument("k_offsets", "index", "int32", None, offsets))
+    cached = Argument("", "weight", spec.b_dtype, rows, Extent("kv_heads"), stack=stack, inner=dim, is_state=True)
+    arguments = [Argument("q", "operand", spec.dtype, tokens, heads, inner=dim), *(replace(cached, name=n) for n in "kv")]
+    of_keys = {"lengths": (None, batch), "table": (batch, Extent("max_pages"))}
+    indices = {"q_offsets": (None, offsets), **(of_keys if form.paged else {"k_offsets": (None, offsets)})}
+    arguments += [Argument(name, "index", "int32", *axes, is_parameter=True) for name, axes in indices.items()]
     arguments.append(Argument("out", "output", spec.dtype, tokens, heads, inner=dim, has_padding=True))
     if form.lse:
         arguments.append(Argument("lse", "output", "fp32", tokens, heads, has_padding=True))

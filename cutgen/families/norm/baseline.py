@@ -22,6 +22,8 @@ def in_torch(spec: Spec, torch: ModuleType) -> Callable[[Tensors], tuple["Tensor
 
     def run(t: Tensors) -> tuple["Tensor", ...]:
         x = rows_in_torch(t["x"], t["ids"]) if "ids" in t else t["x"]
+        if "a_scale" in t:
+            x = x.float() * t["a_scale"]
         if "residual" not in t:
             return tuple(finish(x.float(), t))
         total = (x.float() + t["residual"].float()).to(residual_dtype)

@@ -21,7 +21,7 @@ OPTIONS = (
 )
 TAKES = frozenset(
     {
-        *("dtype", "out_dtype", "input", "norm", "norm_bias", "norm_offset", "scale_out"),
+        *("dtype", "out_dtype", "input", "norm", "norm_bias", "norm_offset", "scale_a", "scale_out"),
         *("constant_b", "batch_invariant", "stages", "pdl", "shape", "batch"),
         *row_form.TAKES,
     }
@@ -64,6 +64,8 @@ def make_spec(options: Options) -> Spec:
     norm = options.get(
         "norm", None if "scale_out" in options or options.get("gather") or row_form.asked_for(options) else "rms"
     )
+    if options.get("scale_a", "tensor") != "tensor":
+        raise Refused("a norm kernel multiplies x by one number, so its --scale-a is tensor.", "scale_a")
     for name in ("norm_bias", "norm_offset", "constant_b"):
         if options.get(name) and not norm and not (name == "norm_offset" and options.get("qk_norm")):
             raise Refused(f"--{name.replace('_', '-')} describes a norm's weights. Add --norm, or drop it.", name)
@@ -81,7 +83,7 @@ def make_spec(options: Options) -> Spec:
         traits=traits_of(
             norm=norm,
             **of_rows,
-            **{name: options.get(name) for name in ("residual", "gather", "norm_bias", "scale_out")},
+            **{name: options.get(name) for name in ("residual", "gather", "norm_bias", "scale_a", "scale_out")},
         ),
     )
 
@@ -134,11 +136,15 @@ def signature(spec: Spec) -> Signature:
     ]
     if form.norm:
         arguments.append(Argument("eps", "input", "fp32", None, None))
+    if form.scale_a:
+        arguments.append(Argument("a_scale", "input", "fp32", None, None))
     return rows.signature_with(row_steps(spec), ("m", "n", "batch"), arguments, out)
 
 
 def formula(spec: Spec) -> str:
     x = "x[ids]" if Form.of(spec).gather else "x"
+    if Form.of(spec).scale_a:
+        x = f"a_scale * {x}"
     text, definition = ("residual_out", f", where residual_out = {x} + residual") if Form.of(spec).residual else (x, "")
     for step in steps_of(spec):
         text = step.formula(text)

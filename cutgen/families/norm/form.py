@@ -8,6 +8,7 @@ from cutgen.epilogue.rows.form import RowForm
 
 @dataclass(frozen=True)
 class Form(RowForm):
+    scale_a: Literal["tensor"] | None = None
     gather: bool = False
     residual: bool = False
     norm: Literal["rms", "layer"] | None = None

@@ -13,7 +13,8 @@ from cutgen.families.sources import digest, render_source
 from cutgen.jit.render import Source
 
 _NORMS = {"rms": "RMSNorm", "layer": "LayerNorm"}
-_OWN_ARGUMENTS = ("x", "ids", "residual", "norm_weight", "norm_bias", "eps", "out", "residual_out", "out_scale")
+_INPUTS = ("x", "ids", "a_scale", "residual", "norm_weight", "norm_bias", "eps")
+_OWN_ARGUMENTS = (*_INPUTS, "out", "residual_out", "out_scale")
 
 
 def options_of(recipe: Recipe) -> dict[str, Any]:

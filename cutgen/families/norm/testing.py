@@ -98,6 +98,8 @@ def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> I
         values = Bounds.exactly(picked_rows(read, "x", problem[of_rows.rows_of("x")], batches, read("ids", *index)))
     else:
         values = Bounds.exactly(read("x", *index))
+    if Form.of(spec).scale_a:
+        values = bound(Call("mul", ("x", "scale")), {"x": values, "scale": Bounds.exactly(read("a_scale"))})
     if Form.of(spec).residual:
         terms = {"x": values, "residual": Bounds.exactly(read("residual", *index))}
         values = bound(Call("add", ("x", "residual")), terms)

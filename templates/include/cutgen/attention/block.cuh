@@ -16,10 +16,15 @@ template <class Kernel, class Consumer> CUTGEN_DEVICE void attend(typename Kerne
   if (threadIdx.x == 32) cute::prefetch_tma_descriptor(&params.q);
   if (threadIdx.x / 2 == 32 && params.batch.key_limit) cute::prefetch_tma_descriptor(&params.cache[threadIdx.x % 2]);
   __syncthreads();  // the barriers are initialised
-  wait_for_previous_kernel();
+  bool const starts_early = Kernel::kMayGoUnlisted && params.starts_early;
+  if (!starts_early) wait_for_previous_kernel();
 
   if (warp < Kernel::kConsumerWarps) {
     if constexpr (kOwn != kOthers) cutlass::arch::warpgroup_reg_alloc<kOwn>();
+    if (starts_early) {
+      if (!shared.await_work({}).kv_tiles) return;  // an idle block leaves its SM to the next kernel
+      wait_for_previous_kernel();
+    }
     Consumer(params, shared, warp).run();
   } else {
     if constexpr (kOwn != kOthers) cutlass::arch::warpgroup_reg_dealloc<kOthers>();

@@ -28,7 +28,6 @@ template <class Kernel> class Claims {
       count_ += pieces;
     }
     count_ = min(count_, batch.capacity);
-    if (blockIdx.x == 0 && lane_ == 0) batch.counters->count = count_;  // for the merge
   }
 
   // One lane writes the next piece, which has no KV tiles if no work is left. Returns true in that lane.
@@ -41,8 +40,17 @@ template <class Kernel> class Claims {
       return true;
     }
     if (index_ < first_ || index_ - first_ >= pieces_) return false;
-    batch.list[index_] = work = partitioner_.piece(own_, splits_, index_ - first_, index_);  // the merge reads the list
+    work = partitioner_.piece(own_, splits_, index_ - first_, index_);
     return true;
+  }
+
+  // The merge reads the list and its count. These two write the workspace, so they must follow the dependency wait.
+  CUTGEN_DEVICE void list(Work const& work) const {
+    if (!is_listed() && lane_ == 0) partitioner_.batch.list[work.index] = work;
+  }
+
+  CUTGEN_DEVICE void list_count() const {
+    if (!is_listed() && lane_ == 0) partitioner_.batch.counters->count = count_;
   }
 
   // Without a list, pieces go to the blocks forwards and then backwards, because the pieces get shorter.

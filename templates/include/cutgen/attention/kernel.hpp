@@ -75,6 +75,7 @@ template <class Spec_, class Config_> struct Attention {
     cutgen_tensor table, scale, cache_scales[2], sinks, inputs[kInputSlots<Spec>];
     int heads, heads_per_kv;
     bool keys_are_read_once;
+    bool starts_early;          // the work is found, and its first keys prefetched, before the dependency wait
     int pages, page, box_keys;  // one TMA box never crosses a page
   };
 };

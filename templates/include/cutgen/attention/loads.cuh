@@ -29,8 +29,13 @@ template <class Kernel> struct Loads {
       __syncwarp();  // the other lanes see the entry
       if (!work.kv_tiles) break;
       load(kKeys, work, state, [&] { claims.advance(); });
+      claims.list(work);
     }
     allow_next_kernel();
+    // One block waits even if it had no work, so that this kernel never ends before the previous one.
+    if (blockIdx.x != 0) return;
+    wait_for_previous_kernel();
+    claims.list_count();
   }
 
   CUTGEN_DEVICE void load_values() const {
@@ -41,6 +46,7 @@ template <class Kernel> struct Loads {
   CUTGEN_DEVICE void load_queries() const {
     sm90::PipelineState<1> state;
     shared.for_each_work([&](Work const& work) {
+      wait_for_previous_kernel();
       if (lane == 0) {
         int const rows = params.batch.pack * params.batch.tile_tokens;
         shared->q.acquire(state, rows * Kernel::kSlabs * sm90::kSwizzleBytes);
@@ -117,6 +123,15 @@ template <class Kernel> struct Loads {
     int const box = Spec::kPaged ? params.box_keys : kTileKeys, head = work.head / params.heads_per_kv;
     int const run = 32 / kSlabs * box / kTileKeys, own = lane / kSlabs * box, slab = lane % kSlabs;
     int key = work.first_key + own, next = entry(work, key), page = 0;
+    int const element = Kernel::kWidens ? 0 : Kernel::element_in(slab * Kernel::kLoadWidth);
+    auto const row = [&] { return Spec::kPaged ? int(uint32_t(key) % params.page) : work.source + key; };
+    if (Kernel::kMayGoUnlisted && params.starts_early) {
+      // L2 is coherent, so this is safe even for a page that the previous kernel is writing.
+      if (own / kTileKeys < min(run, work.kv_tiles) && is_live(work, key, box)) {
+        Tma::PREFETCH::copy(&params.cache[side], element, head, row(), min(max(next, 0), params.pages - 1));
+      }
+      wait_for_previous_kernel();
+    }
 #pragma unroll 1
     for (int left = work.kv_tiles, kv_tile = 0; left; --left, state.advance()) {
       if (kv_tile == 0) {
@@ -132,9 +147,7 @@ template <class Kernel> struct Loads {
       if (live) {
         Tma::copy(&params.cache[side], pipeline.full_barrier(state.stage),
                   uint64_t(params.keys_are_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
-                  stage + (slab * kTileKeys + own % kTileKeys) * Kernel::kLoadBytes,
-                  Kernel::kWidens ? 0 : Kernel::element_in(slab * Kernel::kLoadWidth), head,
-                  Spec::kPaged ? uint32_t(key) % params.page : work.source + key, page);
+                  stage + (slab * kTileKeys + own % kTileKeys) * Kernel::kLoadBytes, element, head, row(), page);
       }
       if (++kv_tile == run) kv_tile = 0, key += run * kTileKeys;
     }

@@ -183,6 +183,7 @@ template <class Kernel> class Plan {
                              {Kernel::kLoadWidth, 1, uint32_t(params_.box_keys)}, !Kernel::kWidens);
     }
     params_.keys_are_read_once = batch.pack == params_.heads_per_kv && c.tokens <= c.batch * batch.tile_tokens;
+    params_.starts_early = planner_.launch.constant_b && !batch.is_listed;
     params_.table = c.table, params_.sinks = c.sinks, params_.scale = c.scale;
     params_.cache_scales[0] = c.k_scale, params_.cache_scales[1] = c.v_scale;
     for (int i = 0; i < kInputCount<Spec>; ++i) params_.inputs[i] = c.inputs[i];

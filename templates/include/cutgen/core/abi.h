@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#define CUTGEN_ABI_VERSION 1
+#define CUTGEN_ABI_VERSION 2
 #define CUTGEN_MAX_STEPS 16
 #define CUTGEN_MAX_PARAM_BYTES 2048
 #define CUTGEN_MAX_CLUSTER 8
@@ -20,9 +20,11 @@ typedef struct {
   float value;
 } cutgen_tensor;
 
-// A `swizzle` or `split_k` of 0 leaves the choice to the planner.
+// A `swizzle` or `split_k` of 0 leaves the choice to the planner. `constant_b` promises that no kernel in flight writes
+// the weights, which are then read before the dependency wait. A planner of version 1 has that choice compiled in, and
+// does not read the field.
 typedef struct {
-  int32_t raster, swizzle, split_k, pdl;
+  int32_t raster, swizzle, split_k, pdl, constant_b;
 } cutgen_launch;
 
 typedef struct {

@@ -5,8 +5,8 @@
 //   kLayoutOut             the layout in which it writes the output, if `kAlignedOutput`
 //   kAlignedOutput         whether the output and the M x N inputs must be whole 16-byte vectors
 //   kTileRows, kTileCols   the output tile
-//   kPicksRows             if it has this, whether it reads a table's rows by their ids; otherwise they are gathered
-//   first plan(planner, operands)
+//   kPicksRows             if it has this, whether it reads a table's rows by their ids, or needs them gathered
+//   plan(planner, operands)
 //
 // `Spec::Format` says how B is stored, and checks and stages A and B. formats/dense.hpp describes its members.
 #pragma once
@@ -222,7 +222,7 @@ template <class Spec, class Kernel>
 void plan_launches(Planner& planner, Call<Spec> const& call, Operands<Spec> operands = {}) {
   bind_outputs(planner, call, operands);
   bind_inputs(planner, call, operands);
-  operands.b_is_constant = Spec::kConstantB && call.k > 0;
+  operands.b_is_constant = planner.launch.constant_b && call.k > 0;
   Spec::Format::template bind<Kernel>(planner, call, operands);
   if (!planner.ok()) return;
   if constexpr (!kPicksRows<Kernel>) gather_tables(planner, operands);

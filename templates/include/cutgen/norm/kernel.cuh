@@ -26,13 +26,9 @@ template <class Kernel> struct Block {
     allow_next_kernel();  // this one is short, and a GEMM can fetch its weights meanwhile
   }
 
-  CUTGEN_DEVICE float scalar(cutgen_tensor const& tensor, char const* at) const {
-    return tensor.data && row.exists ? *reinterpret_cast<float const*>(at) : tensor.value;
-  }
-
   CUTGEN_DEVICE void read_scalars() {
-    if constexpr (Kernel::kNormalises) eps = scalar(params.eps, row.eps);
-    if constexpr (Spec::kScaleOut == Scaling::tensor) scale_out.scale = scalar(params.out_scale, row.out_scale);
+    if constexpr (Kernel::kNormalises) eps = row.scalar(params.eps, row.eps);
+    if constexpr (Spec::kScaleOut == Scaling::tensor) scale_out.scale = row.scalar(params.out_scale, row.out_scale);
     if constexpr (!Kernel::RowSteps::kIsEmpty) steps.begin(params.steps, row.line, row.exists);
   }
 
@@ -88,7 +84,7 @@ template <class Kernel> struct Block {
       own.load_weights();
       own.load_biases();
     };
-    if constexpr (kEarlyWeights && Spec::kConstantB) {
+    if (kEarlyWeights && params.weights_are_constant) {
       load_vectors();
     } else if constexpr (kAligned && Kernel::kNormalises) {
       prefetch<Spec::kTypeWeight>(row.weight);
@@ -97,7 +93,7 @@ template <class Kernel> struct Block {
     wait_for_previous_kernel();
     row.gather(params);
     own.read([&] {
-      if constexpr (kEarlyWeights && !Spec::kConstantB) load_vectors();
+      if (kEarlyWeights && !params.weights_are_constant) load_vectors();
       read_scalars();
     });
     if constexpr (Kernel::kNormalises) {

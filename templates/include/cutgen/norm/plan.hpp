@@ -4,10 +4,10 @@
 //   kNorm, kNormBias, kNormOffset     the norm, whether it has a bias, and whether it multiplies by 1 + weight
 //   kResidual                         whether a residual is added first, and the sum stored
 //   kGathers                          whether x is a table, of which each row's id picks one row
+//   kScalesX                          whether x is first multiplied by a scalar
 //   RowSteps                          the steps that follow the norm
 //   kScaleOut                         how the output is scaled
 //   kTypeX, kTypeResidual, kTypeWeight, kTypeBias, kTypeOut
-//   kConstantB                        no kernel in flight writes the weight or the bias
 //   kBatchInvariant                   a row's bits do not depend on its address either
 #pragma once
 
@@ -26,7 +26,7 @@ constexpr int kMaxThreads = 1024;
 struct PlainSpec {
   static constexpr auto kNorm = Kind::none;
   static constexpr auto kScaleOut = Scaling::none;
-  static constexpr bool kNormBias = false, kNormOffset = false, kResidual = false, kGathers = false, kConstantB = false;
+  static constexpr bool kNormBias = false, kNormOffset = false, kResidual = false, kGathers = false, kScalesX = false;
   static constexpr Type kTypeX = Type::fp32, kTypeResidual = Type::fp32, kTypeWeight = Type::fp32,
                         kTypeBias = Type::fp32;
   static constexpr Type kTypeId = Type::int32;
@@ -36,8 +36,9 @@ struct PlainSpec {
 // Tensors that the Spec does not use are ignored.
 struct Call {
   int64_t m, n, batch;
-  cutgen_tensor x, residual, norm_weight, norm_bias, eps, out, residual_out, out_scale, ids;
+  cutgen_tensor x, residual, norm_weight, norm_bias, eps, out, residual_out, out_scale, ids, a_scale;
   int64_t table_rows;
+  bool weights_are_constant;
 };
 
 // Some threads share a row, and each holds up to `Chunks` chunks of it in registers. The planner fits their number to
@@ -72,7 +73,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
     float inverse_cols;
     bool aligned;       // every chunk is one access
     bool in_registers;  // otherwise a row is too wide for its threads, and each pass reads it again
-    cutgen_tensor ids;
+    bool weights_are_constant;
+    cutgen_tensor ids, a_scale;
     int table_rows;
     typename RowSteps::Params steps;
   };
@@ -107,6 +109,7 @@ template <class Spec_, int Chunks = 2> struct Kernel {
       read_scalar("out_scale", call.out_scale, call.out_scale.value > 0, "be positive");
     }
     if (kNormalises) read_scalar("eps", call.eps, call.eps.value >= 0, "not be negative");
+    if (Spec::kScalesX) read_scalar("a_scale", call.a_scale, true, "");
     if (call.n == 0) return;
     if (Spec::kGathers) {
       planner.require(call.table_rows > 0, "x has no rows to gather");
@@ -159,6 +162,7 @@ template <class Spec_, int Chunks = 2> struct Kernel {
     params.inverse_cols = float(1.0 / max(params.cols, 1));
     params.aligned = is_aligned(call);
     params.ids = call.ids, params.table_rows = int(call.table_rows), params.steps = steps;
+    params.a_scale = call.a_scale, params.weights_are_constant = call.weights_are_constant;
     int64_t const cols = padded(params.cols);
 
     // Where nothing depends on the whole row, several blocks each take a piece of it.
@@ -181,7 +185,8 @@ template <class Spec_, int Chunks = 2> struct Kernel {
 
   // Plans the standalone norm kernel. `Arguments` is the generated cutgen_arguments.
   template <class Arguments>
-  static void plan(Planner& planner, Call const& call, Arguments const& arguments, bool has_pdl) {
+  static void plan(Planner& planner, Call call, Arguments const& arguments, bool has_pdl) {
+    call.weights_are_constant = planner.launch.constant_b;
     planner.require_sizes(kMaxSize, call.m, call.n, call.batch, call.table_rows);
     double const rows = double(call.m) * call.batch;
     planner.require(rows <= kMaxSize, "%.0f rows are too many for one launch; split the call", rows);

@@ -17,7 +17,7 @@ template <class Kernel> using RowState = typename Kernel::RowSteps::template Sta
 template <class Kernel> struct Row {
   using Spec = typename Kernel::Spec;
 
-  char *x, *residual, *weight, *bias, *eps, *out, *residual_out, *out_scale;
+  char *x, *residual, *weight, *bias, *eps, *out, *residual_out, *out_scale, *a_scale;
   char const* id;
   uint32_t line;
   int cols;
@@ -41,6 +41,11 @@ template <class Kernel> struct Row {
     out = start(params.out, Spec::kTypeOut);
     residual_out = start(params.residual_out, Spec::kTypeResidual);
     out_scale = start(params.out_scale, Type::fp32, Spec::kScaleOut != Scaling::tensor);
+    a_scale = start(params.a_scale, Type::fp32, false);
+  }
+
+  CUTGEN_DEVICE float scalar(cutgen_tensor const& tensor, char const* at) const {
+    return tensor.data && exists ? *reinterpret_cast<float const*>(at) : tensor.value;
   }
 
   // Moves x to the row that the id picks. One outside the table reads as zeros. The previous kernel must have ended.
@@ -135,6 +140,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     if constexpr (Spec::kResidual) load<Spec::kTypeResidual>(residual, row.residual);
     overlapped();
     each([&](float& value, int c, int i) { value = x[c][i]; });
+    scale_x();
     if constexpr (Spec::kResidual) {
       each([&](float& value, int c, int i) { value += residual[c][i]; });
 #pragma unroll
@@ -152,6 +158,14 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
     Chunks<T> chunks;
     load<T>(chunks, Spec::kResidual ? row.residual_out : row.x, Spec::kResidual || row.has_x);
     each([&](float& value, int c, int i) { value = chunks[c][i]; });
+    if constexpr (!Spec::kResidual) scale_x();
+  }
+
+  CUTGEN_DEVICE void scale_x() {
+    if constexpr (Spec::kScalesX) {
+      float const scale = row.scalar(params.a_scale, row.a_scale);
+      each([&](float& value, int, int) { value *= scale; });
+    }
   }
 
   // Returns the sum of the values, or of their squares.
