@@ -1,7 +1,7 @@
 """cutgen generates, compiles, verifies and times fused CUTLASS and CuTe kernels."""
 
 from importlib import import_module
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from cutgen.api import build, check, generate, load, patch, verify_model
 from cutgen.core.errors import CompileFailed, CutgenError, KernelFailed, KernelHung, MachineLacks, Refused, WrongResult
@@ -12,10 +12,14 @@ from cutgen.families.checking import Verdict
 from cutgen.runtime.kernel import Kernel
 from cutgen.runtime.tuned import Tuned, TunedLayer
 
+if TYPE_CHECKING:
+    from cutgen.pytorch.decoder import Decoder
+
 __all__ = [
     "CompileFailed",
     "Config",
     "CutgenError",
+    "Decoder",
     "Kernel",
     "KernelFailed",
     "KernelHung",
@@ -39,8 +43,10 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
-    """Imports a public subpackage on its first use, so that `import cutgen` stays quick."""
+def __getattr__(name: str) -> Any:
+    """Imports `Decoder` or a public subpackage on its first use, so that `import cutgen` stays quick."""
+    if name == "Decoder":
+        return import_module(f"{__name__}.pytorch.decoder").Decoder
     if name not in ("cute", "export", "int4", "sparse"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

@@ -73,17 +73,18 @@ def build_example(folder):
     return folder / "main"
 
 
-def build_engine(folder, *flags):
+def build_engine(folder, model, *flags):
     """examples/engine, by the commands at the top of its CMakeLists.txt."""
     source = EXAMPLES / "engine"
-    sh(sys.executable, "-m", "cutgen", "export", "--name", "mlp", "-o", folder / "mlp", *flags, cwd=source)
+    sh(sys.executable, "-m", "cutgen", "pack", model, "-o", folder / "weights")
+    sh(sys.executable, "-m", "cutgen", "export", folder / "weights", "--name", "model", "-o", folder / "model", *flags)
     sh(
         "cmake",
         "-S",
         source,
         "-B",
         folder / "build",
-        f"-DCMAKE_PREFIX_PATH={folder / 'mlp'}",
+        f"-DCMAKE_PREFIX_PATH={folder / 'model'}",
         "-DCMAKE_CXX_FLAGS=-Werror -Wall",
     )
     sh("cmake", "--build", folder / "build")

@@ -19,6 +19,7 @@ _MODULES = {
     **dict.fromkeys(("plan", "report"), "reports"),
     **dict.fromkeys(("doctor", "cache"), "machine"),
     "export": "exports",
+    "pack": "packing",
     "layout": "layouts",
     "swizzle": "swizzles",
     "ladder": "ladder",

@@ -6,27 +6,69 @@ from typing import Any
 
 import click
 
+from cutgen import models
 from cutgen.cli import output
-from cutgen.cli.flags import PATH, PATH_OR_NAME, Invocation, builder_flags, kernel_flags
+from cutgen.cli.flags import (
+    PATH,
+    PATH_OR_NAME,
+    Invocation,
+    builder_flags,
+    kernel_flags,
+    plan_of,
+    quantise_flag,
+    tp_flag,
+)
 from cutgen.cli.kernels import accept
+from cutgen.core.detection import default_arch
 from cutgen.core.errors import CutgenError, Refused
-from cutgen.core.options import OPTIONS
-from cutgen.export import folder, leetgpu, names, write
-from cutgen.export.library import is_tuned
+from cutgen.core.options import OPTIONS, parse_options
+from cutgen.export import folder, leetgpu, names, untuned, write
+from cutgen.export.library import Source, Untuned, is_tuned
+from cutgen.jit.artifact import MANIFEST
+from cutgen.models import packed
 from cutgen.runtime.kernel import Kernel
 
+_MODEL_OPTIONS = ("arch", "dtype", "kv_dtype", "constant_b")
 _TARGETS = click.Choice(["c", "torch", "leetgpu"], case_sensitive=False)
 
 
-def _sources(call: Invocation, targets: Sequence[str]) -> list[Kernel | Path]:
+def _is_built(target: str) -> bool:
+    """Returns whether a target is taken for a kernel's or a tune's folder. Any other is a model."""
+    path = Path(target)
+    if path.is_dir():
+        return (
+            not any((path / name).exists() for name in ("config.json", packed.FILE_NAME)) or (path / MANIFEST).exists()
+        )
+    return not path.exists() and not models.is_hub_name(target)
+
+
+def _untuned(call: Invocation, target: str) -> Untuned:
+    if others := [name for name in call.options if name not in _MODEL_OPTIONS]:
+        raise Refused(f"{OPTIONS[others[0]].flag} describes one kernel, and {target} is a model. Drop it.")
+    plan, arch = plan_of(target, call.flags), parse_options(call.options).get("arch") or default_arch().name
+    with output.working(f"building the kernels of {plan.name}") as update:
+        return untuned.of_model(plan, arch, call.builder(), update, bool(call.flags["constant_b"]))
+
+
+def _sources(call: Invocation, targets: Sequence[str]) -> list[Source]:
     """Opens the folders and then builds the other kernels, so that a bad folder does not wait for a compile."""
     named = [target for target in targets if call.project.names_kernel(target)]
-    stored: list[Kernel | Path] = []
-    for target in dict.fromkeys(target for target in targets if target not in named):
+    others = [target for target in dict.fromkeys(targets) if target not in named]
+    unbuilt = [target for target in others if not _is_built(target)]
+    if unbuilt and (named or others[1:]):
+        raise Refused(
+            f"{unbuilt[0]} is not a built kernel or a tuned model. A model is exported alone, so name only it."
+        )
+    if unbuilt:
+        return [_untuned(call, unbuilt[0])]
+    if call.flags["tp"] > 1 or call.flags["quantise"]:
+        raise Refused("--tp and --quantise apply to a model's config. Name a model, or drop them.")
+    stored: list[Source] = []
+    for target in others:
         if not is_tuned(target):
             stored.append(Kernel.load(target).with_options(**call.options))
-        elif others := [name for name in call.options if name != "constant_b" or not call.options[name]]:
-            raise Refused(f"{target} is a tuned model, whose choices are all made. Drop {OPTIONS[others[0]].flag}.")
+        elif chosen := [name for name in call.options if name != "constant_b" or not call.options[name]]:
+            raise Refused(f"{target} is a tuned model, whose choices are all made. Drop {OPTIONS[chosen[0]].flag}.")
         else:
             stored.append(Path(target))
     if targets and not named:
@@ -42,6 +84,10 @@ def _sources(call: Invocation, targets: Sequence[str]) -> list[Kernel | Path]:
     return [*stored, *(kernel for _, kernel in sorted(kernels.items()))]
 
 
+def _title(path: Path) -> str:
+    return path.parent.name if path.name == "config.json" else path.stem if path.is_file() else path.name
+
+
 def _solve(call: Invocation, targets: Sequence[str]) -> int:
     given = [*targets, *(OPTIONS[name].flag for name in call.options)]
     if call.flags["name"] is not None:
@@ -55,20 +101,24 @@ def _solve(call: Invocation, targets: Sequence[str]) -> int:
 
 
 @click.command()
-@click.argument("targets", nargs=-1, type=PATH_OR_NAME, metavar="[FOLDER|NAME]...")
+@click.argument("targets", nargs=-1, type=PATH_OR_NAME, metavar="[MODEL|FOLDER|NAME]...")
 @click.option("--to", type=_TARGETS, default="c", help="Default: c.")
 @click.option("--name", help="The library's name, which starts its symbols. Default: made from the first FOLDER's.")
 @click.option("-o", "--output", type=PATH, help="Its folder. Default: generated/NAME-TO.")
 @click.option("--no-run", is_flag=True, help="Do not verify untried kernels, even with a GPU present.")
+@tp_flag
+@quantise_flag
 @kernel_flags
 @builder_flags
 def export(targets: tuple[str, ...], to: str, **flags: Any) -> int:
     """Write a C library or a PyTorch package of kernels, or LeetGPU's solve.cu. Needs no GPU.
 
-    FOLDER is a built kernel or a tuned model, and NAME a kernel in cutgen.toml. With neither, the options describe one.
+    MODEL is as for `plan`, or a packed folder, and gets the cost model's kernels. FOLDER is a built kernel or a tuned
+    model, and NAME a kernel in cutgen.toml. With none of them, the options describe a kernel.
 
     \b
     Examples:
+      cutgen export Qwen/Qwen3-8B --to c --name qwen
       cutgen export generated/Qwen3-8B --to c --name qwen
       cutgen export --activation swiglu --shape 16x8192x4096 --to torch
     """
@@ -76,7 +126,7 @@ def export(targets: tuple[str, ...], to: str, **flags: Any) -> int:
     if to == "leetgpu":
         return _solve(call, targets)
     if name is None:
-        name = names.library_name_from(Path(targets[0]).resolve().name) if targets else "kernels"
+        name = names.library_name_from(_title(Path(targets[0]).resolve())) if targets else "kernels"
     names.check_library_name(name)
     destination = flags["output"] or Path("generated", f"{name}-{to}")
     folder.check(destination, name, to)

@@ -1,5 +1,6 @@
-"""`cutgen verify --model` compares a patched model with an fp32 run of it."""
+"""`cutgen verify --model` compares a patched model, and its whole step, with an fp32 run of it."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
 from math import isfinite
 from pathlib import Path
@@ -8,28 +9,22 @@ from typing import TYPE_CHECKING
 import click
 
 from cutgen.cli import output
-from cutgen.cli.flags import PATH, PATH_OR_NAME, Invocation, completing, together
+from cutgen.cli.flags import PATH, PATH_OR_NAME, Invocation, quantise_flag, together
 from cutgen.core.errors import Refused, WrongResult, reading
 from cutgen.core.options import OPTIONS
 from cutgen.core.text import decode
-from cutgen.pytorch.schemes import SCHEMES
+from cutgen.models.rounding import SCHEMES
 
 if TYPE_CHECKING:
-    from cutgen.pytorch.fidelity import Fidelity
+    from cutgen.pytorch.fidelity import Fidelity, LayerFidelity
 
 _MOST_TEXT_BYTES = 1 << 26
 _USED_CHARACTERS = 1 << 16  # more than make the tokens that are run
 
 model_check_flags = together(
-    click.option("--model", type=PATH_OR_NAME, help="Check a transformers model, patched with FOLDER's tuned kernels."),
+    click.option("--model", type=PATH_OR_NAME, help="Check a model's patch and step, with FOLDER's tuned kernels."),
     click.option("--text", type=PATH, help="With --model: a file of text to run through it."),
-    click.option(
-        "--quantise",
-        "--quantize",
-        metavar="SCHEME",
-        shell_complete=completing(SCHEMES),
-        help=f"With --model: show what a scheme costs: {', '.join(SCHEMES)}.",
-    ),
+    quantise_flag,
 )
 
 
@@ -53,7 +48,16 @@ def _rows(report: "Fidelity") -> list[dict[str, object]]:
             row[f"{stage}, simulated"] = f"{layer.simulated:.6f}"
             errors[layer.layer] = max(errors.get(layer.layer, 0), layer.stray)
         row[f"{stage}, patched"] = f"{layer.patched:.6f}" if layer.ok else f"FAILED {layer.patched:.6f}"
+    for layer in report.step:
+        rows[layer.layer][f"{layer.stage.title()}, step"] = f"{'' if layer.ok else 'FAILED '}{layer.patched:.6f}"
     return [row | ({"Error": f"{errors[name]:.3%}"} if errors else {}) for name, row in rows.items()]
+
+
+def _listed(layers: Sequence["LayerFidelity"]) -> list[dict[str, object]]:
+    return [
+        {key: None if isinstance(value, float) and not isfinite(value) else value for key, value in own.items()}
+        for own in ({**asdict(layer), "ok": layer.ok} for layer in layers)  # JSON has no NaN
+    ]
 
 
 def verify_model(call: Invocation, tuned: str | None) -> int:
@@ -70,10 +74,7 @@ def verify_model(call: Invocation, tuned: str | None) -> int:
         report.check()
     except WrongResult as wrong:
         error = str(wrong)
-    layers = [
-        {key: None if isinstance(value, float) and not isfinite(value) else value for key, value in own.items()}
-        for own in ({**asdict(layer), "ok": layer.ok} for layer in report.layers)  # JSON has no NaN
-    ]
+    layers = {"layers": _listed(report.layers), "step": _listed(report.step)}
     failure = {"error": error, "layer": report.first_failure.layer} if report.first_failure else {}
     verdict = {"ok": not error, "verified": not error, "warning": report.warning}
     top = report.top_token
@@ -86,7 +87,10 @@ def verify_model(call: Invocation, tuned: str | None) -> int:
         output.table(_rows(report), ["Layer"]),
         f"\nThe top token is fp32's at {top['patched']:.1%} of positions patched{simulated}, and at "
         f"{top['stock']:.1%} stock. Patched and stock agree at {top['both']:.1%}.",
+        f"In the whole step it is fp32's at {top['step']:.1%}."
+        if report.step
+        else f"Only the patch was checked: {report.why_no_step}",
         f"FAILED: {error}" if error else "Every layer passed." + (f" But {report.warning}" if report.warning else ""),
     ]
-    output.result(call.as_json, {**verdict, **asdict(report), "layers": layers, **failure}, lines)
+    output.result(call.as_json, {**verdict, **asdict(report), **layers, **failure}, lines)
     return int(bool(error))

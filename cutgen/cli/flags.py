@@ -2,18 +2,21 @@
 
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
+from cutgen import models
 from cutgen.cli.project import find_project
 from cutgen.core.errors import Refused, quoted
 from cutgen.core.options import OPTIONS, SHARED, SUBJECTS, Option
 from cutgen.core.spellings import ClosedSet
 from cutgen.families import FAMILIES
 from cutgen.families.pipeline import Builder
+from cutgen.models.layer import Plan
+from cutgen.models.rounding import SCHEMES
 
 F = TypeVar("F", bound=Callable[..., Any])
 Completer = Callable[[click.Context, click.Parameter, str], list[str]]
@@ -116,11 +119,21 @@ kernel_flags = together(*(_kernel_flag(option, False) for option in OPTIONS.valu
 listed_kernel_flags = together(
     *(_kernel_flag(option, option.part != "spec") for option in OPTIONS.values()), invocation_flags
 )
-model_flags = together(
-    click.argument("model", type=PATH_OR_NAME),
-    click.option("--tp", type=click.IntRange(1, 1024), default=1, help="Tensor-parallel degree."),
-    own_flag("dtype", "Use this type, not the config's."),
+tp_flag = click.option("--tp", type=click.IntRange(1, 1024), default=1, help="Tensor-parallel degree.")
+quantise_flag = click.option(
+    "--quantise",
+    "--quantize",
+    metavar="SCHEME",
+    shell_complete=completing(SCHEMES),
+    help=f"Round a 16-bit model's blocks: {', '.join(SCHEMES)}.",
 )
+stored_model_flags = together(
+    click.argument("model", type=PATH_OR_NAME),
+    tp_flag,
+    own_flag("dtype", "Use this type, not the config's."),
+    quantise_flag,
+)
+model_flags = together(stored_model_flags, own_flag("kv_dtype", "Type of the step's cache: the model's, e4m3 or e5m2."))
 compiler_flags = together(
     click.option("--nvcc", type=PATH_OR_NAME, help="The nvcc to use."),
     click.option("--ccbin", "-ccbin", type=PATH_OR_NAME, help="The host compiler to use."),
@@ -133,6 +146,10 @@ build_flags = together(
     click.option("--no-run", is_flag=True, help="Only compile, even with a GPU present."),
     no_baseline_flag,
 )
+
+
+def plan_of(source: str, flags: Mapping[str, Any]) -> Plan:
+    return models.plan(source, flags["tp"], flags["dtype"], flags["quantise"], flags.get("kv_dtype"))
 
 
 class Invocation:

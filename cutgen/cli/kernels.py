@@ -11,7 +11,17 @@ import click
 
 from cutgen.cli import output
 from cutgen.cli.fidelity import model_check_flags, verify_model
-from cutgen.cli.flags import PATH, PATH_OR_NAME, Invocation, build_flags, builder_flags, kernel_flags, no_baseline_flag
+from cutgen.cli.flags import (
+    PATH,
+    PATH_OR_NAME,
+    Invocation,
+    build_flags,
+    builder_flags,
+    kernel_flags,
+    no_baseline_flag,
+    quantise_flag,
+)
+from cutgen.cli.steps import profile_model
 from cutgen.core.errors import CutgenError, KernelFailed, KernelHung, MachineLacks, Refused
 from cutgen.core.files import Folder
 from cutgen.core.spec import Recipe
@@ -20,6 +30,7 @@ from cutgen.jit.artifact import CUBIN, SOURCE, check_destination
 from cutgen.runtime.kernel import Kernel
 from cutgen.store import dispatch, runs
 
+_NEEDS_MODEL = "--quantise applies to the model that --model names. Give a model too, or drop it."
 _names = click.argument("names", nargs=-1, metavar="[NAME]...")
 _target = click.argument("target", required=False, type=PATH_OR_NAME, metavar="[FOLDER|NAME]")
 _name = click.option("--name", help="The kernel's name. Default: made from its options.")
@@ -242,7 +253,7 @@ def verify(target: str | None, **flags: Any) -> int:
     if flags["model"] is not None:
         return verify_model(call, target)
     if flags["quantise"] is not None:
-        raise Refused("--quantise applies to the model that --model names. Give a model too, or drop it.")
+        raise Refused(_NEEDS_MODEL)
     if flags["text"]:
         raise Refused("--text is what --model reads. Give a model too, or drop it.")
     kernel, outcome = _runnable(call, target)
@@ -258,17 +269,26 @@ def verify(target: str | None, **flags: Any) -> int:
 @builder_flags
 @no_baseline_flag
 @click.option("--ncu", "with_ncu", is_flag=True, help="Add hardware counters from Nsight Compute.")
+@click.option("--model", type=PATH_OR_NAME, help="Time a model's whole step, with FOLDER's tuned kernels.")
+@quantise_flag
 def profile(target: str | None, **flags: Any) -> int:
-    """Time a kernel against the card's ceilings and cuBLAS.
+    """Time a kernel against the card's ceilings and cuBLAS, or a model's whole step.
+
+    With --model, --shape is each sequence's new tokens by its context, and --batch counts the sequences.
 
     \b
     Examples:
       cutgen profile generated/bias_gelu --ncu
       cutgen profile --family norm --residual --shape 16x4096
+      cutgen profile --model Qwen/Qwen3-8B --shape 1x512 --batch 16
     """
     from cutgen.gpu import ncu
 
     call = Invocation(flags)
+    if flags["model"] is not None:
+        return profile_model(call, target)
+    if flags["quantise"] is not None:
+        raise Refused(_NEEDS_MODEL)
     if flags["with_ncu"]:
         ncu.find_ncu()
     kernel, outcome = _runnable(call, target)

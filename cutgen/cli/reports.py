@@ -6,10 +6,10 @@ from typing import Any
 
 import click
 
-from cutgen import models
 from cutgen.cli import output
-from cutgen.cli.flags import PATH, json_flag, model_flags
+from cutgen.cli.flags import PATH, json_flag, model_flags, plan_of
 from cutgen.core.files import Folder, digest, sealed_json
+from cutgen.models.step import step_or_reason
 from cutgen.store.results import Results
 from cutgen.tune.report import page, tables
 from cutgen.tune.report.analysis import Analysis, describe
@@ -51,8 +51,8 @@ def _plan_row(layer: dict[str, Any]) -> dict[str, object]:
 @click.command()
 @model_flags
 @json_flag
-def plan(model: str, tp: int, dtype: str | None, as_json: bool) -> None:
-    """List a model's GEMMs, with the epilogue that each can fuse.
+def plan(model: str, as_json: bool, **flags: Any) -> None:
+    """List a model's GEMMs, with the epilogue that each can fuse, and the launches of one block.
 
     MODEL is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes.
 
@@ -60,8 +60,10 @@ def plan(model: str, tp: int, dtype: str | None, as_json: bool) -> None:
     Examples:
       cutgen plan Qwen/Qwen3-8B --tp 2
     """
-    planned = models.plan(model, tp, dtype)
-    document = planned.to_json()
+    planned = plan_of(model, flags)
+    step, why_no_step = step_or_reason(planned)
+    launches = step.launches_of_a_block() if step else []
+    document = {**planned.to_json(), "step": launches, "why_no_step": why_no_step}
     remarks: dict[str, list[str]] = {}
     for layer in document["layers"]:
         call = layer["runs_in"] and f"One call, {layer['runs_in']}, sends each token to {layer['top_k']} experts."
@@ -71,6 +73,10 @@ def plan(model: str, tp: int, dtype: str | None, as_json: bool) -> None:
     title = f"{planned.title} ({planned.architecture})" if planned.architecture else planned.title
     table = output.table(list(map(_plan_row, document["layers"])), words=("Layer", "Type", "Kernel", "Epilogue"))
     notes = [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()] + planned.notes
+    if launches:
+        notes.append(f"For one token, a block launches {', '.join(launch['name'] for launch in launches)}.")
+    elif why_no_step:
+        notes.append(why_no_step)
     output.result(as_json, document, [title, table, *notes])
 
 

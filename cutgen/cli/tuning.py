@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from cutgen import models
 from cutgen.cli import output
 from cutgen.cli.flags import (
     PATH,
@@ -23,6 +22,7 @@ from cutgen.cli.flags import (
     model_flags,
     no_baseline_flag,
     own_flag,
+    plan_of,
     together,
 )
 from cutgen.cli.reports import report_lines
@@ -177,7 +177,7 @@ def sweep(names: tuple[str, ...], **flags: Any) -> None:
 @_run_flags
 @invocation_flags
 def tune(model: str, **flags: Any) -> None:
-    """Find the fastest verified kernel for each of a model's GEMMs at every M, and compare it with cuBLAS.
+    """Find the fastest verified kernel for each of a model's operations at every M, and compare GEMMs with cuBLAS.
 
     MODEL is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes. The budget is 5m
     unless given. The same command resumes a stopped run.
@@ -191,27 +191,36 @@ def tune(model: str, **flags: Any) -> None:
     from cutgen.tune.grid import by_expected_gain
 
     call = Invocation(flags)
-    plan = models.plan(model, flags["tp"], flags["dtype"])
+    plan = plan_of(model, flags)
     chip = parse_options({"arch": flags["arch"]})
     choices = parse_lists({"mainloop": flags["mainloop"], **chip})
     demands = {name: values[0] for name, values in choices.items()} | {"batch_invariant": flags["batch_invariant"]}
-    plan = replace(plan, layers=[replace(layer, options=layer.options | demands) for layer in plan.layers])
-    calls: list[str] = []
+    layers = [replace(layer, options=layer.options | demands) for layer in plan.layers]
+    plan = replace(
+        plan, layers=layers, model=plan.model and replace(plan.model, batch_invariant=flags["batch_invariant"])
+    )
+    wishes = {name: flags[name] for name in ("tolerance", "max_kernels", "batch_invariant", "top", "constant_b")}
+    goal = tuning.Goal(flags["m"], **wishes)
+    calls, why_no_step = tuning.with_step(plan, goal, choices)
     if wanted := flags["layers"]:
-        known = [name for layer in plan.layers for name in (layer.name, layer.runs_in) if name]
+        known = {layer.name: layer.runs_in or layer.name for layer in plan.layers} | {
+            own.name: own.name for own in calls
+        }
         if unknown := [name for name in wanted if name not in known]:
             raise Refused(f"{plan.name} has no layer {quoted(unknown[0])}. {suggest(unknown[0], known)}")
-        calls = [layer.runs_in or layer.name for layer in plan.layers if {layer.name, layer.runs_in} & set(wanted)]
-    wishes = {name: flags[name] for name in ("tolerance", "max_kernels", "batch_invariant", "top", "constant_b")}
-    goal = tuning.Goal(flags["m"], layers=calls, **wishes)
+        goal = replace(goal, layers=[known[name] for name in wanted])
+    elif why_no_step:
+        plan = replace(plan, notes=[*plan.notes, why_no_step])
     budget = flags["budget"] or tuning.DEFAULT_BUDGET
-    grids = tuning.grids_for(plan, goal, budget, choices)
+    grids = tuning.grids_for(plan, calls, goal, budget, choices)
     # Runs that would write different tables get different folders.
     dtype = plan.layers[0].options["dtype"] if flags["dtype"] else ""
     traits = [plan.name, f"tp{plan.tp}" if plan.tp > 1 else "", dtype, "invariant" if goal.batch_invariant else ""]
+    if plan.model:
+        traits += [plan.model.quantise or "", f"kv-{plan.model.kv_dtype}" if plan.model.kv_dtype else ""]
     traits += [*sorted(wanted), *chip.values()]
     name = re.sub(r"[^A-Za-z0-9_.-]+", "_", "-".join(filter(None, traits))).strip(".")[:_LONGEST_NAME] or "model"
-    asked = [layer for layer in plan.calls if not calls or layer.name in calls]
+    asked = [layer for layer in plan.calls if not wanted or layer.name in goal.layers]
     skipped = [f"{layer.name} is left out: {layer.not_covered}" for layer in asked if layer.not_covered]
     facts = {"name": name, "notes": plan.notes + skipped}
     reported = sum(point.is_anchor for grid in grids for point in grid.points)

@@ -7,11 +7,11 @@ import hashlib
 import json
 import shutil
 import uuid
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from cutgen.core.errors import Refused, writing_to
 
@@ -21,6 +21,11 @@ _SEAL = "Checksum of the text above: "
 
 def digest(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def seal(text: str, comment: str = CPP_COMMENT) -> str:
@@ -62,8 +67,9 @@ def _check(path: Path, new: bytes, listed_digest: str | None, marker: str, fix: 
         return
     if not path.is_file():
         raise Refused(f"{path} is not a plain file, so it is left alone. {fix}")
-    old = path.read_bytes()
-    if new.startswith(old) or digest(old) == listed_digest:
+    if listed_digest and _file_digest(path) == listed_digest:
+        return
+    if new.startswith(old := path.read_bytes()):
         return
     text = old.decode(errors="replace").replace("\r\n", "\n")  # git on Windows changes line ends
     if not (_own_document(path) if path.suffix == ".json" else is_sealed(text) and marker in text):
@@ -142,6 +148,34 @@ class Folder:
                     _replace(self.path / name, files[name])
             self._delete(retired)
 
+    @contextmanager
+    def streaming(self, names: Sequence[str], document: Mapping[str, Any]) -> Iterator[list[BinaryIO]]:
+        """Yields open files, for content too large for memory. They take their names once all are whole.
+
+        The index is then `document` with their hashes. It is removed first, so that it never vouches for a mixture.
+        """
+        assert self.index
+        self.check([*names, self.index])
+        drafts, is_new = [self.path / f".draft-{uuid.uuid4().hex}" for _ in names], not self.path.exists()
+        try:
+            with writing_to(self.path, self.fix):
+                self.path.mkdir(parents=True, exist_ok=True)
+                with ExitStack() as stack:
+                    yield [stack.enter_context(draft.open("wb")) for draft in drafts]
+                hashes = dict(zip(names, map(_file_digest, drafts), strict=True))
+                retired = {name: own for name, own in self._listed().items() if name not in names}
+                (self.path / self.index).unlink(missing_ok=True)
+                for name, draft in zip(names, drafts, strict=True):
+                    draft.replace(self.path / name)
+                _replace(self.path / self.index, sealed_json({**document, "files": hashes}))
+                self._delete(retired)
+        finally:
+            with suppress(OSError):
+                for draft in drafts:
+                    draft.unlink(missing_ok=True)
+                if is_new:
+                    self.path.rmdir()  # which fails unless it is empty
+
     def remove(self) -> None:
         """Deletes the index and all that it lists, unless one of them was edited. Other files keep the folder there."""
         with suppress(Refused, OSError):
@@ -165,7 +199,7 @@ class Folder:
 
     def _delete(self, listed: Mapping[str, str]) -> None:
         for name, own in listed.items():
-            if (path := self.path / name).is_file() and digest(path.read_bytes()) == own:
+            if (path := self.path / name).is_file() and _file_digest(path) == own:
                 path.unlink()
                 with suppress(OSError):
                     path.parent.rmdir()

@@ -126,7 +126,9 @@ _GROUPS = sizes("8x4", 1, 256, cluster=False)
 # The shared options, under their headings in --help. Kernels' names hash this order, so keep it.
 SUBJECTS = {
     "Family, chip and types": (
-        Option("family", "spec", spellings.word_of, "NAME", "gemm (default), norm, grouped, sparse, attention, positions."),
+        Option(
+            "family", "spec", spellings.word_of, "NAME", "gemm (default), norm, grouped, sparse, attention, positions."
+        ),
         _choice("arch", "config", spellings.arch_named, "SM", "Chip, by default the GPU present or else sm_90a"),
         _choice("dtype", "spec", dtype_among(*_OPERANDS), "TYPE", "Type of A and B, by default bf16"),
         Option("b_dtype", "spec", dtype_among(*_OPERANDS, "int4"), "TYPE", "B's type: A's, the other FP8, or int4."),

@@ -52,7 +52,8 @@ def write(
     if target == "torch":  # so that it is installed too
         files[f"{name}/{folder.EVIDENCE}"] = folder.evidence_file(name, target, document)
     folder.write(Path(output), name, target, files, document)
-    return Export(Path(output), name, [operation.name for operation in library.operations], document)
+    operations = [operation.name for operation in library.operations]
+    return Export(Path(output), name, [*operations, "step"] if library.step else operations, document)
 
 
 to_c = partial(write, "c")

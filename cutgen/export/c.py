@@ -6,7 +6,7 @@ import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,6 +17,7 @@ from cutgen.core.signature import Argument, Extent
 from cutgen.core.version import __version__
 from cutgen.epilogue.rows.form import asked_for
 from cutgen.export.library import Library, Operation, Route
+from cutgen.export.step import context_of
 from cutgen.families import family
 from cutgen.jit.artifact import CUBIN, PLANNER, PTX, Artifact
 from cutgen.jit.compiler import MAIN_ENTRY, first_error
@@ -95,7 +96,7 @@ def notes_on(operation: Operation, weight: str) -> list[str]:
     tuned = f", tuned for {' and '.join(filter(None, [', '.join(others), last]))}" if last else ""
     notes = [f"For {chips}{tuned}."]
     if operation.reads_weights_early:
-        notes.append(f"No kernel in flight may write {weight}: it is read early.")
+        notes.append(f"No kernel in flight may write what is read early: {weight}.")
     if operation.spec.batch_invariant:
         notes.append("A row's bits do not depend on the other rows.")
     return notes
@@ -125,16 +126,23 @@ def _operation(operation: Operation, codes: list[str]) -> dict[str, object]:
     signature, example = operation.signature, _example(operation)
     fixed = operation.tuned_sizes | ({"batch": 1} if signature.batched and "batch" in signature.sizes else {})
     free = [name for name in signature.sizes if name not in fixed]
-    factors = ("m", "batch") if signature.batched else ("m",)
+    factors, divisors = ["m", "batch"] if signature.batched else ["m"], []
+    if operation.spec.family == "attention":  # its M is each sequence's new tokens
+        factors, divisors = ["tokens"], ["batch"]
+
+    def bits(names: Collection[str]) -> int:
+        return sum(1 << index for index, name in enumerate(signature.sizes) if name in names)
+
     return {
         "name": operation.name,
         "output": signature.output.name,
         "formula": operation.formula,
-        "notes": notes_on(operation, "b"),
+        "notes": notes_on(operation, ", ".join(signature.constants)),
         "sizes": signature.sizes,
         "fixed": fixed,
         "tokens": "m" if "m" in signature.sizes else "tokens",
-        "factors_of_m": sum(1 << index for index, name in enumerate(signature.sizes) if name in factors),
+        "factors_of_m": bits(factors),
+        "divisor_of_m": bits(divisors),
         "size_parameters": ", ".join(f"int64_t {name}" for name in free),
         "example_sizes": [example[name] for name in free],
         "example_shape": "x".join(str(example[name]) for name in signature.sizes if name in free or name != "batch"),
@@ -174,6 +182,7 @@ def _sources(library: Library) -> dict[str, bytes]:
         "version": __version__,
         "commands": list(map(shlex.join, _commands(name, "g++", "ar"))),
         "operations": [_operation(operation, list(kernels)) for operation in library.operations],
+        "step": context_of(library),
         "kernels": [_kernel(index, artifact) for index, artifact in enumerate(kernels.values())],
     }
     templates = {

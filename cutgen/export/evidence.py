@@ -11,6 +11,8 @@ from cutgen.export.library import Library, Route, Row
 from cutgen.runtime.kernel import Kernel
 from cutgen.store import runs
 
+_STEP = "The step as a whole was not verified: `cutgen verify --model` checks it against transformers."
+
 
 def _was_checked_for_races(row: Row) -> bool:
     return "disturbed_runs" in (row.verification or {})
@@ -62,7 +64,7 @@ def _summary(arch: str, routes: list[Route]) -> str:
 
 
 def describe(library: Library) -> dict[str, Any]:
-    kernels = library.kernels()
+    kernels, step = library.kernels(), library.step
     by_arch: dict[str, list[Route]] = {}
     for route in (route for operation in library.operations for route in operation.routes):
         by_arch.setdefault(route.arch, []).append(route)
@@ -72,7 +74,8 @@ def describe(library: Library) -> dict[str, Any]:
         return {"first_m": row.first_m, "kernel": kernel, "launch": launch, "verification": row.verification}
 
     return {
-        "summary": [_summary(arch, routes) for arch, routes in by_arch.items()],
+        "summary": [_summary(arch, routes) for arch, routes in by_arch.items()] + ([_STEP] if step else []),
+        "step": step and {"layout": step.layout, "operations": list(step.calls), "verified": False},
         "verified": all(row.verification for row in library.rows),
         "timed": all(route.timings for routes in by_arch.values() for route in routes),
         "operations": {

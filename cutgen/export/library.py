@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from cutgen.core.arch import HOPPER
 from cutgen.core.errors import Refused, WrongResult, quoted
 from cutgen.core.signature import Signature
 from cutgen.core.spec import Launch, Spec
@@ -13,13 +14,15 @@ from cutgen.export.names import operation_names
 from cutgen.families import family
 from cutgen.families.pipeline import check_name
 from cutgen.jit.artifact import MANIFEST, Artifact
+from cutgen.models import plan_stored
+from cutgen.models.call import Call
+from cutgen.models.layer import Plan
+from cutgen.models.step import Step, step_or_reason
 from cutgen.runtime.kernel import Kernel
 from cutgen.runtime.tuned import Tuned
 from cutgen.store import dispatch, results, runs
 from cutgen.store.dispatch import Dispatch
 from cutgen.store.results import Results
-
-Source = Kernel | str | os.PathLike[str]
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,9 @@ class Operation:
         known = {"n": self.size[0], "k": self.size[1], **self.sizes} if self.size else {}
         return {name: known[name] for name in self.signature.sizes if name in known}
 
+    def computes(self, call: Call) -> bool:
+        return bool(self.size and call.is_run_by(self.routes[0].rows[0].artifact.recipe, *self.size, self.sizes))
+
     @property
     def is_plain(self) -> bool:
         """Returns whether the operation is only an epilogue of a @ b."""
@@ -97,10 +103,23 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Untuned:
+    """Holds the cost model's kernels for a model, and why any of its layers has none."""
+
+    plan: Plan
+    operations: list[Operation]
+    not_covered: dict[str, str]
+
+
+Source = Kernel | Untuned | str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
 class Library:
     name: str
     operations: tuple[Operation, ...]
     not_tuned: dict[str, str] = field(default_factory=dict)
+    step: Step | None = None  # whose calls are the titles of operations
 
     @property
     def rows(self) -> list[Row]:
@@ -117,10 +136,12 @@ class Library:
         return by_code
 
 
-def library_of(name: str, operations: Sequence[Operation], not_tuned: dict[str, str] | None = None) -> Library:
-    names = operation_names(operation.title for operation in operations)
+def library_of(
+    name: str, operations: Sequence[Operation], not_tuned: dict[str, str] | None = None, step: Step | None = None
+) -> Library:
+    names = operation_names((operation.title for operation in operations), has_step=bool(step))
     named = (replace(operation, name=own) for operation, own in zip(operations, names, strict=True))
-    return Library(name, tuple(named), not_tuned or {})
+    return Library(name, tuple(named), not_tuned or {}, step)
 
 
 def is_tuned(folder: str | os.PathLike[str]) -> bool:
@@ -164,6 +185,17 @@ def _of_tuned(folder: Path, table: Dispatch, constant_b: bool) -> Iterator[Opera
         yield Operation(name, (route.n, route.k), (Route(tuple(rows), tuple(timings)),), sizes=route.sizes)
 
 
+def _step_of(plan: Plan, operations: Sequence[Operation]) -> tuple[Step | None, dict[str, str]]:
+    """Returns a tuned model's step if the operations are all there, or else why there is none."""
+    chips = {route.arch for operation in operations for route in operation.routes}
+    step, reason = step_or_reason(plan, HOPPER.name if HOPPER.name in chips else min(chips))
+    held = {operation.title: operation for operation in operations}
+    calls = step.calls.values() if step else ()
+    if missing := [call.name for call in calls if call.name not in held or not held[call.name].computes(call)]:
+        step, reason = None, f"it also needs {', '.join(missing)}. Tune the whole model into the same folder."
+    return step, {"step": reason} if reason else {}
+
+
 def _join(first: Operation, second: Operation) -> Operation:
     """Merges two chips' forms of one operation."""
     is_same_spec = replace(first.spec, constant_b=second.spec.constant_b) == second.spec
@@ -181,14 +213,19 @@ def collect(name: str, sources: Source | Sequence[Source], constant_b: bool = Fa
     """Gathers a library. Layers of one name, and kernels of one Spec on different chips, become one operation."""
     merged: dict[str | Spec, Operation] = {}
     not_tuned: dict[str, str] = {}
-    for source in [sources] if isinstance(sources, Kernel | str | os.PathLike) else sources:
-        if not isinstance(source, Kernel | str | os.PathLike):
+    plan = None
+    for source in [sources] if isinstance(sources, Kernel | Untuned | str | os.PathLike) else sources:
+        if not isinstance(source, Kernel | str | os.PathLike | Untuned):
             raise Refused(f"cannot export {quoted(source)}. Give a Kernel, its folder, or a tuned model's folder.")
-        if isinstance(source, Kernel) or not is_tuned(source):
+        if isinstance(source, Untuned):
+            operations, not_tuned, plan = source.operations, not_tuned | source.not_covered, plan or source.plan
+        elif isinstance(source, Kernel) or not is_tuned(source):
             operations = [_of_kernel((source if isinstance(source, Kernel) else Kernel.load(source)).artifact)]
         else:
             table = Dispatch.open(Path(source))
             operations, not_tuned = list(_of_tuned(Path(source), table, constant_b)), not_tuned | table.not_tuned
+            if table.model and not plan:
+                plan = plan_stored(table.model, Path(source, dispatch.FILE_NAME))
         for operation in operations:
             key = operation.title if operation.size else operation.spec
             if not operation.size and key in merged and operation.routes[0].arch == merged[key].routes[0].arch:
@@ -199,7 +236,8 @@ def collect(name: str, sources: Source | Sequence[Source], constant_b: bool = Fa
         raise Refused("there is nothing to export. Give a Kernel, its folder, or a tuned model's folder.")
     if len(operations) == 1 and not operations[0].size:
         operations = [replace(operations[0], title="run")]
-    library = library_of(name, operations, not_tuned)
+    step, without_step = _step_of(plan, operations) if plan else (None, {})
+    library = library_of(name, operations, not_tuned | without_step, step)
     for artifact in (row.artifact for row in library.rows):
         if failures := runs.failures_of(artifact):
             raise WrongResult(

@@ -21,6 +21,7 @@ _SYSTEM_NAMES = {
 _OWN = {"init", "last_error", "status", "stream", "input", "output", "ok", "refused", "failed", "needs_workspace"}
 _OWN |= {"no_driver", "wrong_chip", "h_included", "name", "patch", "patching", "runtime", "schema", "modules"}
 _OWN |= {"probes", "summary", *keyword.kwlist}
+_OF_A_STEP = {"step", "weight", "weights", "head", "decoder"}
 _SUFFIXES = ("", "_args", "_packed", "_workspace_size", "_workspace_size_up_to")
 
 
@@ -44,9 +45,9 @@ def check_library_name(name: str) -> None:
         raise Refused(f"a library named {name} would clash with C, CUDA or Python. Try {library_name_from(name)}.")
 
 
-def operation_names(titles: Iterable[str]) -> list[str]:
+def operation_names(titles: Iterable[str], has_step: bool = False) -> list[str]:
     """Returns an identifier for each layer's title, such that no two symbols made from them are alike."""
-    taken, names = set(_OWN), []
+    taken, names = _OWN | (_OF_A_STEP if has_step else set()), []
     for title in titles:
         name = stem = _identifier(title, "layer")
         count = 1

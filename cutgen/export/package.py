@@ -10,8 +10,10 @@ from cutgen.export import c
 from cutgen.export.library import Library, Operation
 from cutgen.export.shipped import schema
 from cutgen.export.shipped.convention import Convention, Parameter
+from cutgen.export.shipped.decoder import Sizes
 from cutgen.jit.render import render
 from cutgen.jit.toolchain import Program
+from cutgen.models.step import Step
 
 # Found by path, since some need torch. Each of the last three takes the place of its stand-in in shipped/.
 _ROOT = Path(__file__).parents[1]
@@ -24,6 +26,12 @@ def schema_of(operation: Operation) -> schema.Operation:
     typed = tuple(replace(argument, dtype=DTYPES[argument.dtype].array_name) for argument in arguments)
     own = replace(operation.signature, arguments=typed)
     return schema.Operation(operation.name, spec.epilogue, spec.gating, operation.size, operation.is_plain, own)
+
+
+def sizes_of(step: Step) -> Sizes:
+    own = {name: value for name, value in vars(step.dimensions).items() if name in Sizes._fields}
+    own |= {name: DTYPES[own[name]].array_name for name in ("dtype", "kv_dtype")}
+    return Sizes(**own, tp=step.model.tp, weight_count=len(step.weights))
 
 
 def _written(value: object) -> str:
@@ -57,6 +65,7 @@ def _call(operation: Operation) -> dict[str, object]:
     keywords += [f"{name}: int" + ("" if default is None else f" = {default}") for name, default in sizes.items()]
     names = {own.argument.name: own.name for own in given}
     x, weight = names.get("a", "a"), names.get("b", "b")
+    constants = ", ".join(names[name] for name in operation.signature.constants)
     return {
         "parameters": [*map(_declared, given[:count]), "*", *keywords, *map(_declared, fresh)],
         "returns": "_Tensor" if len(fresh) == 1 else f"tuple[{', '.join(['_Tensor'] * len(fresh))}]",
@@ -64,7 +73,7 @@ def _call(operation: Operation) -> dict[str, object]:
         "arguments": [*names.values(), *sizes],
         "formula": operation.formula.replace("a @ b", f"{x} @ b" if weight == "b" else f"{x} @ {weight}.T"),
         "notes": [
-            *c.notes_on(operation, weight),
+            *c.notes_on(operation, constants),
             *map(_described, given),
             *(f"Returns {_described(own)}" for own in convention.fresh),
         ],
@@ -79,6 +88,7 @@ def files(library: Library, host: Program) -> dict[str, bytes]:
         "version": __version__,
         "platform": sysconfig.get_platform().replace("-", "_"),
         "operations": list(map(schema_of, library.operations)),
+        "step": library.step and sizes_of(library.step)._asdict(),
         "calls": list(map(_call, library.operations)),
     }
     return {

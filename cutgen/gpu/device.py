@@ -126,6 +126,12 @@ def synchronize() -> None:
     call(driver.cuCtxSynchronize)
 
 
+def captured_nodes(stream: int) -> int:
+    """Returns how many launches and copies the graph that this stream is capturing has so far."""
+    graph = driver.cuStreamGetCaptureInfo(stream)[3]
+    return int(driver.cuGraphGetNodes(graph)[2])
+
+
 def clear(address: int, size: int, stream: int) -> None:
     if size:
         call(driver.cuMemsetD8Async, address, 0, size, stream)

@@ -45,9 +45,9 @@ class Disturbers(ExitStack):
         neighbour = plain_run("busy_neighbour", self._device.sm_count, _NEIGHBOUR_THREADS, smem_bytes, params)
         self._run_after(neighbour, self._side_stream, steps)
 
-    def after_late_writer(self, steps: Steps, target: Buffer, source: Buffer) -> None:
+    def after_late_writer(self, steps: Steps, target: Buffer, source: Buffer, delay_ns: int = _WRITER_DELAY_NS) -> None:
         """Runs the steps to their end after a kernel that lets them start long before it fills `target`."""
-        params = struct.pack("4Q", target.address, source.address, source.size, _WRITER_DELAY_NS)
+        params = struct.pack("4Q", target.address, source.address, source.size, delay_ns)
         self._run_after(plain_run("late_writer", _WRITER_BLOCKS, _WRITER_THREADS, 0, params), self.stream, steps)
 
     def _run_after(self, disturber: Run, stream: int, steps: Steps) -> None:

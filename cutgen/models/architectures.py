@@ -12,8 +12,10 @@ from cutgen.core.options import parse_options
 from cutgen.core.spellings import MAX_SIZE
 from cutgen.models.config import MAX_EXPERTS, MAX_LAYERS, ModelConfig
 from cutgen.models.layer import Layer, Plan
+from cutgen.models.model import Model
 from cutgen.models.parts import Gate, Parts, with_bias
-from cutgen.models.quantisation import Beside, read_quantisation
+from cutgen.models.quantisation import Beside, Rounded, Storages, read_quantisation
+from cutgen.models.rounding import SCHEMES, scheme_name
 from cutgen.models.variants import Gemm, Indivisible, Module
 
 _NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
@@ -277,8 +279,11 @@ def _serving_dtype(path: Path, configs: list[Mapping[str, object]], notes: list[
     return "bf16"
 
 
-def plan_model(name: str, path: Path, document: Mapping[str, Any], beside: Beside, tp: int, dtype: str | None) -> Plan:
-    configs, notes = [document], []
+def plan_model(model: Model, path: Path, beside: Beside = lambda _: None) -> Plan:
+    """Returns a model's plan. `path` is where its config was read, for messages."""
+    name, document, tp, dtype = model.name, model.config, model.tp, model.dtype
+    configs: list[Mapping[str, Any]] = [document]
+    notes = []
     for key in _NESTS:
         if isinstance(configs[0].get(key), dict):
             configs.insert(0, configs[0][key])
@@ -294,14 +299,24 @@ def plan_model(name: str, path: Path, document: Mapping[str, Any], beside: Besid
     omitted = dict(zip(_SIZES, architecture.sizes, strict=False)) if len(configs) > 1 else {}
     given = {_ALIASES.get(key, key): value for key, value in text.items() if not key.startswith("_")}
     defaults = {"hidden_act": "silu", **omitted, **architecture.defaults}
+    if len(configs) > 1 and "tie_word_embeddings" in document:
+        defaults["tie_word_embeddings"] = document["tie_word_embeddings"]
     config = ModelConfig(path, {**defaults, **given, **architecture.fixed, "_task_head": task_head})
     quantisation = None if dtype else read_quantisation(path, configs, beside)
     dtype = dtype or _serving_dtype(path, configs, notes)
+    storages: Storages | None = quantisation
+    if quantisation:
+        model = replace(model, config={**document, "quantization_config": quantisation.settings})
+    if model.quantise:
+        if quantisation:
+            raise Refused(f"{name} is quantised already, and --quantise rounds a 16-bit model. Drop it.")
+        storages = Rounded(SCHEMES[scheme_name(model.quantise)].weights)
 
     def layers_at(degree: int) -> list[Layer]:
-        parts = Parts(degree, dtype, config.size("hidden_size"), quantisation)
+        parts = Parts(degree, dtype, config.size("hidden_size"), storages)
         architecture.build(config, parts)
-        return parts.layers
+        promise = {"batch_invariant": True} if model.batch_invariant else {}
+        return [replace(layer, options=layer.options | promise) for layer in parts.layers]
 
     try:
         layers = layers_at(tp)
@@ -319,4 +334,4 @@ def plan_model(name: str, path: Path, document: Mapping[str, Any], beside: Besid
         notes += quantisation.notes
         if not any(layer.quantised or layer.is_sparse for layer in layers):
             notes.append("The quantisation settings apply to none of these layers.")
-    return Plan(name, kind, tp, layers, notes)
+    return Plan(name, kind, tp, layers, notes, model, config)

@@ -1,4 +1,4 @@
-"""Fetches a model's small JSON files from Hugging Face, never its weights."""
+"""Fetches a model's files from Hugging Face. Planning needs only the small JSON ones."""
 
 from pathlib import Path
 
@@ -52,4 +52,18 @@ def fetch_beside(name: str, config: Path, file: str) -> Path | None:
         raise MachineLacks(
             f"cannot tell whether {name} is quantised, because Hugging Face did not supply {file} ({_cause(error)}). "
             "Try again with the network, give the model's folder, or give --dtype to plan it unquantised."
+        ) from None
+
+
+def fetch_weights(name: str, config: Path) -> Path:
+    """Returns the folder of the config's revision, with its safetensors in the layout that transformers reads."""
+    from huggingface_hub import snapshot_download
+
+    wanted = ["model*.safetensors", "model.safetensors.index.json", "gptq_model*.safetensors", "generation_config.json"]
+    try:
+        return Path(snapshot_download(name, revision=config.parent.name, allow_patterns=wanted))
+    except Exception as error:
+        raise MachineLacks(
+            f"Hugging Face did not supply the weights of {name} ({_cause(error)}). "
+            "Check the network and the free space, or give the model's folder."
         ) from None

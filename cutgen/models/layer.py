@@ -1,19 +1,42 @@
 """Describes a model's GEMMs, as one GPU runs them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from cutgen.core.dtypes import default_out_dtype
 from cutgen.core.errors import Refused
 from cutgen.core.options import parse_options
 from cutgen.core.spec import Spec
 from cutgen.families import checking, family
+from cutgen.models.call import Call
+from cutgen.models.config import ModelConfig
+from cutgen.models.model import Model
 from cutgen.models.schemes import Weights
 
 SCHEME_OPTIONS = ("scale_a", "scale_b", "scale_out", "group_size", "zero_a", "zero_b")
 EPILOGUE_OPTIONS = ("layout", "epilogue", "bias", "activation", "input", "interleaved")
+
+
+class Section(NamedTuple):
+    """Names `rows` rows of a checkpoint's module, from `first` on. Each GPU has `own_rows` of them."""
+
+    path: str  # within a block, with `*` for an expert's number
+    module_rows: int
+    first: int
+    rows: int
+    own_rows: int
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Says where a layer is in its model. `role` is the merged GEMM's name, and `owners` each block's prefix."""
+
+    role: str
+    owners: Mapping[int, str]
+    sections: tuple[Section, ...]  # stacked along N
+    splits_k: bool
 
 
 @dataclass(frozen=True)
@@ -36,6 +59,7 @@ class Layer:
     top_k: int | None = None
     runs_in: str | None = None
     is_sparse: bool = False  # its weight is 2:4
+    origin: Origin | None = None  # a list of shapes has none
 
     @cached_property
     def fused(self) -> Spec:
@@ -89,6 +113,12 @@ class Layer:
             return str(error)
         return None
 
+    @property
+    def call(self) -> Call:
+        """Returns what runs the layer. That of the first GEMM of an expert layer runs both."""
+        sizes = self.n, self.k, self.sizes
+        return Call(self.runs_in or self.name, self.kernel_options, *sizes, self.count, self.m, self.not_covered)
+
     def to_json(self) -> dict[str, Any]:
         options, spec, dtype = self._gemm_options, self.fused, self.options["dtype"]
         usual_out_dtype = "int32" if (dtype, spec.epilogue) == ("int8", "acc") else default_out_dtype(dtype)
@@ -129,23 +159,34 @@ class Names:
 
 @dataclass(frozen=True)
 class Plan:
+    """Lists a model's layers. `config` is its text model's, with defaults. A list of shapes has no `model`."""
+
     name: str
     architecture: str | None
     tp: int
     layers: list[Layer]
     notes: list[str] = field(default_factory=list)
+    model: Model | None = None
+    config: ModelConfig | None = None
 
     @property
     def title(self) -> str:
         return f"{self.name}, TP {self.tp}" if self.tp > 1 else self.name
 
     @property
-    def calls(self) -> list[Layer]:
+    def calls(self) -> list[Call]:
         """Returns the layers to tune. GEMMs that share a call are listed once, as the first, under the call's name."""
-        calls: dict[str, Layer] = {}
+        calls: dict[str, Call] = {}
         for layer in self.layers:
-            calls.setdefault(name := layer.runs_in or layer.name, replace(layer, name=name))
+            calls.setdefault(layer.runs_in or layer.name, layer.call)
         return list(calls.values())
 
     def to_json(self) -> dict[str, Any]:
-        return {**vars(self), "layers": [layer.to_json() for layer in self.layers]}
+        layers = [layer.to_json() for layer in self.layers]
+        return {
+            "name": self.name,
+            "architecture": self.architecture,
+            "tp": self.tp,
+            "layers": layers,
+            "notes": self.notes,
+        }

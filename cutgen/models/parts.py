@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from cutgen.models.layer import Layer
-from cutgen.models.quantisation import Quantisation
+from cutgen.models.quantisation import Storages
 from cutgen.models.variants import Gemm, Indivisible, Module, layers_of
 
 _VOCABULARY_PADDING = 64
@@ -32,7 +32,7 @@ class Parts:
     tp: int
     dtype: str
     hidden: int
-    quantisation: Quantisation | None
+    quantisation: Storages | None
     prefix: str = "model.layers"
     layout: str = "rcr"
     layers: list[Layer] = field(default_factory=list)
@@ -71,9 +71,11 @@ class Parts:
         if kv_heads % self.tp and self.tp % kv_heads:
             raise Indivisible(f"its {kv_heads} key-value heads can be neither divided nor replicated {self.tp} ways")
         kv = max(kv_heads // self.tp, 1) * head_dim
-        modules = [Module(paths[0], q + 2 * kv)]
+        sections = (heads * head_dim, q), *[(kv_heads * head_dim, kv)] * 2
+        modules = [Module(paths[0], q + 2 * kv, sections=sections)]
         if len(paths) > 1:
-            modules = list(map(Module, paths, (q, kv, kv), ("q_proj", "k_proj", "v_proj")))
+            each = zip(paths, sections, "qkv", strict=True)
+            modules = [Module(path, own[1], f"{name}_proj", sections=(own,)) for path, own, name in each]
         self.add(Gemm("qkv_proj", modules, self.hidden, split="n"), where, epilogue=with_bias(bias))
         return q
 
@@ -93,13 +95,14 @@ class Parts:
             return
         own, acc = self.share(width, f"{role.replace('_', ' ')}intermediate size"), with_bias(gate.bias)
         *first, down = paths
-        modules = [Module(first[0], 2 * own, halves=2)]
+        modules = [Module(first[0], 2 * own, halves=2, sections=((width, own),) * 2)]
         if len(first) > 1:
             times_gate = {"epilogue": f"({acc}) * activated", "input": [f"activated:mn:{self.dtype}"]}
             modules = [
                 Module(first[0], own, f"{role}gate_proj", {"epilogue": f"{gate.activation}({acc})"}),
                 Module(first[1], own, f"{role}up_proj", times_gate, _MULTIPLIES_GATE),
             ]
+            modules = [replace(module, sections=((width, own),)) for module in modules]
         inward = Gemm(f"{role}gate_up_proj", modules, self.hidden, split="n", feeds=down)
         if experts > 1:
             inward = replace(inward, feeds="", experts=experts, top_k=top_k, runs_in=role.rstrip("_"), call=paths)
@@ -114,5 +117,6 @@ class Parts:
             step = math.lcm(_VOCABULARY_PADDING, self.tp)
             padded = -(-vocabulary // step) * step
             note = f"The vocabulary is padded from {vocabulary} to {padded}."
-        gemm = Gemm("lm_head", [Module(path, padded // self.tp)], self.hidden, note=note)
+        own = padded // self.tp
+        gemm = Gemm("lm_head", [Module(path, own, sections=((vocabulary, own),))], self.hidden, note=note)
         self.add(gemm, epilogue=epilogue, layout="rcr")

@@ -3,8 +3,9 @@
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from cutgen.core.errors import Refused, quoted
 from cutgen.models.config import ModelConfig, read_json
@@ -30,6 +31,20 @@ class Storage(NamedTuple):
     is_sparse: bool = False  # at most two of every four are not zero
 
 
+class Storages(Protocol):
+    def storage_of(self, module: str, is_router: bool = False) -> Storage: ...
+
+
+@dataclass(frozen=True)
+class Rounded:
+    """Stores a 16-bit model's blocks in one scheme, as --quantise does. Routers and the head keep their 16 bits."""
+
+    weights: Weights
+
+    def storage_of(self, module: str, is_router: bool = False) -> Storage:
+        return Storage(self.weights) if re.search(r"\.\d+\.", module) and not is_router else Storage()
+
+
 def _merged_name(module: str) -> str:
     """Returns the name of the weight that engines merge a module into, by which some checkpoints exclude it."""
     module = re.sub(r"(?<=experts\.)\d+\.", "", module)
@@ -47,6 +62,7 @@ class Quantisation:
         if not (own := FORMATS.get(method)):
             raise Refused(f"cutgen does not know the method {quoted(written)}. It reads {', '.join(FORMATS)}.")
         settings.check_keys(f"{COMMON_KEYS} {own.keys}")
+        self.settings = {**settings.values, "quant_method": written}
         self._weights_of = own.read(settings)
         excluded = [name for key in EXCLUDING_KEYS for name in settings.names(key)]
         self._is_excluded = Patterns(excluded, own.rule).match if own.rule else linear_targets(excluded)

@@ -23,6 +23,7 @@ class Weights:
     is_static: bool = False  # the checkpoint holds the activations' scales
     is_act_order: bool = False
     note: str = ""
+    group: int = 0  # how much of K shares a scale in a 4-bit checkpoint, or -1 for all of it
 
     def having(self, **options: object) -> "Weights":
         return replace(self, options=self.options | options) if self.options else self
@@ -56,7 +57,9 @@ def weights_only(b_dtype: str, group: int, has_zeros: bool, is_act_order: bool =
     size = math.gcd(max(group, 0), GROUP_SIZES[-1])  # packing repeats the scales of a larger group
     if b_dtype != "int4" or size not in GROUP_SIZES:
         return weights
-    weights = replace(weights, options={"group_size": size, "zero_b": has_zeros, "layout": "rcr"})
+    weights = replace(
+        weights, options={"group_size": size, "zero_b": has_zeros, "layout": "rcr"}, group=group if group > 0 else -1
+    )
     if group <= 0:
         return weights  # the order of K within one group does not matter
     scales = f"{weights.scales}, in act-order" if is_act_order else weights.scales

@@ -33,7 +33,7 @@ _COLUMNS = {
     **dict.fromkeys(("type", "datatype", "precision"), "dtype"),
 }
 # In the JSON of `cutgen plan`, which reads back.
-_PLAN_KEYS = ("ok", "name", "architecture", "tp", "notes", "covered", "not_covered", "note")
+_PLAN_KEYS = ("ok", "name", "architecture", "tp", "notes", "covered", "not_covered", "note", "step", "why_no_step")
 _SHAPE = re.compile(r"\s*\d+\s*([x*\u00d7]\s*\d+\s*){1,2}", re.IGNORECASE)
 _COMMENTS = ("#", "//")
 _TOO_MANY = f"it has more than {MAX_ROWS:,} rows. List each distinct GEMM once, with a count."

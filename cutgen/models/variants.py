@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from cutgen.core.errors import Refused
-from cutgen.models.layer import Layer, Names
-from cutgen.models.quantisation import Quantisation, Storage
+from cutgen.models.layer import Layer, Names, Origin, Section
+from cutgen.models.quantisation import Storage, Storages
 from cutgen.models.schemes import Weights
 
 _A_SCALE_EACH = "Each merged part has a scale of its own: repeat it over that part's columns of b_scale."
@@ -34,6 +34,7 @@ class Module:
     options: Mapping[str, object] = field(default_factory=dict, hash=False)
     note: str = ""
     halves: int = 1  # 2 if it holds both gate and up, which are sharded apart
+    sections: tuple[tuple[int, int], ...] = ()  # if N is sharded, each part's rows in the checkpoint and on a GPU
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,7 @@ def _variant(gemm: Gemm, alone: Module | None, storage: Storage, consumer: Stora
     return _Variant(alone, Storage(weights, is_sparse), " ".join(filter(None, notes)), in_call)
 
 
-def _variants(gemm: Gemm, owner: str, quantisation: Quantisation | None) -> Iterator[tuple[_Variant, int]]:
+def _variants(gemm: Gemm, owner: str, quantisation: Storages | None) -> Iterator[tuple[_Variant, int]]:
     """Yields the variants that one block runs, each with a number of experts."""
 
     def stored(path: str, expert: int = 0) -> Storage:
@@ -117,13 +118,21 @@ def _variants(gemm: Gemm, owner: str, quantisation: Quantisation | None) -> Iter
                 yield _variant(gemm, module, storage, stored(gemm.feeds), False), count
 
 
+def _sections(modules: Sequence[Module]) -> Iterator[Section]:
+    for module in modules:
+        parts, first = module.sections or ((module.n, module.n),), 0
+        for rows, own_rows in parts:
+            yield Section(module.path, sum(rows for rows, _ in parts), first, rows, own_rows)
+            first += rows
+
+
 def _ranges(blocks: Sequence[int]) -> str:
     runs = ([block for _, block in run] for _, run in itertools.groupby(enumerate(blocks), lambda own: own[1] - own[0]))
     return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
 def layers_of(
-    gemm: Gemm, owners: Mapping[int, str], options: dict[str, object], quantisation: Quantisation | None
+    gemm: Gemm, owners: Mapping[int, str], options: dict[str, object], quantisation: Storages | None
 ) -> list[Layer]:
     """Returns a layer for each variant of the GEMM. `owners` has each block's number, and its modules' prefix.
 
@@ -155,6 +164,8 @@ def layers_of(
         if is_sparse:
             own = {**own, "layout": "rcr"}  # it is compressed from N x K
         layer = Layer(name, n, gemm.k, len(where), own, experts, weights, note=note, is_sparse=is_sparse)
+        sections = tuple(_sections([alone] if alone else gemm.modules))
+        layer = replace(layer, origin=Origin(gemm.name, {b: owners[b] for b in where}, sections, gemm.split == "k"))
         if in_call:
             layer = replace(layer, top_k=gemm.top_k, runs_in=f"{gemm.runs_in}{name.removeprefix(stem)}")
         layers.append(layer)

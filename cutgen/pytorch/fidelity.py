@@ -2,8 +2,9 @@
 
 import inspect
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from cutgen.core.errors import Refused, WrongResult
@@ -11,11 +12,15 @@ from cutgen.core.errors import Refused, WrongResult
 if TYPE_CHECKING:
     import torch
 
+    from cutgen.export.shipped.decoder import StepRunner
+
 LEAST_SIMILARITY = 0.999
 DRIFT = 10  # times stock's distance from fp32: more than rounding explains
 MAX_ERROR = 0.01  # a third of what rounding to FP8 costs a layer, and several times what its accumulators lose
+QUANTISED_DRIFT = 2  # times the simulation's distance from fp32, for a quantised step
 DECODED_TOKENS = 32
 HEAD = "logits"
+_PAGE = 16
 
 Outputs = dict[tuple[str, str], "torch.Tensor"]  # each layer's (tokens, width) output, by layer and stage
 
@@ -39,13 +44,18 @@ class LayerFidelity:
     def ok(self) -> bool:
         if self.stray is not None:
             return self.stray <= MAX_ERROR and math.isfinite(self.patched)
+        if self.simulated is not None and 1 - self.patched <= QUANTISED_DRIFT * (1 - self.simulated):
+            return True
         return self.patched >= LEAST_SIMILARITY or self.patched >= self.stock  # false of NaN
 
 
 @dataclass(frozen=True)
 class Fidelity:
     """`top_token` has the share of positions where the likeliest token agrees: `stock` and `patched` with fp32's, and
-    `both` with each other; if quantised, `simulated` with fp32's too. `swapped` and `left_alone` are the patch's."""
+    `both` with each other; if quantised, `simulated` with fp32's too. `swapped` and `left_alone` are the patch's.
+
+    `step` has the same rows as `layers`, in which `patched` is the whole step's similarity.
+    """
 
     model: str
     card: str
@@ -56,10 +66,12 @@ class Fidelity:
     swapped: dict[str, str]
     left_alone: dict[str, str]
     quantise: str | None = None
+    step: list[LayerFidelity] = field(default_factory=list)
+    why_no_step: str | None = None
 
     @property
     def first_failure(self) -> LayerFidelity | None:
-        return next((layer for layer in self.layers if not layer.ok), None)
+        return next((layer for layer in (*self.layers, *self.step) if not layer.ok), None)
 
     @property
     def warning(self) -> str | None:
@@ -71,6 +83,16 @@ class Fidelity:
 
     def check(self) -> None:
         bad = self.first_failure
+        if bad and all(layer.ok for layer in self.layers):
+            known = (
+                f"stock {self.dtype} has {bad.stock:.6f}"
+                if bad.simulated is None
+                else f"the simulation has {bad.simulated:.6f}"
+            )
+            raise WrongResult(
+                f"{bad.layer} is the first layer of the whole step that is too far from fp32: in {bad.stage} its "
+                f"cosine similarity is {bad.patched:.6f}, where {known} and {LEAST_SIMILARITY} is enough."
+            )
         if bad and bad.stray is not None:
             how = f"by {bad.stray:.2%} of a token's output, and {MAX_ERROR:.0%} is allowed"
             raise WrongResult(
@@ -104,6 +126,30 @@ def cache_keyword(module: "torch.nn.Module") -> str:
     raise Refused(f"{type(module).__name__} takes no cache, so it cannot decode token by token.")
 
 
+def _steps(tokens: Sequence[int]) -> list[tuple[str, Sequence[int]]]:
+    split = max(len(tokens) - DECODED_TOKENS, len(tokens) // 2)
+    return [("prefill", tokens[:split]), *(("decode", [token]) for token in tokens[split:])]
+
+
+def step_outputs(runner: "StepRunner", prefix: str, tokens: Sequence[int]) -> Outputs:
+    """Returns the same as `outputs_of`, from the whole step. `prefix` is that of the blocks' names."""
+    import torch
+
+    sizes, pages, length = runner.sizes, -(-len(tokens) // _PAGE), 0
+    cache, seen = runner.new_cache(pages, _PAGE), defaultdict(list)
+    for stage, ids in _steps(tokens):
+        length += len(ids)
+        blocks = torch.empty(
+            sizes.blocks, len(ids), sizes.hidden, dtype=getattr(torch, sizes.dtype), device=runner.device
+        )
+        logits = runner(ids, [0, len(ids)], [length], [range(pages)], cache, rows=range(len(ids)), block_outputs=blocks)
+        for name, output in zip(
+            [*(f"{prefix}.{i}" for i in range(sizes.blocks)), HEAD], [*blocks, logits], strict=True
+        ):
+            seen[name, stage].append(output.cpu())
+    return {key: torch.cat(parts) for key, parts in seen.items()}
+
+
 def outputs_of(
     model: "torch.nn.Module", tokens: Sequence[int], after: Callable[[str, str], object] | None = None
 ) -> Outputs:
@@ -113,8 +159,6 @@ def outputs_of(
     """
     import torch
 
-    split = max(len(tokens) - DECODED_TOKENS, len(tokens) // 2)
-    steps = [("prefill", tokens[:split]), *(("decode", [token]) for token in tokens[split:])]
     prefix, stack = stack_of(model)
     blocks = {f"{prefix}.{index}": block for index, block in enumerate(stack)}
     keyword, stage, cache = cache_keyword(model), "", None
@@ -132,7 +176,7 @@ def outputs_of(
     hooks = [block.register_forward_hook(keep(name)) for name, block in blocks.items()]
     try:
         with torch.no_grad():
-            for stage, ids in steps:  # noqa: B007 (the hooks read it)
+            for stage, ids in _steps(tokens):  # noqa: B007 (the hooks read it)
                 result = model(torch.tensor([ids], device=model.device), use_cache=True, **{keyword: cache})
                 cache = result[keyword]
                 keep(HEAD)(model, (), result.logits)
@@ -159,5 +203,5 @@ def compare(
     if simulated:
         pairs["simulated"] = simulated, exact
         keyed = zip(exact, layers, strict=True)
-        layers = [replace(layer, simulated=cosine(simulated, key), stray=errors[key]) for key, layer in keyed]
+        layers = [replace(layer, simulated=cosine(simulated, key), stray=errors.get(key)) for key, layer in keyed]
     return layers, {name: float((top(one) == top(other)).double().mean()) for name, (one, other) in pairs.items()}

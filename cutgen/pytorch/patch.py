@@ -1,25 +1,20 @@
 """Patches a model through the same library and operators that `cutgen export --to torch` ships."""
 
-import hashlib
-import importlib.util
 import os
-import threading
 from collections.abc import Callable
-from dataclasses import asdict
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from cutgen.core.arch import arch_for
-from cutgen.core.errors import CutgenError, MachineLacks, Refused
+from cutgen.core.errors import MachineLacks, Refused
 from cutgen.core.spec import Recipe
-from cutgen.export import c, evidence, package
+from cutgen.export import evidence, package
 from cutgen.export.library import Library, Operation, Route, Row, collect, library_of
 from cutgen.export.shipped.summary import ONLY_PLAIN
+from cutgen.export.untuned import build_in_order
 from cutgen.families import checking
 from cutgen.families.pipeline import Builder
 from cutgen.jit.artifact import Artifact
-from cutgen.jit.toolchain import find_host_compiler
+from cutgen.pytorch.loading import load_once, require
 from cutgen.store import runs
 
 if TYPE_CHECKING:
@@ -30,14 +25,6 @@ if TYPE_CHECKING:
 # Without a tune, a layer gets the cost model's pick at each of these M, for every M down to the one before.
 _UNTUNED_M = (16, 256, 4096)
 
-_loaded: dict[str, "runtime.Library"] = {}  # an operator's name is taken for the life of the process
-_loading = threading.Lock()
-
-
-def require(*packages: str) -> None:
-    if missing := [name for name in packages if not importlib.util.find_spec(name)]:
-        raise MachineLacks(f"{missing[0]} is not installed. `pip install 'cutgen[transformers]'` provides it.")
-
 
 def _recipes(need: "patching.Need", arch: str, constant_b: bool) -> list[Recipe]:
     options = {"arch": arch, "dtype": need.dtype, "layout": need.layout, "constant_b": constant_b}
@@ -46,17 +33,6 @@ def _recipes(need: "patching.Need", arch: str, constant_b: bool) -> list[Recipe]
         return [checking.check({**options, "shape": (m, need.n, need.k)}).accepted() for m in _UNTUNED_M]
     except Refused:
         return []
-
-
-def build_in_order(recipes: list[Recipe], builder: Builder, on_progress: Callable[[str], object]) -> list[Artifact]:
-    """Builds the recipes in parallel, and raises at the first that fails."""
-    artifacts: dict[int, Artifact] = {}
-    for index, built in builder.build_all([(recipe, None) for recipe in recipes]):
-        if isinstance(built, CutgenError):
-            raise built
-        artifacts[index] = built.artifact
-        on_progress(f"built {len(artifacts)} of {len(recipes)} kernels")
-    return [artifacts[index] for index in range(len(recipes))]
 
 
 def _untuned(
@@ -85,6 +61,8 @@ def _untuned(
 
 def patchable(tuned: str | os.PathLike[str], constant_b: bool = False) -> Library:
     library = collect("", tuned, constant_b)
+    products = (own for own in library.operations if own.spec.family not in ("norm", "attention", "positions"))
+    library = Library("", tuple(products))
     if not any(operation.is_plain for operation in library.operations):
         raise Refused(f"{os.fspath(tuned)} has no kernel that a patch can use. {ONLY_PLAIN}")
     return library
@@ -94,15 +72,7 @@ def _load(library: Library, builder: Builder) -> "runtime.Library":
     from cutgen.export.shipped import runtime
 
     schemas = list(map(package.schema_of, library.operations))
-    rows = [(row.first_m, row.code, asdict(row.launch), row.constant_b) for row in library.rows]
-    name = f"cutgen_{hashlib.sha256(repr((schemas, rows)).encode()).hexdigest()[:12]}"
-    with _loading:
-        if name not in _loaded:
-            built = c.files(Library(name, library.operations), find_host_compiler(builder.ccbin))[f"lib/lib{name}.so"]
-            with TemporaryDirectory(prefix="cutgen-patch-") as scratch:
-                Path(scratch, f"lib{name}.so").write_bytes(built)
-                _loaded[name] = runtime.Library(str(Path(scratch, f"lib{name}.so")), name, schemas)
-        return _loaded[name]
+    return load_once(library, builder, lambda path, name: runtime.Library(path, name, schemas))
 
 
 def patch_model(

@@ -8,11 +8,11 @@ import torch
 from cutgen import int4
 from cutgen.core.errors import Refused
 from cutgen.export.shipped.patching import Need
+from cutgen.export.untuned import build_in_order
 from cutgen.families import checking
 from cutgen.families.pipeline import Builder
-from cutgen.pytorch.patch import build_in_order
+from cutgen.models.rounding import GROUP, Scheme
 from cutgen.pytorch.quantised import Kernels, Product, chains
-from cutgen.pytorch.schemes import GROUP, Scheme
 from cutgen.pytorch.simulation import Matrix, Quantised
 from cutgen.runtime.kernel import Kernel
 

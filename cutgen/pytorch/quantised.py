@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 
 from cutgen.export.shipped import patching
+from cutgen.models.rounding import Scheme
 from cutgen.pytorch import simulation
-from cutgen.pytorch.schemes import Scheme
 from cutgen.pytorch.simulation import Matrix, Quantised
 
 # Takes x, the weight and the inputs by name. The result is Quantised where the layer chains.

@@ -10,10 +10,13 @@ from cutgen.core.errors import MachineLacks, Refused, quoted
 from cutgen.core.options import parse_options
 from cutgen.families.pipeline import Builder
 from cutgen.gpu.worker import Worker, progress
+from cutgen.models import choices_of
+from cutgen.models.rounding import SCHEMES, Scheme, scheme_name
+from cutgen.models.step import step_of
 from cutgen.pytorch import fidelity
 from cutgen.pytorch.fidelity import Fidelity
-from cutgen.pytorch.patch import patch_model, patchable, require
-from cutgen.pytorch.schemes import SCHEMES, Scheme, scheme_name
+from cutgen.pytorch.loading import require
+from cutgen.pytorch.patch import patch_model, patchable
 
 if TYPE_CHECKING:
     import torch
@@ -100,6 +103,27 @@ def _quantised_outputs(
     return patch, simulated, fidelity.outputs_of(model, tokens, after), errors
 
 
+def _step_outputs(
+    model: "torch.nn.Module", tokens: list[int], tuned: str | None, quantise: str | None, builder: Builder
+) -> tuple[fidelity.Outputs, str | None]:
+    """Returns the whole step's outputs; or where the model or the chip has no step, none and the reason."""
+    from cutgen.pytorch import decoder
+
+    try:
+        plan = decoder.plan_of_module(model, 1, choices_of(None, quantise, None))
+        step = step_of(plan)
+        decoder.check_chip(model.device)
+        if quantise and "experts" in step.calls:
+            raise Refused("the step quantises experts, and the simulation does not.")
+        library = decoder.library_for(plan, step, tuned, builder, _doing)
+    except (Refused, MachineLacks) as error:
+        return {}, str(error)
+    _doing("running the whole step")
+    shards, index, _ = decoder.weights_of(model, plan, step, 0)
+    runner = decoder.Runner(decoder.loaded(library, builder), decoder.uploaded(step, shards, index, model.device))
+    return fidelity.step_outputs(runner, fidelity.stack_of(model)[0], tokens), None
+
+
 def run(
     source: str, tuned: str | None, text: str, dtype: str, compilers: tuple[Any, ...], quantise: str | None = None
 ) -> Fidelity:
@@ -128,6 +152,7 @@ def run(
         stock = fidelity.outputs_of(model := model_in(dtype), tokens)
     except torch.OutOfMemoryError:
         raise MachineLacks(f"{source} does not fit on {card} in fp32. Check a copy with fewer layers.") from None
+    stepped, why_no_step = _step_outputs(model, tokens, tuned, quantise, Builder(*compilers))
     _doing("patching")
     if quantise:
         patch, simulated, patched, errors = _quantised_outputs(model, tokens, SCHEMES[quantise], Builder(*compilers))
@@ -139,7 +164,10 @@ def run(
         simulated, patched, errors = {}, fidelity.outputs_of(model, tokens), {}
     _doing("comparing")
     layers, top_token = fidelity.compare(exact, stock, patched, simulated, errors)
-    return Fidelity(source, card, dtype, len(tokens), layers, top_token, patch.swapped, patch.left_alone, quantise)
+    step, of_step = fidelity.compare(exact, stock, stepped, simulated, {}) if stepped else ([], {})
+    top_token |= {"step": of_step["patched"]} if stepped else {}
+    swaps = patch.swapped, patch.left_alone
+    return Fidelity(source, card, dtype, len(tokens), layers, top_token, *swaps, quantise, step, why_no_step)
 
 
 def _dtype(tuned: str | None, asked: str | None) -> str:

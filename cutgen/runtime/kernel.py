@@ -87,8 +87,8 @@ class Kernel:
         return Kernel(replace(self.artifact, recipe=recipe))
 
     def promising(self, constant_b: bool) -> "Kernel":
-        """Returns the same compiled kernel for a caller who does, or does not, promise that the weights are constant."""
-        if constant_b == self.spec.constant_b:
+        """Returns the same compiled kernel with or without the promise that its weights are constant."""
+        if constant_b == self.spec.constant_b or not family(self.spec.family).signature(self.spec).constants:
             return self
         if not self.artifact.report.takes_promise:  # only dependent launch lets it read early
             return self if constant_b else self.with_options(pdl=False)

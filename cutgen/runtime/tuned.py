@@ -9,6 +9,7 @@ from typing import Any
 
 from cutgen.core.errors import Refused, quoted, suggest
 from cutgen.core.spec import Spec
+from cutgen.families import family
 from cutgen.families.pipeline import open_artifact
 from cutgen.jit.artifact import Artifact
 from cutgen.runtime.kernel import Kernel
@@ -31,6 +32,7 @@ class TunedLayer:
             kernel = Kernel(replace(artifacts[row.kernel], recipe=unsized))
             launch: dict[str, Any] = {key: "auto" if own is None else own for key, own in vars(row.launch).items()}
             self._kernels.append(kernel.with_options(**launch).promising(route.constant_b or constant_b))
+        self._positional = [argument.name for argument in family(self.spec.family).signature(self.spec).positional]
 
     @property
     def spec(self) -> Spec:
@@ -42,10 +44,18 @@ class TunedLayer:
     def kernel_for(self, m: int) -> Kernel:
         return self._kernels[self._route.index(m)]
 
-    def __call__(self, a: Any, b: Any, *others: Any, out: Any = None, stream: Any = None, **inputs: Any) -> Any:
-        """Launches the kernel for this M, which counts every row of `a`, over its batch too."""
-        m = math.prod(getattr(a, "shape", ())[:-1])
-        return self.kernel_for(m)(a, b, *others, out=out, stream=stream, **inputs)
+    def _m_of(self, given: Mapping[str, Any]) -> int:
+        def shape(name: str) -> tuple[int, ...]:
+            return tuple(getattr(given.get(name), "shape", ()))
+
+        if self.spec.family == "attention":
+            return -(-math.prod(shape("q")[:1]) // max(math.prod(shape("q_offsets")) - 1, 1))
+        return math.prod(shape("ids") if self._positional[1:] == ["ids"] else shape(self._positional[0])[:-1])
+
+    def __call__(self, *operands: Any, out: Any = None, stream: Any = None, **inputs: Any) -> Any:
+        """Launches the kernel for this M, which counts every row over the batch too; or each sequence's queries."""
+        m = self._m_of(dict(zip(self._positional, operands, strict=False)) | inputs)
+        return self.kernel_for(m)(*operands, out=out, stream=stream, **inputs)
 
 
 class Tuned(Mapping[str, TunedLayer]):

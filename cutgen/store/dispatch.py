@@ -58,6 +58,7 @@ class Dispatch:
     toolchain: dict[str, str]
     layers: dict[str, Route]
     not_tuned: dict[str, str]  # the model's other layers, and why
+    model: dict[str, Any] | None = None  # the Model that was tuned, from which an export makes its step
 
     @property
     def kernels(self) -> set[str]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from importlib import metadata
@@ -47,8 +47,8 @@ def _torch_version() -> str | None:
 class Autotuner:
     """Ranks each task's candidates. A kernel that fails is out everywhere; one that a planner refuses, only there."""
 
-    def __init__(self, runner: Runner, baseline: bool) -> None:
-        self.runner, self._baseline = runner, baseline
+    def __init__(self, runner: Runner, baseline: bool, without_baseline: Collection[Task] = ()) -> None:
+        self.runner, self._baseline, self._without_baseline = runner, baseline, without_baseline
         self.trials: dict[Recipe, Trial] = {}
         self.verifications: dict[Recipe, Result] = {}  # by recipes with no Problem
         self._first_times: dict[Task, dict[Recipe, float]] = defaultdict(dict)
@@ -65,6 +65,9 @@ class Autotuner:
         self._first_times[task].pop(recipe, None)
         if result["failure"] != Refused.__name__:
             self.runner.disqualified.add(kernel_of(recipe))
+
+    def _has_baseline(self, recipe: Recipe) -> bool:
+        return self._baseline and task_of(recipe) not in self._without_baseline
 
     def has_failed(self, recipe: Recipe) -> bool:
         return recipe in self.trials and self.trials[recipe].failure is not None
@@ -86,7 +89,8 @@ class Autotuner:
         untried = [recipe for recipe in dict.fromkeys(recipes) if recipe not in self.trials]
         warm_up = None
         if untried and not self._warm:
-            tasks, self._warm = list({recipe.spec: task_of(recipe) for recipe in reversed(untried)}.values()), True
+            wanted = {recipe.spec: task_of(recipe) for recipe in reversed(untried) if self._has_baseline(recipe)}
+            tasks, self._warm = list(wanted.values()), True
             warm_up = Job("warm", (), trials.warm_baselines, bool, lambda: (tasks,), is_lasting=lambda _: False)
         self.runner.perform(title, map(self._first_pass_job, untried), deadline, warm_up)
 
@@ -208,7 +212,7 @@ class Autotuner:
         """Returns fresh times to report, beside the baseline's. Returns None if a kernel failed."""
         wanted = list(dict.fromkeys(map(tuple, groups)))
         results: Timings = {}
-        jobs = (self._retiming_job(group, _REPORTED_ROUNDS, self._baseline, results) for group in wanted)
+        jobs = (self._retiming_job(group, _REPORTED_ROUNDS, self._has_baseline(group[0]), results) for group in wanted)
         self.runner.perform("comparing with the baseline" if self._baseline else "timing the winners", jobs)
         if failed := {group: result["message"] for group, result in results.items() if "failure" in result}:
             self._find_fault(failed)

@@ -6,31 +6,22 @@ from pathlib import Path
 
 from cutgen.core.errors import Refused, quoted
 from cutgen.core.files import Folder
-from cutgen.core.spec import Recipe
-from cutgen.families import checking
 from cutgen.families.pipeline import open_artifact
 from cutgen.jit.artifact import MANIFEST, Artifact, check_destination
-from cutgen.models.layer import Layer, Plan
+from cutgen.models.layer import Plan
+from cutgen.models.step import calls_of, step_or_reason
 from cutgen.store import dispatch, results
-from cutgen.store.dispatch import Dispatch, Route
+from cutgen.store.dispatch import Dispatch
 from cutgen.store.results import Results
 
 _OTHER_FOLDER = "It is left alone; choose another folder with -o."
-
-
-def _is_for(route: Route, recipe: Recipe, layer: Layer) -> bool:
-    """Returns whether a route computes this layer, whichever promises it was tuned with."""
-    promises = {"constant_b": recipe.spec.constant_b, "batch_invariant": recipe.spec.batch_invariant}
-    wanted = checking.check({**layer.kernel_options, **promises, "arch": recipe.config.arch}).recipe
-    same_sizes = (route.n, route.k, route.sizes) == (layer.n, layer.k, layer.sizes)
-    return same_sizes and wanted is not None and wanted.spec == recipe.spec
 
 
 class TunedFolder:
     """Receives the layers named by `tuned_now`. Opening it refuses a folder that would lose anything."""
 
     def __init__(self, path: Path, plan: Plan, tuned_now: Collection[str]) -> None:
-        self._path, self._layers = path, {layer.name: layer for layer in plan.calls}
+        self._path, self._layers = path, {layer.name: layer for layer in calls_of(plan, step_or_reason(plan)[0])}
         Folder(path).check([dispatch.FILE_NAME, results.FILE_NAME])
         self._table = Dispatch.open(path) if (path / dispatch.FILE_NAME).exists() else Dispatch("", {}, {}, {})
         self._results = Results.open(path) if (path / results.FILE_NAME).exists() else None
@@ -38,7 +29,7 @@ class TunedFolder:
         self._kept_archs = set()
         for name, route in self._table.layers.items():
             recipe = open_artifact(self._kernel(route.rows[0].kernel)).recipe
-            if name not in self._layers or not _is_for(route, recipe, self._layers[name]):
+            if name not in self._layers or not self._layers[name].is_run_by(recipe, route.n, route.k, route.sizes):
                 raise Refused(
                     f"{path} holds another model's tune: {plan.name} has no such layer as its {quoted(name)}. "
                     + _OTHER_FOLDER

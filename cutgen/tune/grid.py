@@ -8,11 +8,12 @@ from itertools import islice
 from cutgen.core.spec import Recipe, Spec
 from cutgen.families import checking, family
 from cutgen.families.base import Choices
-from cutgen.models.layer import Layer
+from cutgen.models.call import Call
 from cutgen.tune.autotuner import Task, estimate, on_task, task_of
 from cutgen.tune.runner import Kernel, kernel_of
 
 ANCHORS = (1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192)
+_FEW_ANCHORS = (1, 8, 64, 512, 4096)  # for attention and the kernels over rows, whose winners change seldom
 
 # A tiled kernel's time rises in steps, so between anchors M is sampled at the top of each: (up to M, step).
 _STEPS = ((64, 8), (256, 16), (512, 32), (1024, 64), (2048, 128), (4096, 256), (8192, 512))
@@ -20,7 +21,6 @@ _STEP_BITS = 3  # beyond those, each doubling of M has four steps
 _WORTH_A_KERNEL = 1.02  # the gain that the cost model must expect from compiling one more
 _REACH = 3  # times the depth: how far down the order a compiled kernel is sought
 _DEPTH_PER_NEW_KERNEL = 6  # between anchors, few candidates may bring a kernel of their own
-_SKEWS = (0, 100)  # experts are timed on even routing, and on routing by Zipf's law
 _TRIED_TOGETHER = 4  # at one shape, because changing shape refills the GPU's memory
 
 
@@ -55,35 +55,40 @@ class GridPoint:
 class LayerGrid:
     """Holds a layer's points by rising M. `unconstrained` has the anchors' best kernels without batch invariance."""
 
-    layer: Layer
+    layer: Call
     spec: Spec
     points: list[GridPoint]
     unconstrained: dict[Task, list[Recipe]]
 
     def tasks(self, m: int) -> list[Task]:
-        return _tasks(self.spec, self.layer, m)
+        return tasks_of(self.spec, self.layer, m)
 
 
-def _tasks(spec: Spec, layer: Layer, m: int) -> list[Task]:
-    """Returns a task for each routing. A dispatch table cannot see the routing, so one kernel must serve them all."""
-    routings = [{"skew": skew} for skew in _SKEWS] if layer.groups > 1 else [{}]
-    sizes = {"shape": (m, layer.n, layer.k), **layer.sizes}
-    problems = (family(spec.family).problem_of(sizes | routing, spec) for routing in routings)
+def tasks_of(spec: Spec, layer: Call, m: int) -> list[Task]:
+    """Returns a task for each case, such as a routing. A dispatch table sees only M, so one kernel serves them all."""
+    problems = (family(spec.family).problem_of(case, spec) for case in layer.cases(m))
     return [(spec, problem) for problem in problems if problem]
 
 
-def _size(layer: Layer) -> int:
-    """Returns the count of weights that a token meets, which sets a layer's time at any one M."""
-    return layer.count * layer.n * layer.k * (layer.top_k or 1)
+def anchors_of(layer: Call, asked: Sequence[int] = ()) -> list[int]:
+    """Returns the values of M at which an operation is searched deepest. Attention always has decode among them."""
+    anchors = {*asked, *layer.m} or set(ANCHORS if layer.is_product else _FEW_ANCHORS)
+    if layer.family == "attention":
+        anchors.add(1)
+    return sorted({min(m, layer.most_m or m) for m in anchors})
 
 
-def _ranked(spec: Spec, layer: Layer, anchors: Sequence[int], choices: Choices) -> dict[int, list[Recipe]]:
+def _taken(layer: Call, choices: Choices) -> Choices:
+    return {name: values for name, values in choices.items() if name == "arch" or layer.is_product}
+
+
+def _ranked(spec: Spec, layer: Call, anchors: Sequence[int], choices: Choices) -> dict[int, list[Recipe]]:
     """Returns the whole search space at each anchor and each step, in the cost model's order."""
     spaces: dict[int, list[Recipe]] = {}
-    for m in sorted({*anchors, *steps_between(1, max(anchors))}):
+    for m in sorted({*anchors, *steps_between(1, max(anchors))}) if layer.is_product else anchors:
         # Between anchors, other tile orders are tried only where they won nearby.
-        listed = choices if m in anchors else {**choices, "raster": [None]}
-        spaces[m] = family(spec.family).space(spec, _tasks(spec, layer, m)[0][1], listed).recipes
+        listed = _taken(layer, choices if m in anchors else {**choices, "raster": [None]})
+        spaces[m] = family(spec.family).space(spec, tasks_of(spec, layer, m)[0][1], listed).recipes
     return spaces
 
 
@@ -105,29 +110,35 @@ def _add_kernels(compiled: set[Kernel], space: dict[int, list[Recipe]], anchors:
                     compiled.add(kernel_of(recipe))
 
 
+def spec_to_tune(layer: Call, promises: Mapping[str, bool], choices: Choices) -> Spec:
+    """Returns the Spec to tune. An operation that only the step calls is timed as the step runs it."""
+    given = {name: values[0] for name, values in _taken(layer, choices).items()}
+    options = {**layer.options, **promises} if layer.is_layer else layer.promising(True)
+    return checking.check(options | given).accepted().spec
+
+
 def make_grids(
-    layers: Sequence[Layer], anchors: Sequence[int], depth: int, promises: Mapping[str, bool], choices: Choices
+    layers: Sequence[Call], anchors: Sequence[int], depth: int, promises: Mapping[str, bool], choices: Choices
 ) -> list[LayerGrid]:
     """Returns each layer's grid. It reads only its arguments, so a cache filled on one machine serves another."""
-    given = {name: values[0] for name, values in choices.items()}
-    specs = [checking.check({**layer.kernel_options, **promises, **given}).accepted().spec for layer in layers]
-    own_anchors = [sorted({*anchors, *layer.m} or ANCHORS) for layer in layers]
+    specs = [spec_to_tune(layer, promises, choices) for layer in layers]
+    own_anchors = [anchors_of(layer, anchors) for layer in layers]
     spaces = [_ranked(*own, choices) for own in zip(specs, layers, own_anchors, strict=True)]
     compiled: set[Kernel] = set()
     for space, marked in zip(spaces, own_anchors, strict=True):
         _add_kernels(compiled, space, marked, depth)
-    total = sum(map(_size, layers))
+    total = sum(layer.work for layer in layers)
     grids = []
     for layer, spec, space, marked in zip(layers, specs, spaces, own_anchors, strict=True):
         points, unconstrained, below = [], {}, 0.5
         for m, recipes in space.items():
             # Batch sizes are taken to be spread evenly over log M. An anchor's kernels also serve the points near it.
             reach = 1.0 if m in marked else min(math.log2(m / below), 1.0)
-            tasks = _tasks(spec, layer, m)
-            weight = reach * _size(layer) / total / len(tasks)
+            tasks = tasks_of(spec, layer, m)
+            weight = reach * layer.work / total / len(tasks)
             shared = list(islice((recipe for recipe in recipes if kernel_of(recipe) in compiled), depth))
             points += [GridPoint(task, m in marked, weight, [on_task(r, task) for r in shared]) for task in tasks]
-            if spec.batch_invariant and m in marked:
+            if spec.batch_invariant and layer.is_layer and m in marked:
                 free = family(spec.family).space(replace(spec, batch_invariant=False), points[-1].task[1], choices)
                 unconstrained[points[-1].task] = [r for r in free.recipes[:depth] if (r.launch.split_k or 1) > 1]
             below = m

@@ -5,19 +5,22 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
+from cutgen.core.detection import default_arch
 from cutgen.core.errors import KernelFailed, Refused
 from cutgen.core.spec import Launch, Recipe
 from cutgen.families.base import Choices
 from cutgen.families.pipeline import name_of
+from cutgen.models.call import Call
 from cutgen.models.layer import Plan
+from cutgen.models.step import calls_of, step_or_reason
 from cutgen.store.dispatch import Dispatch, Route, Row
 from cutgen.store.results import Point, Results
 from cutgen.tune import select
 from cutgen.tune.autotuner import Autotuner, Task, estimate, on_task, task_of
 from cutgen.tune.folder import TunedFolder
-from cutgen.tune.grid import LayerGrid, by_expected_gain, make_grids, steps_between
+from cutgen.tune.grid import LayerGrid, by_expected_gain, make_grids, spec_to_tune, steps_between
 from cutgen.tune.record import point_of, results_of
 from cutgen.tune.runner import Kernel, kernel_of
 from cutgen.tune.setup import Settings, open_runner
@@ -32,6 +35,7 @@ _SECONDS_PER_DEPTH, _LEAST_DEPTH, _MOST_DEPTH = DEFAULT_BUDGET / 6, 2, 128  # de
 _HOPELESS = 1.4  # by the cost model, against a task's winner
 _GUESS_PENALTY, _GUESSED_ROUNDS = 1.03, 3
 _NOT_WORTH_A_ROW = 1.005
+_ONLY_IN_THE_STEP = "`cutgen profile --model` compares the step's own operations, as a whole."
 _BITS_M = 40  # where batch-invariant kernels are compared bit for bit
 
 
@@ -47,20 +51,37 @@ class Goal:
     constant_b: bool = False
     layers: Sequence[str] = ()  # to tune, where the folder is to keep the others
 
+    @property
+    def promises(self) -> dict[str, bool]:
+        return {"constant_b": self.constant_b, "batch_invariant": self.batch_invariant}
 
-def grids_for(plan: Plan, goal: Goal, budget: float, choices: Choices) -> list[LayerGrid]:
-    calls = [layer for layer in plan.calls if not goal.layers or layer.name in goal.layers]
+
+def with_step(plan: Plan, goal: Goal, choices: Choices) -> tuple[list[Call], str | None]:
+    """Returns all that a tune of the whole model covers, and if that leaves out its step, why."""
+    step, reason = step_or_reason(plan, choices.get("arch", [default_arch().name])[0])
+    calls = calls_of(plan, step)
+    if step and "cute" not in choices.get("mainloop", ["cute"]):
+        return plan.calls, "The step needs the cute mainloop, and --mainloop leaves it out."
+    if step and goal.max_kernels and goal.max_kernels < (needed := _spec_count(calls, goal, choices)):
+        return plan.calls, f"The step needs {needed} kernels or more, and --max-kernels is {goal.max_kernels}."
+    return calls, reason
+
+
+def _spec_count(calls: Sequence[Call], goal: Goal, choices: Choices) -> int:
+    return len({spec_to_tune(call, goal.promises, choices) for call in calls})
+
+
+def grids_for(plan: Plan, calls: Sequence[Call], goal: Goal, budget: float, choices: Choices) -> list[LayerGrid]:
+    calls = [layer for layer in calls if not goal.layers or layer.name in goal.layers]
     if not (layers := [layer for layer in calls if not layer.not_covered]):
         raise Refused(f"no layer of {plan.name} can be tuned: {calls[0].not_covered}")
-    depth = goal.top or max(_LEAST_DEPTH, round(min(budget / _SECONDS_PER_DEPTH, _MOST_DEPTH)))
-    promises = {"constant_b": goal.constant_b, "batch_invariant": goal.batch_invariant}
-    grids = make_grids(layers, goal.m, depth, promises, choices)
-    if goal.max_kernels and goal.max_kernels < (needed := len({grid.spec for grid in grids})):
+    if goal.max_kernels and goal.max_kernels < (needed := _spec_count(layers, goal, choices)):
         raise Refused(
             f"--max-kernels is {goal.max_kernels}, but the layers have {needed} different types or epilogues, "
             f"and each needs a kernel of its own. Give {needed} or more."
         )
-    return grids
+    depth = goal.top or max(_LEAST_DEPTH, round(min(budget / _SECONDS_PER_DEPTH, _MOST_DEPTH)))
+    return make_grids(layers, goal.m, depth, goal.promises, choices)
 
 
 def _with_guesses(costs: Costs, untried: dict[Kernel, Recipe], ranking: Iterable[Recipe]) -> Costs:
@@ -177,7 +198,8 @@ class _ModelTuner:
             for index, (grid, own) in enumerate(zip(self._grids, picks, strict=True)):
                 for (low, lower), (high, upper) in itertools.pairwise(sorted(own.items())):
                     between = list(steps_between(low, high))
-                    if between and on_task(lower, task_of(upper)) != upper and (index, low, high) not in settled:
+                    differ = grid.layer.is_product and on_task(lower, task_of(upper)) != upper
+                    if between and differ and (index, low, high) not in settled:
                         settled.add((index, low, high))
                         tasks = grid.tasks(between[len(between) // 2])
                         sides = [on_task(side, task) for task in tasks for side in (lower, upper)]
@@ -203,6 +225,7 @@ class _ModelTuner:
             if self._goal.batch_invariant and not all(
                 autotuner.agree_in_bits(own.values(), grid.tasks(_BITS_M)[0][1])
                 for grid, own in zip(self._grids, picks, strict=True)
+                if grid.spec.batch_invariant
             ):
                 continue
             self._find_crossovers(picks)
@@ -225,32 +248,39 @@ class _ModelTuner:
             times: dict[Recipe | None, float] = dict(zip(group, timed[group]["seconds"], strict=True))
             free = min(times[winner], times.get(free_winner, math.inf)) if self._goal.batch_invariant else None
             reported = point_of(layer.name, layer.count, group[0], timed[group])
+            if not layer.is_layer:
+                reported = replace(reported, count=0, why_no_baseline=_ONLY_IN_THE_STEP)
             points.append(replace(reported, fastest_seconds=times[winner], unconstrained_seconds=free))
         return points
 
 
-def _route(autotuner: Autotuner, grid: LayerGrid, picks: dict[int, Recipe]) -> Route:
+def _route(autotuner: Autotuner, grid: LayerGrid, picks: dict[int, Recipe], constant_b: bool) -> Route:
     """Returns a layer's rows. A pick serves down to the M measured below it, since fewer rows never slow a kernel."""
     rows: list[Row] = []
     for below, m in itertools.pairwise([0, *sorted(picks)]):
         recipe, name = picks[m], name_of(picks[m])
         if not rows or (rows[-1].kernel, rows[-1].launch) != (name, recipe.launch):
             rows.append(Row(below + 1, name, recipe.launch, autotuner.verifications[replace(recipe, problem=None)]))
-    return Route(grid.layer.n, grid.layer.k, tuple(rows), grid.layer.sizes, grid.spec.constant_b)
+    return Route(grid.layer.n, grid.layer.k, tuple(rows), dict(grid.layer.sizes), constant_b and grid.spec.constant_b)
 
 
 def tune(plan: Plan, grids: Sequence[LayerGrid], goal: Goal, settings: Settings) -> Results:
     earlier = TunedFolder(settings.folder, plan, [grid.layer.name for grid in grids])
     candidates = by_expected_gain(grids)
+    unbaselined = {point.task for grid in grids for point in grid.points if not grid.layer.is_layer}
     with open_runner(settings, candidates) as runner:
-        autotuner = Autotuner(runner, settings.baseline)
+        autotuner = Autotuner(runner, settings.baseline, unbaselined)
         earlier.check_chip(runner.gpus.card.name, candidates[0].config.arch)
         tuner = _ModelTuner(autotuner, grids, goal, settings)
         tuner.search()
         picks, points = tuner.choose()
         not_tuned = {layer.name: layer.not_covered for layer in plan.calls if layer.not_covered}
-        routes = {grid.layer.name: _route(autotuner, grid, own) for grid, own in zip(grids, picks, strict=True)}
-        table = Dispatch(runner.gpus.card.name, runner.compilers.toolchain, routes, not_tuned)
+        routes = {
+            grid.layer.name: _route(autotuner, grid, own, goal.constant_b)
+            for grid, own in zip(grids, picks, strict=True)
+        }
+        model = asdict(plan.model) if plan.model else None
+        table = Dispatch(runner.gpus.card.name, runner.compilers.toolchain, routes, not_tuned, model)
         examples = {kernel_of(recipe): recipe for own in picks for recipe in own.values()}
         notes = plan.notes + autotuner.untried_notes(candidates)
         layers = {point.task: grid.layer.name for grid in grids for point in grid.points}

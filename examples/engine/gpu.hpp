@@ -3,15 +3,20 @@
 
 #include <dlfcn.h>
 
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 namespace gpu {
 
-template <class... Args> void call(char const* name, Args... args) {
+template <class... Args> int try_call(char const* name, Args... args) {
   static void* const driver = dlopen("libcuda.so.1", RTLD_NOW);
-  if (int const result = reinterpret_cast<int (*)(Args...)>(dlsym(driver, name))(args...)) {
+  return reinterpret_cast<int (*)(Args...)>(dlsym(driver, name))(args...);
+}
+
+template <class... Args> void call(char const* name, Args... args) {
+  if (int const result = try_call(name, args...)) {
     throw std::runtime_error(std::string(name) + " failed with error " + std::to_string(result));
   }
 }
@@ -22,28 +27,29 @@ inline void use_device(int device) {
   call("cuCtxSetCurrent", context);
 }
 
-template <class T> class Buffer {
-  size_t count_;
+// Owns memory on the GPU. Its copies are in the order of the default stream.
+class Buffer {
+  std::unique_ptr<void, void (*)(void*)> data_{nullptr, [](void* data) { try_call("cuMemFree_v2", data); }};
 
  public:
-  void* data = nullptr;
-
-  explicit Buffer(size_t count) : count_(count) {
-    if (count) call("cuMemAlloc_v2", &data, count * sizeof(T));
-  }
-  explicit Buffer(std::vector<T> const& values) : Buffer(values.size()) {
-    call("cuMemcpyHtoD_v2", data, values.data(), count_ * sizeof(T));
-  }
-  Buffer(Buffer const&) = delete;
-  ~Buffer() noexcept(false) {
-    if (data) call("cuMemFree_v2", data);
+  explicit Buffer(size_t bytes) {
+    void* data;
+    call("cuMemAlloc_v2", &data, bytes);
+    data_.reset(data);
   }
 
-  // Waits for the default stream.
-  std::vector<T> read() const {
-    std::vector<T> values(count_);
-    call("cuMemcpyDtoH_v2", values.data(), data, count_ * sizeof(T));
-    return values;
+  template <class T> explicit Buffer(std::vector<T> const& values) : Buffer(values.size() * sizeof(T)) { write(values); }
+
+  template <class T = void> T* data() const { return static_cast<T*>(data_.get()); }
+
+  template <class T> void write(std::vector<T> const& values) const {
+    call("cuMemcpyHtoD_v2", data(), values.data(), values.size() * sizeof(T));
+  }
+
+  template <class T> T read() const {
+    T value{};
+    call("cuMemcpyDtoH_v2", &value, data(), sizeof value);
+    return value;
   }
 };
 

@@ -1,106 +1,112 @@
-// A gated MLP with its residual, x += down(silu(gate(x)) * up(x)), in two launches. Checked against the host.
-#include <mlp.h>
+// Loads packed weights, and prints the tokens that follow a prompt. It needs only the driver.
+//
+//   engine PACKED_FILE COUNT TOKEN...
+#include <model.h>
 
-#include <algorithm>
-#include <cmath>
 #include <cstdio>
-#include <cstring>
-#include <random>
+#include <iterator>
+#include <numeric>
+#include <set>
+#include <sstream>
 
 #include "gpu.hpp"
+#include "packed.hpp"
 
 namespace {
 
-constexpr int kTokens = 16, kHidden = 1024, kWidth = 2048;
+static_assert(MODEL_TP == 1, "this example has no all-reduce, so export the model without --tp");
 
-using Matrix = std::vector<uint16_t>;  // of bf16, row-major
+constexpr int kPageSize = 16, kMostTokens = 1 << 20;
 
-float widen(uint16_t bits) {
-  uint32_t const wide = uint32_t(bits) << 16;
-  float value;
-  std::memcpy(&value, &wide, sizeof value);
-  return value;
+using Ints = std::vector<int32_t>;
+
+void check(model_status status) {
+  if (status != MODEL_OK) throw std::runtime_error(model_last_error());
 }
 
-Matrix random_matrix(int rows, int cols, float spread) {
-  static std::mt19937 generator;
-  std::normal_distribution<float> normal(0, spread);
-  Matrix matrix(size_t(rows) * cols);
-  for (uint16_t& element : matrix) {
-    float const value = normal(generator);
-    uint32_t bits;
-    std::memcpy(&bits, &value, sizeof bits);
-    element = uint16_t(bits >> 16);
+int32_t number(std::string const& text, int32_t end) {
+  std::istringstream stream(text);
+  int32_t value;
+  if (stream >> value && stream.eof() && value >= 0 && value < end) return value;
+  throw std::runtime_error(text + " is not a whole number below " + std::to_string(end) + ".");
+}
+
+// A list of buffers, as the step takes one.
+struct Buffers {
+  std::vector<gpu::Buffer> owned;
+  std::vector<void*> addresses;
+
+  void add(gpu::Buffer buffer) {
+    addresses.push_back(buffer.data());
+    owned.push_back(std::move(buffer));
   }
-  return matrix;
-}
+};
 
-void check(mlp_status status) {
-  if (status != MLP_OK) throw std::runtime_error(mlp_last_error());
-}
+// Returns up to `count` new tokens, greedily. It stops after one that ends the text.
+Ints generate(PackedFile& file, Ints const& prompt, int count) {
+  if (file.metadata("layout") != MODEL_LAYOUT) {
+    throw std::runtime_error("these weights were packed for another model. Export the library from their folder.");
+  }
+  std::istringstream listed(file.metadata("eos_token_ids"));
+  std::set<int32_t> const ends{std::istream_iterator<int32_t>(listed), {}};
 
-// The weights are as a Linear stores them. `gate_up` is gate's rows, then up's.
-Matrix on_gpu(Matrix const& x, Matrix const& gate_up, Matrix const& down) {
-  check(mlp_init(0));
+  check(model_init(0));
   gpu::use_device(0);
-  gpu::Buffer<uint16_t> stream_of_tokens(x), first_weight(gate_up), second_weight(down), hidden(kTokens * kWidth);
-  gpu::call("cuCtxSynchronize");  // the weights are constant from here on
-
-  mlp_gate_up_args first = mlp_gate_up_packed(kTokens, 2 * kWidth, kHidden);
-  first.a.data = stream_of_tokens.data;
-  first.b.data = first_weight.data;
-  first.out.data = hidden.data;
-
-  mlp_down_args second = mlp_down_packed(kTokens, kHidden, kWidth);
-  second.a.data = hidden.data;
-  second.b.data = second_weight.data;
-  second.in_residual.data = second.out.data = stream_of_tokens.data;  // in place
-
-  mlp_stream const stream = nullptr;  // or any cudaStream_t
-  size_t first_bytes, second_bytes;
-  check(mlp_gate_up_workspace_size(&first, &first_bytes, stream));
-  check(mlp_down_workspace_size(&second, &second_bytes, stream));
-  gpu::Buffer<char> workspace(std::max(first_bytes, second_bytes));
-
-  check(mlp_gate_up(&first, workspace.data, first_bytes, stream));
-  check(mlp_down(&second, workspace.data, second_bytes, stream));
-  return stream_of_tokens.read();
-}
-
-std::vector<double> on_host(Matrix const& x, Matrix const& gate_up, Matrix const& down) {
-  std::vector<double> result(x.size()), hidden(kWidth);
-  for (int token = 0; token < kTokens; ++token) {
-    for (int i = 0; i < kWidth; ++i) {
-      double gate = 0, up = 0;
-      for (int k = 0; k < kHidden; ++k) {
-        gate += double(widen(x[token * kHidden + k])) * widen(gate_up[i * kHidden + k]);
-        up += double(widen(x[token * kHidden + k])) * widen(gate_up[(kWidth + i) * kHidden + k]);
-      }
-      hidden[i] = gate / (1 + std::exp(-gate)) * up;
-    }
-    for (int i = 0; i < kHidden; ++i) {
-      double& sum = result[token * kHidden + i] = widen(x[token * kHidden + i]);
-      for (int k = 0; k < kWidth; ++k) sum += hidden[k] * widen(down[i * kWidth + k]);
-    }
+  Buffers weights, k_cache, v_cache;
+  for (int i = 0; i < MODEL_WEIGHT_COUNT; ++i) {
+    weights.add(gpu::Buffer(file.tensor(model_weights()[i].name, model_weights()[i].bytes)));
   }
-  return result;
+  Ints pages((prompt.size() + count + kPageSize - 1) / kPageSize);  // the one sequence has them all
+  std::iota(pages.begin(), pages.end(), 0);
+  for (int block = 0; block < MODEL_BLOCKS; ++block) {
+    k_cache.add(gpu::Buffer(pages.size() * kPageSize * MODEL_CACHE_BYTES_PER_TOKEN));
+    v_cache.add(gpu::Buffer(pages.size() * kPageSize * MODEL_CACHE_BYTES_PER_TOKEN));
+  }
+  gpu::Buffer const tokens(prompt), offsets(Ints(2)), length(Ints(1)), table(pages), next(Ints(1));
+  gpu::Buffer const zero(std::vector<int64_t>(1));
+
+  model_step_args args{};
+  args.tokens = prompt.size(), args.sequences = 1;
+  args.pages = args.max_pages = pages.size(), args.page_size = kPageSize;
+  args.token_ids = tokens.data<int32_t>(), args.q_offsets = offsets.data<int32_t>();
+  args.lengths = length.data<int32_t>(), args.table = table.data<int32_t>();
+  args.weights = weights.addresses.data();
+  args.k_cache = k_cache.addresses.data(), args.v_cache = v_cache.addresses.data();
+  args.head = MODEL_HEAD_TOKENS, args.out = next.data();
+  args.temperature = zero.data<float>(), args.seed = args.offset = zero.data<int64_t>();
+
+  model_stream const stream = nullptr;  // or any cudaStream_t
+  size_t workspace_bytes;
+  check(model_step_workspace_size_up_to(&args, &workspace_bytes, stream));
+  gpu::Buffer const workspace(workspace_bytes);
+
+  // The first step takes the whole prompt, and each later one the token that was drawn last.
+  Ints drawn;
+  while (int(drawn.size()) < count && (drawn.empty() || !ends.count(drawn.back()))) {
+    offsets.write(Ints{0, int32_t(args.tokens)});
+    length.write(Ints{int32_t(prompt.size() + drawn.size())});
+    check(model_step(&args, workspace.data(), workspace_bytes, stream));
+    drawn.push_back(next.read<int32_t>());
+    tokens.write(Ints{drawn.back()});
+    args.tokens = 1;
+  }
+  return drawn;
 }
 
 }  // namespace
 
-int main() try {
-  Matrix const x = random_matrix(kTokens, kHidden, 1);
-  Matrix const gate_up = random_matrix(2 * kWidth, kHidden, 1 / std::sqrt(float(kHidden)));
-  Matrix const down = random_matrix(kHidden, kWidth, 1 / std::sqrt(float(kWidth)));
-  Matrix const got = on_gpu(x, gate_up, down);
-  std::vector<double> const wanted = on_host(x, gate_up, down);
-
-  // bf16 rounds twice: the hidden values, and the result.
-  size_t right = 0;
-  for (size_t i = 0; i < got.size(); ++i)
-    right += std::abs(widen(got[i]) - wanted[i]) <= (1 + std::abs(wanted[i])) / 128;
-  std::printf("%zu of %zu values agree with the host.\n", right, got.size());
-  return right == got.size() ? 0 : 1;
+int main(int argc, char** argv) try {
+  if (argc < 4) throw std::runtime_error("usage: engine PACKED_FILE COUNT TOKEN...");
+  PackedFile file(argv[1]);
+  Ints prompt;
+  for (int i = 3; i < argc; ++i) prompt.push_back(number(argv[i], MODEL_VOCABULARY));
+  char const* separator = "";
+  for (int32_t token : generate(file, prompt, number(argv[2], kMostTokens))) {
+    std::printf("%s%d", separator, token);
+    separator = " ";
+  }
+  std::puts("");
+  return 0;
 } catch (std::exception const& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 2;

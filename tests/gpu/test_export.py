@@ -7,7 +7,7 @@ import pytest
 
 import cutgen
 from cutgen import export
-from tests.exports import EXAMPLES, build_engine, import_from, named, sh, write_tuned
+from tests.exports import EXAMPLES, import_from, named, sh, write_tuned
 from tests.gpu.broken import NOTHING, with_main
 
 N, K = 512, 1024
@@ -160,11 +160,6 @@ def test_what_build_measured_becomes_evidence(cli, device):
     status, result = cli("export", "kernel", "--no-run", "--json")
     assert (status, result["verified"], result["timed"]) == (0, True, True)
     assert device.name in result["summary"][0]
-
-
-@pytest.mark.unsanitized
-def test_the_engine_example(tmp_path):
-    assert sh(build_engine(tmp_path)) == "16384 of 16384 values agree with the host.\n"
 
 
 @pytest.mark.unsanitized

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import cutgen
+from cutgen.models.rounding import SCHEMES
 from cutgen.pytorch import verify
-from cutgen.pytorch.schemes import SCHEMES
 from tests.exports import EXAMPLES, sh
 from tests.tiny_models import fetch_or_skip, tiny
 

@@ -4,8 +4,8 @@ import pytest
 
 import cutgen
 from cutgen.core.errors import WrongResult
+from cutgen.models.rounding import SCHEMES
 from cutgen.pytorch import fidelity, verify
-from cutgen.pytorch.schemes import SCHEMES
 from tests.tiny_models import save_with_tokenizer, tiny
 
 torch = pytest.importorskip("torch")

@@ -279,15 +279,15 @@ class Library:
     """Loads a C library, without touching the GPU. The operators last as long as this object."""
 
     def __init__(self, path: str, name: str, operations: Sequence[Operation]) -> None:
-        self.name, self._handle = name, ctypes.CDLL(path)
+        self.name, self.handle = name, ctypes.CDLL(path)
         self.registry = torch.library.Library(name, "DEF")
-        self._last_error = self._handle[f"{name}_last_error"]
+        self._last_error = self.handle[f"{name}_last_error"]
         self._last_error.restype = ctypes.c_char_p
         self.operators = {operation.name: Operator(operation, self) for operation in operations}
 
     def function(self, name: str, *between: type[ctypes.c_void_p | ctypes.c_size_t]) -> Callable[..., int]:
         """Returns a C function that takes an operation's arguments first, and a stream last."""
-        function = self._handle[f"{self.name}_{name}"]
+        function = self.handle[f"{self.name}_{name}"]
         function.argtypes = (ctypes.c_char_p, *between, ctypes.c_void_p)
         return function
 
@@ -296,5 +296,5 @@ class Library:
 
     def load_on(self, device: int) -> None:
         """Loads the kernels now, and not at the first call. Raises if they cannot run there."""
-        if self._handle[f"{self.name}_init"](device):
+        if self.handle[f"{self.name}_init"](device):
             raise RuntimeError(self.last_error())

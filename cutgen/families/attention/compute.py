@@ -131,7 +131,10 @@ def signature(spec: Spec) -> Signature:
     rows, stack = (Extent("page"), Extent("pages")) if form.paged else (Extent("keys"), None)
     offsets = Extent("batch", plus=1)
     cached = Argument("", "weight", spec.b_dtype, rows, Extent("kv_heads"), stack=stack, inner=dim, is_state=True)
-    arguments = [Argument("q", "operand", spec.dtype, tokens, heads, inner=dim), *(replace(cached, name=n) for n in "kv")]
+    arguments = [
+        Argument("q", "operand", spec.dtype, tokens, heads, inner=dim),
+        *(replace(cached, name=n) for n in "kv"),
+    ]
     of_keys = {"lengths": (None, batch), "table": (batch, Extent("max_pages"))}
     indices = {"q_offsets": (None, offsets), **(of_keys if form.paged else {"k_offsets": (None, offsets)})}
     arguments += [Argument(name, "index", "int32", *axes, is_parameter=True) for name, axes in indices.items()]

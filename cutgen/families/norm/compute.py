@@ -61,9 +61,8 @@ def _inputs(options: Options, dtype: str, normalises: bool) -> tuple[Input, ...]
 def make_spec(options: Options) -> Spec:
     dtype, out_dtype = _types(options)
     of_rows = row_form.traits(options, out_dtype)
-    norm = options.get(
-        "norm", None if "scale_out" in options or options.get("gather") or row_form.asked_for(options) else "rms"
-    )
+    has_other_work = any(map(options.get, ("scale_a", "scale_out", "gather"))) or row_form.asked_for(options)
+    norm = options.get("norm", None if has_other_work else "rms")
     if options.get("scale_a", "tensor") != "tensor":
         raise Refused("a norm kernel multiplies x by one number, so its --scale-a is tensor.", "scale_a")
     for name in ("norm_bias", "norm_offset", "constant_b"):

@@ -29,7 +29,7 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
 
 def default_name(recipe: Recipe) -> str:
     spec, form = recipe.spec, Form.of(recipe.spec)
-    kind = f"{form.norm}_norm" if form.norm else "quantise" if form.scale_out else "gather"
+    kind = f"{form.norm}_norm" if form.norm else "quantise" if form.scale_out else "gather" if form.gather else "scale"
     kind = next((step.OPTION for step in reversed(row_steps(spec))), kind)
     return f"{kind}_{spec.dtype}_{spec.out_dtype}_{digest(options_of(recipe))}"
 

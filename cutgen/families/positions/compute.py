@@ -41,7 +41,9 @@ def signature(spec: Spec) -> Signature:
 def sized(tokens: int, rotary_dim: int, batch: int, page: int = _USUAL_PAGE, spare: int = 0) -> Problem:
     """Returns the Problem of `batch` sequences with `tokens` new tokens each. `spare` tokens belong to none."""
     sizes = {"tokens": tokens * batch + spare, "max_pages": ceil_div(_CONTEXT + tokens, page), "page": page}
-    return Problem.of(m=tokens, n=rotary_dim, k=1, batch=batch, angles=rotary_dim // 2, long_after=_CONTEXT // 2, **sizes)
+    return Problem.of(
+        m=tokens, n=rotary_dim, k=1, batch=batch, angles=rotary_dim // 2, long_after=_CONTEXT // 2, **sizes
+    )
 
 
 def problem_of(options: Options, spec: Spec) -> Problem | None:

@@ -124,12 +124,13 @@ class Analysis:
         for point in self.run.points:
             if point.baseline_seconds:
                 by_m[point.m].append(point)
-        forms = Counter(points[0].layer for points in self.layers.values())  # which share the layer's count
+        layers = [points[0].layer for points in self.layers.values() if points[0].count]  # not the step's own
+        forms = Counter(layers)  # which share the layer's count
         return {
             m: sum(p.count / forms[p.layer] * (p.baseline_seconds or 0) for p in points)
             / sum(p.count / forms[p.layer] * p.seconds for p in points)
             for m, points in sorted(by_m.items())
-            if len(points) == len(self.layers) and len(forms) > 1
+            if len(points) == len(layers) and len(forms) > 1
         }
 
     @cached_property

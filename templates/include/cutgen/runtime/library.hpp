@@ -8,8 +8,9 @@ namespace {
 
 Row const& row_for(Operation const& operation, Route const& route, uint64_t const* sizes) {
   int64_t m = 1;
-  for (uint64_t factors = operation.factors_of_m; factors; factors >>= 1, ++sizes) {
-    if (factors & 1 && __builtin_mul_overflow(m, int64_t(*sizes), &m)) m = INT64_MAX;
+  for (int i = 0; i < operation.sizes; ++i) {
+    if (operation.factors_of_m >> i & 1 && __builtin_mul_overflow(m, int64_t(sizes[i]), &m)) m = INT64_MAX;
+    if (operation.divisor_of_m >> i & 1 && m > 0 && int64_t(sizes[i]) > 0) m = (m - 1) / int64_t(sizes[i]) + 1;
   }
   Row const* row = route.rows.begin();
   while (row + 1 != route.rows.end() && row[1].first_m <= m) ++row;
@@ -32,6 +33,14 @@ Status launch(cutgen_step& step, Handle function, Handle stream) {
   return checked(driver.cuLaunchKernelEx(&config, function, parameters, nullptr), "the launch");
 }
 
+// How a step calls an operation. A lone call has none of these.
+enum Manner {
+  kOnlyChecks = 1,    // nothing is queued
+  kOrdinary = 2,      // no dependent launch, so all that came before it has ended
+  kConstantB = 4,     // no kernel in flight writes the weights
+  kAnySequences = 8,  // a workspace's size also serves the same tokens in fewer sequences
+};
+
 template <class Tables> class Library {
   using Loaded = Context<Tables>;
   using CallKey = Key<Tables::kMostBytes>;
@@ -46,16 +55,17 @@ template <class Tables> class Library {
     return Loaded::find(scope, context);
   }
 
-  static Status run(int index, void const* given, void* workspace, size_t workspace_bytes, Handle stream) {
-    Call call(index);
+  static Status run(int index, void const* given, void* workspace, size_t workspace_bytes, Handle stream,
+                    int manner = 0) {
+    Call call(index, manner);
     CUTGEN_TRY(call.begin(given, workspace, workspace_bytes, stream));
     Claim const recent(call.context->recent, call.key);
-    if (recent && recent->key == call.key) return launch(recent->step, recent->function, stream);
-    return plan_and_run(call, workspace, workspace_bytes, stream, recent);
+    if (!recent || !(recent->key == call.key)) return plan_and_run(call, workspace, workspace_bytes, stream, recent);
+    return manner & kOnlyChecks ? kOk : launch(recent->step, recent->function, stream);
   }
 
-  static Status workspace_size(int index, void const* given, size_t* bytes, Handle stream) {
-    Call call(index);
+  static Status workspace_size(int index, void const* given, size_t* bytes, Handle stream, int manner = 0) {
+    Call call(index, manner);
     if (!bytes) return fail(kRefused, "%s: bytes is a null pointer.", call.operation.name);
     *bytes = 0;
     CUTGEN_TRY(call.begin(given, nullptr, 0, stream));
@@ -65,13 +75,15 @@ template <class Tables> class Library {
       bool const has_value = call.operation.arguments.items[i].may_be_a_value && !call.key.is_unset(call.operation, i);
       if (!address && !has_value) address = uint64_t(i + 1) << 57;
     }
-    Row const& row = call.row();
-    cutgen_device facts = call.context->kernels[row.kernel].facts;
-    facts.encode_tensor_map = reinterpret_cast<void*>(+[] { return 0; });  // nothing will be launched
-    cutgen_plan plan;
-    plan.workspace = nullptr, plan.workspace_capacity = 0;
-    if (call.plan(row, facts, plan) == CUTGEN_REFUSED) return call.refuse(kRefused, plan);
-    *bytes = plan.workspace_bytes;
+    for (Row const& row : call.context->routes[index]->rows) {
+      if (&row != &call.row() && !(manner & kAnySequences && call.operation.divisor_of_m)) continue;
+      cutgen_device facts = call.context->kernels[row.kernel].facts;
+      facts.encode_tensor_map = reinterpret_cast<void*>(+[] { return 0; });  // nothing will be launched
+      cutgen_plan plan;
+      plan.workspace = nullptr, plan.workspace_capacity = 0;
+      if (call.plan(row, facts, plan) == CUTGEN_REFUSED) return call.refuse(kRefused, plan);
+      if (plan.workspace_bytes > *bytes) *bytes = plan.workspace_bytes;
+    }
     return kOk;
   }
 
@@ -79,10 +91,10 @@ template <class Tables> class Library {
   template <class Arguments>
   static Status workspace_size_up_to(int index, Arguments const* given, int64_t Arguments::* tokens, size_t* bytes,
                                      Handle stream) {
-    CUTGEN_TRY(workspace_size(index, given, bytes, stream));
+    CUTGEN_TRY(workspace_size(index, given, bytes, stream, kAnySequences));
     for (Arguments fewer = *given; --(fewer.*tokens) > 0;) {
       size_t needed;
-      CUTGEN_TRY(workspace_size(index, &fewer, &needed, stream));
+      CUTGEN_TRY(workspace_size(index, &fewer, &needed, stream, kAnySequences));
       if (needed > *bytes) *bytes = needed;
     }
     return kOk;
@@ -90,17 +102,17 @@ template <class Tables> class Library {
 
  private:
   struct Call {
-    int const index;
+    int const index, manner;
     Operation const& operation;
     CallKey key;
     Scope scope;
     Loaded* context;
 
-    explicit Call(int index) : index(index), operation(Tables::kOperations[index]) {}
+    Call(int index, int manner) : index(index), manner(manner), operation(Tables::kOperations[index]) {}
 
     Status begin(void const* given, void* workspace, size_t workspace_bytes, Handle stream) {
       if (!given) return fail(kRefused, "%s: args is a null pointer.", operation.name);
-      key.set(index, operation, given, workspace, workspace_bytes);
+      key.set(uint64_t(manner & ~kOnlyChecks) << 32 | index, operation, given, workspace, workspace_bytes);
       CUTGEN_TRY(start_driver());
       CUTGEN_TRY(scope.enter_stream(stream, data(0)));
       CUTGEN_TRY(Loaded::find(scope, context));
@@ -112,7 +124,10 @@ template <class Tables> class Library {
     Row const& row() const { return row_for(operation, *context->routes[index], key.arguments()); }
 
     int plan(Row const& row, cutgen_device const& facts, cutgen_plan& plan) const {
-      return Loaded::planners[row.kernel].make_plan(key.arguments(), &row.launch, &facts, &plan);
+      cutgen_launch launch = row.launch;
+      if (manner & kOrdinary) launch.pdl = 0;
+      if (manner & kConstantB) launch.constant_b = 1;
+      return Loaded::planners[row.kernel].make_plan(key.arguments(), &launch, &facts, &plan);
     }
 
     // A kernel that touched memory out of its reach would end the whole context.
@@ -161,12 +176,13 @@ template <class Tables> class Library {
     for (int i = 0; i < plan.step_count; ++i) {
       cutgen_step& step = plan.steps[i];
       if (step.kind == CUTGEN_STEP_CLEAR) {
+        if (call.manner & kOnlyChecks) continue;
         char* const start = static_cast<char*>(workspace) + step.clear_offset;
         CUTGEN_TRY(checked(driver.cuMemsetD8Async(start, 0, step.clear_bytes, stream), "clearing the workspace"));
         continue;
       }
       Handle const function = loaded.functions[entry_of(Tables::kKernels[row.kernel], step)];
-      CUTGEN_TRY(launch(step, function, stream));
+      if (!(call.manner & kOnlyChecks)) CUTGEN_TRY(launch(step, function, stream));
       if (recent && plan.step_count == 1) {
         recent->key = call.key, recent->function = function;
         memcpy(&recent->step, &step, offsetof(cutgen_step, params) + step.param_bytes);

@@ -16,8 +16,8 @@ template <size_t kArgumentBytes> struct Key {
   int size;
   uint64_t words[kHeader + kArgumentBytes / 8];
 
-  void set(int index, Operation const& operation, void const* given, void* workspace, size_t workspace_bytes) {
-    words[0] = index, words[1] = uintptr_t(workspace), words[2] = workspace_bytes;
+  void set(uint64_t kind, Operation const& operation, void const* given, void* workspace, size_t workspace_bytes) {
+    words[0] = kind, words[1] = uintptr_t(workspace), words[2] = workspace_bytes;
     memcpy(words + kHeader, given, operation.bytes());
     size = kHeader + int(operation.bytes() / 8);
     for (int i = 0; i < operation.arguments.size; ++i) {

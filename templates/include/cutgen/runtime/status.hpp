@@ -5,8 +5,10 @@
 #include <stdio.h>
 
 // Returns from the enclosing function unless the step succeeded.
-#define CUTGEN_TRY(step) \
-  if (Status const status_ = (step)) return status_
+#define CUTGEN_TRY(step)                               \
+  do {                                                 \
+    if (Status const status_ = (step)) return status_; \
+  } while (false)
 
 namespace cutgen::runtime {
 namespace {

@@ -57,6 +57,7 @@ struct Operation {
   char const* name;
   int sizes;
   uint64_t factors_of_m;  // a bit for each size in the product that picks a row
+  uint64_t divisor_of_m;  // the bit of a size that divides it, as attention's batch does
   List<Argument> arguments;
   List<Route> routes;
 

@@ -1,9 +1,10 @@
-"""Lists the ways in which `verify --model --quantise` stores a model's weights and activations."""
+"""Lists the ways in which --quantise stores a model's weights and activations."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from cutgen.core.errors import Refused, quoted, suggest
+from cutgen.models import schemes
 
 GROUP = 128
 
@@ -17,6 +18,15 @@ class Scheme:
     weight_block: tuple[int, int | None]
     activation_block: tuple[int, int | None] | None  # None where activations keep their 16 bits
     options: Mapping[str, object]
+
+    @property
+    def weights(self) -> schemes.Weights:
+        """Returns the scheme as a checkpoint that was stored in it would describe it."""
+        if not self.activation_block:
+            return schemes.weights_only(self.b_dtype, GROUP, has_zeros=True)
+        if self.chains:
+            return schemes.blocked(self.b_dtype, (GROUP, GROUP), self.b_dtype, is_1x128=True)
+        return schemes.eight_bit(self.b_dtype, "row", "col")
 
     @property
     def chains(self) -> bool:

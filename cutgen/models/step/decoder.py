@@ -1,0 +1,339 @@
+"""Lays out a decoder's step: the embedding, attention and an MLP in each block, and the heads."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from cutgen.core.dtypes import DTYPES, LARGEST
+from cutgen.core.errors import Refused
+from cutgen.families.positions.compute import NEVER
+from cutgen.models.call import Call
+from cutgen.models.layer import Plan
+from cutgen.models.step.graph import HEADS, Computed, Copied, Dimensions, Linear, Node, Place, Size, Step, Weight
+from cutgen.models.step.linears import Form, Linears
+from cutgen.models.step.operations import Fusion, Operations, Value
+from cutgen.models.step.recorder import Binding, Rows
+from cutgen.models.step.rope import Rope
+from cutgen.models.step.traits import Traits, traits_of
+
+# Up to this many tokens, a norm is split between the GEMMs around it. With more, a launch of its own is faster.
+SPLIT_NORM_TOKENS = 8
+EMBEDDING = "embed_tokens.weight"
+
+_MOST_SAMPLED_ROWS = 512  # that are tuned for
+_SIXTEEN_BITS = ("bf16", "fp16")
+_ONE = Size(1)
+_BATCH: dict[str, Binding] = {
+    "q_offsets": Place("given", "q_offsets", col_stride=_ONE),
+    "lengths": Place("given", "lengths", col_stride=_ONE),
+    "table": Place("given", "table", row_stride=Size(1, "table_stride"), col_stride=_ONE),
+}
+_PAGED = {"pages": "pages", "page": "page_size", "max_pages": "max_pages"}
+
+
+def _given(name: str, dtype: str, count: str, width: int = 1) -> Rows:
+    return Rows("given", name, dtype, width, count, width)
+
+
+def _cache(name: str, block: int) -> Place:
+    return Place(name, block, 0, Size(1, "token_stride"), Size(1, "head_stride"), Size(1, "page_stride"))
+
+
+class _Decoder(Operations):
+    """Records a trunk or a head. Between sublayers the residual stream is `x`, plus any `_pending` output."""
+
+    def __init__(self, plan: Plan, traits: Traits, step: Step) -> None:
+        super().__init__(plan, traits, step)
+        assert plan.config
+        self._plan, self._sizes, self._linears = plan, step.dimensions, Linears(plan, step)
+        # Without tensor parallelism the plan fuses these biases itself.
+        self._late_bias = {name: plan.tp > 1 and plan.config.flag(f"{name}_bias") for name in ("attention", "mlp")}
+        self.x = self.buffer("x", self.dtype, traits.hidden)
+        self._slots, self._every_row = (self.buffer(name, "int32", 1) for name in ("slots", "every row"))
+        self._last_rows = self.buffer("last rows", "int32", 1, "sequences")
+        step.last_rows = str(self._last_rows.name)
+        self._pending: Rows | None = None
+        self._begun: Value | None = None
+        self._splits_norms = False
+
+    def recorded(self, record: Callable[[], None]) -> list[Node]:
+        self.nodes, self.block = [], None
+        record()
+        return self.nodes
+
+    def trunk(self, splits_norms: bool) -> None:
+        self._splits_norms, traits = splits_norms, self.traits
+        angles = {rope: self._positions(rope, index) for index, rope in enumerate(dict.fromkeys(traits.ropes))}
+        table = Weight(self.dtype, (traits.vocabulary, traits.hidden))
+        embedding = self.declare(table, Copied(EMBEDDING, (f"model.{EMBEDDING}",)))
+        # transformers rounds Gemma's factor to the model's type.
+        scale = float(np.asarray(traits.hidden**0.5).astype(DTYPES[self.dtype].numpy)) if traits.is_gemma else None
+        self.gather(embedding, traits.vocabulary, _given("token_ids", "int32", "tokens"), self.x, scale)
+        for block in range(self._sizes.blocks):
+            self.block = block
+            self._attention(block, angles[traits.ropes[block]])
+            (self._experts if self._linears.layers("router", block) else self._mlp)(block)
+        self.block = None
+        if self._pending:  # no kernel only adds, so this norm's own output goes unread
+            self._normed("norm", self.plain)
+        self._copy_out(self._sizes.blocks - 1)
+
+    def _positions(self, rope: Rope, index: int) -> Rows:
+        weight = Weight("fp32", (2, len(rope.short)))
+        cos_sin = self.buffer(f"cos_sin {index}", "fp32", rope.rotary_dim)
+        sizes: dict[str, int | str] = {"tokens": "tokens", "batch": "sequences", **_PAGED}
+        bindings: dict[str, Binding] = {
+            "frequencies": self.declare(weight, Computed(f"rope.{index}.frequencies", rope.short + rope.long)),
+            "cos_sin": cos_sin,
+            "slots": self._slots,
+            "every_row": self._every_row,
+            "last_rows": self._last_rows,
+            "magnitude": rope.magnitude,
+        }
+        sizes |= {"angles": len(rope.short), "long_after": rope.long_after or NEVER}
+        self.run(Call("positions", {"family": "positions"}, rope.rotary_dim, 1), sizes, _BATCH | bindings)
+        return cos_sin
+
+    def _copy_out(self, block: int) -> None:
+        """Copies x, once it is this block's whole output, for a caller who asked for that."""
+        self.gather(self.x, "tokens", self._every_row, replace(self.x, source="block_output", name=block))
+
+    def _normed(self, module: str, form: Form) -> Value:
+        """Returns a sublayer's input, and leaves x complete."""
+        begun, pending, self._begun, self._pending = self._begun, self._pending, None, None
+        weight = self.vector(module, self.x.width)
+        return begun or self.norm(self.x, weight, self.value("normed", form, self.x.width), added=pending)
+
+    def _next_norm(self, block: int, after_attention: bool) -> tuple[Fusion, Value] | None:
+        """Returns what begins the next sublayer's norm, if that is a dense one whose GEMM can finish it."""
+        block, role, module = (
+            (block, "gate_up_proj", "post_attention_layernorm")
+            if after_attention
+            else (block + 1, "qkv_proj", "input_layernorm")
+        )
+        if not self._splits_norms or len(self._linears.layers(role, block)) != 1:
+            return None
+        current, self.block = self.block, block
+        weight, form = self.vector(module, self.x.width), self.form_for(self._linears.declared(role, block))
+        self.block = current
+        # An output that is not yet normalised would overflow a static scale, and a row's scale needs the whole row.
+        return self.beginning_norm(self.x, weight, form) if form.scale in (None, "1x128") else None
+
+    def _add_to_stream(self, role: str, a: Value, block: int, after_attention: bool) -> None:
+        """Runs a sublayer's last GEMM, and adds its output to x or leaves it pending."""
+        (linear,) = self._linears.declared(role, block, self._late_bias["attention" if after_attention else "mlp"])
+        if not any(item.name == "residual" for item in linear.layer.fused.inputs):
+            self.product(linear, a, out=(out := self.buffer("sublayer", self.dtype, self.x.width)))
+            self._leave_pending(out, "post_attention_layernorm" if after_attention else "post_feedforward_layernorm")
+        elif following := self._next_norm(block, after_attention):
+            self.product(linear, a, following[0])
+            self._begun = following[1]
+        else:
+            self.product(linear, a, out=self.x, residual=self.x)
+
+    def _leave_pending(self, out: Rows, sandwich_norm: str = "") -> None:
+        if self._plan.tp > 1:
+            self.collective("all_reduce", out, out)
+        if self.traits.is_sandwich:
+            self.norm(out, self.vector(sandwich_norm, out.width), Value(out, self.plain))
+        self._pending = out
+
+    def _cache_scales(self, block: int) -> dict[str, Binding]:
+        """Returns an FP8 cache's scales. They are packed for any cache, so that one packed file serves both kinds."""
+        owner, scales = f"model.layers.{block}.self_attn.", dict[str, Binding]()
+        for name in ("k_scale", "v_scale"):
+            tensors = owner + name, f"{owner}{name[0]}_proj.{name}", f"{owner}kv_scale"
+            scales[name] = self.declare(Weight("fp32", ()), Copied(f"blocks.{block}.{name}", tensors, default=1.0))
+        return scales if self._sizes.kv_dtype in LARGEST else {}
+
+    def _heads_of(self, block: int, cos_sin: Rows, q: Rows) -> Fusion:
+        """Returns the row steps that turn a merged QKV into Q, and write K and V into the cache."""
+        traits, sizes = self.traits, self._sizes
+        options: dict[str, Any] = {"head_dim": sizes.head_dim, "rope": "neox", "rotary_dim": cos_sin.width}
+        options |= {"kv_cache": True, "kv_dtype": sizes.kv_dtype}
+        bindings: dict[str, Binding] = {
+            "out": q,
+            "positions": self._every_row,
+            "cos_sin": cos_sin,
+            "slots": self._slots,
+        }
+        bindings |= {name: _cache(name, block) for name in ("k_cache", "v_cache")} | self._cache_scales(block)
+        if traits.qk_norm:
+            options |= {"qk_norm": True, "norm_offset": traits.is_gemma}
+            bindings |= {f"{own}_norm_weight": self.vector(f"self_attn.{own}_norm", sizes.head_dim) for own in "qk"}
+            bindings["eps"] = traits.eps
+        return Fusion("_rope", options, bindings, {"kv_heads": sizes.kv_heads, "max_positions": "tokens", **_PAGED})
+
+    def _attention(self, block: int, cos_sin: Rows) -> None:
+        traits, sizes, linears = self.traits, self._sizes, self._linears.declared("qkv_proj", block)
+        normed = self._normed("input_layernorm", self.form_for(linears))
+        if block:
+            self._copy_out(block - 1)
+        q, out = (self.buffer(name, self.dtype, sizes.heads * sizes.head_dim) for name in ("q", "attended"))
+        fusion = self._heads_of(block, cos_sin, q)
+        if len(linears) == 1:
+            self.product(linears[0], normed, fusion)
+        else:
+            merged, first = self.buffer("qkv", self.dtype, sum(linear.layer.n for linear in linears)), 0
+            for linear in linears:
+                self.product(linear, normed, out=merged.columns(first, linear.layer.n))
+                first += linear.layer.n
+            options = {"family": "norm", "dtype": self.dtype, **fusion.options}
+            call = Call("rope", options, merged.width, 1, {"kv_heads": sizes.kv_heads})
+            self.run(call, {"m": "tokens", **fusion.sizes}, {"x": merged, **fusion.bindings})
+
+        window, cap = traits.windows[block], traits.soft_cap
+        options = {"family": "attention", "paged": True, "dtype": self.dtype, "kv_dtype": sizes.kv_dtype}
+        options |= {
+            "head_dim": sizes.head_dim,
+            "window": window or None,
+            "score": cap and f"{cap} * tanh(score / {cap})",
+        }
+        heads = {"heads": sizes.heads, "kv_heads": sizes.kv_heads}
+        call = Call("windowed_attention" if window else "attention", options, sizes.heads, sizes.head_dim, heads)
+        bindings = {"q": q, "k": _cache("k_cache", block), "v": _cache("v_cache", block), "out": out, **_BATCH}
+        bindings |= {"scale": traits.scale, **self._cache_scales(block)}
+        self.run(call, {"tokens": "tokens", "batch": "sequences", **_PAGED}, bindings)
+        self._add_to_stream("o_proj", Value(out, self.plain), block, after_attention=True)
+
+    def _gated(self, linears: list[Linear], normed: Value, reader: Linear) -> Value:
+        """Returns a gated MLP's hidden values, quantised for `reader` if the plan has their GEMM do that."""
+        *gate, last = linears
+        form = self.form_for([reader]) if "scale_out" in last.layer.kernel_options else self.plain
+        hidden, bindings = self.value("hidden", form, reader.layer.k), dict[str, Binding]()
+        if gate:
+            bindings["activated"] = self.buffer("activated", self.dtype, reader.layer.k)
+            self.product(gate[0], normed, out=bindings["activated"])
+        self.product(last, normed, None, **hidden.outputs, **bindings)
+        return hidden
+
+    def _mlp(self, block: int) -> None:
+        linears = self._linears.declared("gate_up_proj", block)
+        module = "pre_feedforward_layernorm" if self.traits.is_sandwich else "post_attention_layernorm"
+        normed = self._normed(module, self.form_for(linears))
+        hidden = self._gated(linears, normed, *self._linears.declared("down_proj", block, self._late_bias["mlp"]))
+        self._add_to_stream("down_proj", hidden, block, after_attention=False)
+
+    def _experts(self, block: int) -> None:
+        declared = partial(self._linears.declared, block=block)
+        (router,), (up,), (down,) = map(declared, ("router", "experts_gate_up_proj", "experts_down_proj"))
+        normed, top_k = self._normed("post_attention_layernorm", self.plain), up.layer.sizes["top_k"]
+        out = self.buffer("sublayer", self.dtype, self.x.width)
+        choices: dict[str, Binding] = {
+            "topk_ids": self.buffer("choices", "int32", top_k),
+            "topk_weights": self.buffer("choices", "fp32", top_k),
+        }
+        options = {"router": "softmax", "top_k": top_k, "renormalise": self.traits.renormalises}
+        self.product(router, normed, Fusion("_top_k", options, {**choices, "routed_scale": 1.0}, {}))
+        weights = {
+            name if part == "weight" else f"{name}_{part}": weight
+            for name, linear in (("b", up), ("b_down", down))
+            for part, weight in linear.weights.items()
+        }
+        self.run(up.layer.call, {"m": "tokens"}, {"a": normed.rows, "out": out, **choices, **weights})
+        if shared := declared("shared_gate_up_proj"):
+            (gate,), (shared_down,) = declared("shared_expert_gate"), declared("shared_down_proj")
+            self.product(gate, normed, out=(share := self.buffer("share", self.dtype, 1)))
+            options = {"epilogue": "share * acc + residual", "input": [f"share:m:{self.dtype}"]}
+            fusion = Fusion("_add", options, {"share": share, "residual": out, "out": out}, {})
+            self.product(shared_down, self._gated(shared, normed, shared_down), fusion)
+        self._leave_pending(out)
+
+    def _head_linear(self) -> Linear:
+        (layer,) = self._linears.layers("lm_head")
+        if self.traits.is_tied and self._plan.tp == 1 and not layer.quantised:
+            return Linear(layer, "", {"weight": EMBEDDING})
+        return self._linears.declared("lm_head", None)[0]
+
+    def head(self, kind: str) -> None:
+        sizes, tp, weight = self._sizes, self._plan.tp, self.vector("norm", self.x.width)
+        if kind == "hidden":
+            self.norm(self.x, weight, Value(_given("out", self.dtype, "tokens", self.x.width), self.plain))
+            return
+        linear, rows = self._head_linear(), _given("row_ids", "int32", "rows")
+        normed = self.norm(
+            self.x, weight, self.value("picked", self.form_for([linear]), self.x.width, "rows"), ids=rows
+        )
+        logits = _given("out", self.dtype, "rows", sizes.logits)
+        sampling: dict[str, Binding] = {
+            "out": _given("out", "int32", "rows"),
+            "value": self.buffer("best", "fp32", 1, "rows"),
+            "temperature": _given("temperature", "fp32", "rows"),
+            **{name: _given(name, "int64", "rows") for name in ("seed", "offset")},
+        }
+        if tp == 1:
+            fusion = Fusion("_sample", {"reduce": "sample"}, sampling, {"col_offset": 0})
+            self.product(linear, normed, fusion if kind == "tokens" else Fusion("", {}, {"out": logits}, {}))
+            return
+        # The all-gather leaves the shards one after another, and a batched copy puts them side by side.
+        shard = self.buffer("shard", self.dtype, linear.layer.n, "rows")
+        shards = self.buffer("shards", self.dtype, sizes.logits, "rows")
+        if kind == "tokens":
+            logits = self.buffer("logits", self.dtype, sizes.logits, "rows")
+        self.product(linear, normed, out=shard)
+        self.collective("all_gather", shard, shards)
+        x = Place("buffer", shards.name, 0, Size(shard.width), _ONE, Size(shard.width, "rows"))
+        out = Place(logits.source, logits.name, 0, Size(logits.width), _ONE, Size(shard.width))
+        self.rows_kernel(
+            "copy", {"scale_a": "tensor"}, shard.width, {"m": "rows", "batch": tp}, x=x, out=out, a_scale=1
+        )
+        if kind == "tokens":
+            own: dict[str, int | str] = {"m": "rows", "col_offset": 0}
+            self.rows_kernel("sample", {"reduce": "sample"}, sizes.vocabulary, own, x=logits, **sampling)
+
+
+def _dimensions(plan: Plan, traits: Traits) -> Dimensions:
+    assert plan.model
+    dtype = plan.layers[0].options["dtype"]
+    if dtype not in _SIXTEEN_BITS:
+        raise Refused(
+            f"its type is {dtype}, and a step's is {' or '.join(_SIXTEEN_BITS)}. To round it, give --quantise."
+        )
+    return Dimensions(
+        dtype=dtype,
+        kv_dtype=plan.model.kv_dtype or dtype,
+        blocks=len(traits.windows),
+        hidden=traits.hidden,
+        heads=traits.heads // plan.tp,
+        kv_heads=max(traits.kv_heads // plan.tp, 1),
+        head_dim=traits.head_dim,
+        vocabulary=traits.vocabulary,
+        logits=plan.layers[-1].n * plan.tp,
+        is_tied=traits.is_tied,
+        long_after=traits.ropes[0].long_after,
+    )
+
+
+def _count_calls(step: Step) -> None:
+    """Notes how often each of the step's own operations runs, and the most tokens that it meets."""
+    firsts = sorted(step.trunks)
+    for first, end in zip(firsts, [*firsts[1:], None], strict=True):
+        for head in HEADS:
+            for name, count in Counter(
+                node.operation for node in step.nodes(first, head) if not node.is_optional
+            ).items():
+                if (call := step.calls.get(name)) and not call.is_layer:
+                    step.calls[name] = replace(call, count=max(count, call.count), most_m=end and end - 1)
+    for node in step.heads["tokens"]:
+        if (call := step.calls.get(node.operation)) and call.is_product and not call.is_layer:
+            step.calls[call.name] = replace(call, most_m=_MOST_SAMPLED_ROWS)
+
+
+def build(plan: Plan) -> Step:
+    if not (plan.model and plan.config):
+        raise Refused("it is a list of shapes. Give a config.json, a model's folder or a Hugging Face name.")
+    traits = traits_of(plan.architecture, plan.config)
+    step = Step(plan.model, _dimensions(plan, traits))
+    decoder = _Decoder(plan, traits, step)
+    whole = decoder.recorded(partial(decoder.trunk, False))
+    # A value that is not yet normalised can overflow fp16, and a form that changes with M changes a row's bits.
+    may_split = step.dimensions.dtype == "bf16" and not plan.model.batch_invariant
+    split = decoder.recorded(partial(decoder.trunk, True)) if may_split else whole
+    step.trunks = {1: whole} if split == whole else {1: split, SPLIT_NORM_TOKENS + 1: whole}
+    step.heads = {kind: decoder.recorded(partial(decoder.head, kind)) for kind in HEADS}
+    _count_calls(step)
+    return step
