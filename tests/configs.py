@@ -3,6 +3,11 @@
 import json
 from pathlib import Path
 
+import ml_dtypes
+import numpy as np
+
+from cutgen.models.safetensors import header_for
+
 LLAMA = {
     "model_type": "llama",
     "hidden_size": 2048,
@@ -36,3 +41,33 @@ def tensors(weights, activations=None, **more):
     """Returns compressed-tensors settings with one scheme, for every linear module but the head."""
     group = {"targets": ["Linear"], "weights": weights, "input_activations": activations}
     return {"quant_method": "compressed-tensors", "config_groups": {"g": group}, "ignore": ["lm_head"], **more}
+
+
+SMALL_LLAMA = LLAMA | {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 3, "num_attention_heads": 4}
+SMALL_LLAMA |= {"num_key_value_heads": 2, "vocab_size": 320, "eos_token_id": [7, 9]}
+
+
+def llama_tensors(config):
+    """Returns random tensors for a Llama config, made without PyTorch."""
+    hidden, inner, vocabulary = (config[key] for key in ("hidden_size", "intermediate_size", "vocab_size"))
+    kv = hidden // config["num_attention_heads"] * config["num_key_value_heads"]
+    block = {"self_attn.q_proj": (hidden, hidden), "self_attn.k_proj": (kv, hidden), "self_attn.v_proj": (kv, hidden)}
+    block |= {"self_attn.o_proj": (hidden, hidden), "mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden)}
+    block |= {"mlp.down_proj": (hidden, inner), "input_layernorm": (hidden,), "post_attention_layernorm": (hidden,)}
+    shapes = {
+        f"model.layers.{i}.{name}": own for i in range(config["num_hidden_layers"]) for name, own in block.items()
+    }
+    shapes |= {"model.embed_tokens": (vocabulary, hidden), "model.norm": (hidden,), "lm_head": (vocabulary, hidden)}
+    rng = np.random.default_rng(0)
+    return {
+        f"{name}.weight": (rng.random(own, np.float32) - 0.5).astype(ml_dtypes.bfloat16) for name, own in shapes.items()
+    }
+
+
+def write_checkpoint(config=SMALL_LLAMA, tensors=None, folder="model"):
+    tensors = llama_tensors(config) if tensors is None else tensors
+    header = header_for({name: (own.dtype, own.shape) for name, own in tensors.items()}, {})
+    Path(write_model(config, folder), "model.safetensors").write_bytes(
+        b"".join([header, *(own.tobytes() for own in tensors.values())])
+    )
+    return str(folder)

@@ -28,6 +28,7 @@ UNUSUAL = {
     "router": "--router softmax --top-k 4 --shape 18x24x576",
     "sample": "--reduce sample --epilogue acc+table[ids] --shape 18x1000x576",
     "embedding": "--family norm --gather --id-dtype int64",
+    "positions": "--family positions",
 }
 
 

@@ -12,6 +12,9 @@ KERNELS = {
         "static": "--norm rms --scale-out tensor --stages 4",
         "quantise_groups": "--scale-out 1x128 --dtype fp16",
         "quantise_int8": "--scale-out row --out-dtype int8 --residual",
+        "scaled": "--scale-a tensor --norm rms --stages 1",
+        "scaled_embedding": "--scale-a tensor --gather",
+        "scaled_residual": "--scale-a tensor --residual --norm layer",
         "ampere": "--arch sm_80 --norm layer --residual --scale-out 1x128",
     }.items()
 }

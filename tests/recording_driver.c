@@ -96,6 +96,9 @@ int cuMemAlloc_v2(uint64_t* address, size_t size) {
   static uint64_t next = 1ull << 56;
   return *address = next, next += (size + 255) / 256 * 256, 0;
 }
+int cuMemFree_v2(void) { return 0; }
+int cuMemcpyHtoD_v2(void) { return 0; }
+int cuMemcpyDtoH_v2(void) { return 0; }
 int cuMemsetD8_v2(void) { return 0; }
 int cuCtxSynchronize(void) { return 0; }
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from cutgen.core.files import seal
 from cutgen.families import family
 from cutgen.jit.artifact import CUBIN, PLANNER, SOURCE, Artifact, Report
+from cutgen.jit.planner import ABI_VERSION
 from cutgen.tune.executors import Card
 
 VERIFICATION = {"card": "Pretend", "cases": 18, "elements": 1, "largest_error": 0.0, "cosine": 1.0}
@@ -39,6 +40,7 @@ class SimulatedExecutor:
     def __init__(self, gpus=1, card="Pretend", toolchain="first"):
         self.count, self.card = gpus, Card(card, 132, "13.0")
         self.toolchain = {"id": toolchain, "nvcc": "13.0.0", "host": "g++", "cutlass": "4.2.0"}
+        self.abi = ABI_VERSION
         self.log, self.built = [], []
         self.fail = lambda stage, recipe: None
         self.seconds = true_seconds
@@ -56,7 +58,7 @@ class SimulatedExecutor:
         self.fail("compile", recipe)
         self.built.append(recipe)
         files = {SOURCE: seal(repr(recipe.config)).encode(), CUBIN: b"", PLANNER: b""}
-        report = Report(0, 0, 0, recipe.config.stages, 0, True, True, [], 0.0)
+        report = Report(0, 0, 0, recipe.config.stages, 0, True, True, [], 0.0, abi=self.abi)
         return Artifact(
             Path(), "", recipe, family(recipe.spec.family).supports(recipe), "", self.toolchain, report, files
         )

@@ -39,7 +39,8 @@ def _is_built(target: str) -> bool:
         return (
             not any((path / name).exists() for name in ("config.json", packed.FILE_NAME)) or (path / MANIFEST).exists()
         )
-    return not path.exists() and not models.is_hub_name(target)
+    is_hub_name = models.is_hub_name(target) and path.parent.name not in ("", "generated")  # and not a misspelt folder
+    return not (path.exists() or is_hub_name)
 
 
 def _untuned(call: Invocation, target: str) -> Untuned:

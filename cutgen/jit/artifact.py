@@ -15,8 +15,10 @@ from cutgen.core.spec import Recipe
 
 FORMAT = 1
 FORMAT_WITH_TRAITS = 2  # which a release that knows only the first must refuse, and not misread
+FORMAT_WITH_ABI = 3  # for any kernel whose planner is past its first interface
 SOURCE, CUBIN, PLANNER, MANIFEST = "kernel.cu", "kernel.cubin", "planner.so", "manifest.json"
 PTX = "kernel.ptx"  # only for chips before Hopper
+_IMPLIED = (("mma", None), ("abi", 1))  # the values of a Report that a manifest leaves out
 BUILD_AGAIN = "Move it away, and run `cutgen build` again."
 
 
@@ -61,7 +63,7 @@ class Artifact:
         """Reads a folder, and refuses it unless every file is the one that was built."""
         with reading(folder), decoding(folder / MANIFEST, BUILD_AGAIN):
             manifest = json.loads(_read(folder, MANIFEST))
-            check_format(folder, manifest["format"], FORMAT_WITH_TRAITS)
+            check_format(folder, manifest["format"], FORMAT_WITH_ABI)
             names = [SOURCE, CUBIN, PLANNER, PTX] if PTX in manifest["sha256"] else [SOURCE, CUBIN, PLANNER]
             files = {name: _read(folder, name) for name in names}
             changed = [name for name, content in files.items() if digest(content) != manifest["sha256"][name]]
@@ -82,13 +84,13 @@ class Artifact:
     def manifest(self) -> dict[str, Any]:
         is_plain = self.recipe.spec.family == "gemm" and not self.recipe.spec.traits
         return {
-            "format": FORMAT if is_plain else FORMAT_WITH_TRAITS,
+            "format": FORMAT_WITH_ABI if self.report.abi > 1 else FORMAT if is_plain else FORMAT_WITH_TRAITS,
             "name": self.name,
             **self.recipe.to_json(),
             "supports": self.supports,
             "key": self.key,
             "toolchain": self.toolchain,
-            "report": {name: value for name, value in asdict(self.report).items() if value or name != "mma"},
+            "report": {name: value for name, value in asdict(self.report).items() if (name, value) not in _IMPLIED},
             "sha256": {name: digest(content) for name, content in self.files.items()},
         }
 

@@ -23,7 +23,7 @@ struct Spec : cutgen::norm::PlainSpec {
   static constexpr Scaling kScaleOut = Scaling::row;
   static constexpr Type kTypeX = Type::bf16, kTypeResidual = Type::bf16, kTypeOut = Type::e4m3;
   static constexpr Type kTypeWeight = Type::bf16, kTypeBias = Type::bf16;
-  static constexpr bool kConstantB = false, kBatchInvariant = false;
+  static constexpr bool kBatchInvariant = false;
 };
 
 // How it is computed.
@@ -80,4 +80,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: cffea52f8bcc7381
+// Checksum of the text above: 959240cd2c233c19

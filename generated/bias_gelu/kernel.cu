@@ -23,7 +23,7 @@ struct Spec : cutgen::gemm::PlainSpec {
   static constexpr Layout kLayoutA = Layout::row_major, kLayoutB = Layout::col_major;
   static constexpr Layout kLayoutOut = Layout::row_major;
   static constexpr auto kGating = cutgen::gemm::Gating::none;
-  static constexpr bool kConstantB = false, kBatchInvariant = false;
+  static constexpr bool kBatchInvariant = false;
   using Format = cutgen::format::Dense;
 
   static constexpr std::array<cutgen::Input, 1> kInputs{{
@@ -87,4 +87,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: 4d6df841f563e8cb
+// Checksum of the text above: af083580c8a482f4

@@ -23,7 +23,7 @@ struct Spec : cutgen::gemm::PlainSpec {
   static constexpr Layout kLayoutA = Layout::row_major, kLayoutB = Layout::col_major;
   static constexpr Layout kLayoutOut = Layout::row_major;
   static constexpr auto kGating = cutgen::gemm::Gating::none;
-  static constexpr bool kConstantB = false, kBatchInvariant = false;
+  static constexpr bool kBatchInvariant = false;
   using Format = cutgen::format::Dense;
 
   static constexpr std::array<cutgen::Input, 0> kInputs{};
@@ -99,4 +99,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: 8026999c2e1c09d5
+// Checksum of the text above: 7adea1f5ba026674

@@ -3,7 +3,7 @@
 //   out = silu(gate) * up, where gate and up are the two halves of a @ b
 //
 // Made by: cutgen gen --arch sm_90a --dtype bf16 --out-dtype bf16 --accumulate fp32 --layout rcr
-//            --epilogue 'silu(gate) * up' --constant-b --mainloop cute --tile 64x16x128 --stages 5 --cluster 1x1
+//            --epilogue 'silu(gate) * up' --mainloop cute --tile 64x16x128 --stages 5 --cluster 1x1
 //            --schedule cooperative --swap on
 // Compile: nvcc -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr -fmad=false -prec-div=false -prec-sqrt=false
 //            -gencode=arch=compute_90a,code=sm_90a
@@ -23,7 +23,7 @@ struct Spec : cutgen::gemm::PlainSpec {
   static constexpr Layout kLayoutA = Layout::row_major, kLayoutB = Layout::col_major;
   static constexpr Layout kLayoutOut = Layout::row_major;
   static constexpr auto kGating = cutgen::gemm::Gating::halves;
-  static constexpr bool kConstantB = true, kBatchInvariant = false;
+  static constexpr bool kBatchInvariant = false;
   using Format = cutgen::format::Dense;
 
   static constexpr std::array<cutgen::Input, 0> kInputs{};
@@ -81,4 +81,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: c49059956281b4f8
+// Checksum of the text above: 28bdbf176fceb0f7

@@ -24,7 +24,7 @@ struct Spec : cutgen::gemm::PlainSpec {
   static constexpr Layout kLayoutA = Layout::row_major, kLayoutB = Layout::col_major;
   static constexpr Layout kLayoutOut = Layout::row_major;
   static constexpr auto kGating = cutgen::gemm::Gating::halves;
-  static constexpr bool kConstantB = false, kBatchInvariant = false;
+  static constexpr bool kBatchInvariant = false;
   using Format = cutgen::format::Dense;
 
   static constexpr std::array<cutgen::Input, 0> kInputs{};
@@ -121,4 +121,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: 9fc367ad416c05c8
+// Checksum of the text above: a7f30e2f31283a76

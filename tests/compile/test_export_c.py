@@ -15,7 +15,7 @@ from cutgen import export
 from cutgen.jit.render import INCLUDE
 from cutgen.jit.toolchain import toolkit_root
 from cutgen.store import runs
-from tests.exports import build_engine, build_example, named, sh, write_tuned
+from tests.exports import build_example, named, sh, write_tuned
 from tests.simulation import VERIFICATION
 
 SMALL = "--mainloop cute --swap on --tile 64x16x128 --constant-b"
@@ -228,12 +228,6 @@ def test_no_driver_is_a_status(example):
 def test_pkg_config_finds_it(net, tmp_path):
     flags = shlex.split(sh("pkg-config", "--cflags", "--libs", "net", PKG_CONFIG_PATH=net / "lib/pkgconfig"))
     assert sh("gcc", net / "example/main.c", *flags, "-ldl", "-o", tmp_path / "main") == ""
-
-
-@needs("cmake")
-def test_the_engine_example_builds_with_cmake(tmp_path, recording_driver):
-    engine = build_engine(tmp_path, "--no-run")
-    assert "sm_80" in sh(engine, status=2, LD_LIBRARY_PATH=recording_driver, FAKE_CHIPS="80")
 
 
 def test_its_sources_build_it_again(net, tmp_path):

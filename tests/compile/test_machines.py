@@ -130,7 +130,7 @@ def test_a_folder_moves_and_keeps_its_launch_choices(built, tmp_path):
         ("kernel.cubin", "", "kernel.cubin has changed"),
         ("manifest.json", "{", "is damaged"),
         ("manifest.json", "[]", "is damaged"),
-        ("manifest.json", '{"format": 3}', "newer cutgen"),
+        ("manifest.json", '{"format": 4}', "newer cutgen"),
     ],
 )
 def test_a_damaged_folder_is_refused(built, tmp_path, name, content, complaint):

@@ -95,7 +95,13 @@ def test_attention_without_its_proxy_fence_is_caught(worker):
 
 
 def test_a_weight_that_is_read_before_the_wait_is_caught(built, worker):
-    promised = built("cute_decode").artifact
-    unpromised = replace(promised.recipe, spec=replace(promised.recipe.spec, constant_b=False))
-    with pytest.raises(WrongResult, match="wrote its inputs late"):
-        worker.call(verify, replace(promised, recipe=unpromised))
+    recipe = built("cute_decode").artifact.recipe
+    kind, promise = (
+        family("gemm"),
+        "cutgen_launch own = *launch;\n  own.constant_b = 1;\n  cutgen::Planner planner(own,",
+    )
+    source = kind.source(recipe)
+    text = source.text.replace("cutgen::Planner planner(*launch,", promise)
+    artifact = Builder().build_source(recipe, "hasty", replace(source, text=text), kind.supports(recipe)).artifact
+    with pytest.raises(WrongResult, match=r"wrote its inputs late\.$"):
+        worker.call(verify, artifact)

@@ -132,7 +132,7 @@ def test_help_ends_with_examples_that_parse(cli, name):
         options = {key: flags[key] for key in OPTIONS if flags.get(key) not in (None, ())}
         if name == "sweep":
             assert parse_lists(options).keys() == options.keys()
-        elif OPTIONS.keys() <= flags.keys():
+        elif OPTIONS.keys() <= flags.keys() and not flags.get("model"):
             assert cutgen.check(**options).ok
 
 

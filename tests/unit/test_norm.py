@@ -8,6 +8,7 @@ from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import WrongResult
 from cutgen.epilogue.bounds import Bounds
 from cutgen.epilogue.norm import norm_bounds
+from cutgen.families import family
 from cutgen.families.base import Case
 from cutgen.families.norm import NORM
 from cutgen.families.norm.baseline import in_torch
@@ -106,7 +107,10 @@ def judge_torch(sample, change=lambda inputs: None):
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_the_baseline_computes_the_same(name):
-    assert judge_torch(Sample(catalog.recipe(KERNELS[name]).spec, Case(rows_of(5, 300, 2)))).cosine > 0.99
+    spec = catalog.recipe(KERNELS[name]).spec
+    assert (
+        judge_torch(Sample(spec, Case(family("norm").problem_of({"shape": (5, 300), "batch": 2}, spec)))).cosine > 0.99
+    )
 
 
 @pytest.mark.parametrize("name", ["rms", "rms_row", "gemma_groups", "layer_row"])

@@ -1,6 +1,7 @@
 """Row steps' options, arguments and references, with no compiler."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,7 +31,7 @@ def test_a_recipe_survives_its_json_and_its_command(flags):
     recipe = catalog.recipe(flags)
     assert Recipe.from_json(json.loads(json.dumps(recipe.to_json()))) == recipe
     header = family(recipe.spec.family).source(recipe).text.partition("cutgen gen")[2].partition("// Compile")[0]
-    assert catalog.recipe(header.replace("//", "")).spec == recipe.spec
+    assert catalog.recipe(header.replace("//", "")).spec == replace(recipe.spec, constant_b=False)  # a launch's choice
 
 
 @pytest.mark.parametrize("name", GEMMS)

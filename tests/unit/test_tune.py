@@ -24,9 +24,13 @@ from tests.simulation import opposed_seconds, true_seconds, unrelated_seconds
 RUN = ("tune", "model", "--m", "1,16,64,256,1024", "--top", "8", "-o", "out", "--json")
 
 
+# It has no step, so that these tests see only its five layers. test_step.py tunes a step.
+LAYERS_ONLY = LLAMA | {"rope_scaling": {"type": "dynamic"}}
+
+
 @pytest.fixture
 def tune(cli, executor):
-    write_model(LLAMA)
+    write_model(LAYERS_ONLY)
 
     def run(*flags):
         status, result = cli(*RUN, *flags)
@@ -113,7 +117,10 @@ def test_another_models_folder_is_left_alone(tune, cli):
     assert {path: path.read_bytes() for path in Path("out").rglob("*") if path.is_file()} == before
 
 
-def test_a_format_1_folder_has_dependent_launch_only_with_the_promise(tune):
+@pytest.mark.parametrize("abi", [1, 2])
+def test_a_format_1_folder_reads_weights_early_only_with_the_promise(tune, executor, abi):
+    executor.abi = abi  # the first has the promise compiled in, and so must give up dependent launch
+
     def launches(**promise):
         kernel = cutgen.load("out", **promise)["o_proj"].kernel_for(16)
         (operation,) = collect("net", "out", **promise).operations
@@ -124,7 +131,7 @@ def test_a_format_1_folder_has_dependent_launch_only_with_the_promise(tune):
     table = json.loads(Path("out/dispatch.json").read_text())
     del table["checksum"], table["layers"]["o_proj"]["constant_b"]
     Path("out/dispatch.json").write_text(json.dumps(table | {"format": 1}))
-    assert (launches(), launches(constant_b=True)) == ((False, False), (True, True))
+    assert (launches(), launches(constant_b=True)) == ((abi > 1, False), (True, True))
 
 
 def test_a_dry_run_gives_one_estimate(cli, executor):
@@ -171,7 +178,7 @@ def test_a_spent_budget_still_covers_every_layer(tune, executor):
 
 def test_the_budget_goes_where_the_model_spends_its_time(cli):
     Path("two.csv").write_text("name,n,k,count\nrare,4096,2048,1\ncommon,2048,4096,40\n")
-    order = grid.by_expected_gain(grid.make_grids(models.plan("two.csv").layers, (), 16, {}, {}))
+    order = grid.by_expected_gain(grid.make_grids(models.plan("two.csv").calls, (), 16, {}, {}))
     assert {recipe.problem["n"] for recipe in order[: 2 * 4 * len(grid.ANCHORS)]} == {2048, 4096}
     assert {recipe.problem["n"] for recipe in order[2 * 4 * len(grid.ANCHORS) :][:100]} == {2048}
 

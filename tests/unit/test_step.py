@@ -1,0 +1,170 @@
+"""What a model's step launches, which models have none, and how a tune covers it."""
+
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import cutgen
+from cutgen import models
+from cutgen.export.library import collect
+from cutgen.models.step import step_of
+from cutgen.pytorch.decoder import library_for
+from tests.configs import FP8_BLOCKS, LLAMA, SPARSITY, write_model
+
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
+MIXTRAL = {"model_type": "mixtral", "num_local_experts": 8}
+QUICK = ("tune", "model", "--m", "1,64", "--top", "2", "-o", "out", "--json")
+
+
+def launches(cli, config, *flags):
+    status, plan = cli("plan", write_model(LLAMA | config), *flags, "--json")
+    assert (status, plan["why_no_step"]) == (0, None)
+    return [(launch["name"], launch["family"]) for launch in plan["step"]]
+
+
+def test_a_llama_block_is_five_launches_for_one_token(cli):
+    gemms = "qkv_proj_rope_end_norm", "o_proj_begin_norm", "gate_up_proj_end_norm", "down_proj_begin_norm"
+    assert launches(cli, {}) == [
+        (gemms[0], "gemm"),
+        ("attention", "attention"),
+        *((name, "gemm") for name in gemms[1:]),
+    ]
+    assert "a block launches qkv_proj_rope_end_norm, attention, " in cli("plan", "model")[1]
+
+
+@pytest.mark.parametrize(
+    ("config", "flags", "names"),
+    [
+        ({}, ["--dtype", "fp16"], "norm qkv_proj_rope attention o_proj norm gate_up_proj down_proj"),
+        (
+            {},
+            ["--tp", 2],
+            "add_norm qkv_proj_rope attention o_proj all_reduce add_norm gate_up_proj down_proj all_reduce",
+        ),
+        (MIXTRAL, [], "add_norm qkv_proj_rope attention o_proj norm router_top_k experts"),
+    ],
+)
+def test_other_blocks(cli, config, flags, names):
+    assert [name for name, _ in launches(cli, config, *flags)] == names.split()
+
+
+def test_a_norm_has_a_launch_of_its_own_for_many_tokens(cli):
+    step = step_of(models.plan(write_model(LLAMA)))
+    assert [sum(node.operation == "norm" for node in step.nodes(tokens)) for tokens in (1, 4096)] == [1, 12]
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [
+        ({"model_type": "gpt_oss", "num_local_experts": 8}, "its type is gpt_oss"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE scaling is 'dynamic'"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2.0, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor is '2'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"head_dim": 80}, "--head-dim is one of"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 6}, "layer_types"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "task head"),
+        ({"quantization_config": GPTQ | {"desc_act": True}}, "act-order"),
+        ({"quantization_config": GPTQ | {"checkpoint_format": "marlin"}}, "packed as marlin"),
+        ({"quantization_config": GPTQ, **MIXTRAL}, "in experts"),
+        ({"quantization_config": FP8_BLOCKS | {"scale_fmt": "ue8m0"}}, "powers of two"),
+        ({"quantization_config": {"quant_method": "fp8", "act_per_tensor": True}}, "one dynamic scale"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": SPARSITY}}, "2:4"),
+    ],
+)
+def test_what_the_step_cannot_compute_is_named_and_the_gemms_stay(cli, config, words):
+    status, plan = cli("plan", write_model(LLAMA | config), "--json")
+    assert (status, plan["step"], words in plan["why_no_step"], len(plan["layers"]) > 3) == (0, [], True, True), plan
+    assert cli("pack", "model") == (2, f"error: {plan['why_no_step']}\n")
+    with pytest.raises(cutgen.Refused, match="has no whole step"):
+        cutgen.Decoder("model")
+
+
+def test_quantise_needs_a_16_bit_model(cli):
+    assert (
+        "quantised already" in cli("plan", write_model(LLAMA | {"quantization_config": GPTQ}), "--quantise", "fp8")[1]
+    )
+    Path("shapes.csv").write_text("n,k\n64,64\n")
+    assert "apply to a model" in cli("plan", "shapes.csv", "--quantise", "fp8")[1]
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--shape", "9x8"], "NEWxCONTEXT"),
+        (["--tile", "64x8x64"], "--tile is for one kernel"),
+        (["--ncu"], "--ncu is for one"),
+    ],
+)
+def test_profile_refuses_what_is_not_a_step(cli, flags, words):
+    status, text = cli("profile", "--model", write_model(LLAMA), *flags)
+    assert (status, words in text) == (2, True), text
+
+
+@pytest.fixture
+def tuned(cli, executor):
+    write_model(LLAMA)
+
+    def run(*flags):
+        status, result = cli(*QUICK, *flags)
+        assert status == 0, result
+        return result
+
+    return run
+
+
+def test_a_tune_races_the_steps_operations_and_exports_the_step(tuned, executor):
+    points, step = tuned()["points"], step_of(models.plan("model"))
+    library = collect("net", "out")
+    assert (library.step.layout, library.not_tuned) == (step.layout, {})
+    assert {point["layer"] for point in points} == {*step.calls, "qkv_proj"}
+    raced = {recipe.spec.family for stage, _, recipes in executor.log if stage == "first_pass" for recipe in recipes}
+    assert raced == {"gemm", "attention", "norm", "positions"}
+    assert not any(operation.reads_weights_early for operation in library.operations)
+    assert {point["layer"] for point in points if point["baseline"]} == {
+        call.name for call in models.plan("model").calls
+    }
+
+
+def test_attention_is_dispatched_by_each_sequences_new_tokens(tuned, monkeypatch):
+    tuned("--m", "2048")
+    layer = cutgen.load("out")["attention"]
+    monkeypatch.setattr(cutgen.Kernel, "__call__", lambda self, *_, **__: self)
+
+    def kernel_for(tokens, sequences):
+        return layer(SimpleNamespace(shape=(tokens, 16, 128)), None, None, SimpleNamespace(shape=(sequences + 1,)))
+
+    assert kernel_for(2048, 2048) is layer.kernel_for(1) is not layer.kernel_for(2048) is kernel_for(2048, 1)
+
+
+def test_a_partial_tune_exports_its_layers_and_says_what_the_step_lacks(tuned):
+    tuned("--layer", "o_proj", "--layer", "attention")
+    library = collect("net", "out")
+    assert (library.step, [own.name for own in library.operations]) == (None, ["o_proj", "attention"])
+    assert "it also needs positions, " in library.not_tuned["step"]
+
+
+def test_too_few_kernels_for_the_step_still_tune_the_layers(tuned):
+    assert any("The step needs" in note for note in tuned("--max-kernels", 4)["summary"])
+    assert len(cutgen.load("out")) == 5
+
+
+def test_a_folder_from_before_the_step_serves_its_layers_to_one(tuned, executor, monkeypatch):
+    from cutgen.export import untuned
+
+    tuned("--max-kernels", 4)
+    table = json.loads(Path("out/dispatch.json").read_text())
+    del table["checksum"], table["model"]
+    Path("out/dispatch.json").write_text(json.dumps(table | {"format": 1}))
+    assert (collect("net", "out").step, collect("net", "out").not_tuned) == (None, {})
+    monkeypatch.setattr(untuned, "build_in_order", lambda recipes, *_: list(map(executor.build, recipes)))
+    plan = models.plan("model")
+    operations = library_for(plan, step_of(plan), "out", None).operations
+    verified = [own.title for own in operations if own.routes[0].rows[0].verification]
+    assert (len(operations), verified) == (len(step_of(plan).calls), ["o_proj", "gate_up_proj", "down_proj", "lm_head"])
+    other = models.plan("model", quantise="int4")
+    with pytest.raises(cutgen.Refused, match="a tune of another model: its qkv_proj"):
+        library_for(other, step_of(other), "out", None)
