@@ -15,7 +15,8 @@ from tests.norms import KERNELS
 
 @pytest.mark.parametrize("name", KERNELS)
 def test_verifies(built, worker, name):
-    result = worker.call(verify, built(KERNELS[name]).artifact, rows_of(100_000, 392))
+    kernel = built(KERNELS[name]).with_options(shape=(100_000, 392))
+    result = worker.call(verify, kernel.artifact)
     assert result.cases > 15
     assert result.elements > 200_000
 

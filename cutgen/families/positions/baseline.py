@@ -14,7 +14,7 @@ def baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
     def run(t: Tensors) -> tuple["Tensor", ...]:
         ends, lengths, page = t["q_offsets"][1:], t["lengths"], t["page"]
         rows = torch.arange(t["tokens"], dtype=torch.int32, device=ends.device)
-        sequences = torch.bucketize(rows, ends, right=True)
+        sequences = torch.bucketize(rows, t["q_offsets"], right=True) - 1
         positions = lengths[sequences] - ends[sequences] + rows
         angles = positions[:, None] * t["frequencies"][(lengths[sequences] > t["long_after"]).int()]
         slots = t["table"][sequences, positions // page] * page + positions % page
