@@ -50,6 +50,9 @@ class SimulatedExecutor:
     def baselines(self, recipe, seconds, forms=None):
         return {"cuBLAS": seconds * (0.95 if recipe.problem["m"] == 64 else 1.1)}
 
+    def seconds_in_step(self, recipe, problem):
+        return self.seconds(recipe, problem)
+
     @property
     def shared_count(self):
         return self.count
@@ -73,6 +76,9 @@ class SimulatedExecutor:
         self.log.append((stage, slot, tuple(recipes)))
         for recipe in recipes:
             self.fail(stage, recipe)
+        if stage == "time_chain":
+            entrants = recipes[: args[2].operations.count(args[2].operations[0])]
+            return {"seconds": [self.seconds_in_step(recipe, recipe.problem) for recipe in entrants]}
         times = [self.seconds(recipe, problem) for recipe in recipes]
         if stage == "retime":
             if args[3]:

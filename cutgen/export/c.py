@@ -104,11 +104,12 @@ def notes_on(operation: Operation, weight: str) -> list[str]:
 
 def _route(route: Route, codes: list[str]) -> dict[str, object]:
     arch = ARCHS[route.arch]
-    rows = [
-        {"first_m": row.first_m, "kernel": codes.index(row.code), "launch": launch_fields(row.launch, row.constant_b)}
-        for row in route.rows
-    ]
-    return {"arch": arch.name, "capability": arch.capability, "portable": arch.portable, "rows": rows}
+    tables = {
+        name: [(row.first_m, codes.index(row.code), launch_fields(row.launch, row.constant_b)) for row in rows]
+        for name, rows in {"Rows": route.rows, "StepRows": route.step_rows}.items()
+        if rows
+    }
+    return {"arch": arch.name, "capability": arch.capability, "portable": arch.portable, "tables": tables}
 
 
 def _example(operation: Operation) -> dict[str, int]:

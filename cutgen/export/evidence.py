@@ -37,16 +37,16 @@ def verify_the_rest(library: Library, on_progress: Callable[[str], object] | Non
                 runs.record(row.artifact, kernel.problem, "verification", passed[key])
         return replace(row, verification=passed[key])
 
+    def verified_route(route: Route) -> Route:
+        return replace(route, rows=tuple(map(verified, route.rows)), step_rows=tuple(map(verified, route.step_rows)))
+
     with Worker(on_progress) as worker:
-        operations = [
-            replace(operation, routes=tuple(replace(r, rows=tuple(map(verified, r.rows))) for r in operation.routes))
-            for operation in library.operations
-        ]
+        operations = [replace(own, routes=tuple(map(verified_route, own.routes))) for own in library.operations]
     return replace(library, operations=tuple(operations))
 
 
 def _summary(arch: str, routes: list[Route]) -> str:
-    rows = [row for route in routes for row in route.rows]
+    rows = [row for route in routes for row in route.all_rows]
     every = {row.code for row in rows}
     verified = every - {row.code for row in rows if not row.verification}
     timings = [timing for route in routes for timing in route.timings]
@@ -86,6 +86,7 @@ def describe(library: Library) -> dict[str, Any]:
                 "sizes": operation.sizes,
                 "chips": {
                     route.arch: {"rows": list(map(row_of, route.rows)), "timings": list(route.timings)}
+                    | ({"step_rows": list(map(row_of, route.step_rows))} if route.step_rows else {})
                     for route in operation.routes
                 },
             }

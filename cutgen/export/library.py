@@ -48,10 +48,15 @@ class Row:
 
 @dataclass(frozen=True)
 class Route:
-    """Holds one chip's kernels for an operation, and their times."""
+    """Holds one chip's kernels for an operation, and their times. Any `step_rows` serve inside the step."""
 
     rows: tuple[Row, ...]
     timings: tuple[dict[str, Any], ...] = ()
+    step_rows: tuple[Row, ...] = ()
+
+    @property
+    def all_rows(self) -> tuple[Row, ...]:
+        return self.rows + self.step_rows
 
     @property
     def arch(self) -> str:
@@ -123,7 +128,7 @@ class Library:
 
     @property
     def rows(self) -> list[Row]:
-        return [row for operation in self.operations for route in operation.routes for row in route.rows]
+        return [row for operation in self.operations for route in operation.routes for row in route.all_rows]
 
     def kernels(self) -> dict[str, Artifact]:
         """Returns each distinct kernel by its code's hash, under a name that no other has."""
@@ -140,6 +145,8 @@ def library_of(
     name: str, operations: Sequence[Operation], not_tuned: dict[str, str] | None = None, step: Step | None = None
 ) -> Library:
     names = operation_names((operation.title for operation in operations), has_step=bool(step))
+    if not step:
+        operations = [replace(own, routes=tuple(replace(r, step_rows=()) for r in own.routes)) for own in operations]
     named = (replace(operation, name=own) for operation, own in zip(operations, names, strict=True))
     return Library(name, tuple(named), not_tuned or {}, step)
 
@@ -174,15 +181,17 @@ def _timings(measured: Results | None, layer: str, rows: Sequence[Row], card: st
 def _of_tuned(folder: Path, table: Dispatch, constant_b: bool) -> Iterator[Operation]:
     tuned = Tuned.load(folder, constant_b=constant_b)
     measured = Results.open(folder) if (folder / results.FILE_NAME).exists() else None
+
+    def row_of(name: str, row: dispatch.Row) -> Row:
+        artifact = tuned[name].kernel_of(row).artifact
+        is_the_one_tried = artifact.toolchain == table.toolchain  # and not rebuilt since
+        return Row(row.first_m, artifact, row.verification if is_the_one_tried else None)
+
     for name, route in table.layers.items():
-        rows = []
-        for row in route.rows:
-            artifact = tuned[name].kernel_for(row.first_m).artifact
-            is_the_one_tried = artifact.toolchain == table.toolchain  # and not rebuilt since
-            rows.append(Row(row.first_m, artifact, row.verification if is_the_one_tried else None))
+        rows, step_rows = (tuple(row_of(name, row) for row in own) for own in (route.rows, route.step_rows))
         as_timed = [row.launch for row in rows] == [row.launch for row in route.rows]
         timings = _timings(measured, name, rows, table.card) if as_timed and all(r.verification for r in rows) else ()
-        yield Operation(name, (route.n, route.k), (Route(tuple(rows), tuple(timings)),), sizes=route.sizes)
+        yield Operation(name, (route.n, route.k), (Route(rows, tuple(timings), step_rows),), sizes=route.sizes)
 
 
 def _step_of(plan: Plan, operations: Sequence[Operation]) -> tuple[Step | None, dict[str, str]]:

@@ -25,7 +25,7 @@ _LONG_REPLAY_SECONDS = 4e-3  # one replay this long already averages out the noi
 _timers: dict[tuple[Device, Spec, Problem], Timer] = {}
 
 
-def _clear_timers() -> None:
+def clear_timers() -> None:
     while _timers:
         (device, _, _), timer = _timers.popitem()
         with device.current():
@@ -38,7 +38,7 @@ def _timer(device: Device, spec: Spec, problem: Problem) -> Iterator[Timer]:
     progress(f"running {kind.describe(problem)}", kind.flops(problem) // TUNED_SPEED_UP)
     with device.current():
         if (device, spec, problem) not in _timers:
-            _clear_timers()
+            clear_timers()
             _timers[device, spec, problem] = Timer(device, spec, problem, _SAMPLE_ROWS)
         yield _timers[device, spec, problem]
 
@@ -77,7 +77,7 @@ def retime(
 
 def verification(ordinal: int, artifacts: Sequence[Artifact], problem: Problem) -> dict[str, Any]:
     """Runs the whole verification, as `cutgen verify` does."""
-    _clear_timers()
+    clear_timers()
     return asdict(verify(artifacts[0], problem, ordinal))
 
 

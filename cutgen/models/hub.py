@@ -8,7 +8,7 @@ _NOT_FOUND = 404
 _NO_SUCH_MODEL = (401, 403, _NOT_FOUND)  # the Hub does not tell a private model from a missing one
 
 
-def _status(error: BaseException) -> int | None:
+def _status(error: BaseException | None) -> int | None:
     return getattr(getattr(error, "response", None), "status_code", None)
 
 
@@ -47,7 +47,7 @@ def fetch_beside(name: str, config: Path, file: str) -> Path | None:
     try:
         return Path(hf_hub_download(name, file, revision=revision))
     except Exception as error:
-        if _status(error) == _NOT_FOUND:
+        if _NOT_FOUND in (_status(error), _status(error.__cause__)):  # the library wraps a mirror's plain 404
             return None
         raise MachineLacks(
             f"cannot tell whether {name} is quantised, because Hugging Face did not supply {file} ({_cause(error)}). "

@@ -21,7 +21,8 @@ from cutgen.gpu.worker import progress
 from cutgen.models.architectures import plan_model
 from cutgen.models.layer import Plan
 from cutgen.models.step import Step, step_of
-from cutgen.models.step.graph import Computed, Linear, Node
+from cutgen.models.step.graph import Node
+from cutgen.models.step.random import patterns
 from cutgen.models.step.recorder import spec_of
 from cutgen.models.step.traits import Traits, traits_of
 from cutgen.pytorch import decoder
@@ -34,7 +35,6 @@ PAGE = 16
 _SLOW_SECONDS = 3600  # loading weights, and compiling
 _TRACED_REPLAYS = 5
 _LEAST_COSINE = 0.99  # between the step's logits and the baseline's, where they compute the same
-_CODE_SPREAD = {"e4m3": 64.0, "e5m2": 64.0, "int8": 32.0, "int32": 4.6}  # of random quantised values
 
 
 class Batch(NamedTuple):
@@ -85,29 +85,13 @@ def _doing(what: str) -> None:
 
 
 def random_weights(step: Step, device: "torch.device") -> dict[str, "Tensor"]:
-    """Returns weights that keep every activation near 1, and so route tokens evenly."""
     import torch
 
-    def draw(name: str, deviation: float, mean: float = 0) -> "Tensor":
-        dtype, shape = DTYPES[step.weights[name].dtype].in_torch(torch), step.weights[name].shape
-        if dtype == torch.int32:
-            return torch.randint(-(2**31), 2**31, shape, dtype=dtype, device=device)
-        return (
-            torch.empty(shape, dtype=torch.bfloat16, device=device).normal_(mean, deviation).clamp_(-127, 127).to(dtype)
-        )
-
     weights = {}
-    for source in step.sources:
-        if isinstance(source, Computed):
-            weights[source.weight] = torch.tensor(source.values, device=device).view(step.weights[source.weight].shape)
-        elif not isinstance(source, Linear):
-            is_table = len(step.weights[source.weight].shape) == 2
-            weights[source.weight] = draw(source.weight, 1) if is_table else draw(source.weight, 0, 1)
-        else:
-            wanted, spread = 0.5 * source.layer.k**-0.5, _CODE_SPREAD.get(step.weights[source.weights["weight"]].dtype)
-            usual = {"weight": (spread or wanted, 0.0), "scale": (0, wanted / (spread or 1)), "zero": (0, 8)}
-            for part, name in source.weights.items():
-                weights[name] = draw(name, *usual.get(part, (0, 1 / 32)))
+    for name, pattern in patterns(step):
+        own, octets = step.weights[name], torch.tensor(pattern.view("u1"), device=device)
+        filled = octets.repeat(-(-own.bytes // len(octets)))[: own.bytes]
+        weights[name] = filled.view(DTYPES[own.dtype].in_torch(torch)).view(own.shape)
     return weights
 
 
@@ -133,7 +117,7 @@ def _traced(replay: Callable[[], object], owners: Sequence[str]) -> dict[str, fl
     """Returns each operation's share of a replay. Launches overlap, so each gets the time that it adds at its end."""
     import torch
 
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as trace:
         for _ in range(_TRACED_REPLAYS):
             replay()
         torch.cuda.synchronize()

@@ -73,6 +73,8 @@ class Kernel:
         launch: dict[str, Any] = {}
         for name in (name for name, value in options.items() if value is not None):
             flag = OPTIONS[name].flag
+            if name == "constant_b" and self.artifact.report.takes_promise:
+                continue
             if OPTIONS[name].part_among(built_with) in ("spec", "config"):
                 raise Refused(f"{flag} is compiled in, so it cannot change on a built kernel. Build another.")
             if (allowed := self.artifact.supports.get(name)) is None:
@@ -84,7 +86,7 @@ class Kernel:
             launch[name] = parsed.get(name, True in allowed if name == "pdl" else None)
         problem = family_for(parsed, self.spec.family).problem_of(parsed, self.spec) or recipe.problem
         recipe = replace(recipe, launch=replace(recipe.launch, **launch), problem=problem)
-        return Kernel(replace(self.artifact, recipe=recipe))
+        return Kernel(replace(self.artifact, recipe=recipe)).promising(parsed.get("constant_b", self.spec.constant_b))
 
     def promising(self, constant_b: bool) -> "Kernel":
         """Returns the same compiled kernel with or without the promise that its weights are constant."""

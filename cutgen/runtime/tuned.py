@@ -13,7 +13,7 @@ from cutgen.families import family
 from cutgen.families.pipeline import open_artifact
 from cutgen.jit.artifact import Artifact
 from cutgen.runtime.kernel import Kernel
-from cutgen.store.dispatch import KERNELS, Dispatch, Route
+from cutgen.store.dispatch import KERNELS, Dispatch, Route, Row
 
 
 class NoSuchLayer(Refused, KeyError):
@@ -26,12 +26,8 @@ class TunedLayer:
 
     def __init__(self, name: str, route: Route, artifacts: Mapping[str, Artifact], constant_b: bool) -> None:
         self.name, self.n, self.k, self.sizes, self._route = name, route.n, route.k, route.sizes, route
-        self._kernels = []
-        for row in route.rows:
-            unsized = replace(artifacts[row.kernel].recipe, problem=None)
-            kernel = Kernel(replace(artifacts[row.kernel], recipe=unsized))
-            launch: dict[str, Any] = {key: "auto" if own is None else own for key, own in vars(row.launch).items()}
-            self._kernels.append(kernel.with_options(**launch).promising(route.constant_b or constant_b))
+        self._artifacts, self._constant_b = artifacts, route.constant_b or constant_b
+        self._kernels = list(map(self.kernel_of, route.rows))
         self._positional = [argument.name for argument in family(self.spec.family).signature(self.spec).positional]
 
     @property
@@ -40,6 +36,12 @@ class TunedLayer:
 
     def __repr__(self) -> str:
         return f"<cutgen.TunedLayer {self.name}: {self.n}x{self.k}, {self.spec.epilogue}>"
+
+    def kernel_of(self, row: Row) -> Kernel:
+        artifact = self._artifacts[row.kernel]
+        kernel = Kernel(replace(artifact, recipe=replace(artifact.recipe, problem=None)))
+        launch: dict[str, Any] = {key: "auto" if own is None else own for key, own in vars(row.launch).items()}
+        return kernel.with_options(**launch).promising(self._constant_b)
 
     def kernel_for(self, m: int) -> Kernel:
         return self._kernels[self._route.index(m)]

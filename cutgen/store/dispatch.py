@@ -35,6 +35,7 @@ class Route:
     """Holds one layer's rows, tuned for `n`, `k` and `sizes`. The first starts at 1, and the last has no end.
 
     `constant_b` says that the user made that promise. Format 1 has no such key, and its kernels assume it unasked.
+    `step_rows`, if there are any, take the place of `rows` inside a model's step.
     """
 
     n: int
@@ -42,11 +43,13 @@ class Route:
     rows: tuple[Row, ...]
     sizes: dict[str, int] = field(default_factory=dict)
     constant_b: bool = False
+    step_rows: tuple[Row, ...] = ()
 
     def __post_init__(self) -> None:
-        starts = [row.first_m for row in self.rows]
-        if starts[:1] != [1] or starts != sorted(set(starts)):
-            raise ValueError("a layer's rows must start at M = 1, and rise")
+        for rows in (self.rows, self.step_rows or self.rows):
+            starts = [row.first_m for row in rows]
+            if starts[:1] != [1] or starts != sorted(set(starts)):
+                raise ValueError("a layer's rows must start at M = 1, and rise")
 
     def index(self, m: int) -> int:
         return max(bisect.bisect_right(self.rows, m, key=lambda row: row.first_m) - 1, 0)
@@ -62,7 +65,7 @@ class Dispatch:
 
     @property
     def kernels(self) -> set[str]:
-        return {row.kernel for route in self.layers.values() for row in route.rows}
+        return {row.kernel for route in self.layers.values() for row in route.rows + route.step_rows}
 
     def save(self, folder: Path) -> None:
         write_stored(folder / FILE_NAME, "dispatch", FORMAT, asdict(self))

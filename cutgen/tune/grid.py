@@ -1,7 +1,7 @@
 """Chooses the values of M at which a layer is tuned, and the order in which a budget is spent on them."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -59,6 +59,7 @@ class LayerGrid:
     spec: Spec
     points: list[GridPoint]
     unconstrained: dict[Task, list[Recipe]]
+    in_step: Sequence[int] = ()  # the anchors at which its kernels are also raced inside the step
 
     def tasks(self, m: int) -> list[Task]:
         return tasks_of(self.spec, self.layer, m)
@@ -82,7 +83,7 @@ def _taken(layer: Call, choices: Choices) -> Choices:
     return {name: values for name, values in choices.items() if name == "arch" or layer.is_product}
 
 
-def _ranked(spec: Spec, layer: Call, anchors: Sequence[int], choices: Choices) -> dict[int, list[Recipe]]:
+def _ranked(spec: Spec, layer: Call, anchors: Collection[int], choices: Choices) -> dict[int, list[Recipe]]:
     """Returns the whole search space at each anchor and each step, in the cost model's order."""
     spaces: dict[int, list[Recipe]] = {}
     for m in sorted({*anchors, *steps_between(1, max(anchors))}) if layer.is_product else anchors:
@@ -92,13 +93,13 @@ def _ranked(spec: Spec, layer: Call, anchors: Sequence[int], choices: Choices) -
     return spaces
 
 
-def _add_kernels(compiled: set[Kernel], space: dict[int, list[Recipe]], anchors: Sequence[int], depth: int) -> None:
+def _add_kernels(compiled: set[Kernel], space: dict[int, list[Recipe]], anchors: dict[int, int], depth: int) -> None:
     """Adds those of each anchor's first candidates, and of a few at each step where the next M's is a poor fit."""
     above = None
     for m, recipes in reversed(space.items()):
         best = recipes[0]
         if m in anchors or not above or estimate(on_task(above, task_of(best))) > _WORTH_A_KERNEL * estimate(best):
-            count, above = depth if m in anchors else max(depth // _DEPTH_PER_NEW_KERNEL, 1), best
+            count, above = anchors.get(m, max(depth // _DEPTH_PER_NEW_KERNEL, 1)), best
             compiled.add(kernel_of(best))
             # A candidate from a little further down stands in for one that would need a kernel of its own.
             spare = [recipe for recipe in recipes[count : count * _REACH] if kernel_of(recipe) in compiled]
@@ -118,11 +119,20 @@ def spec_to_tune(layer: Call, promises: Mapping[str, bool], choices: Choices) ->
 
 
 def make_grids(
-    layers: Sequence[Call], anchors: Sequence[int], depth: int, promises: Mapping[str, bool], choices: Choices
+    layers: Sequence[Call],
+    anchors: Sequence[int],
+    depth: int,
+    promises: Mapping[str, bool],
+    choices: Choices,
+    in_step: Mapping[str, Mapping[int, int]] | None = None,
 ) -> list[LayerGrid]:
-    """Returns each layer's grid. It reads only its arguments, so a cache filled on one machine serves another."""
+    """Returns each layer's grid. It reads only its arguments, so a cache filled on one machine serves another.
+
+    `in_step` has the depth at each anchor where a layer is also raced inside the step.
+    """
+    in_step = in_step or {}
     specs = [spec_to_tune(layer, promises, choices) for layer in layers]
-    own_anchors = [anchors_of(layer, anchors) for layer in layers]
+    own_anchors = [dict.fromkeys(anchors_of(own, anchors), depth) | dict(in_step.get(own.name, {})) for own in layers]
     spaces = [_ranked(*own, choices) for own in zip(specs, layers, own_anchors, strict=True)]
     compiled: set[Kernel] = set()
     for space, marked in zip(spaces, own_anchors, strict=True):
@@ -136,13 +146,13 @@ def make_grids(
             reach = 1.0 if m in marked else min(math.log2(m / below), 1.0)
             tasks = tasks_of(spec, layer, m)
             weight = reach * layer.work / total / len(tasks)
-            shared = list(islice((recipe for recipe in recipes if kernel_of(recipe) in compiled), depth))
+            shared = list(islice((recipe for recipe in recipes if kernel_of(recipe) in compiled), marked.get(m, depth)))
             points += [GridPoint(task, m in marked, weight, [on_task(r, task) for r in shared]) for task in tasks]
             if spec.batch_invariant and layer.is_layer and m in marked:
                 free = family(spec.family).space(replace(spec, batch_invariant=False), points[-1].task[1], choices)
                 unconstrained[points[-1].task] = [r for r in free.recipes[:depth] if (r.launch.split_k or 1) > 1]
             below = m
-        grids.append(LayerGrid(layer, spec, points, unconstrained))
+        grids.append(LayerGrid(layer, spec, points, unconstrained, [*in_step.get(layer.name, ())]))
     return grids
 
 

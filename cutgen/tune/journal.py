@@ -29,6 +29,7 @@ _FIELDS: dict[str, dict[str, Any]] = {
     "heat": {"seconds": _Positive},
     "final": _TIMING,
     "comparison": _TIMING,
+    "chain": {"seconds": _TIMING["seconds"]},
     "verification": {"card": str},
     "bits": {"bits": str},
     "ceilings": {"bytes_per_second": _Positive, "flops_16bit": _Positive},

@@ -6,21 +6,24 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 
 from cutgen.core.detection import default_arch
 from cutgen.core.errors import KernelFailed, Refused
 from cutgen.core.spec import Launch, Recipe
 from cutgen.families.base import Choices
 from cutgen.families.pipeline import name_of
+from cutgen.jit.artifact import Artifact
 from cutgen.models.call import Call
 from cutgen.models.layer import Plan
-from cutgen.models.step import calls_of, step_or_reason
+from cutgen.models.step import calls_of, step_of, step_or_reason
 from cutgen.store.dispatch import Dispatch, Route, Row
 from cutgen.store.results import Point, Results
-from cutgen.tune import select
+from cutgen.tune import in_step, select
 from cutgen.tune.autotuner import Autotuner, Task, estimate, on_task, task_of
 from cutgen.tune.folder import TunedFolder
-from cutgen.tune.grid import LayerGrid, by_expected_gain, make_grids, spec_to_tune, steps_between
+from cutgen.tune.grid import LayerGrid, anchors_of, by_expected_gain, make_grids, spec_to_tune, steps_between
+from cutgen.tune.in_step import Picks
 from cutgen.tune.record import point_of, results_of
 from cutgen.tune.runner import Kernel, kernel_of
 from cutgen.tune.setup import Settings, open_runner
@@ -32,6 +35,9 @@ DEFAULT_BUDGET = 300.0
 # The shares of the budget by which each stage stops. The rest is for verifying and for the comparison.
 _FIRST_PASS_SHARE, _NEIGHBOURS_SHARE, _RETIMING_SHARE, _CROSSOVERS_SHARE = 0.5, 0.58, 0.66, 0.85
 _SECONDS_PER_DEPTH, _LEAST_DEPTH, _MOST_DEPTH = DEFAULT_BUDGET / 6, 2, 128  # depth is the candidates tried at each M
+_ALONE_SHARE, _IN_STEP_SHARE = 0.85, 0.96  # where there is a step, the shares above are of the first of these
+_DEEPER_IN_STEP = 2.5  # what wins inside the step is often far down the cost model's order
+_MOST_IN_STEP, _HOPELESS_IN_STEP = 16, 1.4  # the second is a time alone, against the winner's
 _HOPELESS = 1.4  # by the cost model, against a task's winner
 _GUESS_PENALTY, _GUESSED_ROUNDS = 1.03, 3
 _NOT_WORTH_A_ROW = 1.005
@@ -81,7 +87,13 @@ def grids_for(plan: Plan, calls: Sequence[Call], goal: Goal, budget: float, choi
             f"and each needs a kernel of its own. Give {needed} or more."
         )
     depth = goal.top or max(_LEAST_DEPTH, round(min(budget / _SECONDS_PER_DEPTH, _MOST_DEPTH)))
-    return make_grids(layers, goal.m, depth, goal.promises, choices)
+    step, _ = step_or_reason(plan, choices.get("arch", [default_arch().name])[0])
+    depths: dict[str, dict[int, int]] = defaultdict(dict)
+    if step and not goal.batch_invariant:
+        for tokens, names in in_step.raced(step, layers, partial(anchors_of, asked=goal.m)).items():
+            for name in names:
+                depths[name][tokens] = goal.top or min(round(depth * _DEEPER_IN_STEP), _MOST_DEPTH)
+    return make_grids(layers, goal.m, depth, goal.promises, choices, depths)
 
 
 def _with_guesses(costs: Costs, untried: dict[Kernel, Recipe], ranking: Iterable[Recipe]) -> Costs:
@@ -176,9 +188,9 @@ class _ModelTuner:
         best = min(costs.values(), default=1.0)
         return {recipe: costs[recipe] / best for recipe in sorted(costs, key=costs.__getitem__)}
 
-    def _picks(self, grid: LayerGrid, kernels: set[Kernel]) -> dict[int, Recipe]:
+    def _picks(self, grid: LayerGrid, kernels: set[Kernel]) -> Picks:
         """Returns each measured M's recipe. From the top down, one is kept while it is as good as the best."""
-        picks: dict[int, Recipe] = {}
+        picks: Picks = {}
         above = None
         for m in sorted({point.m for point in grid.points}, reverse=True):
             tasks = grid.tasks(m)
@@ -190,7 +202,7 @@ class _ModelTuner:
                 picks[m] = above = kept if kept and costs.get(kept, math.inf) <= allowed else best
         return dict(sorted(picks.items()))
 
-    def _find_crossovers(self, picks: list[dict[int, Recipe]]) -> None:
+    def _find_crossovers(self, picks: list[Picks]) -> None:
         """Bisects the steps between neighbouring picks that differ, and times the two picks at each."""
         deadline, settled = self._settings.deadline(_CROSSOVERS_SHARE), set()
         while True:
@@ -213,7 +225,7 @@ class _ModelTuner:
                 if len(ranked := [recipe for recipe in self._overall(tasks) if recipe in sides]) == 2:
                     own[tasks[0][1]["m"]] = ranked[0]
 
-    def choose(self) -> tuple[list[dict[int, Recipe]], list[Point]]:
+    def choose(self) -> tuple[list[Picks], list[Point]]:
         """Returns each layer's picks and the points to report. It starts again whenever a chosen kernel fails."""
         autotuner = self._autotuner
         while True:
@@ -232,7 +244,21 @@ class _ModelTuner:
             if all(map(autotuner.runner.is_eligible, chosen)) and (points := self._report(picks)):
                 return picks, points
 
-    def _report(self, picks: list[dict[int, Recipe]]) -> list[Point]:
+    def race_in_step(self, plan: Plan, picks: list[Picks], deadline: float) -> dict[str, Picks]:
+        """Returns the winners inside the step, where they differ from the picks."""
+        kept = {kernel_of(recipe) for own in picks for recipe in own.values()}
+        candidates: dict[int, dict[str, list[Recipe]]] = defaultdict(dict)
+        for grid in self._grids:
+            for m in grid.in_step:
+                close = [recipe for recipe, cost in self._overall(grid.tasks(m)).items() if cost < _HOPELESS_IN_STEP]
+                allowed = [recipe for recipe in close if not self._goal.max_kernels or kernel_of(recipe) in kept]
+                candidates[m][grid.layer.name] = allowed[:_MOST_IN_STEP]
+        by_name = {grid.layer.name: own for grid, own in zip(self._grids, picks, strict=True)}
+        if not candidates:
+            return {}
+        return in_step.Race(self._autotuner.runner, step_of(plan), by_name, deadline).winners(candidates)
+
+    def _report(self, picks: list[Picks]) -> list[Point]:
         autotuner, entries = self._autotuner, []
         for grid, own in zip(self._grids, picks, strict=True):
             for point in (point for point in grid.points if point.is_anchor):
@@ -254,14 +280,26 @@ class _ModelTuner:
         return points
 
 
-def _route(autotuner: Autotuner, grid: LayerGrid, picks: dict[int, Recipe], constant_b: bool) -> Route:
-    """Returns a layer's rows. A pick serves down to the M measured below it, since fewer rows never slow a kernel."""
+def _rows(autotuner: Autotuner, picks: Picks) -> tuple[Row, ...]:
+    """Returns a table's rows. A pick serves down to the M measured below it, since fewer rows never slow a kernel."""
     rows: list[Row] = []
     for below, m in itertools.pairwise([0, *sorted(picks)]):
         recipe, name = picks[m], name_of(picks[m])
         if not rows or (rows[-1].kernel, rows[-1].launch) != (name, recipe.launch):
             rows.append(Row(below + 1, name, recipe.launch, autotuner.verifications[replace(recipe, problem=None)]))
-    return Route(grid.layer.n, grid.layer.k, tuple(rows), dict(grid.layer.sizes), constant_b and grid.spec.constant_b)
+    return tuple(rows)
+
+
+def _route(autotuner: Autotuner, grid: LayerGrid, picks: Picks, winners: Picks, constant_b: bool) -> Route:
+    layer, promised = grid.layer, constant_b and grid.spec.constant_b
+    step_rows = _rows(autotuner, in_step.merged(picks, winners, grid.in_step)) if winners else ()
+    return Route(layer.n, layer.k, _rows(autotuner, picks), dict(layer.sizes), promised, step_rows)
+
+
+def _with_promise(artifact: Artifact, constant_b: bool) -> Artifact:
+    """Returns a kernel that was timed as the step runs it, with no promise but the user's."""
+    spec = replace(artifact.recipe.spec, constant_b=artifact.recipe.spec.constant_b and constant_b)
+    return replace(artifact, recipe=replace(artifact.recipe, spec=spec)) if artifact.report.takes_promise else artifact
 
 
 def tune(plan: Plan, grids: Sequence[LayerGrid], goal: Goal, settings: Settings) -> Results:
@@ -271,18 +309,25 @@ def tune(plan: Plan, grids: Sequence[LayerGrid], goal: Goal, settings: Settings)
     with open_runner(settings, candidates) as runner:
         autotuner = Autotuner(runner, settings.baseline, unbaselined)
         earlier.check_chip(runner.gpus.card.name, candidates[0].config.arch)
-        tuner = _ModelTuner(autotuner, grids, goal, settings)
+        share = _ALONE_SHARE if any(grid.in_step for grid in grids) else 1
+        tuner = _ModelTuner(autotuner, grids, goal, replace(settings, budget=share * settings.budget))
         tuner.search()
-        picks, points = tuner.choose()
+        while True:
+            picks, points = tuner.choose()
+            winners = tuner.race_in_step(plan, picks, settings.deadline(_IN_STEP_SHARE))
+            chosen = [recipe for own in (*picks, *winners.values()) for recipe in own.values()]
+            if autotuner.verify(chosen):
+                break
         not_tuned = {layer.name: layer.not_covered for layer in plan.calls if layer.not_covered}
         routes = {
-            grid.layer.name: _route(autotuner, grid, own, goal.constant_b)
+            grid.layer.name: _route(autotuner, grid, own, winners.get(grid.layer.name, {}), goal.constant_b)
             for grid, own in zip(grids, picks, strict=True)
         }
         model = asdict(plan.model) if plan.model else None
         table = Dispatch(runner.gpus.card.name, runner.compilers.toolchain, routes, not_tuned, model)
-        examples = {kernel_of(recipe): recipe for own in picks for recipe in own.values()}
+        examples = {kernel_of(recipe): recipe for recipe in chosen}
         notes = plan.notes + autotuner.untried_notes(candidates)
         layers = {point.task: grid.layer.name for grid in grids for point in grid.points}
         results = results_of(plan.title, autotuner, settings, points, layers, len(table.kernels), not_tuned, notes)
-        return earlier.update(table, [runner.artifact(recipe) for recipe in examples.values()], results)
+        stored = [_with_promise(runner.artifact(recipe), goal.constant_b) for recipe in examples.values()]
+        return earlier.update(table, stored, results)

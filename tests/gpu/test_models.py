@@ -8,7 +8,7 @@ import pytest
 import cutgen
 from cutgen.models.rounding import SCHEMES
 from cutgen.pytorch import verify
-from tests.exports import EXAMPLES, sh
+from tests.exports import EXAMPLES, build_engine, sh
 from tests.tiny_models import fetch_or_skip, tiny
 
 pytestmark = pytest.mark.unsanitized
@@ -41,7 +41,17 @@ def test_a_patch_keeps_the_results_and_the_memory(torch, kind):
 def test_every_layer_of_a_real_model_passes(cli, real_model):
     status, result = cli("verify", "--model", real_model, "--json")
     assert (status, result.get("left_alone"), result.get("warning")) == (0, {}, None), result
-    assert all(layer["patched"] >= min(0.999, layer["stock"]) for layer in result["layers"])
+    assert all(layer["patched"] >= min(0.999, layer["stock"]) for layer in result["layers"] + result["step"])
+
+
+def test_the_engine_draws_pythons_tokens_from_a_real_model(tmp_path, cli, transformers, real_model):
+    tokeniser = transformers.AutoTokenizer.from_pretrained(real_model)
+    prompt = tokeniser("The capital of France is")["input_ids"]
+    (drawn,) = cutgen.Decoder(real_model).generate([prompt], max_new_tokens=48)
+    assert "Paris" in tokeniser.decode(drawn)
+    assert cli("pack", real_model, "-o", "weights")[0] == 0
+    engine = build_engine(tmp_path, real_model, "--no-run")
+    assert sh(engine, "weights/rank-0.safetensors", 48, *prompt).split() == list(map(str, drawn))
 
 
 @pytest.mark.parametrize("dropped", [64, 256])

@@ -42,13 +42,19 @@ def test_layers_are_merged_and_sharded(cli):
     assert entries_of(Path(result["files"][1]))[1] == metadata
 
 
+@pytest.mark.parametrize("change", [{"rms_norm_eps": 1e-3}, {"model_type": "mistral", "sliding_window": 64}])
+def test_the_layout_tells_models_of_one_shape_apart(cli, change):
+    layouts = {step_of(models.plan(write_model(config))).layout for config in (SMALL_LLAMA, SMALL_LLAMA | change)}
+    assert len(layouts) == 2
+
+
 @pytest.mark.parametrize(
     ("flags", "layout"),
     [
-        ([], "4f1432f5165e8584"),
-        (["--tp", 2], "acbca68472a0a0b6"),
-        (["--quantise", "int4"], "ba04f464cd5c8d3d"),
-        (["--quantise", "fp8-block"], "c8a507da5b7bcec0"),
+        ([], "d2ae7ae0ef06c18c"),
+        (["--tp", 2], "7f27394003fd8ff0"),
+        (["--quantise", "int4"], "49f1718f83c08ace"),
+        (["--quantise", "fp8-block"], "7ded4fadd13ac7d0"),
     ],
 )
 def test_format_1_keeps_its_layouts(cli, flags, layout):

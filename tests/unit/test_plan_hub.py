@@ -57,6 +57,13 @@ def test_only_a_404_means_that_there_is_no_sidecar(cli, hub, failure):
     assert first_type(cli) == "bf16"
 
 
+def test_a_mirrors_404_arrives_wrapped(cli, hub):
+    write_model(LLAMA, "snapshot")
+    hub.failure = huggingface_hub.errors.LocalEntryNotFoundError("cannot find the requested files")
+    hub.failure.__cause__ = http_error(404)
+    assert first_type(cli) == "bf16"
+
+
 def test_a_config_with_its_own_settings_needs_no_sidecar(cli, hub):
     write_model(LLAMA | {"quantization_config": FP8_BLOCKS}, "snapshot")
     hub.failure = OFFLINE

@@ -9,9 +9,12 @@ import pytest
 import cutgen
 from cutgen import models
 from cutgen.export.library import collect
+from cutgen.families.pipeline import open_artifact
 from cutgen.models.step import step_of
 from cutgen.pytorch.decoder import library_for
+from cutgen.tune.executors import key_of
 from tests.configs import FP8_BLOCKS, LLAMA, SPARSITY, write_model
+from tests.simulation import opposed_seconds
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 8}
@@ -127,6 +130,40 @@ def test_a_tune_races_the_steps_operations_and_exports_the_step(tuned, executor)
     assert {point["layer"] for point in points if point["baseline"]} == {
         call.name for call in models.plan("model").calls
     }
+
+
+def kernels_at(rows, sizes):
+    return [[(row.code, row.artifact.recipe.config, row.launch) for row in rows if row.first_m <= m][-1] for m in sizes]
+
+
+def test_winners_inside_the_step_serve_only_the_step(tuned, executor):
+    executor.seconds_in_step = opposed_seconds
+    tuned("--m", "1,64,512", "--top", 6)
+    routes = {operation.title: operation.routes[0] for operation in collect("net", "out").operations}
+    assert not routes["attention"].step_rows
+    assert not routes["lm_head"].step_rows
+    changed = [route for route in routes.values() if route.step_rows]
+    assert all(row.verification for route in changed for row in route.step_rows)
+    route = next(route for route in changed if route.step_rows[-1].first_m > 64)
+    sizes = 32, 33, 64, 65, 512
+    alone, inside = (kernels_at(rows, sizes) for rows in (route.rows, route.step_rows))
+    assert (inside[0], inside[3:], inside[1]) == (alone[0], alone[3:], inside[2])
+    assert inside[2] != alone[2]
+    assert not any(open_artifact(folder).recipe.spec.constant_b for folder in Path("out/kernels").iterdir())
+
+
+def test_a_wrong_winner_inside_the_step_is_not_kept(tuned, executor):
+    executor.seconds_in_step, wrong = opposed_seconds, []
+
+    def fail(stage, recipe):
+        if stage == "verification" and not wrong and any(own == "time_chain" for own, _, _ in executor.log):
+            wrong.append(key_of(recipe))
+            raise cutgen.WrongResult("it is planted.")
+
+    executor.fail = fail
+    tuned("--m", "16", "--top", 6)
+    kept = {key_of(row.artifact.recipe) for row in collect("net", "out").rows}
+    assert wrong[0] not in kept
 
 
 def test_attention_is_dispatched_by_each_sequences_new_tokens(tuned, monkeypatch):

@@ -24,6 +24,8 @@ _KEYS = (32, 64, 80, 96, 128, 160, 176)
 _MAX_KEYS, _MAX_SPLITS, _MAX_STAGES = 256, 128, 8
 _BYTES_IN_FLIGHT = 96 << 10  # for each SM; more makes decode slower
 _L2_BYTES_PER_SECOND = 7e12
+# In decode, each piece of a split sequence starts and stores a whole tile, and waits for its first tile of keys.
+_SECONDS_PER_EMPTY_ROW, _SECONDS_PER_FIRST_KEY = 5e-8, 1e-8
 _CONTROL_BYTES = 1024  # the barriers and the queue of work
 
 # The wgmma kernel's registers for a consumer thread and for a producer thread, by the warpgroups of each kind.
@@ -174,4 +176,6 @@ class AttentionKernel(KernelType):
         compute = tiles * (key_tiles * cycles + 500) / busy / HOPPER.clock
         memory = least_bytes(spec, problem, [(problem["m"], problem["n"])]) * problem["batch"] / HOPPER.bytes_per_second
         memory = max(memory, tiles * seen * 2 * dim * DTYPES[spec.b_dtype].size / _L2_BYTES_PER_SECOND)
-        return max(compute, memory) + 0.05 * min(compute, memory) + 5e-6
+        empty_rows = max(rows - problem["m"] * problem["heads"] // problem["kv_heads"], 0) if form.paged else 0
+        start = 5e-6 + empty_rows * _SECONDS_PER_EMPTY_ROW + keys * _SECONDS_PER_FIRST_KEY * bool(empty_rows)
+        return max(compute, memory) + 0.05 * min(compute, memory) + start

@@ -7,7 +7,7 @@ from cutgen.core.spec import Problem, Spec
 from cutgen.families.requests import has_shape
 from cutgen.families.shared_memory import ceil_div
 
-TAKES = frozenset({"pdl", "shape", "batch", "page_size"})
+TAKES = frozenset({"dtype", "pdl", "shape", "batch", "page_size"})
 NEVER = 1 << 30  # as `long_after`: no sequence is longer
 
 _CONTEXT, _USUAL_PAGE = 4096, 16  # the tokens that each timed sequence has before its new ones

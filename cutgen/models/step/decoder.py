@@ -327,7 +327,7 @@ def build(plan: Plan) -> Step:
     if not (plan.model and plan.config):
         raise Refused("it is a list of shapes. Give a config.json, a model's folder or a Hugging Face name.")
     traits = traits_of(plan.architecture, plan.config)
-    step = Step(plan.model, _dimensions(plan, traits))
+    step = Step(plan.model, _dimensions(plan, traits), traits.settings)
     decoder = _Decoder(plan, traits, step)
     whole = decoder.recorded(partial(decoder.trunk, False))
     # A value that is not yet normalised can overflow fp16, and a form that changes with M changes a row's bits.

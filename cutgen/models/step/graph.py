@@ -136,6 +136,7 @@ class Step:
 
     model: Model
     dimensions: Dimensions
+    settings: str
     calls: dict[str, Call] = field(default_factory=dict)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
@@ -144,8 +145,11 @@ class Step:
     trunks: dict[int, list[Node]] = field(default_factory=dict)
     heads: dict[str, list[Node]] = field(default_factory=dict)
 
+    def trunk(self, tokens: int) -> list[Node]:
+        return self.trunks[max(first for first in self.trunks if first <= max(tokens, 1))]
+
     def nodes(self, tokens: int, head: str = "logits") -> list[Node]:
-        return self.trunks[max(first for first in self.trunks if first <= max(tokens, 1))] + self.heads[head]
+        return self.trunk(tokens) + self.heads[head]
 
     def launches_of_a_block(self) -> list[dict[str, str]]:
         """Returns what a block in the middle of the model runs for one token."""
@@ -155,6 +159,6 @@ class Step:
 
     @property
     def layout(self) -> str:
-        """Returns a hash of the weights' names, types and shapes, which tells whether a packed file suits a library."""
+        """Returns a hash of the settings and of the weights' names, types and shapes. A packed file must match it."""
         listed = ";".join(f"{name}:{own.dtype}:{list(own.shape)}" for name, own in self.weights.items())
-        return hashlib.sha256(f"{self.model.tp};{listed}".encode()).hexdigest()[:16]
+        return hashlib.sha256(f"{self.model.tp};{self.settings};{listed}".encode()).hexdigest()[:16]

@@ -85,6 +85,13 @@ class Traits:
     is_gemma: bool
     is_sandwich: bool
 
+    @property
+    def settings(self) -> str:
+        """Returns what a library has compiled in, and no weight's shape shows. It is part of the packed format."""
+        ropes = [own for rope in self.ropes for own in (rope.magnitude, rope.long_after)]
+        numbers = self.heads, self.eps, self.scale, self.soft_cap, self.renormalises, self.is_gemma, *self.windows
+        return ",".join(f"{float(number or 0):.6g}" for number in (*numbers, *ropes))
+
 
 def _layer_types(kind: _Kind, config: ModelConfig) -> list[str]:
     blocks = config.size("num_hidden_layers")

@@ -153,19 +153,25 @@ template <class Tables> struct Context {
     return kOk;
   }
 
+  Status load(Route const& route, List<Row> const& rows) {
+    for (Row const& row : rows) {
+      if (kernels[row.kernel].module) continue;
+      Kernel const& kernel = kKernels.items[row.kernel];
+      Planner& planner = planners[row.kernel];
+      CUTGEN_TRY(load_planner(kernel, planner));
+      CUTGEN_TRY(load_kernel(kernel, planner.info, chip, chip.runs_cubins_of(route), kernels[row.kernel]));
+    }
+    return kOk;
+  }
+
   Status load() {
     CUTGEN_TRY(chip.read());
     bool has_any = false;
     for (int i = 0; i < kOperations.size; ++i) {
       if (!(routes[i] = chip.choose(kOperations.items[i]))) continue;
       has_any = true;
-      for (Row const& row : routes[i]->rows) {
-        if (kernels[row.kernel].module) continue;
-        Kernel const& kernel = kKernels.items[row.kernel];
-        Planner& planner = planners[row.kernel];
-        CUTGEN_TRY(load_planner(kernel, planner));
-        CUTGEN_TRY(load_kernel(kernel, planner.info, chip, chip.runs_cubins_of(*routes[i]), kernels[row.kernel]));
-      }
+      CUTGEN_TRY(load(*routes[i], routes[i]->rows));
+      CUTGEN_TRY(load(*routes[i], routes[i]->step_rows));
     }
     return has_any ? kOk : chip.refuse(kOperations.items[0]);
   }

@@ -6,14 +6,14 @@
 namespace cutgen::runtime {
 namespace {
 
-Row const& row_for(Operation const& operation, Route const& route, uint64_t const* sizes) {
+Row const& row_for(Operation const& operation, List<Row> const& rows, uint64_t const* sizes) {
   int64_t m = 1;
   for (int i = 0; i < operation.sizes; ++i) {
     if (operation.factors_of_m >> i & 1 && __builtin_mul_overflow(m, int64_t(sizes[i]), &m)) m = INT64_MAX;
     if (operation.divisor_of_m >> i & 1 && m > 0 && int64_t(sizes[i]) > 0) m = (m - 1) / int64_t(sizes[i]) + 1;
   }
-  Row const* row = route.rows.begin();
-  while (row + 1 != route.rows.end() && row[1].first_m <= m) ++row;
+  Row const* row = rows.begin();
+  while (row + 1 != rows.end() && row[1].first_m <= m) ++row;
   return *row;
 }
 
@@ -37,7 +37,7 @@ Status launch(cutgen_step& step, Handle function, Handle stream) {
 enum Manner {
   kOnlyChecks = 1,    // nothing is queued
   kOrdinary = 2,      // no dependent launch, so all that came before it has ended
-  kConstantB = 4,     // no kernel in flight writes the weights
+  kInStep = 4,        // the step's rows serve, and no kernel in flight writes the weights
   kAnySequences = 8,  // a workspace's size also serves the same tokens in fewer sequences
 };
 
@@ -75,7 +75,7 @@ template <class Tables> class Library {
       bool const has_value = call.operation.arguments.items[i].may_be_a_value && !call.key.is_unset(call.operation, i);
       if (!address && !has_value) address = uint64_t(i + 1) << 57;
     }
-    for (Row const& row : call.context->routes[index]->rows) {
+    for (Row const& row : call.rows()) {
       if (&row != &call.row() && !(manner & kAnySequences && call.operation.divisor_of_m)) continue;
       cutgen_device facts = call.context->kernels[row.kernel].facts;
       facts.encode_tensor_map = reinterpret_cast<void*>(+[] { return 0; });  // nothing will be launched
@@ -121,12 +121,16 @@ template <class Tables> class Library {
 
     void const* data(int argument) { return reinterpret_cast<void const*>(key.address(operation, argument)); }
 
-    Row const& row() const { return row_for(operation, *context->routes[index], key.arguments()); }
+    List<Row> const& rows() const {
+      return manner & kInStep ? context->routes[index]->step_rows : context->routes[index]->rows;
+    }
+
+    Row const& row() const { return row_for(operation, rows(), key.arguments()); }
 
     int plan(Row const& row, cutgen_device const& facts, cutgen_plan& plan) const {
       cutgen_launch launch = row.launch;
       if (manner & kOrdinary) launch.pdl = 0;
-      if (manner & kConstantB) launch.constant_b = 1;
+      if (manner & kInStep) launch.constant_b = 1;
       return Loaded::planners[row.kernel].make_plan(key.arguments(), &launch, &facts, &plan);
     }
 

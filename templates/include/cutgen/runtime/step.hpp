@@ -247,7 +247,7 @@ template <class Tables, class Model> class Step {
       if (node.operation < 0 || is_known[node.binding] || !bind(node, words)) continue;
       is_known[node.binding] = true;
       size_t needed;
-      CUTGEN_TRY(Operations::workspace_size(node.operation, words, &needed, stream_, manner | kConstantB));
+      CUTGEN_TRY(Operations::workspace_size(node.operation, words, &needed, stream_, manner | kInStep));
       if (needed > bytes) bytes = needed;
     }
     return kOk;
@@ -272,7 +272,7 @@ template <class Tables, class Model> class Step {
         if (node.operation >= 0 && !bind(node, words)) continue;
         if (args_.on_operation && !manner) args_.on_operation(args_.user, kBindings.items[node.binding].name);
         if (node.operation >= 0) {
-          int const own = manner | (follows_a_kernel ? kConstantB : kOrdinary | kConstantB);
+          int const own = manner | kInStep | (follows_a_kernel ? 0 : kOrdinary);
           CUTGEN_TRY(Operations::run(node.operation, words, spare_, spare_bytes_, stream_, own));
         } else if (!manner) {
           CUTGEN_TRY(communicate(node));

@@ -42,7 +42,7 @@ struct Route {
   char const* arch;
   int major, minor;
   bool is_portable;  // whether it runs on later chips, as a cubin within its generation and as PTX beyond
-  List<Row> rows;
+  List<Row> rows, step_rows;  // for a lone call, and inside a model's step
 };
 
 // The value of a scalar that the caller has still to set: a NaN with a payload that no arithmetic gives.
