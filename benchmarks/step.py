@@ -37,6 +37,7 @@ QWEN_30B = {
     "vocab_size": 151936,
     "torch_dtype": "bfloat16",
 }
+GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}  # `--quantise int4` adds zero points
 EXPORT_SECONDS, EXPORT_CORES = (240, 60), 2  # a floor and a goal
 
 
@@ -66,7 +67,8 @@ PARTS = {
     ),
     "prefill": Part(LLAMA_8B, [Case(Batch(1, 2048, 2048), 1.06, 1.12)]),
     "fp8": Part(LLAMA_8B, [Case(Batch(), 1.75, 2.1)], "fp8-block"),
-    "int4": Part(LLAMA_8B, [Case(Batch(), 2.5, 3.1)], "int4"),
+    "int4": Part(LLAMA_8B | {"quantization_config": GPTQ}, [Case(Batch(), 2.5, 3.1)]),
+    "int4-zeros": Part(LLAMA_8B, [Case(Batch(), 2.5, 3.1)], "int4"),
     "llama-1b": Part(LLAMA_1B | {"tie_word_embeddings": True}, [Case(Batch(1, 1, 128), 900e-6, 740e-6, "seconds")]),
     "qwen3-30b": Part(QWEN_30B, [Case(Batch(), 0.45, 0.7, "share_of_ceiling")]),
 }

@@ -85,8 +85,8 @@ template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased
     plan_sort(planner, sort);
     if (width) Up::plan(planner, "cutgen_main", up);
     if (width && kScaled) plan_quantise(planner, between);
-    // The first product lets no kernel start until the sort has ended, so the second can prefetch its weights.
-    down.prefetches_weights = width > 0;
+    // The first product lets no kernel start until the sort has ended, so what follows can read its results early.
+    down.prefetches_weights = combine.choices_are_final = width > 0;
     Down::plan(planner, "cutgen_down", down);
   }
 

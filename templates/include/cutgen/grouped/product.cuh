@@ -64,12 +64,15 @@ template <class Kernel, class Instructions> struct ProductBlock {
   static constexpr int kConsumerRegisters =
       sm90::kConsumerRegisters - (kLoaderRegisters - sm90::kProducerRegisters) / 2;
 
+  // With few rows the first product leaves memory idle, and L2 has room for this much of each block's weights.
+  static constexpr int kFewRows = 64, kEarlyTiles = max(Kernel::kStages, (192 << 10) / Weights::kBytes);
+
   // Before the dependency wait the offsets may be stale. That only fetches the wrong weights into L2.
   CUTGEN_DEVICE static void prefetch_weights(Params const& params, Stages const& ring) {
     ExpertWork work;
     if (ExpertScheduler<Kernel, /*kSpeculative=*/true>(params).next(work) && cute::elect_one_sync()) {
       sm90::Source<Weights> const source{params.weights, {params.cols}, work.col, work.batch, {}, ring.cluster.col};
-      sm90::prefetch_to_l2(source, 0, min(work.k_tiles, Kernel::kStages));
+      sm90::prefetch_to_l2(source, 0, min(work.k_tiles, params.rows > kFewRows ? Kernel::kStages : kEarlyTiles));
     }
     __syncwarp();
   }

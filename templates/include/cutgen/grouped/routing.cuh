@@ -90,22 +90,31 @@ template <Type T> CUTGEN_DEVICE void combine_rows(CombineParams const& params) {
   struct alignas(16) Vector {
     Stored<T> elements[kWidth];
   };
-  allow_next_kernel();
-  wait_for_previous_kernel();
+  struct Choices {
+    uint32_t positions[kInFlight];
+    float weights[kInFlight];
+  };
   int const token = blockIdx.x, top_k = params.positions.cols, cols = params.out.cols;
+  auto const choices_from = [&](int first) {
+    Choices choices;
+#pragma unroll
+    for (int j = 0; j < kInFlight; ++j) {
+      choices.positions[j] = first + j < top_k ? *element<int>(params.positions, token, first + j) : -1;
+      choices.weights[j] = first + j < top_k ? *element<float>(params.weights, token, first + j) : 0;
+    }
+    return choices;
+  };
+  allow_next_kernel();
+  if (!params.choices_are_final) wait_for_previous_kernel();
+  Choices const first_choices = choices_from(0);
+  wait_for_previous_kernel();
   uint32_t const rows = params.offsets.data ? rows_in_use(params.offsets, params.rows.rows) : params.rows.rows;
   for (int64_t col = (blockIdx.y * kRowThreads + threadIdx.x) * kWidth; col < cols;
        col += gridDim.y * kRowThreads * kWidth) {
     float sums[kWidth]{};
     for (int first = 0; first < top_k; first += kInFlight) {
-      uint32_t positions[kInFlight];
-      float weights[kInFlight];
+      auto const [positions, weights] = first ? choices_from(first) : first_choices;
       uint4 words[kInFlight];
-#pragma unroll
-      for (int j = 0; j < kInFlight; ++j) {
-        positions[j] = first + j < top_k ? *element<int>(params.positions, token, first + j) : -1;
-        weights[j] = first + j < top_k ? *element<float>(params.weights, token, first + j) : 0;
-      }
 #pragma unroll
       for (int j = 0; j < kInFlight; ++j) {
         auto const* const from = reinterpret_cast<uint4 const*>(element<Stored<T>>(params.rows, positions[j], col));

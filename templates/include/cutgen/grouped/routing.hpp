@@ -26,6 +26,7 @@ inline void plan_sort(Planner& planner, SortParams const& params) {
 struct CombineParams {
   View rows, positions, weights, offsets, out;
   bool vector_stores;
+  bool choices_are_final;  // the launch before this one lets it start only once the positions and weights are written
 };
 
 inline void plan_combine(Planner& planner, CombineParams params) {
