@@ -130,7 +130,7 @@ quantise_flag = click.option(
 stored_model_flags = together(
     click.argument("model", type=PATH_OR_NAME),
     tp_flag,
-    own_flag("dtype", "Use this type, not the config's."),
+    own_flag("dtype", "Use this type, not the config's or the list's."),
     quantise_flag,
 )
 model_flags = together(stored_model_flags, own_flag("kv_dtype", "Type of the step's cache: the model's, e4m3 or e5m2."))

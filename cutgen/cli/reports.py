@@ -8,6 +8,7 @@ import click
 
 from cutgen.cli import output
 from cutgen.cli.flags import PATH, json_flag, model_flags, plan_of
+from cutgen.core.dtypes import default_out_dtype
 from cutgen.core.files import Folder, digest, sealed_json
 from cutgen.models.step import step_or_reason
 from cutgen.store.results import Results
@@ -32,8 +33,10 @@ def _scales(layer: dict[str, Any]) -> str | None:
 
 def _plan_row(layer: dict[str, Any]) -> dict[str, object]:
     types = layer["dtype"] if layer["b_dtype"] == layer["dtype"] else f"{layer['dtype']} x {layer['b_dtype']}"
-    if layer["out_dtype"] == "fp32" != layer["dtype"] or layer["scale_out"]:
+    if layer["out_dtype"] != default_out_dtype(layer["dtype"]) or layer["scale_out"]:
         types += f" to {layer['out_dtype']}"
+    if layer["accumulate"]:
+        types += f", accumulate {layer['accumulate']}"
     traits = {
         "with bias": layer["bias"] and "bias" not in layer["epilogue"],
         "interleaved": layer["interleaved"],
@@ -54,7 +57,8 @@ def _plan_row(layer: dict[str, Any]) -> dict[str, object]:
 def plan(model: str, as_json: bool, **flags: Any) -> None:
     """List a model's GEMMs, with the epilogue that each can fuse, and the launches of one block.
 
-    MODEL is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes.
+    MODEL is a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes. A CUTLASS profiler's
+    report and PyTorch TunableOp's files count as lists.
 
     \b
     Examples:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from cutgen.core.dtypes import default_out_dtype
+from cutgen.core.dtypes import LARGEST, default_out_dtype
 from cutgen.core.errors import Refused
 from cutgen.core.options import parse_options
 from cutgen.core.spec import Spec
@@ -104,7 +104,8 @@ class Layer:
             if weights.options:
                 scheme += " in experts"
             return f"there are no kernels for {scheme} yet; --dtype bf16 tunes it unquantised."
-        if weights or self.groups > 1 or self.is_sparse:  # only some chips, sizes and mainloops have these
+        is_special = self.options["dtype"] in LARGEST or "accumulate" in self.options or "scale_out" in self.options
+        if weights or self.groups > 1 or self.is_sparse or is_special:  # only some chips and mainloops have these
             verdict = checking.check({**self.kernel_options, **self.sizes, "shape": (1, self.n, self.k)})
             return verdict.problems[0].message if verdict.problems else None
         try:
@@ -127,6 +128,7 @@ class Layer:
             "dtype": options["dtype"],
             "b_dtype": options.get("b_dtype", options["dtype"]),
             "out_dtype": options.get("out_dtype", usual_out_dtype),
+            "accumulate": options.get("accumulate"),
             "sparse": self.is_sparse,
             "scales": self.quantised and self.quantised.scales,
             **{name: options.get(name) for name in SCHEME_OPTIONS},
