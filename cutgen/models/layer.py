@@ -1,10 +1,12 @@
 """Describes a model's GEMMs, as one GPU runs them."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, NamedTuple
 
+from cutgen.core.detection import default_arch
 from cutgen.core.dtypes import LARGEST, default_out_dtype
 from cutgen.core.errors import Refused
 from cutgen.core.options import parse_options
@@ -17,6 +19,13 @@ from cutgen.models.schemes import Weights
 
 SCHEME_OPTIONS = ("scale_a", "scale_b", "scale_out", "group_size", "zero_a", "zero_b")
 EPILOGUE_OPTIONS = ("layout", "epilogue", "bias", "activation", "input", "interleaved")
+
+
+@cache
+def _first_problem(options: str) -> str | None:
+    """Returns why no kernel has these options, which are JSON so that a long list's layers can share one check."""
+    problems = checking.check(json.loads(options)).problems
+    return problems[0].message if problems else None
 
 
 class Section(NamedTuple):
@@ -104,10 +113,11 @@ class Layer:
             if weights.options:
                 scheme += " in experts"
             return f"there are no kernels for {scheme} yet; --dtype bf16 tunes it unquantised."
-        is_special = self.options["dtype"] in LARGEST or "accumulate" in self.options or "scale_out" in self.options
-        if weights or self.groups > 1 or self.is_sparse or is_special:  # only some chips and mainloops have these
+        if weights or self.groups > 1 or self.is_sparse:  # only some chips, sizes and mainloops have these
             verdict = checking.check({**self.kernel_options, **self.sizes, "shape": (1, self.n, self.k)})
             return verdict.problems[0].message if verdict.problems else None
+        if self.options["dtype"] in LARGEST or self.options.keys() & {"accumulate", "scale_out"}:  # not on every chip
+            return _first_problem(json.dumps({"arch": default_arch().name} | self.options))
         try:
             family("gemm").make_spec(parse_options(self.options))
         except Refused as error:

@@ -188,6 +188,7 @@ def test_a_plain_list_is_not_mistaken_for_a_record(read, text):
         (report({"A": "f16"}), "in line 2, A is 'f16', but must be a type and a layout"),
         (report({"beta": "x"}), "beta is 'x'"),
         (report({"k": "1.28E+05"}), "may have rounded"),
+        (report({"A": None}), "no column A"),
         (report({"C": None, "D": None}), "no column C or D"),
         (report({}, {"Runtime": "1,2"}), "line 3 has more cells"),
         (report().partition(",f16:row,1")[0], "cut short"),

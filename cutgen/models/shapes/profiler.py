@@ -17,7 +17,7 @@ HOW_TO_RECORD = "Write a report with `cutlass_profiler --operation=gemm --output
 
 _DELIMITERS = ",;\t|"
 _TENSOR_CELL = re.compile(r"\w:(row|column|[nt]k\d|n[cd]?hw)", re.IGNORECASE)
-_HEADER_LINE = re.compile(rf'(?im)^(?=(.*[{_DELIMITERS}])?[ "]*(a|filter)[ "]*([{_DELIMITERS}]|$)).*')
+_HEADER_LINE = re.compile(rf'(?im)^(?=(.*[{_DELIMITERS}])?[ "]*(a|b|filter)[ "]*([{_DELIMITERS}]|$)).*')
 # What decides the result. The other columns describe a kernel or its speed.
 _NEEDED = ("m", "n", "k", "a", "b", "c", "d", "alpha", "beta", "batchcount", "accum", "opclass", "operationkind")
 _FLOATS = {"bf16": "bf16", "f16": "fp16", "f32": "fp32"}
@@ -44,7 +44,7 @@ def _key(heading: str) -> str:
 
 def _is_header(cells: list[str]) -> bool:
     keys = set(map(_key, cells))
-    return {"a", "b", "n", "k"} <= keys or ("operationkind" in keys and not keys.isdisjoint(("a", "filter")))
+    return {"a", "b", "n", "k"} <= keys or ("operationkind" in keys and not keys.isdisjoint(("a", "b", "filter")))
 
 
 def _delimiter(text: str) -> str | None:
