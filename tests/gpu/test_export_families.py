@@ -124,6 +124,13 @@ def embedding(torch, operator, kernel):
     return randn(torch, 100, 576), lambda x: operator(x, ids), lambda x: kernel(x, ids)
 
 
+def positions(torch, operator, kernel):
+    batch = [torch.tensor(own, dtype=torch.int32, device="cuda") for own in ([0, 2, 3], [17, 5], [[4, 2], [1, 0]])]
+    sizes = {"tokens": 3, "page": 16}
+    frequencies = randn(torch, 2, 32, dtype=torch.float32)
+    return frequencies, lambda x: operator(*batch, x, **sizes), lambda x: kernel(*batch, x, **sizes)
+
+
 def same_bits(torch, got, wanted):
     got, wanted = (own if isinstance(own, tuple) else (own,) for own in (got, wanted))
     for one, other in zip(got, wanted, strict=True):
