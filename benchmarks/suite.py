@@ -68,6 +68,9 @@ SETS = {
     "builder-large": Set(CUBES, Target(0.98, 1.02, 0.98), _BUILDER),
     "builder-gelu-small": Set(GELU[:1], Target(1.15, 1.25), _TANH | _BUILDER),
     "builder-gelu-large": Set(GELU[1:], Target(1.08, 1.25), _TANH | _BUILDER),
+    "builder-fp8": Set(shapes_of((4096,)), Target(0.98, 1.05), _ROWS | _BUILDER),
+    "builder-fp8-fast": Set(shapes_of((4096,)), Target(0.98, 1.05), _FAST | _BUILDER),
+    "builder-int8": Set(shapes_of((4096,)), Target(1.5, 2.0), {**_ROWS, "dtype": "int8"} | _BUILDER),
     "builder-odd": Set([VOCABULARY], Target(0.60, 1.00), _BUILDER),
     "mma-sync": Set(CUBES[:1], Target(0.45, 0.62), {"arch": "sm_80"}),
 }

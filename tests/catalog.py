@@ -4,6 +4,7 @@ import shlex
 
 from cutgen.core.options import OPTIONS
 from cutgen.families.checking import check
+from tests.quantised import BLOCKS, ROWS
 from tests.quantised import KERNELS as QUANTISED
 
 EVERY_INPUT = "--epilogue 'gelu(alpha * acc * row + bias) + beta * c + residual' --input row:m"
@@ -39,6 +40,24 @@ BUILDER = {
     "shallow": "--dtype tf32 --tile 192x32x8 --schedule pingpong --cluster 1x8",
     "narrow": "--swap on --tile 64x8x128 --cluster 1x1",
     "narrow_tf32": "--dtype tf32 --tile 128x16x64 --schedule cooperative --cluster 4x2",
+    "fp8_rows": f"--dtype e4m3 {ROWS} --tile 128x128x128 --schedule cooperative --cluster 2x1",
+    "fp8_shallow": f"--dtype e5m2 --b-dtype e4m3 {ROWS} --swap on --tile 64x32x64 --cluster 1x1 --layout rcc "
+    "--scale-out tensor --out-dtype e5m2 --store 'before=acc'",
+    "fp8_fast": "--dtype e4m3 --accumulate fast --scale-a tensor --scale-b tensor --tile 128x128x256 --schedule "
+    "pingpong --cluster 1x2 --bias --activation relu --scale-out tensor --amax --store 'before:fp32=acc + bias'",
+    "fp8_stream_k": f"--dtype e4m3 {ROWS} --tile 128x64x128 --schedule stream-k --cluster 1x1 --amax",
+    "fp8_plain": f"--dtype e4m3 --accumulate fast {ROWS} --swap on --tile 64x16x256 --schedule warp-specialised "
+    "--cluster 2x1 --store 'before=acc'",
+    "fp8_plain_promoted": "--dtype e4m3 --tile 64x64x128 --schedule warp-specialised --cluster 1x8 --smem-swizzle 64",
+    "blocks": f"{BLOCKS} --tile 128x128x128 --schedule cooperative --cluster 1x2 --epilogue 'acc + residual'",
+    "blocks_swapped": f"{BLOCKS} --swap on --tile 128x16x128 --schedule pingpong --cluster 1x1 --amax",
+    "blocks_of_a": "--dtype e4m3 --scale-a 1x128 --scale-b col --tile 64x80x128 --schedule pingpong --cluster 2x1",
+    "blocks_of_b": "--dtype e4m3 --scale-a row --scale-b 128x128 --swap on --tile 256x64x128 --schedule stream-k "
+    "--cluster 1x1",
+    "int8_sums": "--dtype int8 --tile 128x256x128 --schedule cooperative --cluster 2x1 --layout rrr",
+    "int8_zeros": f"--dtype int8 {ROWS} --zero-a row --bias --scale-out tensor --out-dtype int8 --tile 64x64x256 "
+    "--schedule warp-specialised --cluster 1x2 --epilogue 'acc + bias + residual'",
+    "plain": f"--tile 64x128x64 --schedule warp-specialised --cluster 1x1 --stages 2 {EVERY_INPUT}",
 }
 
 CUTE = {
@@ -123,6 +142,7 @@ VALID = {
 SPILLING = {
     "builder_pingpong_256": "--mainloop builder --tile 128x256x64 --schedule pingpong",
     "builder_256x256": "--mainloop builder --tile 256x256x64 --schedule cooperative --cluster 1x1",
+    "builder_promoted_256": "--mainloop builder --dtype e4m3 --tile 128x256x128 --schedule cooperative --cluster 1x1",
     "cute_pingpong_256": "--mainloop cute --tile 128x256x64 --schedule pingpong",
     "cute_pingpong_208": "--mainloop cute --tile 128x208x64 --schedule pingpong",
     "cute_swapped_160": "--mainloop cute --swap on --tile 256x160x64",
@@ -144,6 +164,18 @@ INVALID = {
     "builder_5_stages": ("shared-memory", "--mainloop builder --dtype fp16 --tile 128x256x64 --stages 5"),
     "builder_7_stages": ("shared-memory", "--mainloop builder --tile 128x128x64 --stages 7 --schedule pingpong"),
     "builder_1_stage": ("stages", "--mainloop builder --tile 128x128x64 --stages 1"),
+    "builder_fp8_k_48": ("tile-k", "--mainloop builder --dtype e4m3 --accumulate fast --tile 128x128x48"),
+    "builder_int8_k_16": ("tile-k", "--mainloop builder --dtype int8 --tile 128x128x16"),
+    "builder_blocks_k_256": ("tile-k", f"--mainloop builder {BLOCKS} --tile 128x128x256"),
+    "builder_blocks_k_64": ("tile-k", f"--mainloop builder {BLOCKS} --tile 128x128x64"),
+    "builder_blocks_n_96": ("tile-n", f"--mainloop builder {BLOCKS} --tile 128x96x128"),
+    "builder_blocks_plain": ("schedule", f"--mainloop builder {BLOCKS} --tile 64x128x128 --schedule warp-specialised"),
+    "builder_bytes_n_24": ("tile-n", "--mainloop builder --scale-out tensor --tile 64x24x128 --cluster 1x1"),
+    "builder_plain_96": ("tile-m", "--mainloop builder --tile 96x64x64 --schedule warp-specialised"),
+    "builder_plain_8_stages": (
+        "shared-memory",
+        "--mainloop builder --dtype int8 --tile 128x128x128 --schedule warp-specialised --stages 8",
+    ),
     "builder_cluster_3": ("cluster", "--mainloop builder --tile 128x192x64 --cluster 3x1"),
     "builder_cluster_16": ("cluster", "--mainloop builder --tile 128x128x64 --cluster 4x4"),
     "builder_n_40": ("tile-n", "--mainloop builder --tile 64x40x64 --cluster 1x1"),

@@ -124,6 +124,8 @@ _ROPES = one_of("neox", "interleaved", gptj="interleaved")
 _GROUPS = sizes("8x4", 1, 256, cluster=False)
 
 # The shared options, under their headings in --help. Kernels' names hash this order, so keep it.
+_SCHEDULES = one_of("cooperative", "pingpong", "stream-k", "warp-specialised", warp_specialized="warp-specialised")
+
 SUBJECTS = {
     "Family, chip and types": (
         Option(
@@ -190,7 +192,7 @@ SUBJECTS = {
         Option("warp_tile", "config", sizes("64x64x32", 1, 4096), "MxNxK", "Tile of one warp, for mma.sync and fp32."),
         Option("stages", "config", number(1, 4096), "N", "Pipeline stages."),
         Option("cluster", "config", sizes("2x1", 1, 4096), "MxN", "Blocks that share operands."),
-        _choice("schedule", "config", one_of("cooperative", "pingpong", "stream-k"), "NAME", "Kernel schedule"),
+        _choice("schedule", "config", _SCHEDULES, "NAME", "Kernel schedule"),
         _choice("smem_swizzle", "config", one_of("none", "32", "64", "128"), "BYTES", "Swizzle of shared memory"),
         Option("swap", "config", switch, "ON|OFF", "Put the weights on the tile's first axis; suits small M."),
     ),

@@ -10,6 +10,7 @@ from cutgen.cute.layout import Layout, join
 from cutgen.cute.tiled import make_tiled_mma, smem_atom
 from cutgen.cute.tiling import tile_to_shape
 from cutgen.families.gemm.compute import product_spec
+from cutgen.families.gemm.form import Form
 from cutgen.families.gemm.kernels import sm90_builder
 from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.gemm.kernels.sm90.wgmma import LINE_BYTES, stage_bytes
@@ -53,7 +54,7 @@ def _consumers(config: Config, first: int, groups: int) -> Role:
 
 def builder_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
     """Returns CUTLASS's SharedStorage: barriers, the epilogue's buffers and vectors, then each operand."""
-    rows, cols = sm90_builder.epilogue_tile(config)
+    rows, cols = sm90_builder.epilogue_tile(spec, config)
     source = next((item for item in spec.inputs if item.shape == "mn"), None)
 
     def epilogue_buffer(region: str, name: str, dtype: str, note: str = "") -> Buffer:
@@ -67,6 +68,8 @@ def builder_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
         buffers.append(epilogue_buffer("source", f"input {source.name}", source.dtype))
     elif source:
         note = f"{source.name} is loaded into the same buffers"
+    if config.schedule == wgmma.PLAIN:
+        note = "; ".join(filter(None, (note, IN_PLACE_OF_STAGES)))
     buffers.append(epilogue_buffer("out", "out", spec.out_dtype, note))
     if any(item.shape in ("m", "n") for item in spec.inputs):
         buffers.append(Buffer("vectors", *memory["vectors"], note="the epilogue's rows and columns, as fp32"))
@@ -75,13 +78,17 @@ def builder_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
         layout = _staged(operand.rows, k, config.stages, operand.k_major, element(spec.dtype), config.smem_swizzle)
         buffers.append(operand_buffer(spec, operand.name, operand.k_major, end, layout, operand.sharers))
         end += buffers[-1].bytes
+    if any(Form.of(spec).block_scales):
+        buffers.append(Buffer("block scales", *memory["block scales"]))
 
-    groups = 1 if config.schedule == "pingpong" else 2
+    groups, is_plain = wgmma.sharing_groups(config), config.schedule == wgmma.PLAIN
     # CUTLASS numbers the MMA's threads by threadIdx.x modulo their count, so the last warpgroup has the first rows.
     ids = sorted(range(WARPGROUP, (1 + groups) * WARPGROUP), key=lambda thread: thread % (groups * WARPGROUP))
     accumulators = replace(_accumulators(spec, config, groups, interleaved=True), thread_ids=tuple(ids))
-    loads = "TMA loads: warp 0 has the operands" + (f", and warp 2 has {source.name}" if source else "")
-    roles = [Role(0, WARPGROUP - 1, loads), _consumers(config, WARPGROUP, 2)]
+    loads = "TMA loads: warp 0 has the operands" + (
+        f", and warp {0 if is_plain else 2} has {source.name}" if source else ""
+    )
+    roles = [Role(0, WARPGROUP - 1, loads), _consumers(config, WARPGROUP, 1 if is_plain else 2)]
     return buffers, _wgmma(spec, config.tile[1]).name, roles, accumulators
 
 

@@ -11,6 +11,7 @@ from tests import survey
 
 def test_check_and_the_compiler_agree():
     names = ["builder_default", "builder_every_input", "builder_192_cooperative", "builder_5_stages"]
+    names += ["builder_blocks_swapped", "builder_int8_zeros"]
     names += ["blackwell_default", "blackwell_every_input", "blackwell_fp8"]
     names += [name for name in survey.FLAGS if name.startswith(("cute", "mma"))]
     assert dict(survey.disagreements(names)) == dict.fromkeys(names)

@@ -48,6 +48,7 @@ def run_random_cases(artifact, count):
     "name",
     [
         *("builder_default", "builder_stream_k", "builder_swapped", "builder_fp16_sums"),
+        *("builder_blocks", "builder_blocks_of_b", "builder_fp8_plain", "builder_int8_zeros", "builder_plain"),
         *("cute_default", "cute_bias_gelu", "cute_residual", "cute_swiglu", "cute_decode", "cute_decode_crc"),
         *("cute_decode_interleaved", "cute_decode_tf32", "cute_wide_residual", "cute_blocks_twice"),
         *(

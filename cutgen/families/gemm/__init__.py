@@ -7,6 +7,7 @@ from operator import itemgetter
 from typing import Any
 
 from cutgen.core.arch import BLACKWELL, HOPPER
+from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import SHARED, Options
 from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.expected import Reader
@@ -73,7 +74,8 @@ class Gemm(Family):
             and not sm100_tcgen05.needs_mma_sync(spec, options)
         ):
             return [by_mainloop["builder"]]
-        first = "cute" if "shape" in options and options["arch"] == HOPPER.name else "builder"
+        is_plain = DTYPES[spec.dtype].bits > 8 and not compute.functor(spec).steps
+        first = "cute" if ("shape" in options or not is_plain) and options["arch"] == HOPPER.name else "builder"
         return sorted(by_mainloop.values(), key=lambda kernel: first != kernel.MAINLOOP)
 
     def demerits(self, config: Config, assessment: Assessment, preference: int) -> tuple[int, ...]:

@@ -73,6 +73,9 @@ class GemmKernel(KernelType):
             tried.append([{"split_k": splits} for splits in self.splits(spec, config, problem)])
         return tried
 
+    def runs(self, step: Step) -> bool:
+        return isinstance(step, self.STEPS)
+
     def lacking(self, spec: Spec) -> dict[str, tuple[str, str]]:
         """Returns what the Spec needs and this kernel lacks: each rule, with its words and the option to blame."""
         needs = {}
@@ -80,7 +83,7 @@ class GemmKernel(KernelType):
             needs["block-scales"] = "1x128 or 128x128 scales", "scale_a"
         if not self.HAS_BLOCK_SCALES and spec.dtype in FP8 and spec.b_dtype != spec.dtype:
             needs["mixed-fp8"] = "two FP8 types in one product", "b_dtype"
-        steps = (step for step in reversed(functor(spec).steps) if not isinstance(step, self.STEPS))
+        steps = (step for step in reversed(functor(spec).steps) if not self.runs(step))
         return needs | {step.RULE: (step.WHAT, step.OPTION) for step in steps}
 
     def check_needs(self, spec: Spec, assessment: Assessment) -> None:

@@ -1,19 +1,26 @@
 """The mainloop that CUTLASS's CollectiveBuilder makes: its rules and its template context."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from cutgen.core.arch import HOPPER, Arch
-from cutgen.core.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.core.spec import Config, Problem, Spec
+from cutgen.epilogue.quantise import BLOCK
+from cutgen.epilogue.steps import Amax, ScaleOut, Step, Store
 from cutgen.families.base import Assessment, Supports
+from cutgen.families.gemm.form import Form, promotes
 from cutgen.families.gemm.kernels.base import SWIZZLE_BYTES, TILE_ORDERS, GemmKernel
 from cutgen.families.gemm.kernels.sm90 import choices, wgmma
-from cutgen.families.shared_memory import STAGES, SharedMemory
+from cutgen.families.shared_memory import STAGES, SharedMemory, round_up
 
 ELEMENTS = {"bf16": "cutlass::bfloat16_t", "fp16": "cutlass::half_t", "tf32": "float", "fp32": "float"}
-ELEMENTS |= {"e4m3": "cutlass::float_e4m3_t", "e5m2": "cutlass::float_e5m2_t", "int32": "int32_t"}
+ELEMENTS |= {"e4m3": "cutlass::float_e4m3_t", "e5m2": "cutlass::float_e5m2_t", "int8": "int8_t", "int32": "int32_t"}
 _MAX_SPLITS = 128
+_SCALE_LOADERS = 32  # threads
+_MOST_PROMOTED = 192  # registers, for the accumulators and their partial sums
+_SCHEDULE_NAMES = {"pingpong": "Pingpong", wgmma.PLAIN: ""}
 
 
 def source_dtype(spec: Spec) -> str | None:
@@ -29,9 +36,20 @@ def _widest_swizzle(line_bytes: int) -> int:
     return math.gcd(line_bytes, 128)
 
 
-def epilogue_tile(config: Config) -> tuple[int, int]:
-    m, n, _ = config.tile
-    return min(m, 64 if config.schedule == "pingpong" else 128), math.gcd(n, min(n, 32))
+def _auto_epilogue_tile(spec: Spec, config: Config) -> tuple[int, int]:
+    (m, n, _), groups = config.tile, wgmma.sharing_groups(config)
+    widest = 64 if groups == 1 and DTYPES[spec.out_dtype].size == 1 and n % 64 == 0 else 32
+    return min(m, wgmma.MMA_ROWS * groups), math.gcd(n, min(n, widest))
+
+
+def epilogue_tile(spec: Spec, config: Config) -> tuple[int, int]:
+    """Returns CUTLASS's choice, or else whole 128-byte lines where the stages leave room. Those halve the barriers."""
+    rows, _ = auto = _auto_epilogue_tile(spec, config)
+    wide = rows, wgmma.LINE_BYTES // 2
+    suits = DTYPES[spec.out_dtype].size == 2 and not source_dtype(spec) and config.tile[1] % wide[1] == 0
+    suits &= __import__("os").environ.get("EPI") != "0"
+    fits = suits and _laid_out(spec, config, config.stages, wide).total <= HOPPER.smem_per_block
+    return wide if fits else auto
 
 
 def vector_bytes(spec: Spec, config: Config, rows: int) -> int:
@@ -40,9 +58,19 @@ def vector_bytes(spec: Spec, config: Config, rows: int) -> int:
     return max(16, 4 * sum(lengths.get(item.shape, 0) for item in spec.inputs))
 
 
-def _shared_memory(spec: Spec, config: Config, stages: int) -> SharedMemory:
-    """Returns CUTLASS's SharedStorage: barriers, the epilogue's buffers and vectors, then the stages."""
-    (m, n, _), (rows, cols), source = config.tile, epilogue_tile(config), source_dtype(spec)
+def _scale_rows(spec: Spec, config: Config) -> list[tuple[int, bool]]:
+    """Returns the rows that share a block scale, and whether any are given, for each of the tile's operands."""
+    given = Form.of(spec).block_scales
+    sides = list(zip((1, BLOCK), given, strict=True))[:: -1 if config.swap else 1] if any(given) else []
+    return [(rows if own else whole, own) for (rows, own), whole in zip(sides, config.tile, strict=False)]
+
+
+def _laid_out(spec: Spec, config: Config, stages: int, subtile: tuple[int, int]) -> SharedMemory:
+    """Returns CUTLASS's SharedStorage: barriers, the epilogue's buffers and vectors, then the stages.
+
+    In the plain schedule the stages come first, and the epilogue reuses them.
+    """
+    (m, n, _), (rows, cols), source = config.tile, subtile, source_dtype(spec)
     out_size, source_size = DTYPES[spec.out_dtype].size, DTYPES[source].size if source else 0
     subtiles = m // rows * (n // cols)
     out_stages, source_stages = min(subtiles, 2), min(subtiles, 4)
@@ -50,13 +78,45 @@ def _shared_memory(spec: Spec, config: Config, stages: int) -> SharedMemory:
     if source_size == out_size:  # it is loaded into the output's buffers
         out_stages = source_stages = max(source_stages, out_stages + 1)
         source_size = 0
-    # Besides the stages' barriers: those that order the loads and the consumers, and the scheduler's empty struct.
-    barriers = stages + source_stages + (4 if config.schedule == "pingpong" else 2)
-    memory = SharedMemory().add("barriers", wgmma.BARRIER_BYTES * barriers)
+    memory, stage_bytes = SharedMemory(), stages * wgmma.stage_bytes(spec, config)
+    if config.schedule != wgmma.PLAIN:
+        # Besides the stages' barriers: those that order the loads and the consumers, and the scheduler's empty struct.
+        memory.add("barriers", wgmma.BARRIER_BYTES * (stages + source_stages + 4 // wgmma.sharing_groups(config)))
     memory.add("source", rows * cols * source_size * source_stages, alignment)
     memory.add("out", rows * cols * out_size * out_stages)
     memory.add("vectors", vector_bytes(spec, config, m))
-    return memory.add(STAGES, stages * wgmma.stage_bytes(spec, config), alignment).add("end", 0, alignment)
+    if config.schedule == wgmma.PLAIN:
+        memory.overlay(STAGES, stage_bytes).add("barriers", wgmma.BARRIER_BYTES * (stages + source_stages), alignment)
+    else:
+        memory.add(STAGES, stage_bytes, alignment)
+    if scales := [
+        4 * stages * (own // rows) for own, (rows, _) in zip((m, n), _scale_rows(spec, config), strict=False)
+    ]:
+        memory.add("block scales", sum(round_up(own, wgmma.LINE_BYTES) for own in scales))
+    return memory.add("end", 0, alignment)
+
+
+def _shared_memory(spec: Spec, config: Config, stages: int) -> SharedMemory:
+    return _laid_out(spec, config, stages, epilogue_tile(spec, replace(config, stages=stages)))
+
+
+def _check_fp8(assessment: Assessment, spec: Spec, config: Config) -> None:
+    """Applies the rules of CUTLASS's two mainloops that promote their accumulators."""
+    scales, depth = _scale_rows(spec, config), config.tile[2]
+    if scales or config.schedule == "stream-k":
+        what = "block scales" if scales else "stream-K with promoted FP8"
+        assessment.require(depth == BLOCK, "tile-k", f"the builder's tile K is {BLOCK} for {what}.", "tile")
+    message = f"the builder promotes FP8 after every {BLOCK} of K, so tile K is 32, 64 or {BLOCK}."
+    assessment.require(BLOCK % depth == 0, "tile-k", f"{message} --accumulate fast takes others.", "tile")
+    if not scales:
+        return
+    message = f"CUTLASS's block-scaled mainloop has no {wgmma.PLAIN} schedule. Use pingpong."
+    assessment.require(config.schedule != wgmma.PLAIN, "schedule", message, "schedule")
+    message = "the builder's block-scaled mainloop picks its own swizzle. Drop --smem-swizzle."
+    assessment.require(config.smem_swizzle == "auto", "smem-swizzle", message, "smem_swizzle")
+    for axis, size, (rows, given) in zip("MN", config.tile, scales, strict=False):
+        if given and (rows > 1 or size > _SCALE_LOADERS):
+            wgmma.check_multiple(assessment, axis, size, max(rows, _SCALE_LOADERS), "for the builder's block scales")
 
 
 def _swizzle(spec: Spec, config: Config, operand: wgmma.Operand) -> int:
@@ -97,7 +157,7 @@ def builder_context(spec: Spec, config: Config, first: wgmma.Operand, second: wg
     """Returns the element types and layouts that CollectiveBuilder takes on every chip."""
     row_major, source = (first.k_major, not second.k_major, row_major_output(spec, config)), source_dtype(spec)
     return {
-        "element": ELEMENTS[spec.dtype],
+        "elements": [ELEMENTS[spec.dtype], ELEMENTS[spec.b_dtype]][:: -1 if config.swap else 1],
         "element_c": ELEMENTS[source] if source else "void",
         "element_d": ELEMENTS[spec.out_dtype],
         "cutlass_layouts": ["RowMajor" if rows else "ColumnMajor" for rows in row_major],
@@ -114,11 +174,15 @@ class Builder(GemmKernel):
 
 class Sm90Builder(Builder, choices.Sm90Kernel):
     TEMPLATE = "gemm/sm90_builder.cu.j2"
+    HAS_BLOCK_SCALES = True
 
     shared_memory = staticmethod(_shared_memory)
 
     def serves(self, arch: Arch, dtype: str) -> bool:
-        return arch == HOPPER and dtype in ("bf16", "fp16", "tf32")
+        return arch == HOPPER and dtype in ("bf16", "fp16", "tf32", *LARGEST)
+
+    def runs(self, step: Step) -> bool:
+        return type(step) in (Amax, Store) or (isinstance(step, ScaleOut) and step.scaling == "tensor")
 
     def splits(self, spec: Spec, config: Config, problem: Problem) -> list[int | None]:
         return [None, *choices.useful_splits(config, problem)[:3]]
@@ -126,39 +190,52 @@ class Sm90Builder(Builder, choices.Sm90Kernel):
     def supports(self, spec: Spec, config: Config) -> Supports:
         if config.schedule == "stream-k":
             return {**TILE_ORDERS, "split_k": list(range(1, _MAX_SPLITS + 1)), "pdl": [False]}
-        return {**TILE_ORDERS, "split_k": [1], "pdl": [False, True]}
+        orders: Supports = {"raster": ["m"], "swizzle": [1]} if config.schedule == wgmma.PLAIN else TILE_ORDERS
+        return {**orders, "split_k": [1], "pdl": [False, True]}
 
     def check_config(self, spec: Spec, config: Config, assessment: Assessment) -> None:
         m, n, k = config.tile
-        pingpong = config.schedule == "pingpong"
         assessment.require(not spec.gated, "gated", "the builder cannot gate; use --mainloop cute.", "mainloop")
         if spec.batch_invariant and config.schedule == "stream-k":
             message = "stream-K cuts K differently for every M, so it cannot be batch-invariant."
             assessment.refuse("batch-invariant", message, "schedule")
-        rows = wgmma.MMA_ROWS * (1 if pingpong else 2)
+        rows = wgmma.MMA_ROWS * wgmma.sharing_groups(config)
         wgmma.check_multiple(assessment, "M", m, rows, f"for the {config.schedule} schedule", "schedule")
         wgmma.check_multiple(assessment, "N", n, 8, "for wgmma")
         wgmma.check_multiple(assessment, "K", k, 32 // DTYPES[spec.dtype].size, f"for wgmma on {spec.dtype}")
+        if spec.out_dtype in LARGEST and row_major_output(spec, config):
+            wgmma.check_multiple(assessment, "N", n, 16, "for an 8-bit output")
+        if promotes(spec):
+            _check_fp8(assessment, spec, config)
         wgmma.check_cluster(assessment, config)
         if assessment.problems:
             return
         for operand in wgmma.operands(spec, config):
             _check_operand(assessment, spec, config, operand)
         self.check_stages(spec, config, assessment)
-        accumulators = m * n // (2 * rows) * DTYPES[spec.accumulate].size // 4
-        wgmma.check_registers(assessment, config, accumulators, wgmma.MOST_ACCUMULATORS)
+        accumulators = wgmma.accumulators(config) * (2 if promotes(spec) else 1) // (1 + (spec.accumulate == "fp16"))
+        room = _MOST_PROMOTED if promotes(spec) else wgmma.MOST_ACCUMULATORS
+        wgmma.check_registers(assessment, config, accumulators, room)
 
     def context(self, spec: Spec, config: Config) -> dict[str, Any]:
         first, second = wgmma.operands(spec, config)
-        pingpong, stream_k = config.schedule == "pingpong", config.schedule == "stream-k"
+        stream_k, scales, subtile = (
+            config.schedule == "stream-k",
+            _scale_rows(spec, config),
+            epilogue_tile(spec, config),
+        )
         atom = "INTER" if config.smem_swizzle == "none" else f"SW{config.smem_swizzle}"
         atoms = [f"Layout_{'K' if operand.k_major else 'MN'}_{atom}_Atom" for operand in (first, second)]
+        fp8 = "FP8Blockwise" if scales else "FP8FastAccum" if spec.accumulate == "fast" else ""
         return builder_context(spec, config, first, second) | {
             # CUTLASS's stream-K scheduler does not compile with dependent launch.
             "macros": wgmma.macros(config.tile[1]) + ([] if stream_k else ["CUTLASS_ENABLE_GDC_FOR_SM90"]),
-            "element_sum": ELEMENTS[spec.accumulate],
-            "kernel_schedule": "KernelTmaWarpSpecialized" + ("Pingpong" if pingpong else "Cooperative"),
-            "epilogue_schedule": "TmaWarpSpecialized" + ("" if pingpong else "Cooperative"),
+            "element_sum": ELEMENTS.get(spec.accumulate, "float"),
+            "kernel_schedule": f"KernelTmaWarpSpecialized{_SCHEDULE_NAMES.get(config.schedule, 'Cooperative')}{fp8}",
+            "epilogue_schedule": "TmaWarpSpecialized" + ("Cooperative" if wgmma.sharing_groups(config) == 2 else ""),
+            "epilogue_tile": subtile if subtile != _auto_epilogue_tile(spec, config) else None,
+            "overlays": config.schedule == wgmma.PLAIN,
+            "scales": [{"rows": rows, "given": given} for rows, given in scales],
             "scheduler": "StreamKScheduler" if stream_k else "PersistentScheduler",
             "smem_atoms": None if config.smem_swizzle == "auto" else atoms,
         }

@@ -11,11 +11,12 @@ from cutgen.core.options import Options
 from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.steps import Step
 from cutgen.families.base import Assessment, Case, Supports
-from cutgen.families.gemm.compute import LAYOUT_NAMES, functor, is_plain, product_spec
-from cutgen.families.gemm.form import Form, promotes
+from cutgen.families.gemm.compute import LAYOUT_NAMES, functor, product_spec
+from cutgen.families.gemm.form import Form, promotes, weight_format
 from cutgen.families.gemm.kernels.base import TILE_ORDERS, read_layouts
 from cutgen.families.gemm.kernels.sm90 import choices, wgmma
 from cutgen.families.gemm.kernels.sm90.wgmma import is_split
+from cutgen.families.gemm.kernels.sm90_builder import Sm90Builder
 from cutgen.families.search import split_choices
 
 _CONSUMER_REGISTERS = 200  # of a consumer's 232, for the accumulators and the epilogue's values together
@@ -131,11 +132,14 @@ class Sm90Wgmma(choices.Sm90Kernel):
 
     def check_config(self, spec: Spec, config: Config, assessment: Assessment) -> None:
         m, n, k = config.tile
-        builder_serves = is_plain(spec) and not spec.gated and spec.dtype not in LARGEST
+        builder_serves = (
+            not spec.gated and weight_format(spec).FEED == Sm90Builder.FEED and not Sm90Builder().lacking(spec)
+        )
         other = "; --mainloop builder does not have this limit" if builder_serves else ""
         for holds, rule, what, option in (
             (spec.accumulate != "fp16", "accumulate", "accumulates only in fp32", "accumulate"),
             (config.schedule != "stream-k", "schedule", "has no stream-K (with --swap on it splits K)", "schedule"),
+            (config.schedule != wgmma.PLAIN, "schedule", f"has no {wgmma.PLAIN} schedule", "schedule"),
             (config.smem_swizzle in ("auto", "128"), "smem-swizzle", "has only the 128-byte swizzle", "smem_swizzle"),
         ):
             assessment.require(holds, rule, f"the cute mainloop {what}{other}.", "mainloop", option)

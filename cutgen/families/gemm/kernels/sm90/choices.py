@@ -54,12 +54,18 @@ _BUILDER: tuple[Seed, ...] = (
     (False, (256, 128, 1), "cooperative", (1, 2)),
     (False, (128, 192, 1), "pingpong", (2, 1)),
     (False, (128, 128, 1), "pingpong", (2, 1)),
+    (False, (128, 128, 1), "cooperative", (2, 1)),
+    (False, (64, 256, 1), "pingpong", (2, 1)),
+    (False, (64, 128, 1), "pingpong", (2, 1)),
     (False, (64, 128, 1), "pingpong", (1, 1)),
+    (False, (64, 64, 2), wgmma.PLAIN, (1, 1)),
     (False, (64, 32, 2), "pingpong", (1, 1)),
     (False, (128, 256, 1), "stream-k", (2, 1)),
     (False, (128, 128, 1), "stream-k", (1, 1)),
     (True, (64, 16, 4), "pingpong", (1, 1)),
     (True, (64, 16, 2), "pingpong", (1, 1)),
+    (True, (64, 16, 2), wgmma.PLAIN, (1, 1)),
+    (True, (128, 16, 1), "pingpong", (1, 1)),
     (True, (128, 16, 2), "cooperative", (1, 1)),
     (True, (128, 64, 2), "cooperative", (1, 1)),
 )
@@ -131,7 +137,7 @@ class Sm90Kernel(GemmKernel):
         "split_k": "K is split by --schedule stream-k, or up to 8 ways by --mainloop cute --swap on --cluster 1x1 "
         "--schedule cooperative, and never when batch-invariant",
         "pdl": "CUTLASS's stream-K scheduler has no dependent launch",
-        **dict.fromkeys(("raster", "swizzle"), "the cute kernel that splits K has one tile order"),
+        **dict.fromkeys(("raster", "swizzle"), "only persistent kernels have a choice of tile order"),
     }
 
     def suits(self, config: Config, problem: Problem) -> bool:

@@ -200,7 +200,7 @@ def _traits(spec: Spec, config: Config) -> tuple[Kernel, range, float]:
         scale_groups=config.tile[1] // wgmma.scale_group(spec, config) * (scales_weights and not config.swap),
         is_split=is_split,
         is_pingpong=is_pingpong,
-        is_lone=config.tile[0] == wgmma.MMA_ROWS if is_split else is_pingpong,
+        is_lone=config.tile[0] == wgmma.MMA_ROWS if is_split else wgmma.sharing_groups(config) == 1,
         waits=buffers == 1 if buffers else own <= (16 if config.stages > 5 else 32),
         is_builder=config.mainloop == "builder",
         is_stream_k=config.schedule == "stream-k",

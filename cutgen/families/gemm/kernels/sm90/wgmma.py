@@ -15,6 +15,7 @@ from cutgen.families.gemm.kernels.base import read_layouts
 from cutgen.families.shared_memory import STAGES, SharedMemory, ceil_div, round_up
 from cutgen.families.sources import EXTENDED_SHAPES
 
+PLAIN = "warp-specialised"  # the builder's schedule with one warpgroup, and a block for each tile
 MMA_ROWS = 64
 MAX_EXTENT = 256  # of a wgmma's N, and of a TMA box
 BARRIER_BYTES = 16  # a stage's full and empty barriers
@@ -62,6 +63,11 @@ def is_split(config: Config) -> bool:
     return config.mainloop == "cute" and config.swap and config.cluster == (1, 1) and config.schedule != "pingpong"
 
 
+def sharing_groups(config: Config) -> int:
+    """Returns the warpgroups that share a tile, in any kernel but the cute split-K one."""
+    return 1 if config.schedule in ("pingpong", PLAIN) else 2
+
+
 def scale_group(spec: Spec, config: Config) -> int:
     """Returns the rows of the weights that are sure to lie within one block of scales, wherever the tile starts."""
     return math.gcd(config.tile[not config.swap] // spec.halves, BLOCK)
@@ -90,7 +96,7 @@ def accumulators(config: Config) -> int:
     m, n, _ = config.tile
     if is_split(config):
         return n if m == 256 else n // 2
-    return m * n // (128 if config.schedule == "pingpong" else 256)
+    return m * n // (128 * sharing_groups(config))
 
 
 def promotion(spec: Spec, config: Config) -> tuple[int, int]:
@@ -100,6 +106,8 @@ def promotion(spec: Spec, config: Config) -> tuple[int, int]:
     halves each set.
     """
     (m, n, _), own = config.tile, accumulators(config)
+    if config.mainloop == "builder":
+        return n, 1
     room = SPLIT_PROMOTED_ROOM if is_split(config) else _PROMOTED_ROOM
     if is_split(config):  # several warpgroups hide each other's adds, and a narrow tile is bound by memory
         if m == MMA_ROWS and 32 < n <= (80 if blocks_per_sm(spec, config) == 2 else 128):
@@ -257,7 +265,7 @@ def check_multicast(assessment: Assessment, operand: Operand, axis: str, size: i
 def check_registers(assessment: Assessment, config: Config, accumulators: int, room: int) -> None:
     assessment.accumulator_registers = accumulators
     if accumulators > room:
-        fix = "--schedule cooperative halves them" if config.schedule == "pingpong" else "use a smaller tile"
+        fix = "--schedule cooperative halves them" if sharing_groups(config) == 1 else "use a smaller tile"
         message = f"{accumulators} accumulator registers a thread will spill, as about {room} fit beside this epilogue"
         assessment.warn("spills", f"{message}; {fix}.", "schedule", "tile")
 

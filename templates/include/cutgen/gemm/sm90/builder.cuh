@@ -73,6 +73,8 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
   static constexpr int kThreads = Gemm::MaxThreadsPerBlock, kMinBlocks = 1;
   static constexpr int kSmemBytes = Gemm::SharedStorageSize;
   static constexpr int kStages = Mainloop::DispatchPolicy::Stages;
+  static constexpr bool kPersistent =
+      !std::is_base_of_v<cutlass::gemm::KernelTmaWarpSpecialized, typename Mainloop::DispatchPolicy::Schedule>;
   static constexpr bool kStreamK = std::is_same_v<typename Gemm::TileSchedulerTag, cutlass::gemm::StreamKScheduler>;
 
   static_assert(kSmemBytes <= cutlass::gemm::collective::detail::sm90_smem_capacity_bytes,
@@ -91,10 +93,16 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
   static typename Gemm::Arguments arguments(cutgen_launch const& launch, Operands<Spec> const& operands) {
     View const first = kSwap ? operands.b[0].transposed() : operands.a;
     View const second = kSwap ? operands.a : operands.b[0].transposed();
-    typename Gemm::Arguments args{cutlass::gemm::GemmUniversalMode::kGemm,
-                                  {int(first.rows), int(second.rows), int(first.cols), int(first.batch)}};
+    typename Gemm::Arguments args{};
+    args.problem_shape = {int(first.rows), int(second.rows), int(first.cols), int(first.batch)};
     bind(first, args.mainloop.ptr_A, args.mainloop.dA);
     bind(second, args.mainloop.ptr_B, args.mainloop.dB);
+    if constexpr (Spec::Format::kBlockScalesA || Spec::Format::kBlockScalesB) {
+      View const of_a = Spec::Format::kBlockScalesA ? operands.a_scale : View{};
+      View const of_b = Spec::Format::kBlockScalesB ? operands.b_scale.transposed() : View{};
+      Mainloop::bind(kSwap ? of_b : of_a, first, args.mainloop.ptr_SFA, args.mainloop.layout_SFA);
+      Mainloop::bind(kSwap ? of_a : of_b, second, args.mainloop.ptr_SFB, args.mainloop.layout_SFB);
+    }
     bind_epilogue(operands, args.epilogue);
 
     using Raster = decltype(args.scheduler.raster_order);
@@ -109,6 +117,8 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     for (int i = 0; i < kInputCount<Spec>; ++i) {
       args.thread.inputs[i] = as_kernel_sees(operands.inputs[i]).tensor(operands.values[i]);
     }
+    static_for<kExtraCount<Spec>>([&](auto i) { args.thread.extras[i] = as_kernel_sees(operands.extras[i]).tensor(); });
+    bind_steps(operands, args.thread.steps);
     if constexpr (constexpr int kSource = source_input<Spec>(); kSource >= 0) {
       View source = as_kernel_sees(operands.inputs[kSource]);
       if (!source.data) {
@@ -162,10 +172,15 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     Params params = Gemm::to_underlying_arguments(args, nullptr);
     if constexpr (kStreamK) reserve_for_stream_k(planner, params.scheduler);
     dim3 const grid = Gemm::get_grid_shape(params);
+    planner.require(max(grid.y, grid.z) <= kGridLimit,
+                    "this schedule takes at most %d tiles across, or matrices in a batch; use --schedule pingpong",
+                    int(kGridLimit));
     planner.run("cutgen_main", {{grid.x, grid.y, grid.z}, {kThreads}, {kClusterM, kClusterN}, kSmemBytes}, params,
                 launch.pdl);
     int64_t const tiles = down * across * out.batch, blocks = int64_t(grid.x) * grid.y * grid.z;
-    planner.report_work(kStreamK && !launch.split_k ? round_up(tiles, blocks) : tiles * max(launch.split_k, 1), blocks);
+    int64_t const resident = planner.resident_clusters(kClusterM * kClusterN) * kClusterM * kClusterN;
+    planner.report_work(kStreamK && !launch.split_k ? round_up(tiles, blocks) : tiles * max(launch.split_k, 1),
+                        kPersistent ? blocks : min(blocks, resident));
   }
 
   // CUTLASS pads the grid of tiles to a multiple of the swizzle and computes the padding too.
