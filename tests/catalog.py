@@ -186,7 +186,7 @@ INVALID = {
     "blackwell_one_sm_256": ("tile-m", "--arch sm_100a --mainloop builder --tile 256x128x64 --cluster 1x1"),
     "blackwell_n_80": ("tile-n", "--arch sm_100a --mainloop builder --tile 128x80x64 --cluster 1x1"),
     "blackwell_7_stages": ("shared-memory", "--arch sm_100a --mainloop builder --tile 256x256x64 --stages 7"),
-    "cute_int8_n_40": ("tile-n", "--dtype int8 --swap on --tile 64x40x128"),
+    "cute_int8_n_40": ("tile-n", "--mainloop cute --dtype int8 --swap on --tile 64x40x128"),
     "cute_scales_n_144": ("tile-n", "--dtype e4m3 --scale-b 128x128 --tile 128x144x128 --swap off"),
     "mma_m_24": ("tile-m", "--arch sm_80 --tile 24x64x64 --warp-tile 24x32x64"),
     "mma_k_16": ("tile-k", "--arch sm_80 --tile 64x64x16"),

@@ -68,11 +68,11 @@ def builder_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
         buffers.append(epilogue_buffer("source", f"input {source.name}", source.dtype))
     elif source:
         note = f"{source.name} is loaded into the same buffers"
-    if config.schedule == wgmma.PLAIN:
-        note = "; ".join(filter(None, (note, IN_PLACE_OF_STAGES)))
     buffers.append(epilogue_buffer("out", "out", spec.out_dtype, note))
     if any(item.shape in ("m", "n") for item in spec.inputs):
         buffers.append(Buffer("vectors", *memory["vectors"], note="the epilogue's rows and columns, as fp32"))
+    if is_plain := config.schedule == wgmma.PLAIN:
+        buffers[1:] = (replace(own, note="; ".join(filter(None, (own.note, IN_PLACE_OF_STAGES)))) for own in buffers[1:])
     end, k = memory[STAGES].offset, config.tile[2]
     for operand in wgmma.operands(spec, config):
         layout = _staged(operand.rows, k, config.stages, operand.k_major, element(spec.dtype), config.smem_swizzle)
@@ -81,7 +81,7 @@ def builder_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
     if any(Form.of(spec).block_scales):
         buffers.append(Buffer("block scales", *memory["block scales"]))
 
-    groups, is_plain = wgmma.sharing_groups(config), config.schedule == wgmma.PLAIN
+    groups = wgmma.sharing_groups(config)
     # CUTLASS numbers the MMA's threads by threadIdx.x modulo their count, so the last warpgroup has the first rows.
     ids = sorted(range(WARPGROUP, (1 + groups) * WARPGROUP), key=lambda thread: thread % (groups * WARPGROUP))
     accumulators = replace(_accumulators(spec, config, groups, interleaved=True), thread_ids=tuple(ids))

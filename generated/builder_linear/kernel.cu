@@ -37,25 +37,28 @@ struct Spec : cutgen::gemm::PlainSpec {
 constexpr bool kSwap = false;
 using TileShape = cute::Shape<cute::Int<128>, cute::Int<256>, cute::Int<64>>;
 using ClusterShape = cute::Shape<cute::Int<2>, cute::Int<1>, cute::Int<1>>;
-using Element = cutlass::bfloat16_t;
+using ElementA = cutlass::bfloat16_t;
+using ElementB = cutlass::bfloat16_t;
 using ElementC = void;
 using ElementD = cutlass::bfloat16_t;
 using LayoutA = cutlass::layout::RowMajor;
 using LayoutB = cutlass::layout::ColumnMajor;
 using LayoutD = cutlass::layout::RowMajor;
 using ElementAccumulator = float;
-constexpr int kAlignment = 8;  // in elements; the planner stages anything that TMA cannot address
+constexpr int kAlignment = 16;  // in elements; the planner stages anything that TMA cannot address
+using EpilogueTile = cute::Shape<cute::Int<128>, cute::Int<64>>;
 
 using Epilogue = cutlass::epilogue::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp, TileShape, ClusterShape,
-    cutlass::epilogue::collective::EpilogueTileAuto, ElementAccumulator, float,
+    EpilogueTile, ElementAccumulator, float,
     ElementC, LayoutD, kAlignment, ElementD, LayoutD, kAlignment,
     cutlass::epilogue::TmaWarpSpecializedCooperative,
     cutgen::gemm::EpilogueVisitor<Spec, TileShape, kSwap>>::CollectiveOp;
 
 using Mainloop = cutlass::gemm::collective::CollectiveBuilder<
     cutlass::arch::Sm90, cutlass::arch::OpClassTensorOp,
-    Element, LayoutA, kAlignment, Element, LayoutB, kAlignment, ElementAccumulator, TileShape, ClusterShape,
+    ElementA, LayoutA, kAlignment, ElementB, LayoutB, kAlignment,
+    ElementAccumulator, TileShape, ClusterShape,
     cutlass::gemm::collective::StageCount<4>,
     cutlass::gemm::KernelTmaWarpSpecializedCooperative>::CollectiveOp;
 
@@ -99,4 +102,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: 7adea1f5ba026674
+// Checksum of the text above: ce5e0298d7c0d7d7

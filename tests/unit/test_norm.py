@@ -99,6 +99,7 @@ def judge_torch(sample, change=lambda inputs: None):
     """Judges the baseline's function as if it were a kernel."""
     torch, after = pytest.importorskip("torch"), sample.memory.copy()
     inputs = {name: torch.from_numpy(values).float() for name, values in sample.values().items()}
+    inputs |= {"ids": inputs["ids"][..., 0]} if "ids" in inputs else {}
     change(inputs)
     for output, got in zip(sample.signature.outputs, in_torch(sample.spec, torch)(inputs), strict=True):
         sample.view(output.name, after)[...] = got.float().numpy().astype(DTYPES[output.dtype].numpy)

@@ -35,7 +35,7 @@ from tests.quantised import BLOCKS, ROWS
         (f"--dtype int8 {ROWS} --out-dtype int32", "cannot be int32"),
         ("--scale-out 1x128 --out-dtype bf16", "for an 8-bit output"),
         ("--scale-out row", "--family norm"),
-        ("--scale-out tensor --mainloop builder", "cannot have an 8-bit output"),
+        ("--scale-out 1x128 --mainloop builder", "cannot have 1x128 output scales"),
         ("--amax --arch sm_80", "cannot have --amax"),
         ("--store acc", "NAME=EXPR"),
         ("--store 'x;y=acc'", "NAME=EXPR"),

@@ -77,7 +77,7 @@ def assert_one_layer(plan, expected):
         (report({"beta": 1, "C": "void:column"}), {}),
         (report(INT8), {"dtype": "int8", "out_dtype": "int32"}),
         (report(INT8 | {"alpha": 2}), {"dtype": "int8", "epilogue": "alpha * acc", "covered": False}),
-        (report({"accum": "f16", "D": "fe4m3:row"}), {"out_dtype": "e4m3", "covered": False}),
+        (report({"accum": "f16", "D": "fe4m3:row"}), {"out_dtype": "e4m3"}),
         (
             report(FP8 | {"B": "fe5m2:column", "Operation": "gemm_pingpong_fp8_fastaccum"}),
             {"dtype": "e4m3", "b_dtype": "e5m2", "out_dtype": "fp16", "accumulate": "fast", "scale_a": None},

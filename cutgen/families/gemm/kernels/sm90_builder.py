@@ -184,6 +184,10 @@ class Sm90Builder(Builder, choices.Sm90Kernel):
     def runs(self, step: Step) -> bool:
         return type(step) in (Amax, Store) or (isinstance(step, ScaleOut) and step.scaling == "tensor")
 
+    def lacking(self, spec: Spec) -> dict[str, tuple[str, str]]:
+        needs = super().lacking(spec)
+        return needs | {ScaleOut.RULE: ("1x128 output scales", "scale_out")} if ScaleOut.RULE in needs else needs
+
     def splits(self, spec: Spec, config: Config, problem: Problem) -> list[int | None]:
         return [None, *choices.useful_splits(config, problem)[:3]]
 
