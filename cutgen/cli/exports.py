@@ -137,7 +137,7 @@ def export(targets: tuple[str, ...], to: str, **flags: Any) -> int:
         done = write(to, sources, name, destination, verify, call.ccbin, update, promised)
     evidence = done.evidence
     document = {"name": name, "to": to, "dir": destination, "operations": done.operations}
-    facts = {key: evidence[key] for key in ("verified", "timed", "summary", "not_tuned")}
+    facts = {key: evidence[key] for key in ("edited", "verified", "timed", "summary", "not_tuned")}
     typed = output.typed(destination.absolute())
     use = f"find_package({name}), with -DCMAKE_PREFIX_PATH={typed}" if to == "c" else f"pip install {typed}"
     lines = [

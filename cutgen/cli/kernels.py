@@ -1,5 +1,6 @@
 """These commands work on kernels: check, gen, build, verify and profile."""
 
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -23,9 +24,9 @@ from cutgen.cli.flags import (
 )
 from cutgen.cli.steps import profile_model
 from cutgen.core.errors import CutgenError, KernelFailed, KernelHung, MachineLacks, Refused
-from cutgen.core.files import Folder
 from cutgen.core.spec import Recipe
 from cutgen.families import checking, family, pipeline
+from cutgen.families.edited import SourceFolder
 from cutgen.jit.artifact import CUBIN, SOURCE, check_destination
 from cutgen.runtime.kernel import Kernel
 from cutgen.store import dispatch, runs
@@ -136,6 +137,7 @@ def check(names: tuple[str, ...], **flags: Any) -> int:
 @kernel_flags
 @_name
 @_output
+@click.option("--standalone", is_flag=True, help="Write a whole project that needs only nvcc and CUTLASS.")
 def gen(names: tuple[str, ...], **flags: Any) -> int:
     """Write a kernel's CUDA source.
 
@@ -144,43 +146,77 @@ def gen(names: tuple[str, ...], **flags: Any) -> int:
     \b
     Examples:
       cutgen gen --mainloop cute --epilogue "gelu(acc + bias)" -o bias_gelu
+      cutgen gen --standalone --shape 16x8192x4096 --activation swiglu --name mlp_up -o mlp_up
     """
     call = Invocation(flags)
     accepted = [accept(call, entry, flags["name"]) for entry in call.entries(names)]
-    for _, name, _ in accepted:  # a refusal comes before anything is written
-        Folder(call.folder(name)).check([SOURCE])
+    if flags["standalone"]:
+        _write_projects(call, accepted)
+    else:
+        for _, name, _ in accepted:  # a refusal comes before anything is written
+            check_destination(call.folder(name), [SOURCE])
     for recipe, name, outcome in accepted:
         source = pipeline.write_source(family(recipe.spec.family).source(recipe).text, call.folder(name))
         outcome.add([output.line("source", str(source))], dir=source.parent, source=source)
     return _finish(call, [outcome for _, _, outcome in accepted], names)
 
 
-@click.command()
-@_names
-@kernel_flags
-@_name
-@_output
-@build_flags
-@click.option("-j", "--jobs", type=click.IntRange(1), help="Most compilers at once. Default: as many as fit.")
-def build(names: tuple[str, ...], **flags: Any) -> int:
-    """Compile a kernel and, with a matching GPU, verify and time it.
+def _write_projects(call: Invocation, accepted: Sequence[tuple[Recipe, str, Outcome]]) -> None:
+    from cutgen.export import standalone
 
-    NAME is a kernel in cutgen.toml; with no NAME and no options, all of them.
+    projects = [standalone.Project.of(recipe, name) for recipe, name, _ in accepted]
+    files = [project.files() for project in projects]
+    for project, own in zip(projects, files, strict=True):
+        standalone.destination(call.folder(project.name)).check(own)
+    for project, own, (_, name, outcome) in zip(projects, files, accepted, strict=True):
+        standalone.destination(folder := call.folder(name)).write(own)
+        header, script = folder / project.header, output.typed(folder / standalone.SCRIPT)
+        lines = [
+            output.line("call", f"{project.function}, declared in {header}"),
+            output.line("build", f"with CMake, or `sh {script} CUTLASS_DIR`; build/main then checks and times it"),
+        ]
+        outcome.add(lines, function=project.function, header=header)
 
-    \b
-    Examples:
-      cutgen build --shape 16x28672x4096 --activation swiglu
-      cutgen build --dtype e4m3 --scale-a row --scale-b col --shape 16x4096x4096
-      cutgen build --family attention --paged --shape 1x8192 --batch 32
-    """
-    call = Invocation(flags)
-    accepted = [accept(call, entry, flags["name"]) for entry in call.entries(names)]
-    for _, name, _ in accepted:  # a refusal comes before any compile
-        check_destination(call.folder(name))
-    kernels: dict[int, Kernel] = {}
+
+def _is_folder(call: Invocation, target: str) -> bool:
+    """Returns whether a target of `build` is a path. A name in cutgen.toml wins over a folder."""
+    return not call.project.names_kernel(target) and ("/" in target or os.path.lexists(target))
+
+
+def _read_folder(call: Invocation, target: str) -> tuple[SourceFolder, Outcome]:
+    from cutgen.export import standalone
+
+    if call.flags["name"] is not None or call.flags["output"] is not None:
+        raise Refused(f"{target} is a folder, which is built in place under its own name. Drop --name and -o.")
+    if Path(target, dispatch.FILE_NAME).exists():
+        raise Refused(f"{target} is a tuned model. Name one of the kernels in {Path(target, dispatch.KERNELS)}.")
+    folder = SourceFolder.read(Path(target), standalone.remembered(Path(target))).with_options(call.options)
+    document = {"name": folder.name, **folder.recipe.to_json(), "warnings": []}
+    return folder, Outcome(folder.name, document, output.recipe_lines(folder.recipe))
+
+
+def _build_folder(call: Invocation, folder: SourceFolder, outcome: Outcome) -> Kernel | None:
+    from cutgen.export import standalone
+
+    started = time.perf_counter()
+    try:
+        with output.working(f"building {folder.name}"):
+            built = folder.build(call.builder())
+    except KernelFailed as error:
+        with outcome.catching():
+            raise error
+        return None
+    _add_built(outcome, built, folder.path, time.perf_counter() - started)
+    for path in standalone.refresh(built.artifact):
+        output.notice(f"{path} was edited, so it still describes the kernel as it was. Delete it to get a new one.")
+    return Kernel(built.artifact)
+
+
+def _build_recipes(call: Invocation, accepted: Sequence[tuple[Recipe, str, Outcome]]) -> list[Kernel | None]:
+    kernels: list[Kernel | None] = [None] * len(accepted)
     started = time.perf_counter()
     with output.working(f"building {accepted[0][1] if len(accepted) == 1 else f'{len(accepted)} kernels'}") as update:
-        results = call.builder().build_all([(recipe, name) for recipe, name, _ in accepted], flags["jobs"])
+        results = call.builder().build_all([(recipe, name) for recipe, name, _ in accepted], call.flags["jobs"])
         for done, (index, built) in enumerate(results, 1):
             _, name, outcome = accepted[index]
             if isinstance(built, MachineLacks):
@@ -191,8 +227,41 @@ def build(names: tuple[str, ...], **flags: Any) -> int:
                 kernels[index] = Kernel(built.artifact.save(call.folder(name)))
                 _add_built(outcome, built, call.folder(name), time.perf_counter() - started)
             update(f"built {done} of {len(accepted)}")
-    for index, kernel in sorted(kernels.items()):
-        outcome = accepted[index][2]
+    return kernels
+
+
+@click.command()
+@click.argument("names", nargs=-1, type=PATH_OR_NAME, metavar="[NAME|FOLDER]...")
+@kernel_flags
+@_name
+@_output
+@build_flags
+@click.option("-j", "--jobs", type=click.IntRange(1), help="Most compilers at once. Default: as many as fit.")
+def build(names: tuple[str, ...], **flags: Any) -> int:
+    """Compile a kernel and, with a matching GPU, verify and time it.
+
+    NAME is a kernel in cutgen.toml; with no NAME and no options, all of them. FOLDER's source and headers are
+    compiled as they stand, with your edits.
+
+    \b
+    Examples:
+      cutgen build generated/bias_gelu
+      cutgen build --shape 16x28672x4096 --activation swiglu
+      cutgen build --dtype e4m3 --scale-a row --scale-b col --shape 16x4096x4096
+      cutgen build --family attention --paged --shape 1x8192 --batch 32
+    """
+    call = Invocation(flags)
+    entries = call.entries(names)
+    folders = {entry: _read_folder(call, entry) for entry in entries if entry and _is_folder(call, entry)}
+    accepted = {entry: accept(call, entry, flags["name"]) for entry in entries if entry not in folders}
+    for _, name, _ in accepted.values():  # a refusal comes before any compile
+        check_destination(call.folder(name))
+    kernels = dict(zip(accepted, _build_recipes(call, list(accepted.values())), strict=True)) if accepted else {}
+    kernels |= {entry: _build_folder(call, *own) for entry, own in folders.items()}
+    outcomes = {entry: folders[entry][1] if entry in folders else accepted[entry][2] for entry in entries}
+    for entry, outcome in outcomes.items():
+        if not (kernel := kernels[entry]):
+            continue
         if reason := "--no-run was given." if flags["no_run"] else kernel.why_not_runnable():
             text = f"The kernel was neither verified nor timed. {reason}"
             outcome.add([output.line("not run", text)], not_run=reason)
@@ -201,15 +270,16 @@ def build(names: tuple[str, ...], **flags: Any) -> int:
                 _run(kernel, outcome, True, all(kernel.problem.to_json().values()), not flags["no_baseline"])
         if support := output.chip_support(kernel.artifact):
             outcome.add([output.line(kernel.config.arch, support)], support=support)
-    return _finish(call, [outcome for _, _, outcome in accepted], names)
+    return _finish(call, list(outcomes.values()), names)
 
 
 def _add_built(outcome: Outcome, built: pipeline.Built, folder: Path, seconds: float) -> None:
     outcome.add(
-        [*output.built_lines(built), output.line("folder", str(folder))],
+        [*output.edited_lines(built.artifact), *output.built_lines(built), output.line("folder", str(folder))],
         dir=folder,
         source=folder / SOURCE,
         cubin=folder / CUBIN,
+        edited=built.artifact.edited,
         cached=built.cached,
         seconds=round(seconds, 3),
         **asdict(built.artifact.report),
@@ -227,7 +297,8 @@ def _runnable(call: Invocation, target: str | None) -> tuple[Kernel, Outcome]:
         if reason := kernel.why_not_runnable():
             raise MachineLacks(reason)
         recipe, name = kernel.artifact.recipe, kernel.artifact.name
-        return kernel, Outcome(name, {"name": name, **recipe.to_json()}, output.recipe_lines(recipe))
+        document = {"name": name, **recipe.to_json(), "edited": kernel.artifact.edited}
+        return kernel, Outcome(name, document, output.recipe_lines(recipe) + output.edited_lines(kernel.artifact))
     from cutgen.gpu.kernel import find_device_for
 
     recipe, name, outcome = accept(call, target)

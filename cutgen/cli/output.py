@@ -146,6 +146,10 @@ def built_lines(built: Built) -> list[str]:
     ]
 
 
+def edited_lines(artifact: Artifact) -> list[str]:
+    return [line("edited", ", ".join(artifact.edited))] if artifact.edited else []
+
+
 def chip_support(artifact: Artifact) -> str | None:
     """Says whether a kernel has run on its own chip. Returns None for Hopper, which cutgen is tested on."""
     if artifact.recipe.config.arch == HOPPER.name:

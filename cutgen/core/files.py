@@ -119,12 +119,17 @@ class Folder:
     fix: str = "Choose another folder with -o."
 
     def _listed(self) -> dict[str, str]:
-        """Returns the hashes in the index, of the files that lie inside the folder."""
+        """Returns the hashes in the index, of the files that lie inside the folder.
+
+        A manifest also hashes a source that the user edited. That one gets an empty hash, so it is never replaced.
+        """
         index, root = self.path / (self.index or ""), self.path.resolve()
         document = (_own_document(index) if index.is_file() else None) or {}
         hashes = document.get("files", document.get("sha256"))
-        pairs = hashes.items() if isinstance(hashes, dict) else ()
-        return {name: own for name, own in pairs if "\0" not in name and root in (root / name).resolve().parents}
+        edited = document["edited"] if isinstance(document.get("edited"), list) else []
+        listed = hashes if isinstance(hashes, dict) else {}
+        inside = (name for name in listed if "\0" not in name and root in (root / name).resolve().parents)
+        return {name: "" if name in edited else listed[name] for name in inside}
 
     def check(self, files: Iterable[str] | Mapping[str, bytes]) -> None:
         """Refuses unless these files may be written. Before the work that makes them, give only their names."""

@@ -285,3 +285,23 @@ def to_args(options: Options) -> list[str]:
         elif value:
             args.append(option.flag)
     return args
+
+
+def from_args(args: Sequence[str]) -> dict[str, Any]:
+    """Returns the options that flags spell out, still to be parsed."""
+    by_flag, words = {option.flag: option for option in OPTIONS.values()}, list(args)
+    options: dict[str, Any] = {}
+    while words:
+        flag, has_value, value = words.pop(0).partition("=")
+        if not (option := by_flag.get(flag)):
+            raise Refused(f"there is no kernel option {quoted(flag)}. {suggest(flag, by_flag)}")
+        if option.metavar is None and not has_value:
+            options[option.name] = True
+            continue
+        if not has_value and not words:
+            raise Refused(f"{flag} needs a value.", option.name)
+        value = value if has_value else words.pop(0)
+        if not option.repeats and options.get(option.name, value) != value:
+            raise Refused(f"{flag} is given twice. Keep one.", option.name)
+        options[option.name] = [*options.get(option.name, []), value] if option.repeats else value
+    return options

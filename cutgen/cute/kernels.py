@@ -49,6 +49,8 @@ def layouts_of(recipe: Recipe) -> KernelLayouts:
 def kernel_layouts(kernel: Kernel | str | os.PathLike[str]) -> KernelLayouts:
     """Returns the shared memory, stage budget and thread map of a kernel, or of the folder that holds one."""
     artifact = kernel.artifact if isinstance(kernel, Kernel) else Artifact.open(Path(kernel))
+    if artifact.edited:
+        raise Refused(f"{artifact.name} was edited, so cutgen does not know its layouts. Give the original's options.")
     layouts = layouts_of(artifact.recipe)
     for what in ("smem_bytes", "stages", "threads"):
         if (built := getattr(artifact.report, what)) != getattr(layouts, what):

@@ -2,11 +2,10 @@
 
 import math
 import os
-import re
 import shlex
 import shutil
 import subprocess
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,13 +13,14 @@ from cutgen.core.arch import ARCHS
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import CompileFailed, MachineLacks, writing_to
 from cutgen.core.signature import Argument, Extent
+from cutgen.core.spec import Launch, Spec
 from cutgen.core.version import __version__
 from cutgen.epilogue.rows.form import asked_for
 from cutgen.export.library import Library, Operation, Route
 from cutgen.export.step import context_of
 from cutgen.families import family
 from cutgen.jit.artifact import CUBIN, PLANNER, PTX, Artifact
-from cutgen.jit.compiler import MAIN_ENTRY, first_error
+from cutgen.jit.compiler import entry_points, first_error
 from cutgen.jit.planner import launch_fields
 from cutgen.jit.render import INCLUDE, render
 from cutgen.jit.toolchain import Program
@@ -94,22 +94,32 @@ def notes_on(operation: Operation, weight: str) -> list[str]:
     chips = " and ".join(route.arch for route in operation.routes)
     *others, last = [f"{name.upper()} = {size}" for name, size in operation.tuned_sizes.items()] or [""]
     tuned = f", tuned for {' and '.join(filter(None, [', '.join(others), last]))}" if last else ""
-    notes = [f"For {chips}{tuned}."]
-    if operation.reads_weights_early:
+    return [f"For {chips}{tuned}.", *promises(operation.spec, operation.reads_weights_early, weight)]
+
+
+def promises(spec: Spec, reads_weights_early: bool, weight: str) -> list[str]:
+    notes = []
+    if reads_weights_early:
         notes.append(f"No kernel in flight may write what is read early: {weight}.")
-    if operation.spec.batch_invariant:
+    if spec.batch_invariant:
         notes.append("A row's bits do not depend on the other rows.")
     return notes
 
 
+def route_context(chip: str, tables: Mapping[str, Sequence[tuple[int, int, Launch, bool]]]) -> dict[str, object]:
+    """Describes one chip's tables. A row has its first M, its kernel's index, its launch choices and its promise."""
+    arch = ARCHS[chip]
+    encoded = {name: [(*row[:2], launch_fields(*row[2:])) for row in rows] for name, rows in tables.items()}
+    return {"arch": arch.name, "capability": arch.capability, "portable": arch.portable, "tables": encoded}
+
+
 def _route(route: Route, codes: list[str]) -> dict[str, object]:
-    arch = ARCHS[route.arch]
     tables = {
-        name: [(row.first_m, codes.index(row.code), launch_fields(row.launch, row.constant_b)) for row in rows]
+        name: [(row.first_m, codes.index(row.code), row.launch, row.constant_b) for row in rows]
         for name, rows in {"Rows": route.rows, "StepRows": route.step_rows}.items()
         if rows
     }
-    return {"arch": arch.name, "capability": arch.capability, "portable": arch.portable, "tables": tables}
+    return route_context(route.arch, tables)
 
 
 def _example(operation: Operation) -> dict[str, int]:
@@ -123,22 +133,21 @@ def _example(operation: Operation) -> dict[str, int]:
     return usual | small | operation.tuned_sizes
 
 
-def _operation(operation: Operation, codes: list[str]) -> dict[str, object]:
-    signature, example = operation.signature, _example(operation)
-    fixed = operation.tuned_sizes | ({"batch": 1} if signature.batched and "batch" in signature.sizes else {})
+def call_context(spec: Spec, tuned_sizes: dict[str, int], example: Mapping[str, int]) -> dict[str, object]:
+    """Describes the arguments of an operation's C functions. `example` has sizes that it accepts."""
+    signature = family(spec.family).signature(spec)
+    fixed = tuned_sizes | ({"batch": 1} if signature.batched and "batch" in signature.sizes else {})
     free = [name for name in signature.sizes if name not in fixed]
     factors, divisors = ["m", "batch"] if signature.batched else ["m"], []
-    if operation.spec.family == "attention":  # its M is each sequence's new tokens
+    if spec.family == "attention":  # its M is each sequence's new tokens
         factors, divisors = ["tokens"], ["batch"]
 
     def bits(names: Collection[str]) -> int:
         return sum(1 << index for index, name in enumerate(signature.sizes) if name in names)
 
     return {
-        "name": operation.name,
         "output": signature.output.name,
-        "formula": operation.formula,
-        "notes": notes_on(operation, ", ".join(signature.constants)),
+        "formula": family(spec.family).formula(spec),
         "sizes": signature.sizes,
         "fixed": fixed,
         "tokens": "m" if "m" in signature.sizes else "tokens",
@@ -149,18 +158,26 @@ def _operation(operation: Operation, codes: list[str]) -> dict[str, object]:
         "example_shape": "x".join(str(example[name]) for name in signature.sizes if name in free or name != "batch"),
         "fields": [_field(argument, example) for argument in signature.arguments],
         "bytes": _SIZE_BYTES * len(signature.sizes) + _TENSOR_BYTES * len(signature.arguments),
+    }
+
+
+def _operation(library: str, operation: Operation, codes: list[str]) -> dict[str, object]:
+    return call_context(operation.spec, operation.tuned_sizes, _example(operation)) | {
+        "name": operation.name,
+        "symbol": f"{library}_{operation.name}",
+        "notes": notes_on(operation, ", ".join(operation.signature.constants)),
         "routes": [_route(route, codes) for route in operation.routes],
     }
 
 
 def _kernel(index: int, artifact: Artifact) -> dict[str, object]:
-    entries = {name.decode() for name in re.findall(rb"\.text\.(cutgen_\w+)\0", artifact.files[CUBIN])}
+    embedded = {kind: file for kind, file in _EMBEDDED.items() if file in artifact.files}
     return {
         "index": index,
         "name": artifact.name,
         "cuda_major": int(artifact.toolchain["nvcc"].partition(".")[0]),
-        "files": {kind: file for kind, file in _EMBEDDED.items() if file in artifact.files},
-        "entries": [MAIN_ENTRY, *sorted(entries - {MAIN_ENTRY})],
+        "files": {kind: f"kernels/{artifact.name}/{file}" for kind, file in embedded.items()},
+        "entries": entry_points(artifact.files[CUBIN]),
     }
 
 
@@ -182,7 +199,7 @@ def _sources(library: Library) -> dict[str, bytes]:
         "NAME": name.upper(),
         "version": __version__,
         "commands": list(map(shlex.join, _commands(name, "g++", "ar"))),
-        "operations": [_operation(operation, list(kernels)) for operation in library.operations],
+        "operations": [_operation(name, operation, list(kernels)) for operation in library.operations],
         "step": context_of(library),
         "kernels": [_kernel(index, artifact) for index, artifact in enumerate(kernels.values())],
     }

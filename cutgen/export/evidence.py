@@ -12,6 +12,7 @@ from cutgen.runtime.kernel import Kernel
 from cutgen.store import runs
 
 _STEP = "The step as a whole was not verified: `cutgen verify --model` checks it against transformers."
+_OF_A_KERNEL = ("config", "toolchain", "sha256", "headers", "edited")  # keys of its manifest
 
 
 def _was_checked_for_races(row: Row) -> bool:
@@ -51,6 +52,8 @@ def _summary(arch: str, routes: list[Route]) -> str:
     verified = every - {row.code for row in rows if not row.verification}
     timings = [timing for route in routes for timing in route.timings]
     count = f"{arch}: {counted(len(every), 'kernel')}"
+    if edited := {row.code for row in rows if row.artifact.edited}:
+        count += ", edited by hand" if edited == every else f", {len(edited)} of them edited by hand"
     if not verified and not timings:
         return f"{count}; compiled, not run on this chip. Nothing was verified or timed."
     passes = [row.verification for row in rows if row.verification]
@@ -76,6 +79,7 @@ def describe(library: Library) -> dict[str, Any]:
     return {
         "summary": [_summary(arch, routes) for arch, routes in by_arch.items()] + ([_STEP] if step else []),
         "step": step and {"layout": step.layout, "operations": list(step.calls), "verified": False},
+        "edited": any(row.artifact.edited for row in library.rows),
         "verified": all(row.verification for row in library.rows),
         "timed": all(route.timings for routes in by_arch.values() for route in routes),
         "operations": {
@@ -94,7 +98,7 @@ def describe(library: Library) -> dict[str, Any]:
         },
         "not_tuned": library.not_tuned,
         "kernels": {
-            manifest["name"]: {key: manifest[key] for key in ("config", "toolchain", "sha256")}
+            manifest["name"]: {key: manifest[key] for key in _OF_A_KERNEL if key in manifest}
             for manifest in (artifact.manifest() for artifact in kernels.values())
         },
     }

@@ -184,7 +184,7 @@ def _of_tuned(folder: Path, table: Dispatch, constant_b: bool) -> Iterator[Opera
 
     def row_of(name: str, row: dispatch.Row) -> Row:
         artifact = tuned[name].kernel_of(row).artifact
-        is_the_one_tried = artifact.toolchain == table.toolchain  # and not rebuilt since
+        is_the_one_tried = artifact.toolchain == table.toolchain and not artifact.edited  # nor rebuilt since
         return Row(row.first_m, artifact, row.verification if is_the_one_tried else None)
 
     for name, route in table.layers.items():

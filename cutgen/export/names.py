@@ -1,5 +1,7 @@
 """Makes names that are safe as C symbols, file names and Python identifiers, whatever the user typed."""
 
+import ctypes
+import hashlib
 import keyword
 import re
 import sys
@@ -17,6 +19,16 @@ _SYSTEM_NAMES = {
     *sys.stdlib_module_names,
     *keyword.kwlist,
 }
+# Keywords, CMake's own targets, and what CUDA or launch.cpp declares in the global namespace.
+_NOT_FUNCTIONS = {
+    *("alignas", "alignof", "asm", "auto", "bitand", "bitor", "bool", "case", "catch", "char", "compl", "concept"),
+    *("const", "constexpr", "decltype", "default", "delete", "do", "double", "enum", "explicit", "export", "extern"),
+    *("false", "float", "friend", "goto", "inline", "int", "long", "mutable", "namespace", "new", "noexcept"),
+    *("nullptr", "private", "protected", "public", "register", "requires", "restrict", "short", "signed", "sizeof"),
+    *("switch", "template", "this", "throw", "true", "typedef", "typeid", "typename", "union", "unsigned", "using"),
+    *("virtual", "void", "volatile", "xor", "linux", "unix", "std", "main", "library", "half", "norm", "min", "max"),
+    *("all", "clean", "depend", "help", "install", "package", "preinstall", "test"),
+}
 # What the header and the package define themselves.
 _OWN = {"init", "last_error", "status", "stream", "input", "output", "ok", "refused", "failed", "needs_workspace"}
 _OWN |= {"no_driver", "wrong_chip", "h_included", "name", "patch", "patching", "runtime", "schema", "modules"}
@@ -33,6 +45,20 @@ def _identifier(text: str, prefix: str) -> str:
 def library_name_from(text: str) -> str:
     name = _identifier(text, "kernels")
     return f"{name}_kernels" if name in _SYSTEM_NAMES else name
+
+
+def _is_taken(name: str) -> bool:
+    """Returns whether C, C++, CMake or a standalone project's own files have a use for a bare name."""
+    return name.lower() in _SYSTEM_NAMES | _NOT_FUNCTIONS or hasattr(ctypes.CDLL("libm.so.6"), name)  # and so libc
+
+
+def function_name_from(kernel: str) -> str:
+    """Returns the name of a standalone kernel's launch function: the kernel's own, wherever C allows it."""
+    name = re.sub(r"[_.-]+", "_", kernel).strip("_")
+    name = name if name[:1].isalpha() else f"kernel_{name}".rstrip("_")
+    if not _NAME.fullmatch(name):  # too long
+        name = f"{name[:41].rstrip('_')}_{hashlib.sha256(kernel.encode()).hexdigest()[:6]}"
+    return f"{name}_kernel" if _is_taken(name) else name
 
 
 def check_library_name(name: str) -> None:

@@ -18,7 +18,7 @@ from cutgen.core.options import parse_options, show
 from cutgen.core.spec import Recipe
 from cutgen.families import family
 from cutgen.families.base import Supports
-from cutgen.jit.artifact import BUILD_AGAIN, MANIFEST, SOURCE, Artifact
+from cutgen.jit.artifact import BUILD_AGAIN, COMPILED, MANIFEST, SOURCE, Artifact
 from cutgen.jit.cache import Cache, default_root
 from cutgen.jit.compiler import compile_source
 from cutgen.jit.render import Source
@@ -139,18 +139,25 @@ class Builder:
 
     def build_source(self, recipe: Recipe, name: str, source: Source, supports: Supports) -> Built:
         key, toolchain = source.key(), self.toolchain()
+
+        def as_asked(stored: Artifact) -> Artifact:
+            """An entry serves every request for the same code, whether or not its folder has copies of the headers."""
+            files = {path: content for path, content in stored.files.items() if path in (SOURCE, *COMPILED)}
+            files |= {path: text.encode() for path, text in source.headers.items()}
+            return replace(stored, name=name, recipe=recipe, files=files, edited=source.edited)
+
         if isinstance(toolchain, str):
             if stored := self.cache.find(key, None):
-                return Built(replace(stored, name=name, recipe=recipe), True)
+                return Built(as_asked(stored), True)
             raise MachineLacks(f"{name} is not in the cache at {self.cache.root}, and {toolchain}")
 
         def make(scratch: Path, log: Path) -> Artifact:
             with self.memory.taking(source.compile_bytes):
                 files, report = compile_source(source, toolchain, scratch, log)
-            return Artifact(scratch, name, recipe, supports, key, toolchain.to_json(), report, files)
+            return Artifact(scratch, name, recipe, supports, key, toolchain.to_json(), report, files, source.edited)
 
         artifact, cached = self.cache.find_or_make(key, toolchain.id, make)
-        return Built(replace(artifact, name=name, recipe=recipe), cached)
+        return Built(as_asked(artifact), cached)
 
     def build_all(
         self, requests: Sequence[tuple[Recipe, str | None]], jobs: int | None = None

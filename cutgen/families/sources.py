@@ -1,14 +1,16 @@
 """What every family's source has: the command that made it, its flags, and its arguments."""
 
 import hashlib
+import re
 import shlex
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 from cutgen.core.arch import ARCHS
+from cutgen.core.errors import Refused
 from cutgen.core.files import seal
-from cutgen.core.options import OPTIONS, Options, to_args
+from cutgen.core.options import OPTIONS, Options, from_args, to_args
 from cutgen.core.signature import Argument, Signature
 from cutgen.core.spec import Recipe
 from cutgen.jit.render import Source, render
@@ -42,6 +44,18 @@ def _command(options: Options) -> list[str]:
         for value in ([(item,) for item in options[name]] if option.repeats else [options[name]])
     ]
     return ["cutgen gen", *filter(None, (shlex.join(to_args(single)) for single in singles))]
+
+
+def options_in(text: str) -> dict[str, Any]:
+    """Returns the options of the command at the top of a source."""
+    command = re.search(r"^// Made by: cutgen gen\b(.*(?:\n// {2,}\S.*)*)", text, re.MULTILINE)
+    if not command:
+        raise Refused("it is missing. Restore the comment that starts `// Made by: cutgen gen`.")
+    try:
+        words = shlex.split(re.sub(r"\r?\n// +", " ", command[1]))
+    except ValueError:
+        raise Refused("it has an open quote or ends in a backslash. Write it as a shell would take it.") from None
+    return from_args(words)
 
 
 def digest(options: Options) -> str:

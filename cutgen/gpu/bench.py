@@ -19,6 +19,7 @@ from cutgen.gpu.device import Device, Graph, Stream, synchronize
 from cutgen.gpu.kernel import LoadedKernel
 from cutgen.gpu.worker import progress
 from cutgen.gpu.workload import Workload
+from cutgen.gpu.workload_data import WorkloadData
 
 if TYPE_CHECKING:
     import torch
@@ -28,7 +29,7 @@ Replay = Callable[[], object]
 Baselines = Callable[[Spec, ModuleType], Mapping[str, Baseline]]  # as a family's `baselines`; it gets torch
 
 WEIGHT_BYTES = 400_000_000  # several times any L2, so that every launch reads its weights from memory
-ROUNDS = 15
+ROUNDS, WARM_UP = 15, 3
 TUNED_SPEED_UP = 100  # over the slowest kernel that a worker's time limit allows for
 
 _GRAPH_SECONDS = 1.5e-3  # long enough that starting a graph is noise
@@ -49,6 +50,14 @@ def _torch() -> Any:
     return torch
 
 
+def launches_in_graph(data: WorkloadData) -> int:
+    """Returns how many launches a timed graph has. It uses each copy of the weights equally often."""
+    flops = family(data.spec.family).flops(data.problem)
+    guess = max(flops / _USUAL_FLOPS, data.bytes_moved / _USUAL_BANDWIDTH, _LAUNCH_SECONDS)
+    wanted = min(int(_GRAPH_SECONDS / guess) + 1, _MAX_LAUNCHES)
+    return -(-wanted // data.copies) * data.copies
+
+
 class Timer(ExitStack):
     """Captures each kernel or baseline as a graph of launches on one Workload, and alternates their replays."""
 
@@ -61,9 +70,7 @@ class Timer(ExitStack):
         self.flops = family(spec.family).flops(problem)
         self.workload = self.enter_context(Workload(spec, problem, WEIGHT_BYTES, sample_rows))
         self.stream = stream or self.enter_context(Stream())
-        guess = max(self.flops / _USUAL_FLOPS, self.workload.bytes_moved / _USUAL_BANDWIDTH, _LAUNCH_SECONDS)
-        wanted, copies = min(int(_GRAPH_SECONDS / guess) + 1, _MAX_LAUNCHES), self.workload.copies
-        self.launches = -(-wanted // copies) * copies
+        self.launches = launches_in_graph(self.workload)
 
     def kernel(self, kernel: LoadedKernel) -> Replay:
         """Captures a kernel in a graph that lasts as long as the Timer, and returns its replay."""
@@ -128,14 +135,16 @@ class Timer(ExitStack):
             return whole[tuple(slice(None) if axis else 0 for axis in (argument.stack, argument.rows, argument.cols))]
         return whole if shape[0] > 1 else whole[0]
 
-    def time(self, replays: Mapping[K, Replay], rounds: int = ROUNDS, warm_up: int = 3) -> dict[K, float]:
+    def time(self, replays: Mapping[K, Replay], rounds: int = ROUNDS, warm_up: int = WARM_UP) -> dict[K, float]:
         """Returns each replay's median seconds for one launch."""
         progress("timing", self.flops * self.launches * (warm_up + rounds) * len(replays) // TUNED_SPEED_UP)
         times = alternate(self.stream, replays, rounds, warm_up)
         return {key: seconds / self.launches for key, seconds in times.items()}
 
 
-def alternate(stream: Stream, replays: Mapping[K, Replay], rounds: int = ROUNDS, warm_up: int = 3) -> dict[K, float]:
+def alternate(
+    stream: Stream, replays: Mapping[K, Replay], rounds: int = ROUNDS, warm_up: int = WARM_UP
+) -> dict[K, float]:
     """Returns each replay's median seconds.
 
     The card throttles with its recent load, so the order is shuffled every round. The first rounds only warm up.

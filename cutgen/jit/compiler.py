@@ -5,9 +5,11 @@ import re
 import shlex
 import subprocess
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from cutgen.core.errors import CompileFailed, MachineLacks
+from cutgen.jit import headers
 from cutgen.jit.artifact import CUBIN, PLANNER, PTX, SOURCE, Report
 from cutgen.jit.planner import Planner
 from cutgen.jit.render import INCLUDE, Source
@@ -18,6 +20,8 @@ MAIN_ENTRY = "cutgen_main"
 # A planner shows only its C functions, and carries its own copy of whatever it needs.
 _HIDDEN = ("-fPIC", "-fvisibility=hidden", "-ffunction-sections", "-fdata-sections")
 _LINK = ("--exclude-libs=ALL", "--gc-sections", "--strip-all")
+NVCC_PLANNER_FLAGS = ("-shared", f"-Xcompiler={','.join(_HIDDEN)}", f"-Xlinker={','.join(_LINK)}")
+HOST_PLANNER_FLAGS = ("-std=c++17", "-O1")
 
 _MACHINE_FAULTS = {
     "No space left on device|Disk quota exceeded": "The disk is full. Free some space, or move CUTGEN_CACHE.",
@@ -32,14 +36,19 @@ def _commands(source: Source, toolchain: Toolchain, scratch: Path) -> list[list[
     root = toolkit_root(toolchain.nvcc)
     for name, target in (("cutgen-include", INCLUDE), ("cutlass-include", toolchain.cutlass.path), ("cuda", root)):
         (scratch / name).symlink_to(target)
-    host = str(toolchain.host.path)
-    nvcc = [str(toolchain.nvcc.path), "-ccbin", host, *source.flags, "-Icutgen-include", "-Icutlass-include"]
+    host, includes = str(toolchain.host.path), [f"-I{headers.FOLDER}", "-Icutgen-include"]
+    nvcc = [str(toolchain.nvcc.path), "-ccbin", host, *source.flags, *includes, "-Icutlass-include"]
     nvcc += ["-Xptxas=-v", "--keep", SOURCE]
     if source.planner_needs_nvcc:
-        shared = ["-shared", "-Lcuda/lib", f"-Xcompiler={','.join(_HIDDEN)}", f"-Xlinker={','.join(_LINK)}"]
-        return [[*nvcc, *shared, "-o", PLANNER]]
-    planner = [host, "-std=c++17", "-O1", "-shared", *_HIDDEN, f"-Wl,{','.join(_LINK)}", "-Icutgen-include"]
+        return [[*nvcc, *NVCC_PLANNER_FLAGS, "-Lcuda/lib", "-o", PLANNER]]
+    planner = [host, *HOST_PLANNER_FLAGS, "-shared", *_HIDDEN, f"-Wl,{','.join(_LINK)}", *includes]
     return [[*nvcc, "-cubin", "-o", CUBIN], [*planner, "-Icuda/include", "-x", "c++", SOURCE, "-o", PLANNER]]
+
+
+def entry_points(cubin: bytes) -> list[str]:
+    """Returns the names of a cubin's entry points, the main one first."""
+    names = {name.decode() for name in re.findall(rb"\.text\.(cutgen_\w+)\0", cubin)}
+    return [MAIN_ENTRY, *sorted(names - {MAIN_ENTRY})]
 
 
 def run_together(commands: list[list[str]], scratch: Path) -> tuple[str, bool]:
@@ -65,6 +74,26 @@ def first_error(log: str) -> str:
     return next(errors, lines[-1] if lines else "it printed nothing")[:400]
 
 
+def _in_users_files(log: str, folder: Path, names: Sequence[str], edited: Sequence[str]) -> tuple[str, str]:
+    """Returns a log whose paths lead to the user's files, and its first error.
+
+    An error in a file that the user did not edit is followed by the edited file's line that led to it.
+    """
+
+    def pattern(files: Sequence[str]) -> str:
+        return rf"(?<![\w./-])({'|'.join(map(re.escape, files))})"
+
+    def moved(text: str) -> str:
+        return re.sub(rf"{pattern(names)}(?![\w.])", lambda match: str(folder / match[1]), text)
+
+    error = first_error(log)
+    cause = moved(error)
+    if edited and not re.match(pattern(edited), error):
+        use = re.search(rf"at line (\d+) of {pattern(edited)}", log[log.find(error) :])
+        cause += f"\nIt comes from {folder / use[2]}({use[1]})." if use else ""
+    return "".join(line if line.startswith("$ ") else moved(line) for line in log.splitlines(keepends=True)), cause
+
+
 def _instructions(cubin: Path) -> tuple[bool | None, bool | None, str | None]:
     """Returns whether the SASS has TMA loads, whether it has wgmma, and its first other tensor-core instruction."""
     dump, disassembler = find_cuda_program("cuobjdump"), find_cuda_program("nvdisasm")
@@ -85,18 +114,25 @@ def compile_source(
 ) -> tuple[dict[str, bytes], Report]:
     """Compiles in the empty folder `scratch`. A failure leaves the whole output in `log_path`."""
     started = time.perf_counter()
-    (scratch / SOURCE).write_text(source.text, encoding="utf-8")
+    texts = {SOURCE: source.text, **source.headers}
+    for name, text in texts.items():
+        (scratch / name).parent.mkdir(parents=True, exist_ok=True)
+        (scratch / name).write_bytes(text.encode())
     log, succeeded = run_together(_commands(source, toolchain, scratch), scratch)
     if not succeeded:
-        log_path.write_text(log, encoding="utf-8")
-        cause = f"{first_error(log)}\nThe whole log is {log_path}"
+        cause = first_error(log)
+        if source.folder:
+            log, cause = _in_users_files(log, source.folder, list(texts), source.edited)
+        log_path.write_text(log, encoding="utf-8", errors="replace")
+        cause += f"\nThe whole log is {log_path}"
         for pattern, advice in _MACHINE_FAULTS.items():
             if re.search(pattern, log):
                 raise MachineLacks(f"compiling failed. {advice}\n{cause}")
         raise CompileFailed(f"compiling failed: {cause}")
 
     cubin = next(scratch.glob("kernel*.cubin"))
-    files = {SOURCE: source.text.encode(), CUBIN: cubin.read_bytes(), PLANNER: (scratch / PLANNER).read_bytes()}
+    files = {name: text.encode() for name, text in texts.items()}
+    files |= {CUBIN: cubin.read_bytes(), PLANNER: (scratch / PLANNER).read_bytes()}
     if source.keeps_ptx:
         files[PTX] = next(scratch.glob("kernel*.ptx")).read_bytes()
     usage = re.search(

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
 from cutgen.core.errors import MachineLacks, Refused
-from cutgen.core.options import OPTIONS, KernelOptions, parse_options, show
+from cutgen.core.options import KernelOptions
 from cutgen.core.spec import Config, Launch, Problem, Spec
-from cutgen.families import family, family_for
+from cutgen.families import family
+from cutgen.families.launching import relaunched
 from cutgen.families.pipeline import open_artifact
 from cutgen.jit.artifact import Artifact
 
@@ -17,8 +18,6 @@ if TYPE_CHECKING:
     from cutgen.gpu.calling import Caller
     from cutgen.gpu.profile import Profile
     from cutgen.gpu.verify import Verification
-
-_MOST_LISTED = 8  # values in a refusal
 
 
 class Kernel:
@@ -68,25 +67,9 @@ class Kernel:
 
     def with_options(self, **options: Unpack[KernelOptions]) -> "Kernel":
         """Returns the same compiled kernel with other launch choices, or another shape to verify and time."""
-        parsed, recipe = parse_options(options), self.artifact.recipe
-        built_with = family(self.spec.family).options_of(recipe)
-        launch: dict[str, Any] = {}
-        for name in (name for name, value in options.items() if value is not None):
-            flag = OPTIONS[name].flag
-            if name == "constant_b" and self.artifact.report.takes_promise:
-                continue
-            if OPTIONS[name].part_among(built_with) in ("spec", "config"):
-                raise Refused(f"{flag} is compiled in, so it cannot change on a built kernel. Build another.")
-            if (allowed := self.artifact.supports.get(name)) is None:
-                continue
-            if name in parsed and parsed[name] not in allowed:
-                is_long = len(allowed) > _MOST_LISTED
-                listed = f"{allowed[0]} to {allowed[-1]}" if is_long else ", ".join(map(show, allowed))
-                raise Refused(f"this kernel cannot run with {flag} {show(parsed[name])}. It takes: {listed}.")
-            launch[name] = parsed.get(name, True in allowed if name == "pdl" else None)
-        problem = family_for(parsed, self.spec.family).problem_of(parsed, self.spec) or recipe.problem
-        recipe = replace(recipe, launch=replace(recipe.launch, **launch), problem=problem)
-        return Kernel(replace(self.artifact, recipe=recipe)).promising(parsed.get("constant_b", self.spec.constant_b))
+        artifact, fix = self.artifact, "so it cannot change on a built kernel. Build another."
+        recipe = relaunched(artifact.recipe, artifact.supports, options, artifact.report.takes_promise, fix)
+        return Kernel(replace(artifact, recipe=recipe))
 
     def promising(self, constant_b: bool) -> "Kernel":
         """Returns the same compiled kernel with or without the promise that its weights are constant."""

@@ -6,7 +6,7 @@ from typing import Any
 from cutgen.core.documents import read_stored, write_stored
 from cutgen.core.files import digest
 from cutgen.core.spec import Problem
-from cutgen.jit.artifact import SOURCE, Artifact
+from cutgen.jit.artifact import COMPILED, Artifact
 
 FILE_NAME = "runs.json"
 FORMAT = 1
@@ -16,8 +16,12 @@ Run = dict[str, Any]
 
 
 def code_of(artifact: Artifact) -> str:
-    """Returns a hash of all that runs, so that evidence about a folder's earlier kernel is never reused."""
-    return digest(b"".join(content for name, content in sorted(artifact.files.items()) if name != SOURCE))[:24]
+    """Returns a hash of all that runs, so that evidence about a folder's earlier kernel is never reused.
+
+    An edited source counts too: it states the Spec, which may change while the compiled code does not.
+    """
+    files = sorted(artifact.files.items())
+    return digest(b"".join(content for name, content in files if name in COMPILED or artifact.edited))[:24]
 
 
 def _of_code(artifact: Artifact) -> list[Run]:
