@@ -30,7 +30,7 @@ from cutgen.gpu.device import Graph, Stream, synchronize
 from cutgen.gpu.kernel import LoadedKernel, Module, find_device_for
 from cutgen.gpu.worker import Worker
 from cutgen.gpu.workload import Workload
-from cutgen.jit.artifact import CUBIN
+from cutgen.jit.artifact import CUBIN, Artifact
 from cutgen.jit.planner import Run
 from cutgen.jit.render import INCLUDE
 from cutgen.jit.toolchain import find_host_compiler
@@ -47,10 +47,14 @@ def _arguments(problem: Problem, tensors: Sequence[Tensor]) -> bytes:
     return sizes + b"".join(struct.pack("Qqqqf4x", *tensor) for tensor in tensors)
 
 
-def _function(scratch: Path, layer: str) -> Any:
-    function = ctypes.CDLL(str(scratch / NAME / f"lib{NAME}.so"))[f"{NAME}_{layer}"]
+def c_function(library: Path, symbol: str) -> Any:
+    function = ctypes.CDLL(str(library))[symbol]
     function.argtypes = (ctypes.c_char_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p)
     return function
+
+
+def _function(scratch: Path, layer: str) -> Any:
+    return c_function(scratch / NAME / f"lib{NAME}.so", f"{NAME}_{layer}")
 
 
 def _host_times(loops: Mapping[str, Callable[[], float]]) -> dict[str, float]:
@@ -121,26 +125,32 @@ def torch_host(tuned: Path, scratch: Path) -> bool:
     return _host_row("PyTorch, eager", times["ours"], "torch.mm", times["mm"], 2, 1)
 
 
-def _exported_ratio(layer: cutgen.TunedLayer, m: int, function: Any) -> float:
-    device, problem = find_device_for("sm_90a"), Problem.gemm(m, layer.n, layer.k)
-    with device.current(), Timer(device, layer.spec, problem) as timer:
-        profiled, workload = timer.kernel(LoadedKernel(layer.kernel_for(m).artifact, device)), timer.workload
+def time_both(artifact: Artifact, problem: Problem, function: Any, rounds: int = ROUNDS) -> tuple[float, float]:
+    """Returns a GEMM's seconds as `cutgen profile` launches it, and through a C function that gives the same bits."""
+    device, name, m = find_device_for("sm_90a"), function.__name__, problem["m"]
+    with device.current(), Timer(device, artifact.recipe.spec, problem) as timer:
+        profiled, workload = timer.kernel(LoadedKernel(artifact, device)), timer.workload
         output, wanted = workload.buffers["out"], workload.buffers["out"].download()
 
         def record(count: int = timer.launches) -> None:
             for i in range(count):
                 if function(_arguments(problem, workload.tensors(i)), None, 0, timer.stream.handle):
-                    raise cutgen.KernelFailed(f"the exported {layer.name} failed at M = {m}.")
+                    raise cutgen.KernelFailed(f"{name} failed at M = {m}.")
 
         output.fill(0)
         synchronize()
         record(1)
         synchronize()
         if (output.download() != wanted).any():
-            raise cutgen.WrongResult(f"the exported {layer.name} gives other bits at M = {m}.")
+            raise cutgen.WrongResult(f"{name} gives other bits at M = {m}.")
         with Graph(timer.stream, record) as exported:
-            times = timer.time({"profiled": profiled, "exported": exported.replay}, ROUNDS)
-    return times["profiled"] / times["exported"]
+            times = timer.time({"profiled": profiled, "exported": exported.replay}, rounds)
+    return times["profiled"], times["exported"]
+
+
+def _exported_ratio(layer: cutgen.TunedLayer, m: int, function: Any) -> float:
+    profiled, exported = time_both(layer.kernel_for(m).artifact, Problem.gemm(m, layer.n, layer.k), function)
+    return profiled / exported
 
 
 def kernels(tuned: Path, scratch: Path) -> bool:

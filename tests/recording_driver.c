@@ -98,9 +98,28 @@ int cuMemAlloc_v2(uint64_t* address, size_t size) {
 }
 int cuMemFree_v2(void) { return 0; }
 int cuMemcpyHtoD_v2(void) { return 0; }
-int cuMemcpyDtoH_v2(void) { return 0; }
+int cuMemcpyDtoD_v2(void) { return 0; }
 int cuMemsetD8_v2(void) { return 0; }
 int cuCtxSynchronize(void) { return 0; }
+
+// The file that FAKE_RESULT names stands in for what the kernels would have stored.
+int cuMemcpyDtoH_v2(void* to, uint64_t from, size_t size) {
+  FILE* const file = getenv("FAKE_RESULT") ? fopen(getenv("FAKE_RESULT"), "rb") : NULL;
+  if (!file) return 0;
+  size_t const copied = fread(to, 1, size, file);
+  return fclose(file), copied != size;
+}
+
+// A graph's launches are printed as it is captured, and each replay takes a millisecond.
+int cuStreamCreate(uintptr_t* stream) { return *stream = 0x1000 * (contexts[depth] - 0xff), 0; }
+int cuStreamSynchronize(void) { return 0; }
+int cuStreamBeginCapture_v2(void) { return is_capturing = 1, 0; }
+int cuStreamEndCapture(void) { return is_capturing = 0; }
+int cuGraphInstantiateWithFlags(void) { return 0; }
+int cuGraphLaunch(void) { return 0; }
+int cuEventCreate(void) { return 0; }
+int cuEventRecord(void) { return 0; }
+int cuEventElapsedTime(float* milliseconds) { return *milliseconds = 1, 0; }
 
 int cuMemsetD8Async(uint64_t address, unsigned char byte, size_t size) { return printf("clear %zu\n", size), 0; }
 

@@ -12,6 +12,7 @@ WITHOUT_RUNNING = {"build": ["check"], "profile": ["check"], "sweep": ["sweep", 
 COMMANDS = [
     words[1:]
     for page in PAGES
+    if page != "editing"  # whose commands need its folders, and which tests/compile/test_edited.py runs
     for block in blocks(page, "sh")
     for line in block.replace("\\\n", " ").splitlines()
     if (words := shlex.split(line, comments=True))[0] == "cutgen" and words[1] in WITHOUT_RUNNING

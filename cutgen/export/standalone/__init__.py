@@ -24,16 +24,20 @@ from cutgen.jit.render import INCLUDE, Source, render
 INDEX, SCRIPT, LAUNCH = "standalone.json", "build.sh", "launch.cpp"
 FORMAT = 1
 _KIND = "standalone"
+# Makes nvcc build a planner as plain C++. g++ 12 mistakes `call.m < 0` for a template's bracket, and warns.
+_ON_HOST = (
+    *("-x=c++", *HOST_PLANNER_FLAGS, "--no-device-link", "-cudart=none", "-cudadevrt=none"),
+    "-Xcompiler=-Wno-missing-template-keyword",
+)
 _ENTRY = re.compile(r"__global__\b[^;{]*?\b(cutgen_\w+)\(")
 
 
 def _compilations(source: Source, function: str) -> dict[str, tuple[str, str]]:
     """Returns each file that launch.cpp embeds, by its kind, with the flags that make it as `cutgen build` does."""
-    on_host = ("-x", "c++", *HOST_PLANNER_FLAGS, "--no-device-link", "-cudart=none", "-cudadevrt=none")
     flags = {
         "cubin": (*source.flags, "-cubin"),
         **({"ptx": (*source.flags, "-ptx")} if source.keeps_ptx else {}),
-        "planner": (*(source.flags if source.planner_needs_nvcc else on_host), *NVCC_PLANNER_FLAGS),
+        "planner": (*(source.flags if source.planner_needs_nvcc else _ON_HOST), *NVCC_PLANNER_FLAGS),
     }
     return {kind: (f"{function}_embedded.{kind}", shlex.join(own)) for kind, own in flags.items()}
 
@@ -66,14 +70,11 @@ class Project:
         recipe, function, kind = self.recipe, self.function, family(self.recipe.spec.family)
         spec, problem = recipe.spec, recipe.problem or kind.default_problem(recipe)
         compilations = _compilations(kind.source(recipe), function)
-        early = spec.constant_b and recipe.launch.pdl
+        promises = c.promises(spec, spec.constant_b and recipe.launch.pdl, ", ".join(kind.signature(spec).constants))
         operation = c.call_context(spec, {}, problem.to_json()) | {
             "name": function,
             "symbol": function,
-            "notes": [
-                f"For {recipe.config.arch}.",
-                *c.promises(spec, early, ", ".join(kind.signature(spec).constants)),
-            ],
+            "notes": [f"For {recipe.config.arch}.", *promises],
             "routes": [c.route_context(recipe.config.arch, {"Rows": [(1, 0, recipe.launch, spec.constant_b)]})],
         }
         embedded = {part: file for part, (file, _) in compilations.items()}

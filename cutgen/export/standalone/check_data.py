@@ -22,7 +22,7 @@ from cutgen.gpu.bench import WEIGHT_BYTES, launches_in_graph
 from cutgen.gpu.workload_data import WorkloadData
 
 FORMAT = 1
-_POOL = 65_521  # a prime, and short enough to keep the file small
+POOL_LENGTH = 65_521  # a prime, and short enough to keep the file small
 _SAMPLE_ROWS = 32
 _WORD = 8
 
@@ -62,9 +62,8 @@ def _scales(data: WorkloadData, part: Expected, parts: list[Expected]) -> Bounds
             for other in parts:
                 if other.name == name and isinstance(other.bounds, Bounds):
                     offsets = data.offsets(argument, other.index)
-                    known.update(
-                        zip(offsets.flat, other.bounds.broadcast_to(offsets.shape).ends[end].flat, strict=True)
-                    )
+                    values = np.broadcast_to(other.bounds.ends[end], offsets.shape)
+                    known.update(zip(offsets.flat, values.flat, strict=True))
             return np.vectorize(lambda offset: known.get(offset, np.nan), [float])(data.offsets(argument, index))
 
         assert part.scales
@@ -84,10 +83,8 @@ def _samples(data: WorkloadData, part: Expected, parts: list[Expected]) -> Array
     is_exact = dtype.kind == "i" and dtype.itemsize > 1
     is_known = ~(np.isnan(bounds.value) if is_exact else bounds.may_be_nan | np.isnan(bounds.low))
     with np.errstate(all="ignore"):
-        ends = [bounds.value if is_exact else rounded(end, dtype) for end in (bounds.low, bounds.high)]
-        low, high = (
-            np.where(is_known, _ranks(end, dtype), own) for end, own in zip(ends, _written(dtype), strict=True)
-        )
+        ends = [_ranks(bounds.value if is_exact else rounded(end, dtype), dtype) for end in (bounds.low, bounds.high)]
+    low, high = (np.where(is_known, end, widest) for end, widest in zip(ends, _written(dtype), strict=True))
     return np.stack([offsets, low, high, is_known], -1).reshape(-1, 4).astype("<i8")
 
 
@@ -107,7 +104,7 @@ def check_data(spec: Spec, problem: Problem) -> bytes:
     kind = family(spec.family)
     if not kind.flops(problem):
         raise Refused(f"{kind.describe(problem)} has no work to check or time. Give a --shape without a zero.")
-    data = WorkloadData(spec, problem, WEIGHT_BYTES, _POOL)
+    data = WorkloadData(spec, problem, WEIGHT_BYTES, POOL_LENGTH)
     parts, signature = data.expected(_SAMPLE_ROWS), data.signature
     return b"".join(
         [
