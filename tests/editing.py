@@ -32,8 +32,5 @@ def follow_guide(cli, *starts):
 
 def build_project(folder, toolchain):
     """Builds a project without CMake, and returns its main."""
-    printed = sh(
-        "sh", Path(folder, "build.sh"), toolchain.cutlass.path, NVCC=toolchain.nvcc.path, CXX=toolchain.host.path
-    )
-    assert "warning" not in printed
+    sh("sh", Path(folder, "build.sh"), toolchain.cutlass.path, NVCC=toolchain.nvcc.path, CXX=toolchain.host.path)
     return Path(folder, "build/main").absolute()

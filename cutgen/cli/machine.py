@@ -58,9 +58,15 @@ def list_entries(as_json: bool) -> None:
     root = default_root()
     entries: list[dict[str, Any]] = [
         {"name": own.name, "dir": own.folder, "bytes": sum(map(len, own.files.values())), "toolchain": own.toolchain}
+        | {"edited": own.edited}
         for own in Cache(root).entries()
     ]
-    lines = ["{name:<48} {bytes:>11,} bytes  nvcc {toolchain[nvcc]}  {dir}".format(**entry) for entry in entries]
+    lines = [
+        "{:<48} {bytes:>11,} bytes  nvcc {toolchain[nvcc]}  {dir}".format(
+            f"{entry['name']} (edited)" if entry["edited"] else entry["name"], **entry
+        )
+        for entry in entries
+    ]
     result(as_json, {"dir": root, "entries": entries}, [*lines, f"{len(entries)} in {root}"])
 
 

@@ -53,7 +53,7 @@ def _summary(arch: str, routes: list[Route]) -> str:
     timings = [timing for route in routes for timing in route.timings]
     count = f"{arch}: {counted(len(every), 'kernel')}"
     if edited := {row.code for row in rows if row.artifact.edited}:
-        count += ", edited by hand" if edited == every else f", {len(edited)} of them edited by hand"
+        count += ", edited" if edited == every else f", {len(edited)} of them edited"
     if not verified and not timings:
         return f"{count}; compiled, not run on this chip. Nothing was verified or timed."
     passes = [row.verification for row in rows if row.verification]

@@ -117,7 +117,7 @@ def compile_source(
     texts = {SOURCE: source.text, **source.headers}
     for name, text in texts.items():
         (scratch / name).parent.mkdir(parents=True, exist_ok=True)
-        (scratch / name).write_bytes(text.encode())
+        (scratch / name).write_text(text, encoding="utf-8")
     log, succeeded = run_together(_commands(source, toolchain, scratch), scratch)
     if not succeeded:
         cause = first_error(log)

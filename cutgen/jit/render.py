@@ -29,7 +29,7 @@ class Source:
     compile_bytes: int  # the compiler's peak memory, roughly
     compile_seconds: float  # on one core, roughly
     keeps_ptx: bool = False  # so that later chips can run it too
-    headers: Mapping[str, str] = field(default_factory=dict)  # from the kernel's own folder, by their paths in it
+    headers: Mapping[str, str] = field(default_factory=dict, hash=False)  # from its own folder, by their paths there
     edited: tuple[str, ...] = ()  # those of its files that are not as cutgen writes them
     folder: Path | None = None  # where the user has those files
 

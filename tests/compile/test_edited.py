@@ -51,7 +51,7 @@ def test_the_guide(cli, toolchain, recording_driver):
     assert "are wrong" in sh("rms_norm/a build/main", status=1, LD_LIBRARY_PATH=recording_driver)
 
     status, exported = cli("export", "mlp_up", "-o", "library", "--json")
-    assert (status, exported["edited"], "edited by hand" in exported["summary"][0]) == (0, True, True)
+    assert (status, exported["edited"], "1 kernel, edited" in exported["summary"][0]) == (0, True, True)
     assert json.loads(Path("library/evidence.json").read_text())["kernels"]["mlp_up"]["edited"] == second["edited"]
     assert cutgen.load("library/src/kernels/mlp_up").artifact.files == cutgen.load("mlp_up").artifact.files
 
@@ -95,6 +95,7 @@ def test_an_edited_kernel_is_kept_and_kept_apart(cli, monkeypatch):
         generated[part] for part in ("name", "launch", "problem")
     ]
     assert cutgen.load("k").artifact.key != key
+    assert "mine (edited)" in cli("cache", "list")[1]
 
     assert [cli(command, *SMALL, "-o", "k")[0] for command in ("gen", "build")] == [2, 2]
     with pytest.raises(cutgen.Refused, match="was edited"):

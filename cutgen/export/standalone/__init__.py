@@ -29,15 +29,17 @@ _ON_HOST = (
     *("-x=c++", *HOST_PLANNER_FLAGS, "--no-device-link", "-cudart=none", "-cudadevrt=none"),
     "-Xcompiler=-Wno-missing-template-keyword",
 )
+_QUIET = "-diag-suppress=177,186"  # constants that a kernel leaves unused, and comparisons with one that is zero
 _ENTRY = re.compile(r"__global__\b[^;{]*?\b(cutgen_\w+)\(")
 
 
 def _compilations(source: Source, function: str) -> dict[str, tuple[str, str]]:
     """Returns each file that launch.cpp embeds, by its kind, with the flags that make it as `cutgen build` does."""
+    on_device = *source.flags, _QUIET
     flags = {
-        "cubin": (*source.flags, "-cubin"),
-        **({"ptx": (*source.flags, "-ptx")} if source.keeps_ptx else {}),
-        "planner": (*(source.flags if source.planner_needs_nvcc else _ON_HOST), *NVCC_PLANNER_FLAGS),
+        "cubin": (*on_device, "-cubin"),
+        **({"ptx": (*on_device, "-ptx")} if source.keeps_ptx else {}),
+        "planner": (*(on_device if source.planner_needs_nvcc else _ON_HOST), *NVCC_PLANNER_FLAGS),
     }
     return {kind: (f"{function}_embedded.{kind}", shlex.join(own)) for kind, own in flags.items()}
 
