@@ -22,7 +22,7 @@ from cutgen.cli.kernels import accept
 from cutgen.core.detection import default_arch
 from cutgen.core.errors import CutgenError, Refused
 from cutgen.core.options import OPTIONS, parse_options
-from cutgen.export import folder, leetgpu, names, untuned, write
+from cutgen.export import folder, leetgpu, names, write
 from cutgen.export.library import Source, Untuned, is_tuned
 from cutgen.jit.artifact import MANIFEST
 from cutgen.models import packed
@@ -44,6 +44,8 @@ def _is_built(target: str) -> bool:
 
 
 def _untuned(call: Invocation, target: str) -> Untuned:
+    from cutgen.export import untuned
+
     if others := [name for name in call.options if name not in _MODEL_OPTIONS]:
         raise Refused(f"{OPTIONS[others[0]].flag} describes one kernel, and {target} is a model. Drop it.")
     plan, arch = plan_of(target, call.flags), parse_options(call.options).get("arch") or default_arch().name

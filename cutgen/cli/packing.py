@@ -8,7 +8,7 @@ import click
 from cutgen.cli import output
 from cutgen.cli.flags import PATH, json_flag, plan_of, stored_model_flags
 from cutgen.export.names import library_name_from
-from cutgen.models import packed, packing
+from cutgen.models import packed
 from cutgen.models.step import step_of
 
 
@@ -26,6 +26,8 @@ def pack(model: str, folder: Path | None, as_json: bool, **flags: Any) -> None:
       cutgen pack Qwen/Qwen3-8B -o weights
       cutgen pack Qwen/Qwen3-8B --quantise int4 --tp 2 -o weights
     """
+    from cutgen.models import packing
+
     plan = plan_of(model, flags)
     step, folder = step_of(plan), folder or Path("generated", f"{library_name_from(plan.name)}-packed")
     with output.working(f"packing {plan.name}") as update:

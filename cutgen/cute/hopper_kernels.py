@@ -72,7 +72,9 @@ def builder_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
     if any(item.shape in ("m", "n") for item in spec.inputs):
         buffers.append(Buffer("vectors", *memory["vectors"], note="the epilogue's rows and columns, as fp32"))
     if is_plain := config.schedule == wgmma.PLAIN:
-        buffers[1:] = (replace(own, note="; ".join(filter(None, (own.note, IN_PLACE_OF_STAGES)))) for own in buffers[1:])
+        buffers[1:] = (
+            replace(own, note="; ".join(filter(None, (own.note, IN_PLACE_OF_STAGES)))) for own in buffers[1:]
+        )
     end, k = memory[STAGES].offset, config.tile[2]
     for operand in wgmma.operands(spec, config):
         layout = _staged(operand.rows, k, config.stages, operand.k_major, element(spec.dtype), config.smem_swizzle)

@@ -79,6 +79,17 @@ def test_every_kernel_of_a_step_passes_verification(tmp_path, cli):
     assert (status, result.get("verified"), result.get("operations", [])[-1:]) == (0, True, ["step"]), result
 
 
+@pytest.mark.unsanitized
+def test_a_batch_invariant_tune_keeps_a_sequences_bits(torch, tmp_path, cli, llama):
+    llama.save_pretrained(tmp_path / "model")
+    status, text = cli("tune", "model", "--batch-invariant", "--m", "1,64", "--top", 2, "--no-baseline", "-o", "tuned")
+    assert status == 0, text
+    decoder = cutgen.Decoder(llama, tuned="tuned")
+    alone = decoder(PROMPTS[0], [0, 4], [4], [[0]], decoder.new_cache(1))
+    among = decoder(PROMPTS[2] + PROMPTS[0], [0, 37, 41], [37, 4], [[0, 1, 2], [3, 0, 0]], decoder.new_cache(4))
+    assert torch.equal(alone[0], among[1])
+
+
 def test_the_three_heads_agree(torch, llama, decoder):
     (arrays, places), cache = next(batches()), decoder.new_cache(16)
     batch = (*arrays.values(), cache)

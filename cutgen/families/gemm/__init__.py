@@ -17,6 +17,7 @@ from cutgen.families.base import Assessment
 from cutgen.families.gemm import baseline, compute, kernels, reference, source, testing
 from cutgen.families.gemm.kernels import sm100_tcgen05
 from cutgen.families.gemm.kernels.base import GemmKernel
+from cutgen.families.gemm.kernels.sm90 import choices
 from cutgen.families.gemm.kernels.sm90.wgmma import MAX_EXTENT
 from cutgen.families.interface import Family
 from cutgen.families.requests import nearest_tiles, with_arch
@@ -26,6 +27,7 @@ _NARROW = Problem.gemm(16384, 1024, 1024)  # its rows fit in a cluster
 _CUTE_PER_BUILDER = 16  # in a sweep, since a builder kernel takes about as long to compile as that many others
 # Similar tiles win or lose together, so each one already listed makes the next wait as if it were this much slower.
 _SIMILAR_PENALTY = 0.012
+_BORROWED_PENALTY = 0.15  # the rates are the cute kernels', so a builder's own seeds go before those that it borrows
 
 
 def _nearest_multiples(size: int, unit: int) -> list[int]:
@@ -87,8 +89,11 @@ class Gemm(Family):
         listed: Counter[object] = Counter()
         queues: dict[str, list[tuple[float, Recipe]]] = {"cute": [], "builder": []}
         for seconds, recipe in sorted(((self.seconds(r, problem), r) for r in recipes), key=itemgetter(0)):
+            penalty = _BORROWED_PENALTY * choices.is_borrowed(recipe.spec, recipe.config)
             similar = recipe.config.mainloop, recipe.config.swap, recipe.config.tile[:2]
-            queues[recipe.config.mainloop].append((seconds * (1 + _SIMILAR_PENALTY * listed[similar]), recipe))
+            queues[recipe.config.mainloop].append(
+                (seconds * (1 + penalty + _SIMILAR_PENALTY * listed[similar]), recipe)
+            )
             listed[similar] += 1
         ordered, builder = ([recipe for _, recipe in sorted(queue, key=itemgetter(0))] for queue in queues.values())
         if builder and builder[0].config.arch != HOPPER.name:  # there, only the builder reaches the fast tensor cores

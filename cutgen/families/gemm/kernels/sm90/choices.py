@@ -53,6 +53,9 @@ _BUILDER: tuple[Seed, ...] = (
     (False, (128, 256, 1), "cooperative", (2, 1)),
     (False, (256, 128, 1), "cooperative", (1, 2)),
     (False, (128, 192, 1), "pingpong", (2, 1)),
+    (False, (128, 192, 1), "pingpong", (1, 2)),
+    (False, (128, 192, 1), "cooperative", (2, 1)),
+    (False, (128, 160, 1), "cooperative", (2, 1)),
     (False, (128, 128, 1), "pingpong", (2, 1)),
     (False, (128, 128, 1), "cooperative", (2, 1)),
     (False, (64, 256, 1), "pingpong", (2, 1)),
@@ -69,6 +72,13 @@ _BUILDER: tuple[Seed, ...] = (
     (True, (128, 16, 2), "cooperative", (1, 1)),
     (True, (128, 64, 2), "cooperative", (1, 1)),
 )
+
+
+def is_borrowed(spec: Spec, config: Config) -> bool:
+    """Returns whether a builder's Config on Hopper is not one of its own seeds."""
+    lines = config.tile[2] * DTYPES[spec.dtype].size // wgmma.LINE_BYTES
+    seed = config.swap, (*config.tile[:2], lines), config.schedule, config.cluster
+    return (config.mainloop, config.arch) == ("builder", HOPPER.name) and seed not in _BUILDER
 
 
 def swapped_depths(m: int, n: int) -> list[int]:
