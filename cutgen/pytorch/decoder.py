@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,6 +28,7 @@ from cutgen.models.model import Model
 from cutgen.models.safetensors import numpy_type
 from cutgen.models.step import Step, step_of
 from cutgen.pytorch.loading import load_once, require
+from cutgen.store.dispatch import Dispatch
 
 if TYPE_CHECKING:
     import torch
@@ -64,6 +66,14 @@ def check_chip(device: "torch.device") -> None:
 
     if torch.cuda.get_device_capability(device) != HOPPER.capability:
         raise MachineLacks(f"a whole step needs a Hopper GPU, and this is {torch.cuda.get_device_name(device)}.")
+
+
+def step_as_tuned(plan: Plan, tuned: str | os.PathLike[str] | None) -> Step:
+    """Returns a model's step, in its batch-invariant form if the folder was tuned for that."""
+    stored = Dispatch.open(Path(tuned)).model if tuned is not None and is_tuned(tuned) else None
+    if plan.model and stored and stored.get("batch_invariant"):
+        plan = plan_model(replace(plan.model, batch_invariant=True), Path(plan.name))
+    return step_of(plan)
 
 
 def library_for(
@@ -163,7 +173,7 @@ class Decoder(Runner):
         else:
             plan = plan_of_module(model, tp, models.choices_of(dtype, quantise, kv_dtype))
             device = model.device if device is None and model.device.type == "cuda" else device
-        step, builder = step_of(plan), Builder()
+        step, builder = step_as_tuned(plan, tuned), Builder()
         if rank not in range(plan.tp):
             raise Refused(f"rank is {quoted(rank)}, and must be from 0 to {plan.tp - 1}.")
         if plan.tp > 1 and not (all_reduce and all_gather):

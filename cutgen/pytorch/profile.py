@@ -166,7 +166,7 @@ class Profiler:
         """`source` has the weights. Without one they are random."""
         import torch
 
-        self.plan, self.step, self.device = plan, step_of(plan), decoder.current_gpu()
+        self.plan, self.step, self.device = plan, decoder.step_as_tuned(plan, tuned), decoder.current_gpu()
         decoder.check_chip(self.device)
         library = decoder.loaded(decoder.library_for(plan, self.step, tuned, builder, _doing), builder)
         _doing("loading the weights")

@@ -12,7 +12,6 @@ from cutgen.families.pipeline import Builder
 from cutgen.gpu.worker import Worker, progress
 from cutgen.models import choices_of
 from cutgen.models.rounding import SCHEMES, Scheme, scheme_name
-from cutgen.models.step import step_of
 from cutgen.pytorch import fidelity
 from cutgen.pytorch.fidelity import Fidelity
 from cutgen.pytorch.loading import require
@@ -111,7 +110,7 @@ def _step_outputs(
 
     try:
         plan = decoder.plan_of_module(model, 1, choices_of(None, quantise, None))
-        step = step_of(plan)
+        step = decoder.step_as_tuned(plan, tuned)
         decoder.check_chip(model.device)
         if quantise and "experts" in step.calls:
             raise Refused("the step quantises experts, and the simulation does not.")

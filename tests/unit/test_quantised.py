@@ -15,6 +15,7 @@ from cutgen.families.gemm.reference import reference
 from cutgen.gpu.arrays import Form
 from cutgen.gpu.calling import match
 from cutgen.gpu.samples import Sample
+from cutgen.tune import sweep
 from tests import catalog, quantised
 from tests.quantised import BLOCKS, ROWS
 
@@ -166,3 +167,26 @@ def test_the_baseline_gives_every_output(name):
     ):
         sample.view(output.name, after)[...] = result.float().numpy()
     assert sample.judge(after).cosine > 0.99
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"dtype": "e4m3"}, {"dtype": "int8", "amax": True}, {"dtype": "e4m3", "scale_a": "1x128", "scale_b": "128x128"}],
+)
+def test_cute_is_the_default_and_a_sweep_races_the_builder_too(options):
+    assert cutgen.check(arch="sm_90a", **options).accepted().config.mainloop == "cute"
+    space = sweep.search_space({"arch": "sm_90a", "shape": "4096x4096x4096", **options}, 20)
+    assert {recipe.config.mainloop for recipe in space.recipes} == {"cute", "builder"}
+
+
+@pytest.mark.parametrize(
+    ("flags", "rule"),
+    [
+        ("--dtype e4m3 --tile 128x128x256", "tile-k"),
+        ("--dtype e4m3 --tile 128x128x64 --schedule stream-k", "tile-k"),
+        ("--dtype e4m3 --scale-a 1x128 --swap on --tile 128x48x128", "tile-n"),
+    ],
+)
+def test_the_builder_refuses_fp8_tiles_that_its_promotion_cannot_take(flags, rule):
+    verdict = cutgen.check(**catalog.options(f"--arch sm_90a --mainloop builder {flags}"))
+    assert rule in [problem.rule for problem in verdict.problems]

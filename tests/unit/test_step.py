@@ -9,8 +9,9 @@ import pytest
 import cutgen
 from cutgen import models
 from cutgen.export.library import collect
-from cutgen.families.pipeline import open_artifact
+from cutgen.families.pipeline import Builder, open_artifact
 from cutgen.models.step import step_of
+from cutgen.pytorch import decoder
 from cutgen.pytorch.decoder import library_for
 from cutgen.tune.executors import key_of
 from tests.configs import FP8_BLOCKS, LLAMA, SPARSITY, write_model
@@ -164,6 +165,15 @@ def test_a_wrong_winner_inside_the_step_is_not_kept(tuned, executor):
     tuned("--m", "16", "--top", 6)
     kept = {key_of(row.artifact.recipe) for row in collect("net", "out").rows}
     assert wrong[0] not in kept
+
+
+def test_a_batch_invariant_tune_makes_the_whole_step_so(tuned):
+    tuned("--batch-invariant")
+    step = decoder.step_as_tuned(plan := models.plan("model"), "out")
+    library = decoder.library_for(plan, step, "out", Builder(no_compile=True))
+    assert (list(step.trunks), step.layout) == ([1], step_of(plan).layout)
+    assert [own.name for own in library.operations if not own.spec.batch_invariant] == ["positions"]
+    assert collect("net", "out").step.trunks == step.trunks
 
 
 def test_attention_is_dispatched_by_each_sequences_new_tokens(tuned, monkeypatch):

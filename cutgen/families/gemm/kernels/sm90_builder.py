@@ -57,20 +57,10 @@ def vector_bytes(spec: Spec, config: Config, rows: int) -> int:
     return max(16, 4 * sum(lengths.get(item.shape, 0) for item in spec.inputs))
 
 
-def _has_unit_scales(spec: Spec, config: Config) -> bool:
-    """Returns whether FP8 without block scales takes the block-scaled mainloop, whose promotion has no branch."""
-    suits = config.tile[2] == BLOCK and config.schedule != wgmma.PLAIN and config.smem_swizzle == "auto"
-    return suits and promotes(spec) and __import__("os").environ.get("UNIT") != "0"
-
-
 def _scale_rows(spec: Spec, config: Config) -> list[tuple[int, bool]]:
     """Returns the rows that share a block scale, and whether any are given, for each of the tile's operands."""
     given = Form.of(spec).block_scales
-    sides = (
-        list(zip((1, BLOCK), given, strict=True))[:: -1 if config.swap else 1]
-        if any(given) or _has_unit_scales(spec, config)
-        else []
-    )
+    sides = list(zip((1, BLOCK), given, strict=True))[:: -1 if config.swap else 1] if any(given) else []
     return [(rows if own else whole, own) for (rows, own), whole in zip(sides, config.tile, strict=False)]
 
 
