@@ -41,7 +41,8 @@ def test_rows_move_16_bytes_at_a_time_and_the_next_kernel_starts_first(built, tm
     command, environment = [dump, "-sass", "-fun", "cutgen_main", tmp_path / CUBIN], {"PATH": str(dump.parent)}
     sass = subprocess.run(command, capture_output=True, text=True, check=True, env=environment).stdout
     found = re.findall(r"\b(PREEXIT|ACQBULK|BAR|(?:LDG|STG)\.E\.128|STG)\b", sass)
-    assert found == ["PREEXIT", "ACQBULK", *["LDG.E.128"] * 4, "BAR", *["STG.E.128"] * 2]
+    early = ["LDG.E.128"] * 2  # the weight, in a launch with --constant-b
+    assert found == ["PREEXIT", *early, "ACQBULK", *["LDG.E.128"] * 4, "BAR", *["STG.E.128"] * 2]
 
 
 @pytest.fixture
