@@ -54,6 +54,8 @@ MODELS: dict[str, tuple[dict[str, object], list[str]]] = {
     "qwen2.5-7b": (QWEN_7B, []),
     "llama-3.1-8b": (LLAMA_8B, ["--constant-b"]),
 }
+# `benchmarks.step` tunes the step's other operations.
+ONLY_LAYERS = [f"--layer={name}" for name in ("qkv_proj", "o_proj", "gate_up_proj", "down_proj", "lm_head")]
 TUNE_SECONDS, HELD_OUT_TARGET = (150, 60), Target(1.08, 1.15, 0.97)  # each a floor and a goal
 HELD_OUT = (3, 12, 27, 53, 100, 200, 420, 900, 2900, 7000)
 RANKED_SHAPES = (
@@ -73,7 +75,7 @@ def time_tune(folder: Path, name: str) -> bool:
     caches = {name: str(model.absolute() / name) for name in CACHES}
     started = time.perf_counter()
     subprocess.run(
-        [sys.executable, "-m", "cutgen", "tune", model, *flags, "-o", folder / "tuned"],
+        [sys.executable, "-m", "cutgen", "tune", model, *flags, *ONLY_LAYERS, "-o", folder / "tuned"],
         env=os.environ | caches | {"CUTGEN_NO_COMPILE": "0"},
         stdout=sys.stderr,
         check=True,
