@@ -137,7 +137,7 @@ def cute_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
         if scales:
             roles.append(Role(roles[-1].last + 1, roles[-1].last + WARP, "loads of the block scales"))
     else:
-        groups = 1 if config.schedule == "pingpong" else 2
+        groups = wgmma.sharing_groups(config)
         stored = spec if wgmma.widest_in_one_launch(spec, config) else product_spec(spec)
         results = _store_buffers(stored, config, *memory["out"])
         roles = [_consumers(config, 0, 2), Role(2 * WARPGROUP, 3 * WARPGROUP - 1, "TMA loads, by one thread of warp 8")]

@@ -20,12 +20,17 @@ _PASSES = 2
 _WORTH_A_CHANGE = 1.002
 
 
+def _operations(step: Step, tokens: int) -> list[str]:
+    """Returns the operations of the blocks, each once, without the engine's collectives."""
+    return list(dict.fromkeys(node.operation for node in step.trunk(tokens) if node.operation in step.calls))
+
+
 def raced(step: Step, calls: Sequence[Call], anchors: Callable[[Call], Sequence[int]]) -> dict[int, list[str]]:
     """Returns the products to race at each number of tokens. Every operation of the blocks must be among `calls`."""
     cut, by_name, products = first_blocks(step), {call.name: call for call in calls}, {}
     for tokens in sorted({m for call in calls if call.is_product for m in anchors(call) if m <= _MOST_TOKENS}):
-        names = dict.fromkeys(node.operation for node in cut.trunk(tokens) if node.operation in step.calls)
-        if names.keys() <= by_name.keys():
+        names = _operations(cut, tokens)
+        if by_name.keys() >= set(names):
             products[tokens] = [name for name in names if by_name[name].is_product and tokens in anchors(by_name[name])]
     return {tokens: names for tokens, names in products.items() if names}
 
@@ -56,8 +61,9 @@ class Race:
         """Returns each operation's winners that are not its picks, by the number of tokens."""
         step, chosen = self._step, {}
         for tokens in candidates:
-            names = dict.fromkeys(node.operation for node in step.trunk(tokens) if node.operation in step.calls)
-            sizes = {name: 1 if step.calls[name].family == "attention" else tokens for name in names}
+            sizes = {
+                name: 1 if step.calls[name].family == "attention" else tokens for name in _operations(step, tokens)
+            }
             chosen[tokens] = {name: serving(self._picks[name], m) for name, m in sizes.items()}
         for _ in range(_PASSES):
             for turn in range(max(map(len, candidates.values()), default=0)):

@@ -16,7 +16,7 @@ from cutgen.families.pipeline import name_of
 from cutgen.jit.artifact import Artifact
 from cutgen.models.call import Call
 from cutgen.models.layer import Plan
-from cutgen.models.step import calls_of, step_of, step_or_reason
+from cutgen.models.step import Step, calls_of, step_of, step_or_reason
 from cutgen.store.dispatch import Dispatch, Route, Row
 from cutgen.store.results import Point, Results
 from cutgen.tune import in_step, select
@@ -62,9 +62,13 @@ class Goal:
         return {"constant_b": self.constant_b, "batch_invariant": self.batch_invariant}
 
 
+def _step_for(plan: Plan, choices: Choices) -> tuple[Step | None, str | None]:
+    return step_or_reason(plan, choices.get("arch", [default_arch().name])[0])
+
+
 def with_step(plan: Plan, goal: Goal, choices: Choices) -> tuple[list[Call], str | None]:
     """Returns all that a tune of the whole model covers, and if that leaves out its step, why."""
-    step, reason = step_or_reason(plan, choices.get("arch", [default_arch().name])[0])
+    step, reason = _step_for(plan, choices)
     calls = calls_of(plan, step)
     if step and "cute" not in choices.get("mainloop", ["cute"]):
         return plan.calls, "The step needs the cute mainloop, and --mainloop leaves it out."
@@ -87,7 +91,7 @@ def grids_for(plan: Plan, calls: Sequence[Call], goal: Goal, budget: float, choi
             f"and each needs a kernel of its own. Give {needed} or more."
         )
     depth = goal.top or max(_LEAST_DEPTH, round(min(budget / _SECONDS_PER_DEPTH, _MOST_DEPTH)))
-    step, _ = step_or_reason(plan, choices.get("arch", [default_arch().name])[0])
+    step, _ = _step_for(plan, choices)
     depths: dict[str, dict[int, int]] = defaultdict(dict)
     if step and not goal.batch_invariant:
         for tokens, names in in_step.raced(step, layers, partial(anchors_of, asked=goal.m)).items():

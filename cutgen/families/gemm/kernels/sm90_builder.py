@@ -19,7 +19,6 @@ ELEMENTS = {"bf16": "cutlass::bfloat16_t", "fp16": "cutlass::half_t", "tf32": "f
 ELEMENTS |= {"e4m3": "cutlass::float_e4m3_t", "e5m2": "cutlass::float_e5m2_t", "int8": "int8_t", "int32": "int32_t"}
 _MAX_SPLITS = 128
 _SCALE_LOADERS = 32  # threads
-_MOST_PROMOTED = 192  # registers, for the accumulators and their partial sums
 _SCHEDULE_NAMES = {"pingpong": "Pingpong", wgmma.PLAIN: ""}
 
 
@@ -217,16 +216,13 @@ class Sm90Builder(Builder, choices.Sm90Kernel):
             _check_operand(assessment, spec, config, operand)
         self.check_stages(spec, config, assessment)
         accumulators = wgmma.accumulators(config) * (2 if promotes(spec) else 1) // (1 + (spec.accumulate == "fp16"))
-        room = _MOST_PROMOTED if promotes(spec) else wgmma.MOST_ACCUMULATORS
+        room = wgmma.PROMOTED_ROOM if promotes(spec) else wgmma.MOST_ACCUMULATORS
         wgmma.check_registers(assessment, config, accumulators, room)
 
     def context(self, spec: Spec, config: Config) -> dict[str, Any]:
         first, second = wgmma.operands(spec, config)
-        stream_k, scales, subtile = (
-            config.schedule == "stream-k",
-            _scale_rows(spec, config),
-            epilogue_tile(spec, config),
-        )
+        stream_k = config.schedule == "stream-k"
+        scales, subtile = _scale_rows(spec, config), epilogue_tile(spec, config)
         atom = "INTER" if config.smem_swizzle == "none" else f"SW{config.smem_swizzle}"
         atoms = [f"Layout_{'K' if operand.k_major else 'MN'}_{atom}_Atom" for operand in (first, second)]
         fp8 = "FP8Blockwise" if scales else "FP8FastAccum" if spec.accumulate == "fast" else ""

@@ -90,6 +90,10 @@ def _cases_of_norm(spec: Spec, config: Config) -> list[Case]:
     return [Case(problem, flavour=flavour) for problem in sizes for flavour in ("", "far from zero")]
 
 
+def _builder_serves(spec: Spec) -> bool:
+    return not spec.gated and weight_format(spec).FEED == Sm90Builder.FEED and not Sm90Builder().lacking(spec)
+
+
 class Sm90Wgmma(choices.Sm90Kernel):
     TEMPLATE = "gemm/sm90_wgmma.cu.j2"
     STEPS = (Step,)
@@ -132,17 +136,15 @@ class Sm90Wgmma(choices.Sm90Kernel):
 
     def check_config(self, spec: Spec, config: Config, assessment: Assessment) -> None:
         m, n, k = config.tile
-        builder_serves = (
-            not spec.gated and weight_format(spec).FEED == Sm90Builder.FEED and not Sm90Builder().lacking(spec)
-        )
-        other = "; --mainloop builder does not have this limit" if builder_serves else ""
         for holds, rule, what, option in (
             (spec.accumulate != "fp16", "accumulate", "accumulates only in fp32", "accumulate"),
             (config.schedule != "stream-k", "schedule", "has no stream-K (with --swap on it splits K)", "schedule"),
             (config.schedule != wgmma.PLAIN, "schedule", f"has no {wgmma.PLAIN} schedule", "schedule"),
             (config.smem_swizzle in ("auto", "128"), "smem-swizzle", "has only the 128-byte swizzle", "smem_swizzle"),
         ):
-            assessment.require(holds, rule, f"the cute mainloop {what}{other}.", "mainloop", option)
+            if not holds:
+                other = "; --mainloop builder does not have this limit" if _builder_serves(spec) else ""
+                assessment.refuse(rule, f"the cute mainloop {what}{other}.", "mainloop", option)
         if config.swap and not is_split(config) and _needs_rows(spec):
             reason = "a swapped cute kernel with a further output or a norm's stage uses its cluster to split K"
             assessment.refuse("cluster", f"{reason}; give --split-k instead of --cluster.", "cluster", "swap")

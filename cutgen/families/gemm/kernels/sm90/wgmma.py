@@ -31,7 +31,7 @@ _WARP_OF_QUADS = 128  # the columns that one warp of the split-K kernel's epilog
 _WIDEST_ROUTER = 128  # whose scores and keys fit in a thread's registers
 _NARROWEST_HALF = 80  # a narrower wgmma would wait for shared memory
 # Registers for accumulators and partial accumulators, of the split-K kernel's 168 and the persistent kernel's 232.
-SPLIT_PROMOTED_ROOM, _PROMOTED_ROOM = 144, 192
+SPLIT_PROMOTED_ROOM, PROMOTED_ROOM = 144, 192
 
 # CuTe's other instruction widths are in a second, much larger header.
 _COMMON_WIDTHS = (8, 16, 32, 64, 96, 128, 192, 256)
@@ -108,7 +108,7 @@ def promotion(spec: Spec, config: Config) -> tuple[int, int]:
     (m, n, _), own = config.tile, accumulators(config)
     if config.mainloop == "builder":
         return n, 1
-    room = SPLIT_PROMOTED_ROOM if is_split(config) else _PROMOTED_ROOM
+    room = SPLIT_PROMOTED_ROOM if is_split(config) else PROMOTED_ROOM
     if is_split(config):  # several warpgroups hide each other's adds, and a narrow tile is bound by memory
         if m == MMA_ROWS and 32 < n <= (80 if blocks_per_sm(spec, config) == 2 else 128):
             return n, 2
