@@ -47,6 +47,6 @@ def __getattr__(name: str) -> Any:
     """Imports `Decoder` or a public subpackage on its first use, so that `import cutgen` stays quick."""
     if name == "Decoder":
         return import_module(f"{__name__}.pytorch.decoder").Decoder
-    if name not in ("cute", "export", "int4", "sparse"):
+    if name not in ("cute", "export", "fp4", "int4", "sparse"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return import_module(f"{__name__}.{name}")

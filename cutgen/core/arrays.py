@@ -18,6 +18,11 @@ _NUMBERS = {
     "floats": ("float16", "bfloat16", "float32", "float64"),
     "integers": ("int", "uint"),
     "int32": ("int32", "uint32"),
+    "float32": ("float32",),
+    "uint8": ("uint8",),
+    "e4m3": ("float8_e4m3fn", "uint8"),
+    "e8m0": ("float8_e8m0fnu", "uint8"),
+    "e2m1 pairs": ("float4_e2m1fn_x2", "uint8", "int8"),
 }
 
 
@@ -60,7 +65,7 @@ def to_device(array: Array, device: Device) -> "torch.Tensor":
 
 
 def check(name: str, array: Array, holds: str, axes: int, beside: Array | None = None) -> None:
-    """Refuses an array unless it `holds` floats, integers or int32, and shares the library and device of `beside`."""
+    """Refuses an array unless it `holds` that kind of number, and shares the library and device of `beside`."""
     if not is_array(array):
         raise Refused(f"{name} is a {type(array).__name__}. Pass a numpy array or a torch tensor.")
     if not type_name(array).startswith(_NUMBERS[holds]):
@@ -78,6 +83,14 @@ def check_shape(name: str, array: Array, shape: tuple[int, ...], meaning: str) -
 
 def indices(count: int, beside: Array) -> Array:
     return library(beside).arange(count, device=beside.device)
+
+
+def looked_up(table: Array, indices: Array) -> Array:
+    """Returns a table's entry for each index, on the indices' device. The table may be numpy's."""
+    if isinstance(indices, np.ndarray):
+        return np.take(table, indices)
+    entries = library(indices).as_tensor(table, device=indices.device)
+    return entries.index_select(0, cast(indices, "int32").view(-1)).view(indices.shape)
 
 
 def padded(array: Array, rows: int, depth: int) -> Array:

@@ -2,26 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 from cutgen.core import arrays
+from cutgen.core import weights as packed
 from cutgen.core.arrays import Array
-from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused, quoted
-from cutgen.int4.weight import CHUNK, FORMAT, GROUP_SIZES, MAX_CODE, MIDDLE, TYPES, Weight, check_group_size, to_words
+from cutgen.core.weights import TYPES, activation_type
+from cutgen.int4.weight import CHUNK, FORMAT, GROUP_SIZES, MAX_CODE, MIDDLE, Weight, check_group_size, to_words
 
 # 15 times a scale must be finite in fp16. In bf16 a kernel first multiplies it by 2^109.
 _SCALE_LIMITS = {"float16": 1 << 12, "bfloat16": 1 << 19}
-
-
-def _scale_type(dtype: object, source: Array) -> str:
-    if dtype is None:
-        return arrays.type_name(source) if arrays.type_name(source) in TYPES else "bfloat16"
-    word = str(getattr(dtype, "__name__", dtype)).lower().removeprefix("torch.")
-    for array_name, name in TYPES.items():
-        if word in (name, *DTYPES[name].aliases):
-            return array_name
-    raise Refused(f"4-bit weights go with bf16 or fp16 activations, and dtype is {quoted(dtype)}.", "dtype")
 
 
 def _codes(name: str, array: Array, signed: bool) -> Array:
@@ -66,7 +56,7 @@ def pack(
         return array.T[group]
 
     scales = table("scales", scales, "floats")
-    name = _scale_type(dtype, scales)
+    name = activation_type(dtype, scales)
     scales = arrays.cast(scales, name)
     if not (abs(arrays.cast(scales, "float32")) < _SCALE_LIMITS[name]).all():
         raise Refused(f"scales must be finite, and below {_SCALE_LIMITS[name]} in {TYPES[name]}. Check the weight.")
@@ -84,7 +74,7 @@ def quantise(weight: Array, group_size: int = 128, zero_point: bool = False, *, 
     """
     check_group_size(group_size)
     arrays.check("weight", weight, "floats", 2)
-    xp, (n, k), name = arrays.library(weight), weight.shape, _scale_type(dtype, weight)
+    xp, (n, k), name = arrays.library(weight), weight.shape, activation_type(dtype, weight)
     groups = arrays.padded(arrays.cast(weight, "float32"), 1, group_size).reshape(n, -1, group_size)
     if not xp.isfinite(groups).all():
         raise Refused("the weight has a NaN or an infinity, which 4 bits cannot hold.")
@@ -98,22 +88,21 @@ def quantise(weight: Array, group_size: int = 128, zero_point: bool = False, *, 
     return pack(values.reshape(n, -1)[:, :k], scales, arrays.cast(zeros, "uint8") if zero_point else None, group_size)
 
 
+def _check_orders(weights: Sequence[Weight]) -> None:
+    orders = [getattr(weight, "order", None) for weight in weights]
+    if len({None if order is None else tuple(order.tolist()) for order in orders}) > 1:
+        raise Refused("these weights have different act-orders, so they cannot share an input. Keep them apart.")
+
+
 def concatenate(weights: Sequence[Weight]) -> Weight:
     """Returns one weight with the rows of all those given: Q, K and V, or gate and then up."""
-    if not weights or not all(isinstance(weight, Weight) for weight in weights):
-        raise Refused("concatenate takes a list of one or more packed weights.")
-    first = weights[0]
-    orders = [None if weight.order is None else weight.order.tolist() for weight in weights]
-    for index, other in enumerate(weights):
-        arrays.check(f"weight {index}", other.words, "int32", 3, first.words)
-        if (other.k, other.options) != (first.k, first.options):
-            raise Refused(f"{first} and {other} may differ only in N. Pack them alike.")
-        if orders[index] != orders[0]:
-            raise Refused("these weights have different act-orders, so they cannot share an input. Keep them apart.")
-    join = arrays.library(first.words).concatenate
-    return replace(
-        first,
-        words=join([weight.words for weight in weights], 0),
-        scales=join([weight.scales for weight in weights], 1),
-        zeros=None if first.zeros is None else join([weight.zeros for weight in weights], 1),
-    )
+    joined = packed.concatenate(weights)
+    _check_orders(weights)
+    return joined
+
+
+def stack(weights: Sequence[Weight]) -> Weight:
+    """Returns one weight for a grouped kernel, with those given as its experts."""
+    stacked = packed.stack(weights)
+    _check_orders(weights)
+    return stacked

@@ -2,17 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 from cutgen.core import arrays
-from cutgen.core.arrays import Array, Device
+from cutgen.core.arrays import Array
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused, quoted
-from cutgen.core.spec import Spec
+from cutgen.core.weights import TYPES, PackedWeight, check_format
 
 FORMAT = 1
 GROUP_SIZES = (32, 64, 128)
-TYPES = {"bfloat16": "bf16", "float16": "fp16"}  # of scales and activations
 CHUNK, CHUNK_WORDS = 32, 4  # this much of a row is packed together
 MAX_CODE = 15
 MIDDLE = 8  # the zero point of a weight that stores none
@@ -52,10 +51,9 @@ def check_group_size(group_size: object) -> None:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Weight:
-    """Holds an N x K weight, ready to be a kernel's b. To store one, keep these fields."""
+class Weight(PackedWeight):
+    """Holds an N x K weight or a stack of them, ready to be a kernel's b. To store one, keep these fields."""
 
-    words: Array  # N x ceil(K / 32) x 4, int32
     scales: Array  # groups x N, bf16 or fp16
     zeros: Array | None  # groups x N, int8
     k: int
@@ -63,28 +61,22 @@ class Weight:
     format: int
     order: Array | None = None  # if K was sorted; see `presorted`
 
+    N_AXES: ClassVar[Mapping[str, int]] = {"words": -3, "scales": -1, "zeros": -1}
+
     def __post_init__(self) -> None:
-        self._check_format()
+        stack = self._check_words()
         check_group_size(self.group_size)
-        arrays.check("words", self.words, "int32", 3)
-        arrays.check_shape("words", self.words, (self.n, -(-self.k // CHUNK), CHUNK_WORDS), "N x ceil(K / 32) x 4")
+        chunks, groups = -(-self.k // CHUNK), -(-self.k // self.group_size)
+        arrays.check_shape("words", self.words, (*stack, self.n, chunks, CHUNK_WORDS), "N x ceil(K / 32) x 4")
         for name, table, holds in (("scales", self.scales, "floats"), ("zeros", self.zeros, "integers")):
             if table is not None or name == "scales":
-                arrays.check(name, table, holds, 2, self.words)
-                arrays.check_shape(name, table, (-(-self.k // self.group_size), self.n), "groups x N")
+                arrays.check(name, table, holds, len(stack) + 2, self.words)
+                arrays.check_shape(name, table, (*stack, groups, self.n), "groups x N")
         if arrays.type_name(self.scales) not in TYPES:
             raise Refused(f"a packed weight's scales are bfloat16 or float16, not {arrays.type_name(self.scales)}.")
 
     def _check_format(self) -> None:
-        if self.format != FORMAT:
-            raise Refused(
-                f"this weight is in packed format {quoted(self.format)}, and this cutgen reads format {FORMAT}. "
-                "Upgrade cutgen, or pack the weight again."
-            )
-
-    @property
-    def n(self) -> int:
-        return len(self.words)
+        check_format(self.format, FORMAT)
 
     @property
     def dtype(self) -> str:
@@ -93,7 +85,6 @@ class Weight:
 
     @property
     def options(self) -> dict[str, Any]:
-        """Returns the kernel options that this weight fixes."""
         return {"dtype": self.dtype, "b_dtype": "int4", "group_size": self.group_size, "zero_b": self.zeros is not None}
 
     @property
@@ -111,36 +102,18 @@ class Weight:
 
     @property
     def arguments(self) -> dict[str, Array]:
-        """Returns the weight's arrays, by their names in a kernel's signature."""
         self._check_unsorted()
         return {"b": self.words, "b_scale": self.scales} | ({} if self.zeros is None else {"b_zero": self.zeros})
-
-    def __cutgen_arguments__(self, spec: Spec, built_with: Mapping[str, object]) -> dict[str, Array]:
-        self._check_format()  # unpickling skips __post_init__
-        wanted = {"b_dtype": spec.b_dtype, "dtype": spec.dtype}
-        for name, value in (wanted | {own: built_with.get(own, False) for own in ("group_size", "zero_b")}).items():
-            if value != self.options[name]:
-                raise Refused(
-                    f"this kernel was built with {name}={value}, and the weight has {self.options[name]}. "
-                    "Build with **weight.options, or pack the weight to suit.",
-                    name,
-                )
-        return self.arguments
 
     def unpack(self) -> tuple[Array, Array, Array | None]:
         """Returns the values, scales and zeros, as `pack` takes them."""
         self._check_unsorted()
-        return from_words(self.words, self.k), self.scales.T, None if self.zeros is None else self.zeros.T
+        return from_words(self.words, self.k), self.scales.mT, None if self.zeros is None else self.zeros.mT
 
     def dequantise(self) -> Array:
         """Returns the N x K weight in `dtype`, exactly as a kernel multiplies it."""
         return real_values(*self.unpack(), self.group_size, self.dtype)
 
-    def to(self, device: Device) -> "Weight":
-        """Returns the same weight in torch tensors on a device."""
-        held = {name: array for name, array in vars(self).items() if arrays.is_array(array)}
-        return replace(self, **{name: arrays.to_device(array, device) for name, array in held.items()})
-
     def __repr__(self) -> str:
         zeros = "with" if self.zeros is not None else "no"
-        return f"<int4 weight, {self.n} x {self.k}, {self.dtype}, groups of {self.group_size}, {zeros} zero points>"
+        return f"<int4 weight, {self._extents}, {self.dtype}, groups of {self.group_size}, {zeros} zero points>"
