@@ -90,7 +90,7 @@ def looked_up(table: Array, indices: Array) -> Array:
     if isinstance(indices, np.ndarray):
         return np.take(table, indices)
     entries = library(indices).as_tensor(table, device=indices.device)
-    return entries.index_select(0, cast(indices, "int32").view(-1)).view(indices.shape)
+    return entries.index_select(0, cast(indices, "int32").reshape(-1)).reshape(indices.shape)
 
 
 def padded(array: Array, rows: int, depth: int) -> Array:

@@ -36,8 +36,7 @@ _BLOCK_CHUNKS = 1 << 14  # so many are permuted at a time, to keep the temporari
 @cache
 def _byte_tables(unpacking: bool) -> np.ndarray:
     """Returns, for each value of each of four bytes, the bits that it sets in the permuted word."""
-    places = np.ravel(_BITS)
-    places = (np.argsort(places) if unpacking else places).reshape(4, 1, 8)
+    places = (np.argsort(np.ravel(_BITS)) if unpacking else np.ravel(_BITS)).reshape(4, 1, 8)
     bits = np.arange(256)[:, None] >> np.arange(8) & 1
     return np.asarray((bits << places).sum(-1)).astype(np.uint32).view(np.int32)
 
