@@ -1,6 +1,10 @@
 """Makes the baselines that no family has. The GPU worker imports these functions, so they cannot live in a command."""
 
+import copy
+from collections.abc import Callable
+from functools import partial
 from importlib import import_module
+from itertools import pairwise
 from types import ModuleType
 from typing import Any
 
@@ -9,7 +13,10 @@ from cutgen.core.spec import Problem, Spec
 from cutgen.families import family
 from cutgen.families.attention.baseline import flex
 from cutgen.families.baselines import Baseline, Tensors, once_for_each
-from cutgen.families.gemm.form import Form, weight_format
+from cutgen.families.gemm.baseline import dense_weight
+from cutgen.families.gemm.form import Form
+from cutgen.families.grouped.baseline import matrices_of
+from cutgen.families.grouped.weights import first_product
 from cutgen.families.shared_memory import round_up
 from cutgen.gpu.bench import Baselines, Timer
 from cutgen.gpu.device import get_device, synchronize
@@ -17,6 +24,11 @@ from cutgen.int4.weight import MIDDLE, from_words
 
 _AUTOTUNED = "max-autotune-no-cudagraphs"
 _INT4PACK_TILES = 8
+_HUMMING_SCHEMES: dict[str, dict[str, object]] = {
+    "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
+    "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"},
+}
+_HUMMING_PADDING = {"pad_n_to_multiple": 256, "pad_k_to_multiple": 128}  # so that any of its tiles fits
 _DEEP_GEMM_SCALE_ROWS = 4  # it loads each column of A's scales by TMA, so in whole 16-byte vectors
 
 
@@ -89,20 +101,64 @@ def deep_gemm(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
     return {"DeepGEMM": product(""), "DeepGEMM, compiled for N and K": product("nk")}
 
 
-def humming(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
-    """Returns Humming on the same weight, which it quantises again and packs in its own way."""
+def _humming_layers(spec: Spec, matrices: Baseline) -> Baseline:
+    """Returns a layer for each copy of the weight. Humming quantises the same values again, and packs them its way."""
     layer_type = _peer("humming.layer", "humming-kernels").HummingLayer
+    scheme = _HUMMING_SCHEMES.get(spec.b_dtype) or {"dtype": "int4", "group_size": Form.of(spec).group_size}
+    first: list[Any] = []
 
     def pack(t: Tensors) -> Any:
-        weight = weight_format(spec).dense_tensor(t).mT.contiguous()
-        scheme = {"dtype": "int4", "group_size": Form.of(spec).group_size}
-        layer = layer_type(*weight.shape, weight_config=scheme, torch_dtype=weight.dtype).cuda()
-        layer.load_from_unquantized(weight)
-        layer.transform()
-        return layer
+        if not first:
+            weight = matrices(t).mT.contiguous()
+            *experts, n, k = weight.shape
+            sizes = {"num_experts": experts[0] if experts else None, **_HUMMING_PADDING}
+            first.append(layer_type(n, k, weight_config=dict(scheme), torch_dtype=weight.dtype, **sizes).cuda())
+            first[0].load_from_unquantized(weight)
+            first[0].transform()
+        return copy.deepcopy(first[0])
 
-    packed = once_for_each("b", pack)
-    return {"Humming": lambda t: packed(t)(t["a"])}
+    return once_for_each("b", pack)
+
+
+def _humming_call(layers: Baseline, kind: str, routes: Callable[[Tensors, int], Tensors]) -> Baseline:
+    """Returns the kernel that Humming's own rules pick. `routes` gives its indices, for a tile of so many rows."""
+    pick = _peer("humming.tune", "humming-kernels").get_heuristics_config
+
+    def prepare(t: Tensors) -> Tensors:
+        tuning = pick(layers(t).humming_config, len(t["a"]), gemm_type=kind)
+        own = routes(t, tuning["block_shape"][0])
+        return {"tuning_config": tuning, "compute_config": {"gemm_type": kind}, **own}
+
+    settings = once_for_each("a", prepare)
+    return lambda t: layers(t)(t["a"], t["out"], **settings(t))
+
+
+def humming(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
+    return {"Humming": _humming_call(_humming_layers(spec, partial(dense_weight, spec)), "dense", lambda *_: {})}
+
+
+def humming_experts(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
+    """Returns both of Humming's forms of a sorted product. Their indices are made beforehand, and are not timed."""
+    layers = _humming_layers(spec, partial(matrices_of, first_product(spec)))
+
+    def grouped(t: Tensors, _: int) -> Tensors:
+        return {"expert_layout": torch.nn.functional.pad(t["offsets"].long(), (1, 0))}
+
+    def indexed(t: Tensors, tile: int) -> Tensors:
+        """Returns each expert's rows, padded to whole tiles with an index past the end."""
+        rows, ends = len(t["a"]), t["offsets"].tolist()
+        tiles = [
+            (expert, [row if row < end else rows for row in range(first, first + tile)])
+            for expert, (begin, end) in enumerate(pairwise([0, *ends]))
+            for first in range(begin, end, tile)
+        ]
+        experts, ids = (torch.tensor(part, dtype=torch.int32, device="cuda") for part in zip(*tiles, strict=True))
+        return {"sorted_ids": ids.flatten(), "expert_ids": experts, "num_tokens_padded": ids.new_tensor(ids.numel())}
+
+    return {
+        "Humming, grouped": _humming_call(layers, "grouped_contiguous", grouped),
+        "Humming, indexed": _humming_call(layers, "indexed", indexed),
+    }
 
 
 def kernel_names(ordinal: int, spec: Spec, problem: Problem, forms: Baselines | None, name: str) -> dict[str, Any]:

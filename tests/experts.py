@@ -24,6 +24,20 @@ KERNELS = {
         "layer_mapped": "--routing layer --activation relu --bias --expert-map --dtype fp16 --tile 64x32x64",
         "layer_fp8": f"{_LAYER} --dtype e4m3 --tile 256x128x128 --cluster 1x2",
         "layer_quantising": f"{_LAYER} --b-dtype e4m3 --tile 128x16x256",
+        "int4": "--b-dtype int4 --zero-b --group-size 32 --tile 64x16x256 --bias",
+        "int4_interleaved": "--b-dtype int4 --dtype fp16 --routing gather --activation swiglu --interleaved "
+        "--tile 256x32x128",
+        "mxfp4_wide": "--b-dtype mxfp4 --routing combine --tile 256x128x64",
+        "layer_int4": f"{_LAYER} --b-dtype int4 --zero-b --tile 256x64x128",
+        "layer_mxfp4": f"{_LAYER} --b-dtype mxfp4 --bias --tile 128x16x256",
+        "layer_nvfp4": f"{_LAYER} --b-dtype nvfp4 --dtype fp16 --expert-map --tile 256x24x128",
+        "fp8_weights": "--b-dtype e4m3 --scale-b tensor --routing gather --activation swiglu --tile 128x16x128",
+        "layer_fp8_weights": f"{_LAYER} --b-dtype e4m3 --scale-a none --tile 256x32x64",
+        "fp8_rows": "--dtype e4m3 --scale-a row --scale-b col --routing gather --activation swiglu --tile 128x32x256",
+        "fp8_tensors": "--dtype e4m3 --scale-a tensor --scale-b tensor --tile 256x64x128",
+        "fp8_apart": "--dtype e4m3 --activation swiglu --scales-apart --tile 256x32x128",
+        "layer_rows": f"{_LAYER} --b-dtype e4m3 --scale-a row --scale-b col --bias --tile 128x16x256",
+        "layer_static": f"{_LAYER} --b-dtype e4m3 --scale-a tensor --scale-b tensor --tile 256x64x128",
     }.items()
 }
 

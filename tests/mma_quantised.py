@@ -16,6 +16,10 @@ KERNELS = {
     "int4_decode": f"{_INT4} --group-size 64 --tile 16x64x256 --warp-tile 16x32x128 --stages 3",
     "int4_gated": f"{_INT4} --dtype fp16 --group-size 32 --zero-b --activation swiglu --bias --tile 32x64x64 "
     "--warp-tile 16x32x64 --stages 2",
+    "mxfp4": "--arch sm_80 --b-dtype mxfp4 --tile 16x64x256 --warp-tile 16x32x128 --stages 3",
+    "mxfp4_half": "--arch sm_80 --b-dtype mxfp4 --dtype fp16 --tile 32x32x64 --warp-tile 16x32x64 --stages 2",
+    "nvfp4_gated": "--arch sm_80 --b-dtype nvfp4 --activation swiglu --bias --tile 32x64x64 --warp-tile 16x32x64 "
+    "--stages 2",
     "int4_interleaved": f"{_INT4} --zero-b --activation geglu --interleaved --layout ccr --tile 32x32x128 "
     "--warp-tile 32x32x64 --stages 4",
 }

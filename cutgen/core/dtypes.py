@@ -42,6 +42,8 @@ DTYPES = {
         DType("e5m2", 8, "float8_e5m2", ("float8_e5m2",)),
         DType("int8", 8, "int8"),
         DType("int4", 4, "int4"),
+        DType("mxfp4", 4, "float4_e2m1fn"),
+        DType("nvfp4", 4, "float4_e2m1fn"),
         DType("int32", 32, "int32"),
         DType("int64", 64, "int64"),
         DType("uint8", 8, "uint8"),
@@ -50,6 +52,9 @@ DTYPES = {
 
 # What an epilogue can read and write.
 FLOATS = ("bf16", "fp16", "fp32")
+
+# What only a weight can be. It is packed, and has a scale for each group along K.
+PACKED = ("int4", "mxfp4", "nvfp4")
 
 # What an id, a position or a slot can be.
 ID_DTYPES = ("int32", "int64")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypedDict
 
 from cutgen.core import spellings
-from cutgen.core.dtypes import FLOATS
+from cutgen.core.dtypes import FLOATS, PACKED
 from cutgen.core.errors import Refused, quoted, suggest
 from cutgen.core.spellings import MAX_SIZE, ClosedSet, dtype_among, number, number_among, one_of, sizes, switch, text
 
@@ -57,6 +57,7 @@ class KernelOptions(TypedDict, total=False):
     gather: bool | None
     routing: str | None
     expert_map: bool | None
+    scales_apart: bool | None
     id_dtype: object
     experts: str | int | None
     top_k: str | int | None
@@ -114,6 +115,7 @@ def _choice(name: str, part: str, parse: ClosedSet[object], metavar: str, what: 
 
 _EIGHT_BITS = ("e4m3", "e5m2", "int8")
 _OPERANDS = (*FLOATS, "tf32", *_EIGHT_BITS)
+_WEIGHTS = dtype_among(*_OPERANDS, *PACKED)
 _ACCUMULATORS = one_of("fp32", "fp16", "int32", "fast", float32="fp32", float16="fp16")
 _LAYOUTS = one_of("rcr", "rrr", "crr", "ccr", "rcc", "rrc", "crc", "ccc", tn="rcr", tt="rrr", nt="crr", nn="ccr")
 _ACTIVATIONS = ("relu", "leaky_relu", "gelu", "gelu_tanh", "silu", "sigmoid", "tanh")
@@ -133,7 +135,7 @@ SUBJECTS = {
         ),
         _choice("arch", "config", spellings.arch_named, "SM", "Chip, by default the GPU present or else sm_90a"),
         _choice("dtype", "spec", dtype_among(*_OPERANDS), "TYPE", "Type of A and B, by default bf16"),
-        Option("b_dtype", "spec", dtype_among(*_OPERANDS, "int4"), "TYPE", "B's type: A's, the other FP8, or int4."),
+        Option("b_dtype", "spec", _WEIGHTS, "TYPE", "B's type: A's, the other FP8, or e4m3, int4, mxfp4 or nvfp4."),
         _choice("out_dtype", "spec", dtype_among(*FLOATS, *_EIGHT_BITS, "int32"), "TYPE", "Type of the output"),
         Option("accumulate", "spec", _ACCUMULATORS, "TYPE", "fp32 (default), int32 for int8, fp16, or fast for FP8."),
         Option("layout", "spec", _LAYOUTS, "ABD", "r or c for A, B and the output. The default, rcr, suits weight.T."),
@@ -157,7 +159,7 @@ SUBJECTS = {
         Option("batch_invariant", "spec", switch, None, "Make a row's bits independent of M and of its position."),
     ),
     "Quantised operands": (
-        _choice("scale_a", "spec", one_of("tensor", "row", "1x128", token="row"), "KIND", "A's scales"),
+        _choice("scale_a", "spec", one_of("tensor", "row", "1x128", "none", token="row"), "KIND", "A's scales"),
         _choice("scale_b", "spec", _B_SCALES, "KIND", "B's scales"),
         _choice("zero_a", "spec", one_of("tensor", "row", token="row"), "KIND", "An int8 A's zero points"),
         Option("zero_b", "spec", switch, None, "An int4 B has a zero point for each group."),

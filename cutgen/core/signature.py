@@ -63,7 +63,7 @@ class Argument:
     is_parameter: bool = False  # an input that --constant-b covers, as it does every weight
     is_state: bool = False  # a weight that --constant-b does not cover, as a KV cache is
     is_flat: bool = False  # one value for each row, whose shape has no axis for the columns, even in a batch
-    is_aligned: bool = False  # the planner refuses it unless its rows start on whole vectors
+    is_aligned: bool = False  # the planner refuses it unless its rows, or its inner axis, start on whole vectors
     default: float | None = None  # of a scalar that may be left out
 
     @property

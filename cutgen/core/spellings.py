@@ -51,9 +51,8 @@ def number_among(*numbers: int) -> ClosedSet[int]:
 
 def _dtype(value: object) -> str:
     aliases = {alias: dtype.name for dtype in DTYPES.values() for alias in dtype.aliases}
-    if unserved := re.search(r"(mx|nv)?fp4|e2m1", word_of(value)):
-        name = unserved[0].upper() if unserved[1] else "MXFP4 or NVFP4"
-        raise ValueError(f"There are no {name} kernels yet; 4-bit weights are --b-dtype int4.")
+    if re.search(r"(?<!mx)(?<!nv)fp4|e2m1", re.sub(r"[-_]", "", word_of(value))):
+        raise ValueError("FP4 is a type of weights, named for its scales: give --b-dtype mxfp4 or nvfp4.")
     return one_of(*DTYPES, **aliases)(re.sub(r"^(torch|numpy|np|cupy)\.", "", word_of(value)))
 
 

@@ -10,7 +10,7 @@ from cutgen.cute.layout import Layout, join
 from cutgen.cute.tiled import make_tiled_mma, smem_atom
 from cutgen.cute.tiling import tile_to_shape
 from cutgen.families.gemm.compute import product_spec
-from cutgen.families.gemm.form import Form
+from cutgen.families.gemm.form import weight_format
 from cutgen.families.gemm.kernels import sm90_builder
 from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.gemm.kernels.sm90.wgmma import LINE_BYTES, stage_bytes
@@ -80,7 +80,7 @@ def builder_kernel(spec: Spec, config: Config, memory: SharedMemory) -> Parts:
         layout = _staged(operand.rows, k, config.stages, operand.k_major, element(spec.dtype), config.smem_swizzle)
         buffers.append(operand_buffer(spec, operand.name, operand.k_major, end, layout, operand.sharers))
         end += buffers[-1].bytes
-    if any(Form.of(spec).block_scales):
+    if any(weight_format(spec).block_scales):
         buffers.append(Buffer("block scales", *memory["block scales"]))
 
     groups = wgmma.sharing_groups(config)

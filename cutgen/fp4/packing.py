@@ -108,9 +108,7 @@ def pack(
     check_b_dtype(b_dtype)
     arrays.check("codes", codes, "integers", 3 if getattr(codes, "ndim", 0) == 3 else 2)
     if (low := int(codes.min())) < 0 or int(codes.max()) >= 2 * SIGN:
-        raise Refused(
-            f"codes run from {low} to {int(codes.max())}, and must be from 0 to 15. Pass them unpacked."
-        )
+        raise Refused(f"codes run from {low} to {int(codes.max())}, and must be from 0 to 15. Pass them unpacked.")
     even = arrays.padded(arrays.cast(codes, "uint8"), 1, 2)
     return pack_pairs(even[..., ::2] | even[..., 1::2] << 4, scales, global_scale, codes.shape[-1], b_dtype, dtype)
 

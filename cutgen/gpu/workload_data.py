@@ -21,6 +21,7 @@ from cutgen.gpu.samples import random_values
 _POOL = 1_000_003
 _SCALAR = 0.75
 _MAX_COPIES, _COPY_ALIGNMENT = 256, 1024
+_MOST_UNREAD = 8  # the copies take about this many times the bytes that they are read for, at most
 _REMEMBERED_BOUNDS = 512
 
 # A sweep returns to the same Problems many times, and their references cost more than their timing.
@@ -33,16 +34,17 @@ def _pool(seed: int, argument: Argument, spread: float, length: int) -> np.ndarr
 
 
 class WorkloadData:
-    """Describes one Problem's packed arguments, with enough copies of the weights to fill `weight_bytes`."""
+    """Describes one Problem's packed arguments, with enough copies of the weights to read `weight_bytes`."""
 
     def __init__(self, spec: Spec, problem: Problem, weight_bytes: int = 0, pool_length: int = _POOL) -> None:
         self.spec, self.problem = spec, problem
         self._family, self._pool_length = family(spec.family), pool_length
         self.signature = self._family.signature(spec)
         self.arguments = {argument.name: argument for argument in self.signature.arguments}
-        weights = sum(self.pitch(a) for a in self.signature.arguments if a.role == "weight")
-        self.copies = min(max(-(-weight_bytes // weights), 1), _MAX_COPIES) if weights else 1
-        self.pools = self._draw(pool_length)
+        self.pools, self.copies = self._draw(pool_length), 1
+        if weight_bytes and (weights := sum(self.pitch(a) for a in self.signature.arguments if a.role == "weight")):
+            read = max(min(weights, self.bytes_moved), weights // _MOST_UNREAD, 1)  # few tokens leave experts unread
+            self.copies = min(-(-weight_bytes // read), _MAX_COPIES)
 
     def expected(self, sample_rows: int) -> list[Expected]:
         if (key := (self.spec, self.problem, sample_rows, self._pool_length)) not in _expected:

@@ -39,9 +39,24 @@ struct Config {
   static constexpr int kTileM = 256, kTileN = 64, kTileK = 64, kStages = 5;
   static constexpr int kClusterN = 1, kBlocksPerSm = 1, kSmemBudget = 232448;
   static constexpr Layout kLayoutB = Layout::col_major;
+  static constexpr auto kScaleA = cutgen::Scaling::none;
+  static constexpr bool kScalesApart = false;
 };
 
-using Layer = cutgen::grouped::Layer<Spec, Config, Type::bf16, Type::int32, /*Maps=*/false, /*Biased=*/false>;
+// The second product's epilogue.
+struct DownSpec : Spec {
+  static constexpr auto kGating = cutgen::gemm::Gating::none;
+  static constexpr bool kReadsCol = false;
+
+  static constexpr std::array<cutgen::Input, 0> kInputs{};
+
+  CUTGEN_FN static float apply(float acc) {
+    return acc;
+  }
+};
+
+using Layer = cutgen::grouped::Layer<Spec, DownSpec, Config, /*Given=*/Type::bf16, /*Hidden=*/Type::bf16,
+                                     /*Id=*/Type::int32, /*Maps=*/false>;
 using Kernel = Layer::Up;
 
 }  // namespace
@@ -112,13 +127,13 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   call.experts = args->experts;
   call.top_k = args->top_k;
   call.a = args->a;
-  call.b = args->b;
-  call.b_down = args->b_down;
   call.topk_ids = args->topk_ids;
   call.topk_weights = args->topk_weights;
   call.out = args->out;
+  call.first.arrays[0] = args->b;
+  call.down.arrays[0] = args->b_down;
   Layer::plan(planner, call);
   return planner.finish();
 }
 
-// Checksum of the text above: a7f30e2f31283a76
+// Checksum of the text above: 2ed1809aaa955a05

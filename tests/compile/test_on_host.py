@@ -5,11 +5,11 @@ import pytest
 from cutgen.core.spec import Launch, Problem
 from cutgen.families.base import Case
 from cutgen.families.gemm import GEMM
-from cutgen.families.gemm.form import Form
 from cutgen.gpu.samples import Sample
 from tests import catalog, mma_quantised
 from tests.host import HostKernel
 
+QUANTISED = ("fp8_blocks_gated", "int4_decode", "int4_gated", "mxfp4", "mxfp4_half", "nvfp4_gated")
 # Small tiles, because the host is slow.
 KERNELS = {
     "every_input": f"--tile 32x64x64 --warp-tile 16x32x64 --stages 3 {catalog.EVERY_INPUT}",
@@ -18,7 +18,7 @@ KERNELS = {
     "gated_slices": "--activation swiglu --bias --layout rrr --tile 16x64x128 --warp-tile 16x32x64 --stages 4",
     "interleaved": "--activation geglu --interleaved --dtype tf32 --tile 48x32x48 --warp-tile 16x32x48 --stages 3",
     "int8": "--dtype int8 --layout crr --tile 32x32x256 --warp-tile 32x16x256 --stages 3 --smem-swizzle none",
-    **{name: mma_quantised.KERNELS[name] for name in ("fp8_blocks_gated", "int4_decode", "int4_gated")},
+    **{name: mma_quantised.KERNELS[name] for name in QUANTISED},
 }
 
 
@@ -27,9 +27,8 @@ def test_every_case_is_right(toolchain, tmp_path, name):
     recipe = catalog.recipe(f"--arch sm_80 {KERNELS[name]}")
     kernel, elements = HostKernel(recipe, toolchain, tmp_path), 0
     runs = [(case, None) for case in GEMM.cases(recipe) if case.problem["batch"] < 100]
-    n = 256 if Form.of(recipe.spec).scale_b == "128x128" else 208
     for raster, swizzle, split_k in (("m", 2, 1), ("n", 4, 3), ("m", 1, 128)):
-        runs.append((Case(Problem.gemm(104, n, 264, 2), placement="padded"), Launch(raster, swizzle, split_k)))
+        runs.append((Case(Problem.gemm(104, 208, 264, 2), placement="padded"), Launch(raster, swizzle, split_k)))
     for seed, (case, launch) in enumerate(runs):
         sample = Sample(recipe.spec, case, seed)
         elements += sample.judge(kernel.run(sample, launch)).elements

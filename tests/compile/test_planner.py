@@ -206,7 +206,6 @@ def test_a_norm_takes_a_second_launch_only_beyond_its_cluster(plan, name, n, exp
 @pytest.mark.parametrize(
     ("name", "call", "complaint"),
     [
-        ("cute_blocks_swiglu", {"n": 384}, "whole blocks of 128"),
         ("cute_blocks_swiglu", {"out_scale": {"address": 300 * GIB}}, "out overlaps out_scale"),
         ("cute_blocks_swiglu", {"b_scale": {"address": 0}}, "b_scale is a null pointer"),
         ("cute_blocks_swapped", {"out_scale": {"value": 0}}, "out_scale must be positive"),

@@ -7,6 +7,7 @@ from cutgen.gpu.verify import verify
 from tests.experts import KERNELS
 
 LAYERS = ["layer_wide", "layer_narrow"]
+QUANTISING = ["quantised", "layer_fp8", "layer_quantising", "layer_rows", "layer_static"]
 
 
 @pytest.mark.parametrize("name", KERNELS)
@@ -14,7 +15,7 @@ def test_verifies(built, worker, name):
     kernel = built(KERNELS[name])
     result = worker.call(verify, kernel.artifact, sized(kernel.spec, 3000, 768, 520, 40, 4, skew=100))
     assert result.cases > 15
-    assert result.cosine > (0.99 if name in ("quantised", "layer_fp8", "layer_quantising") else 0.9999)
+    assert result.cosine > (0.99 if name in QUANTISING else 0.9999)
 
 
 def relative_error(got, wanted):

@@ -7,7 +7,6 @@ import pytest
 from cutgen.core.spec import Launch, Problem
 from cutgen.families.base import Case
 from cutgen.families.gemm.form import Form
-from cutgen.families.gemm.testing import in_whole_blocks
 from cutgen.gpu.kernel import LoadedKernel, find_device
 from cutgen.gpu.samples import Sample
 from cutgen.gpu.verify import run_sample, verify
@@ -18,7 +17,7 @@ from tests import catalog, new_step
 @pytest.mark.parametrize("name", [name for name in catalog.VALID if name.startswith(("builder", "cute"))])
 def test_verifies(built, worker, name):
     kernel = built(name)
-    problem = in_whole_blocks(kernel.spec, Case(Problem.gemm(1800, 2200, 200))).problem
+    problem = Problem.gemm(1800, 2200, 200)
     result = worker.call(verify, kernel.artifact, problem)
     assert result.cases > 15
     assert result.cosine > (0.995 if Form.of(kernel.spec).scale_out else 0.9999)  # e5m2 has 3 significant bits
@@ -38,7 +37,7 @@ def run_random_cases(artifact, count):
                 **{name: rng.choice([None, *values[:8]]) for name, values in artifact.supports.items()}
                 | {"pdl": rng.choice(artifact.supports["pdl"])}
             )
-            sample = Sample(artifact.recipe.spec, in_whole_blocks(artifact.recipe.spec, case), seed)
+            sample = Sample(artifact.recipe.spec, case, seed)
             progress(f"{sample} with {launch}")
             elements += sample.judge(run_sample(kernel, sample, launch)).elements
     return elements

@@ -238,8 +238,8 @@ def findings(**options):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"b_dtype": "mxfp4"}, "MXFP4"),
-        ({"b_dtype": "NVFP4"}, "NVFP4"),
+        ({"b_dtype": "fp4"}, "mxfp4 or nvfp4"),
+        ({"b_dtype": "NVFP4", "zero_b": True}, "its own groups"),
         ({"b_dtype": None, "dtype": "int4"}, "only B can be int4"),
         ({"b_dtype": None, "group_size": 64}, "Add --b-dtype int4"),
         ({"b_dtype": None, "zero_b": True}, "Add --b-dtype int4"),

@@ -27,7 +27,7 @@ def verdict(flags):
         (f"{BLOCKS} --tile 64x96x128 --warp-tile 32x48x128", "must divide 128"),
         ("--arch sm_89 --dtype e4m3 --tile 64x64x64 --batch-invariant", "promoted every 128"),
         (f"{INT4} --tile 64x64x32", "multiple of 64"),
-        (f"{INT4} --tile 16x64x384 --warp-tile 16x32x192", "warp tile K is 192, and the group size, 128,"),
+        (f"{INT4} --tile 16x64x384 --warp-tile 16x32x192", "warp tile K is 192, and a span of scales, 128 deep,"),
         (f"{INT4} --zero-b --activation swiglu --tile 64x48x64", "zero points need a multiple of 32"),
         (f"{INT4} --tile 64x64x128 --smem-swizzle 128", "to be a multiple of 256"),
     ],

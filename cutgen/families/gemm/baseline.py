@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -12,8 +13,9 @@ from cutgen.epilogue.expr import to_torch
 from cutgen.epilogue.rows.base import rows_in_torch
 from cutgen.epilogue.steps import steps_in_torch
 from cutgen.families.baselines import Baseline, Tensors, once_for_each, static_compiler
-from cutgen.families.gemm.compute import COL, ROW, columns_of, float_dtype, functor, is_plain, signature
-from cutgen.families.gemm.form import FP8, Form, dense_spec, weight_format
+from cutgen.families.gemm.compute import COL, ROW, columns_of, dense_spec, float_dtype, functor, is_plain, signature
+from cutgen.families.gemm.form import FP8, Form, weight_format
+from cutgen.families.gemm.scales import factor_of_b
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -65,7 +67,7 @@ def _fp8_product(spec: Spec, torch: ModuleType) -> tuple[Baseline, Spec]:
     form = Form.of(spec)
     kinds = form.scale_a, form.scale_b
     is_native = kinds in (("tensor", "tensor"), ("row", "col"), ("1x128", "128x128"))
-    if any(form.block_scales) and not is_native:
+    if any(weight_format(spec).block_scales) and not is_native:
         raise MachineLacks("PyTorch has no product with these two kinds of scale.")
     one, dtype = torch.ones((), device="cuda"), float_dtype(spec.dtype, spec.out_dtype)
     settings = {"out_dtype": DTYPES[dtype].in_torch(torch), "use_fast_accum": spec.accumulate == "fast"}
@@ -84,12 +86,19 @@ def _fp8_product(spec: Spec, torch: ModuleType) -> tuple[Baseline, Spec]:
     return run, rest
 
 
+def dense_weight(spec: Spec, tensors: Tensors) -> "Tensor":
+    """Returns the B of `dense_spec`."""
+    weight = weight_format(spec)
+    matrix, factor = weight.dense_tensor(tensors), factor_of_b(spec)
+    return matrix.mul_(tensors[factor]) if factor and weight.FEED == "registers" else matrix
+
+
 def baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
     """Returns the baselines. A packed weight is unpacked once, on its first use, so its time is a dense GEMM's."""
     if (dense := dense_spec(spec)) == spec:
         return _dense_baselines(spec, torch)
     label = "dense" if dense.b_dtype == spec.b_dtype else dense.b_dtype
-    weight = once_for_each("b", weight_format(spec).dense_tensor)
+    weight = once_for_each("b", partial(dense_weight, spec))
 
     def on_dense_weight(run: Baseline) -> Baseline:
         return lambda t: run({**t, "b": weight(t)})

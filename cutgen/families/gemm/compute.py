@@ -15,14 +15,13 @@ from cutgen.epilogue import steps
 from cutgen.epilogue.expr import Call, Expr, names, picked, substitute, to_text
 from cutgen.epilogue.ops import RESERVED
 from cutgen.epilogue.parse import MAX_LENGTH, parse
-from cutgen.epilogue.quantise import BLOCK
 from cutgen.epilogue.rows.base import RowStep
 from cutgen.epilogue.rows.form import RowForm
 from cutgen.epilogue.steps import Norm, Step, Store
 from cutgen.families import rows
 from cutgen.families.gemm import outputs, scales
 from cutgen.families.gemm.form import FP8, TRAITS, Form, weight_format
-from cutgen.families.gemm.formats.int4 import int4_traits
+from cutgen.families.gemm.formats.decoded import decoded_traits, is_decoded
 from cutgen.families.requests import common_options, declared_inputs, has_shape
 
 MAX_INPUTS = 12
@@ -45,10 +44,10 @@ def _types(options: Options, is_bare: bool) -> tuple[str, str, str, str]:
     """Returns the types of A, B, the output and the accumulators. `is_bare` says that the epilogue is `acc`."""
     dtype = options.get("dtype", "bf16")
     b_dtype = options.get("b_dtype", dtype)
-    if b_dtype not in (dtype, "int4") and not (dtype in FP8 and b_dtype in FP8):
+    if b_dtype != dtype and not is_decoded(dtype, b_dtype) and not (dtype in FP8 and b_dtype in FP8):
         raise Refused(
             f"there are no mixed-type kernels for {dtype} by {b_dtype}. Drop --b-dtype: only the two FP8 types mix, "
-            "and int4 with bf16 or fp16.",
+            "and e4m3, int4, mxfp4 or nvfp4 with bf16 or fp16.",
             "b_dtype",
         )
     is_integer = dtype == "int8" and is_bare and not any(options.get(name) for name in TRAITS)
@@ -157,6 +156,7 @@ def _check_arguments(spec: Spec) -> None:
 
 
 def make_spec(options: Options) -> Spec:
+    options = {name: value for name, value in options.items() if (name, value) != ("scale_a", "none")}
     declared = [name for name, _, _ in options.get("input", ())]
     for name in declared:
         if name in _RESERVED:
@@ -180,8 +180,8 @@ def make_spec(options: Options) -> Spec:
     if gated and any(item.name == "bias" and item.shape != "n" for item in inputs):
         raise Refused("a gated kernel's bias has shape n.", "input")
     given = {name: options.get(name) for name in TRAITS} | {"store": stores}
-    given |= int4_traits(options)
-    scales.check_options(options, dtype)
+    given |= decoded_traits(options)
+    scales.check_options(options, dtype, b_dtype)
     given |= outputs.traits(options, out_dtype, gated)
     spec = Spec(
         family="gemm",
@@ -198,7 +198,7 @@ def make_spec(options: Options) -> Spec:
         traits=traits_of(**given),
     )
     form = Form.of(spec)
-    spec = replace(spec, inputs=(*inputs, *scales.inputs(form), *outputs.inputs(form, default_dtype)))
+    spec = replace(spec, inputs=(*inputs, *scales.inputs(spec), *outputs.inputs(form, default_dtype)))
     _check_arguments(spec)
     return spec
 
@@ -206,7 +206,7 @@ def make_spec(options: Options) -> Spec:
 def written_inputs(spec: Spec) -> tuple[Input, ...]:
     """Returns the inputs that the user's expressions name. They come before those of scales and norms."""
     form = Form.of(spec)
-    return spec.inputs[: len(spec.inputs) - len(scales.inputs(form)) - len(outputs.inputs(form, ""))]
+    return spec.inputs[: len(spec.inputs) - len(scales.inputs(spec)) - len(outputs.inputs(form, ""))]
 
 
 def _parsed(spec: Spec, text: str) -> Expr:
@@ -243,7 +243,7 @@ def _is_mean_square(spec: Spec, item: Input) -> bool:
 
 def _spans_product(spec: Spec, item: Input) -> bool:
     """Returns whether an input has length N even in a gated kernel, and so applies before gate and up."""
-    return item.name == "bias" or (item.shape == "n" and item in scales.inputs(Form.of(spec)))
+    return item.name == "bias" or (item.shape == "n" and item in scales.inputs(spec))
 
 
 def whole_out(spec: Spec) -> Argument:
@@ -349,7 +349,7 @@ def _reads(spec: Spec, accumulators: Sequence[str]) -> tuple[list[Read], dict[st
     inverse_rms = Call("rsqrt", (Call("add", ("a_squares", "eps")),)) if form.finishes_norm else None
     for half in accumulators:
         own = {read.input.name: read.name for read in reads if read.half == half}
-        meanings[half] = scales.real_product(form, half, own, inverse_rms)
+        meanings[half] = scales.real_product(spec, half, own, inverse_rms)
         if "bias" in own:
             meanings[half] = Call("add", (meanings[half], own["bias"]))
     return reads, meanings
@@ -379,7 +379,16 @@ def functor(spec: Spec) -> Functor:
 
 def is_plain(spec: Spec) -> bool:
     """Returns whether the kernel only stores an expression of unscaled operands."""
-    return not (functor(spec).steps or Form.of(spec).has_operand_scales or picks(spec))
+    return not (functor(spec).steps or scales.inputs(spec) or weight_format(spec).span or picks(spec))
+
+
+def dense_spec(spec: Spec) -> Spec:
+    """Returns the Spec of the same GEMM on a plain matrix. A decoded weight has A's type and its scales applied."""
+    if weight_format(spec).FEED != "registers":
+        return replace(spec, family="gemm")
+    inputs = tuple(item for item in spec.inputs if item not in scales.inputs(spec))
+    plain = replace(Form.of(spec), group_size=0, zero_b=False, scale_b=None)
+    return plain.applied_to(replace(spec, family="gemm", b_dtype=spec.dtype, inputs=inputs))
 
 
 def product_spec(spec: Spec) -> Spec:
@@ -415,9 +424,7 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
     if not has_shape(options, "batch", *rows.SIZE_OPTIONS):
         return None
     problem = gemm_sizes(options["shape"], options.get("batch", 1))
-    check_halves(spec, n := problem["n"])
-    if spec.gated and Form.of(spec).block_scales[1] and n % (2 * BLOCK):
-        raise Refused(f"gate and up must each be whole blocks of {BLOCK} scales wide, and N is {n}. Pad them.", "shape")
+    check_halves(spec, problem["n"])
     return rows.asked_problem(signature(spec), functor(spec).row_steps, problem, options)
 
 

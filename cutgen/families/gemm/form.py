@@ -8,8 +8,8 @@ from typing import Literal
 from cutgen.core.spec import Spec, traits_of
 from cutgen.epilogue.rows.form import RowForm
 from cutgen.epilogue.steps import Amax, ScaleOut, Step
+from cutgen.families.gemm.formats.decoded import Fp4, Fp8, Int4, is_decoded
 from cutgen.families.gemm.formats.dense import BlockScaled, WeightFormat
-from cutgen.families.gemm.formats.int4 import Int4
 from cutgen.families.gemm.formats.sparse import Sparse
 
 FP8 = ("e4m3", "e5m2")
@@ -53,15 +53,6 @@ class Form(RowForm):
     def whole_norm(self) -> str | None:
         return None if self.norm_stage else self.norm
 
-    @property
-    def has_operand_scales(self) -> bool:
-        return bool(self.scale_a or self.scale_b or self.zero_a or self.group_size)
-
-    @property
-    def block_scales(self) -> tuple[bool, bool]:
-        """Returns whether A's scales are in blocks along K, and whether B's are."""
-        return self.scale_a == "1x128", self.scale_b == "128x128"
-
 
 TRAITS = tuple(field.name for field in fields(Form))  # each is also the name of its option
 
@@ -73,13 +64,10 @@ def weight_format(spec: Spec) -> WeightFormat:
         return Sparse(spec)
     if form.group_size:
         return Int4(spec, form.group_size, form.zero_b)
-    return BlockScaled(spec, *form.block_scales) if any(form.block_scales) else WeightFormat(spec)
-
-
-def dense_spec(spec: Spec) -> Spec:
-    """Returns the Spec of the same GEMM on the plain matrix that the tensor core multiplies."""
-    b_dtype = spec.dtype if weight_format(spec).FEED == "registers" else spec.b_dtype
-    return replace(Form.of(spec), group_size=0, zero_b=False).applied_to(replace(spec, family="gemm", b_dtype=b_dtype))
+    of_a, of_b = form.scale_a == "1x128", form.scale_b == "128x128"
+    if is_decoded(spec.dtype, spec.b_dtype):
+        return Fp8(spec, of_b) if spec.b_dtype in FP8 else Fp4(spec)
+    return BlockScaled(spec, of_a, of_b) if of_a or of_b else WeightFormat(spec)
 
 
 def promotes(spec: Spec) -> bool:

@@ -9,11 +9,12 @@ from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.bounds import Array, Bounds, bound
 from cutgen.epilogue.expected import Expected, OutputPart, Positions, Reader, picked_rows
 from cutgen.epilogue.expr import Call
-from cutgen.epilogue.quantise import BLOCK, sum_bounds
+from cutgen.epilogue.quantise import sum_bounds
 from cutgen.epilogue.steps import expected_of
 from cutgen.families.gemm.accumulation import product
 from cutgen.families.gemm.compute import COL, ROW, columns_of, functor, picks, signature
-from cutgen.families.gemm.form import Form, weight_format
+from cutgen.families.gemm.form import weight_format
+from cutgen.families.gemm.formats.dense import block_scales_of_b, blocks_of
 from cutgen.families.rows import rows_of
 from cutgen.families.sampling import spaced, whole_groups
 
@@ -27,10 +28,10 @@ def _known(spec: Spec, values: Mapping[str, Array]) -> dict[str, Bounds]:
     lowered, n = functor(spec), b.shape[-1]
     a_scale, b_scale = (
         values[name] if in_blocks else None
-        for name, in_blocks in zip(("a_scale", "b_scale"), Form.of(spec).block_scales, strict=True)
+        for name, in_blocks in zip(("a_scale", "b_scale"), weight_format(spec).block_scales, strict=True)
     )
     if b_scale is not None and b_scale.shape[-1] != n:
-        b_scale = b_scale[..., np.arange(n) // BLOCK]
+        b_scale = b_scale[..., blocks_of(block_scales_of_b(spec).cols, n, None)]
     known = {}
     for half in lowered.accumulators:
         own = columns_of(spec, half, n)
@@ -65,7 +66,9 @@ def _part(spec: Spec, problem: Problem, read: Reader, batches: Array, rows: Arra
     def along(extent: Extent | None) -> Positions:
         if extent is None or extent.size == "k":
             return np.arange(extent.of(problem) if extent else 1)
-        return rows if extent.size == "m" else (columns if extent.divisor > 1 else product_columns) // extent.group
+        if extent.size == "n" and extent.group > 1:
+            return blocks_of(extent, n, product_columns)
+        return rows if extent.size == "m" else columns if extent.divisor > 1 else product_columns
 
     def value_of(argument: Argument) -> Array:
         if ids := picks(spec).get(argument.name):

@@ -101,7 +101,8 @@ def spec_context(spec: Spec) -> dict[str, Any]:
     lowered, weight = functor(spec), weight_format(spec)
     return {
         "layouts": [LAYOUT_NAMES[letter] for letter in spec.layout],
-        "has_bytes": 8 in (DTYPES[spec.dtype].bits, DTYPES[spec.out_dtype].bits) or weight.has_zero_points,
+        "has_bytes": 8 in (DTYPES[name].bits for name in (spec.dtype, spec.b_dtype, spec.out_dtype))
+        or weight.has_zero_points,
         "promotes": promotes(spec),
         "format": weight,
         "steps": [step for step in functor(product_spec(spec)).steps if step.HEADER],

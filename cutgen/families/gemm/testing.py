@@ -1,7 +1,6 @@
 """How a GEMM is verified: the problems to run, and their data."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 
 import numpy as np
 from numpy.random import Generator
@@ -13,14 +12,12 @@ from cutgen.core.shapes import Shape
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.epilogue.bounds import Array
-from cutgen.epilogue.quantise import BLOCK
 from cutgen.epilogue.steps import SQUARES_BLOCK
 from cutgen.families import rows
 from cutgen.families.base import Case, weight_deviation
 from cutgen.families.gemm.compute import can_run_in_place, functor, picks, signature, written_inputs
 from cutgen.families.gemm.form import FP8, Form, weight_format
 from cutgen.families.gemm.kernels import serving
-from cutgen.families.shared_memory import round_up
 
 _FAR_SHARE = 0.1
 _INT8_DEVIATION = 74  # of uniformly random values
@@ -79,16 +76,8 @@ def cases(recipe: Recipe) -> list[Case]:
         if extra.dtype in matrices:
             runs += [Case(problem, aliases=((extra.name, matrices[extra.dtype]),)) for problem in (many, odd)]
     mainloop = serving(spec, config.arch).get(config.mainloop)  # the ladder's kernels have none
-    runs = [in_whole_blocks(spec, case) for case in runs + (mainloop.cases(recipe) if mainloop else [])]
+    runs += mainloop.cases(recipe) if mainloop else []
     return rows.cases(signature(spec), functor(spec).row_steps, runs, k + 8)
-
-
-def in_whole_blocks(spec: Spec, case: Case) -> Case:
-    """Returns the case with N rounded up, where gate and up would otherwise share a block of scales."""
-    if not (spec.gated and Form.of(spec).block_scales[1]):
-        return case
-    sizes = case.problem.to_json()
-    return replace(case, problem=Problem.of(**sizes | {"n": round_up(sizes["n"], 2 * BLOCK)}))
 
 
 def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generator) -> ArrayLike | None:
@@ -113,7 +102,10 @@ def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generato
             return np.where(rng.random(shape) < _FAR_SHARE, anywhere, rng.integers(0, most + 1, shape))
         is_shifted = case.flavour == "far from zero" and name in ("bias", "residual")
         return 300 + rng.standard_normal(shape) if is_shifted else None
-    if {"a_scale": form.scale_a, "b_scale": form.scale_b, "out_scale": form.scale_out}.get(name):
+    name = "b_scale" if name == weight.column_factor else name
+    if {"a_scale": form.scale_a, "b_scale": form.scale_b or weight.column_factor, "out_scale": form.scale_out}.get(
+        name
+    ):
         if case.integers:
             return 2.0 ** rng.integers(-1, 2, shape)
         usual = {"a_scale": 1.0, "b_scale": deviation, "out_scale": 2.5 / LARGEST.get(spec.out_dtype, 1)}

@@ -5,13 +5,15 @@ from dataclasses import replace
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from cutgen.core.arrays import library
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Spec
 from cutgen.families.baselines import Baseline, Tensors, once_for_each, static_compiler
 from cutgen.families.gemm.baseline import elementwise
 from cutgen.families.gemm.form import Form as GemmForm
-from cutgen.families.grouped.compute import has_bias, routing_of
+from cutgen.families.grouped.compute import routing_of
 from cutgen.families.grouped.form import Form
+from cutgen.families.grouped.weights import Product, down_product, first_product, has_bias, is_decoded
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,7 +21,8 @@ if TYPE_CHECKING:
 
 def _epilogue(spec: Spec, torch: ModuleType) -> Callable[["Tensor", "Tensor", Tensors], "Tensor"]:
     """Returns the epilogue as a function of the product, its offsets and the inputs."""
-    finish = elementwise(GemmForm(scale_out=Form.of(spec).scale_out).applied_to(replace(spec, family="gemm")), torch)
+    plain = replace(spec, family="gemm", b_dtype=spec.dtype)
+    finish = elementwise(GemmForm(scale_out=Form.of(spec).scale_out).applied_to(plain), torch)
     stacked = {item.name for item in spec.inputs if item.shape == "n"}
 
     def run(product: "Tensor", offsets: "Tensor", inputs: Tensors) -> "Tensor":
@@ -38,15 +41,30 @@ def _of_rows(torch: ModuleType, vectors: "Tensor", offsets: "Tensor", rows: "Ten
     return vectors.reshape(len(offsets), -1)[torch.searchsorted(offsets[:-1], places, right=True)]
 
 
+def matrices_of(product: Product, tensors: Tensors) -> "Tensor":
+    """Returns a product's weights as plain matrices. Scales that the product applies afterwards are left out."""
+    own = {argument.name: tensors[product.name(argument.name)] for argument in product.arrays()}
+    if not is_decoded(product.of):
+        return own["b"]
+    n = tensors["b"].shape[2 if product.of.b_dtype == "e4m3" else 1]
+    rows = tensors["a"].new_empty(0, n // product.of.halves) if product.is_down else tensors["a"]
+    matrices = [
+        product.weight.dense_tensor({"a": rows} | {name: array[e : e + 1] for name, array in own.items()}).mT
+        for e in range(len(own["b"]))
+    ]
+    return library(rows).cat(matrices).mT
+
+
 def baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
-    """Returns PyTorch's grouped GEMM in bf16, which on Hopper is its only type. It has no block scales."""
+    """Returns PyTorch's grouped GEMM in bf16, which on Hopper is its only type. It has no scales."""
     routing, out_dtype = routing_of(spec), DTYPES[spec.out_dtype].in_torch(torch)
     compiled, epilogue, biased = static_compiler(torch), _epilogue(spec, torch), has_bias(spec)
 
-    def in_bf16(name: str) -> Baseline:
-        return once_for_each(name, lambda t: t[name].to(torch.bfloat16))
+    def in_bf16(product: Product) -> Baseline:
+        return once_for_each(product.name("b"), lambda t: matrices_of(product, t).to(torch.bfloat16))
 
-    tokens, weight, down_weight = map(in_bf16, ("a", "b", "b_down"))
+    tokens = once_for_each("a", lambda t: t["a"].to(torch.bfloat16))
+    weight, down_weight = in_bf16(first_product(spec)), in_bf16(down_product(spec))
 
     def inputs(t: Tensors) -> Tensors:
         return {item.name: t[item.name] for item in spec.inputs}

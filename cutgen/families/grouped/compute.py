@@ -1,11 +1,11 @@
 """What a grouped kernel computes: its options, its Spec, its Signature and its sizes."""
 
-from dataclasses import replace
+from dataclasses import astuple, replace
 from functools import lru_cache
 from typing import Any
 
 from cutgen.core.arch import HOPPER
-from cutgen.core.dtypes import DTYPES, FLOATS, ID_DTYPES
+from cutgen.core.dtypes import FLOATS, ID_DTYPES
 from cutgen.core.errors import Refused
 from cutgen.core.options import OPTIONS as ALL_OPTIONS
 from cutgen.core.options import Option, Options
@@ -15,8 +15,8 @@ from cutgen.core.spellings import MAX_SIZE, dtype_among, number, one_of, switch
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.epilogue.steps import ScaleOut, Step
 from cutgen.families.gemm import compute as gemm
-from cutgen.families.gemm.form import weight_format
 from cutgen.families.grouped.form import Form
+from cutgen.families.grouped.weights import NAMES, Product, down_product, first_product, takes_width, weight_traits
 from cutgen.families.requests import has_shape, with_arch
 from cutgen.families.shared_memory import ceil_div
 
@@ -31,6 +31,7 @@ OPTIONS = (
         "How rows reach their experts: sorted (default), gather, combine, or a whole layer.",
     ),
     Option("expert_map", "spec", switch, None, "A layer's ids go through a table of the experts on this GPU."),
+    Option("scales_apart", "spec", switch, None, "Gate and up each have their own blocks of 128x128 scales."),
     Option("id_dtype", "spec", dtype_among(*ID_DTYPES), "TYPE", "Type of ids, positions and slots. Default: int32."),
     Option("experts", "problem", number(1, MAX_SIZE), "N", "Experts on this GPU, with --shape. Default: 8."),
     Option(
@@ -46,40 +47,19 @@ OPTIONS = (
 TAKES = frozenset(
     {
         *("dtype", "b_dtype", "out_dtype", "accumulate", "layout", "scale_a", "scale_b", "scale_out"),
+        *("group_size", "zero_b"),
         *("epilogue", "bias", "activation", "input", "interleaved", "constant_b", "batch_invariant"),
         *("mainloop", "tile", "stages", "cluster", "schedule", "swap", "raster", "swizzle", "split_k", "pdl"),
         *("shape", "batch"),
     }
 )
 
-_SCALES = {"scale_a": "1x128", "scale_b": "128x128"}
-_ARGUMENTS = {
-    *("offsets", "token_ids", "positions", "topk_ids", "topk_weights", "expert_map"),
-    *("a_scale", "b_scale", "out_scale", "b_down", "b_down_scale", "down_bias"),
-}
+_OF_WEIGHTS = ("b_dtype", "scale_a", "scale_b", "group_size", "zero_b")
+_ARGUMENTS = {*("offsets", "token_ids", "positions", "topk_ids", "topk_weights", "expert_map", "out_scale"), *NAMES}
 
 
 def routing_of(spec: Spec) -> str:
     return Form.of(spec).routing
-
-
-def is_scaled(spec: Spec) -> bool:
-    return weight_format(spec).group_size is not None
-
-
-def has_bias(spec: Spec) -> bool:
-    return any((item.name, item.shape) == ("bias", "n") for item in spec.inputs)
-
-
-def hidden_dtype(spec: Spec) -> str:
-    """Returns the type that results are rounded to on their way to a second product, or to FP8."""
-    return next((name for name in (spec.dtype, spec.out_dtype) if DTYPES[name].bits == 16), "bf16")
-
-
-def dense(spec: Spec) -> Spec:
-    """Returns one expert's product and epilogue as a Spec of the GEMM family, without the scales."""
-    out_dtype = hidden_dtype(spec) if Form.of(spec).scale_out else spec.out_dtype
-    return replace(spec, family="gemm", out_dtype=out_dtype, traits=())
 
 
 def steps_of(spec: Spec) -> list[Step]:
@@ -87,22 +67,7 @@ def steps_of(spec: Spec) -> list[Step]:
     return [ScaleOut(scale, spec.out_dtype)] if (scale := Form.of(spec).scale_out) else []
 
 
-def _check_types(options: Options, routing: str) -> tuple[str, str]:
-    dtype = options.get("dtype", "bf16")
-    b_dtype = options.get("b_dtype", dtype)
-    if dtype not in ("bf16", "fp16", "e4m3"):
-        raise Refused(f"experts are bf16, fp16 or e4m3, not {dtype}. Change --dtype.", "dtype")
-    if b_dtype != dtype and (b_dtype, routing) != ("e4m3", "layer"):
-        raise Refused(
-            f"B must be {dtype} like A; only --routing layer quantises A for an e4m3 B. Drop --b-dtype.", "b_dtype"
-        )
-    for name, kind in _SCALES.items():
-        if name in options and (options[name] != kind or b_dtype != "e4m3"):
-            raise Refused(
-                "only e4m3 experts have scales, which are --scale-a 1x128 and --scale-b 128x128. "
-                "An epilogue can apply others, as --input.",
-                name,
-            )
+def _check_output(options: Options, routing: str) -> None:
     if "scale_out" in options:
         if (options["scale_out"], options.get("out_dtype", "e4m3")) != ("1x128", "e4m3"):
             raise Refused("a grouped kernel quantises its output only to e4m3, with --scale-out 1x128.", "scale_out")
@@ -115,14 +80,14 @@ def _check_types(options: Options, routing: str) -> tuple[str, str]:
         )
     if options.get("accumulate", "fp32") != "fp32":
         raise Refused("a grouped kernel accumulates in fp32. Drop --accumulate.", "accumulate")
-    return dtype, b_dtype
 
 
 def make_spec(options: Options) -> Spec:
     if (arch := with_arch(options)["arch"]) != HOPPER.name:
         raise Refused(f"grouped kernels need Hopper, not {arch}. Use --arch {HOPPER.name}.", "arch")
     routing = options.get("routing", "sorted")
-    dtype, b_dtype = _check_types(options, routing)
+    dtype, of_weights = options.get("dtype", "bf16"), weight_traits(options, routing)
+    _check_output(options, routing)
     for name in ("expert_map", "id_dtype"):
         if options.get(name) and routing != "layer":
             raise Refused(f"{ALL_OPTIONS[name].flag} is for a whole layer. Add --routing layer, or drop it.", name)
@@ -130,7 +95,7 @@ def make_spec(options: Options) -> Spec:
         raise Refused("--id-dtype is int32 or int64.", "id_dtype")
     # The epilogue is that of a 16-bit GEMM with the same output.
     scale_out = options.get("scale_out")
-    dropped = ("b_dtype", *_SCALES, "scale_out", "out_dtype") if scale_out else ("b_dtype", *_SCALES)
+    dropped = (*_OF_WEIGHTS, "scale_out", "out_dtype") if scale_out else _OF_WEIGHTS
     plain = {name: value for name, value in options.items() if name not in (*dropped, "id_dtype", "top_k")}
     spec = gemm.make_spec(plain | {"dtype": "bf16" if dtype == "e4m3" else dtype})
     for item in spec.inputs:
@@ -153,19 +118,21 @@ def make_spec(options: Options) -> Spec:
         expert_map=options.get("expert_map"),
         id_dtype=options.get("id_dtype") == "int64" and "int64",
         scale_out=scale_out,
-        **_SCALES if b_dtype == "e4m3" else {},
+        **of_weights,
     )
-    out_dtype = "e4m3" if scale_out else spec.out_dtype
+    b_dtype, out_dtype = options.get("b_dtype", dtype), "e4m3" if scale_out else spec.out_dtype
     return replace(spec, family="grouped", dtype=dtype, b_dtype=b_dtype, out_dtype=out_dtype, traits=traits)
 
 
-def _weight(spec: Spec, name: str, depth: Extent, width: Extent) -> list[Argument]:
-    def stacked(name: str, dtype: str, rows: Extent, cols: Extent) -> Argument:
-        return Argument(name, "weight", dtype, rows, cols, spec.layout[1] == "r", stack=Extent("experts"))
+def _weight(product: Product) -> list[Argument]:
+    return [product.stacked(argument) for argument in product.arrays()]
 
-    scales = stacked(f"{name}_scale", "fp32", replace(depth, group=BLOCK), replace(width, group=BLOCK))
-    values = stacked(name, spec.b_dtype, depth, width)
-    return [values, scales] if is_scaled(spec) else [values]
+
+def _inputs(product: Product) -> list[Argument]:
+    """Returns the inputs of a product's epilogue. Each expert has its own vectors along the columns."""
+    inputs = [argument for argument in gemm.signature(product.spec).arguments if argument.role == "input"]
+    own = [product.stacked(a) if a.cols and not a.rows else replace(a, name=product.name(a.name)) for a in inputs]
+    return [replace(argument, role="operand") for argument in own] if product.is_down else own
 
 
 @lru_cache(maxsize=256)
@@ -176,9 +143,10 @@ def signature(spec: Spec) -> Signature:
     out = Argument(
         "out", "output", spec.out_dtype, m, width, spec.layout[2] == "r", has_padding=routing in ("sorted", "gather")
     )
-    b, *later = _weight(spec, "b", k, n)
-    if spec.dtype == "e4m3":
-        later.insert(0, Argument("a_scale", "operand", "fp32", a.rows, replace(k, group=BLOCK)))
+    b, *later = _weight(first_product(spec))
+    if spec.dtype == "e4m3" and (scale := Form.of(spec).scale_a) != "tensor":
+        blocks = None if scale == "row" else replace(k, group=BLOCK)
+        later.insert(0, Argument("a_scale", "operand", "fp32", a.rows, blocks))
     later[:0] = [replace(own, row_major=True) for step in steps_of(spec) for own in step.arguments(out)]
     sizes, routes = ["m", "n", "k", "experts"], [Argument("offsets", "index", "int32", experts, None)]
     if routing == "gather":
@@ -191,21 +159,15 @@ def signature(spec: Spec) -> Signature:
         out = replace(out, rows=tokens)
     elif routing == "layer":
         sizes.append("top_k")
-        down, *down_scale = _weight(spec, "b_down", width, k)
+        down, *down_scale = _weight(down_product(spec))
         ids = Argument("topk_ids", "index", Form.of(spec).id_dtype, m, top_k)
         routes, out = [down, ids, Argument("topk_weights", "operand", "fp32", m, top_k)], replace(out, cols=k)
         later += down_scale
         if Form.of(spec).expert_map:
             sizes.append("all_experts")
             later.append(Argument("expert_map", "index", "int32", Extent("all_experts"), None))
-        if has_bias(spec):
-            later.append(Argument("down_bias", "operand", spec.out_dtype, None, k, stack=experts))
-    # Each expert has its own vectors along the columns.
-    inputs = [
-        replace(argument, stack=experts) if argument.cols and not argument.rows else argument
-        for argument in gemm.signature(dense(spec)).arguments
-        if argument.role == "input"
-    ]
+        later += _inputs(down_product(spec))
+    inputs = _inputs(first_product(spec))
     return Signature(tuple(sizes), (a, b, *routes, out, *later, *inputs), batched=False)
 
 
@@ -234,8 +196,8 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
         raise Refused("a grouped --shape is MxNxK, with the rows of all experts as M, such as 256x1536x2048.", "shape")
     m, n, k = options["shape"]
     gemm.check_halves(spec, n)
-    if spec.gating == "halves" and is_scaled(spec) and n % BLOCK:
-        raise Refused(f"with block scales, gate and up must each be a multiple of 64 wide, and N is {n}.", "shape")
+    if not takes_width(spec, n // 2):
+        raise Refused(f"N is {n}, so gate and up need blocks of scales of their own. Give --scales-apart.", "shape")
     if "top_k" in options and routing_of(spec) == "sorted":
         raise Refused("sorted rows have no --top-k: M counts them all. Drop it, or give --routing.", "top_k")
     experts = options.get("experts", 8)
@@ -253,4 +215,8 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
     sizes = recipe.problem.to_json() if recipe.problem else {}
     options = gemm.options_of(recipe) | {"family": "grouped"}
     options.pop("batch", None)
+    if inputs := recipe.spec.inputs:  # unlike a GEMM's, they are only those that the user wrote
+        options["input"] = tuple(map(astuple, inputs))
+    if options.get("scale_b") == "128x128":
+        options.setdefault("scale_a", "none")
     return options | {name: sizes[name] for name in ("experts", "top_k", "skew") if name in sizes}

@@ -11,11 +11,12 @@ from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.epilogue.bounds import Array
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Assessment, Supports
-from cutgen.families.gemm.form import weight_format
 from cutgen.families.gemm.kernels.sm90 import wgmma
-from cutgen.families.grouped.compute import dense, hidden_dtype, is_scaled, routing_of
+from cutgen.families.gemm.kernels.sm90_wgmma_rs import check_depth
+from cutgen.families.grouped.compute import routing_of
 from cutgen.families.grouped.routes import typical_counts
-from cutgen.families.requests import nearest_tiles
+from cutgen.families.grouped.weights import first_product, hidden_dtype, is_decoded, is_scaled
+from cutgen.families.requests import Tile, nearest_tiles
 from cutgen.families.search import KernelType
 from cutgen.families.shared_memory import ceil_div, check_stages, most_stages
 
@@ -23,9 +24,14 @@ _WEIGHT_ROWS = (64, 128, 256)
 _ROW_PADDING = 16  # bytes after each token's results, which spread them over the banks
 _SHARED_SM_ACCUMULATORS = 48  # the most that leave registers for a second block on the SM
 _REGISTER_ROOM, _SCALED_REGISTER_ROOM = 168, 192  # for accumulators and inputs; FP8's includes partial accumulators
+_DECODED_REGISTER_ROOM = 144
 
 # Weight rows, the most tokens, bytes of K, and the blocks that share the weights.
 _NARROW = (64, 16, 256, 1), (128, 16, 256, 1), (128, 32, 256, 1), (128, 64, 128, 1), (256, 64, 128, 1)
+_DECODING = (  # the same for 4-bit weights, with K itself
+    *((rows, tokens, 256) for rows in (64, 128, 256) for tokens in (8, 16)),
+    *((128, 32, 256), (128, 64, 128), (256, 32, 128), (256, 64, 128), (256, 96, 128), (256, 128, 128), (256, 128, 64)),
+)
 _MOST_TOKENS = {2: 144, 1: 128}  # that leave 4 stages, and registers for FP8's partial accumulators; by operand size
 
 
@@ -44,20 +50,27 @@ def _accumulators(spec: Spec, config: Config) -> int:
     return (blocks + is_scaled(spec)) * config.tile[1] // 2
 
 
+def _token_bytes(spec: Spec) -> int:
+    return DTYPES[first_product(spec).spec.dtype].size
+
+
 def _stage_bytes(spec: Spec, config: Config) -> int:
     rows, tokens, depth = config.tile
-    return weight_format(spec).value_bytes(rows, depth) + tokens * depth * DTYPES[spec.b_dtype].size
+    return first_product(spec).weight.value_bytes(rows, depth) + tokens * depth * _token_bytes(spec)
 
 
 def _pipeline_bytes(spec: Spec, config: Config, stages: int) -> int:
-    scales = config.tile[2] // BLOCK * (config.tile[1] + 4) * 4 if is_scaled(spec) else 0
+    (rows, tokens, depth), weight = config.tile, first_product(spec).weight
+    scales = (
+        depth // BLOCK * (tokens + 4) * 4 if is_scaled(spec) else wgmma.table_bytes(weight, rows, depth, spec.halves)
+    )
     return stages * (_stage_bytes(spec, config) + scales) + (stages + 1) * wgmma.BARRIER_BYTES
 
 
 def _result_row_bytes(spec: Spec, config: Config) -> list[int]:
     """Returns the bytes of one token's results in shared memory, for each product."""
     layer, rows = routing_of(spec) == "layer", config.tile[0]
-    first = rows // spec.halves * DTYPES[hidden_dtype(spec) if layer else dense(spec).out_dtype].size
+    first = rows // spec.halves * DTYPES[hidden_dtype(spec) if layer else first_product(spec).spec.out_dtype].size
     sizes = [first, rows * DTYPES[spec.out_dtype].size] if layer else [first]
     return [size + _ROW_PADDING for size in sizes]
 
@@ -109,7 +122,12 @@ def _check_shape(spec: Spec, config: Config, assessment: Assessment) -> None:
     message = f"tile M counts rows of the weights, and must be one of {', '.join(map(str, allowed))}"
     assessment.require(m in allowed, "tile-m", f"{message}{' when gated' if spec.gated else ''}, not {m}.", "tile")
     wgmma.check_multiple(assessment, "N", n, 8, "as it counts tokens")
-    wgmma.check_multiple(assessment, "K", k, wgmma.LINE_BYTES // DTYPES[spec.b_dtype].size, f"for {spec.b_dtype}")
+    if is_decoded(spec):
+        check_depth(assessment, spec, k)
+        message = f"{spec.b_dtype} weights are decoded by each block, so the cluster is 1x1."
+        assessment.require(config.cluster == (1, 1), "cluster", message, "cluster")
+    else:
+        wgmma.check_multiple(assessment, "K", k, wgmma.LINE_BYTES // _token_bytes(spec), f"for {spec.b_dtype}")
 
 
 # Fitted on an H200. The seconds that one SM spends on 32 KiB of weights: for any tile, and for each token, by type.
@@ -120,7 +138,7 @@ _LAUNCH_SECONDS = 2e-6
 
 
 def _product_seconds(spec: Spec, config: Config, counts: Array, n: int, k: int) -> float:
-    (rows, most, _), sharers, size = config.tile, config.cluster[1], DTYPES[spec.b_dtype].size
+    (rows, most, _), sharers, size = config.tile, config.cluster[1], _token_bytes(spec)
     down, across = -(-counts // (most * sharers)), ceil_div(n, rows)
     tokens = -(-counts // (down * sharers * 8)) * 8
     # A lone warpgroup leaves gaps, and a lone block asks more of L2.
@@ -128,8 +146,19 @@ def _product_seconds(spec: Spec, config: Config, counts: Array, n: int, k: int) 
     tile = rows * k * size / 2**15 * (_WEIGHT_SECONDS + tokens * each_token)
     tile += _TILE_SECONDS + rows * tokens * _RESULT_SECONDS
     busy = float((tile * down).sum()) * across * sharers / HOPPER.typical_sms
-    memory = (len(counts) * n + int(counts.sum())) * k * size / _MEMORY_RATE[rows]
+    weights = first_product(spec).weight.value_bytes(len(counts) * n, k)
+    memory = (weights + int(counts.sum()) * k * size) / _MEMORY_RATE[rows]
     return float((busy**8 + memory**8) ** (1 / 8) + tile.max() / 2) + _LAUNCH_SECONDS
+
+
+def _tiles(spec: Spec) -> list[tuple[Tile, int]]:
+    """Returns the tiles to try, each with the blocks that share its weights."""
+    if is_decoded(spec):
+        wider = DTYPES[spec.b_dtype].bits // 4
+        return [((rows, tokens, max(depth // wider, 64)), 1) for rows, tokens, depth in _DECODING]
+    size = _token_bytes(spec)
+    wide = [(256, tokens, 128, sharers) for tokens in (96, _MOST_TOKENS[size]) for sharers in (1, 2)]
+    return [((rows, tokens, depth // size), sharers) for rows, tokens, depth, sharers in (*_NARROW, *wide)]
 
 
 class GroupedKernel(KernelType):
@@ -140,10 +169,7 @@ class GroupedKernel(KernelType):
     }
 
     def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-        size = DTYPES[spec.b_dtype].size
-        wide = [(256, tokens, 128, sharers) for tokens in (96, _MOST_TOKENS[size]) for sharers in (1, 2)]
-        for rows, tokens, depth, sharers in (*_NARROW, *wide):
-            tile = rows, tokens, depth // size
+        for tile, sharers in _tiles(spec):
             config = Config.of(
                 given, mainloop="cute", tile=tile, stages=0, cluster=(1, sharers), schedule="cooperative", swap=True
             )
@@ -167,9 +193,9 @@ class GroupedKernel(KernelType):
         message = f"only {room} tokens' results fit in shared memory; use a smaller tile N."
         assessment.require(room >= config.tile[1], "shared-memory", message, "tile", "stages")
         per_input = {"scalar": 1, "n": 4, "m": ceil_div(config.tile[1], 32), "mn": 16}
-        registers = (_SCALED_REGISTER_ROOM if is_scaled(spec) else _REGISTER_ROOM) - sum(
-            per_input[item.shape] for item in spec.inputs
-        )
+        registers = (
+            _SCALED_REGISTER_ROOM if is_scaled(spec) else _DECODED_REGISTER_ROOM if is_decoded(spec) else _REGISTER_ROOM
+        ) - sum(per_input[item.shape] for item in first_product(spec).spec.inputs)
         wgmma.check_registers(assessment, config, _accumulators(spec, config), registers)
         fix = f"--layout r{read_layout(spec)}r avoids that."
         for slow, what in (
@@ -182,6 +208,9 @@ class GroupedKernel(KernelType):
         ):
             if slow:
                 assessment.warn("transposed", f"{what}; {fix}")
+        if spec.gating == "interleaved" and first_product(spec).weight.span_entries:
+            message = "each call first copies every expert's scales apart; stack gate and up, and drop --interleaved."
+            assessment.warn("transposed", message)
 
     def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
         counts, sizes, routing = typical_counts(problem), problem.to_json(), routing_of(spec)

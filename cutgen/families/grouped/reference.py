@@ -1,27 +1,30 @@
 """The float64 reference of a grouped kernel, with its error bound."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from cutgen.core.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.bounds import FP32_ROUNDING, Array, Bounds, bound, rounded
 from cutgen.epilogue.expected import Expected, OutputPart, Positions, Reader
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.quantise import BLOCK, scale_bounds
 from cutgen.epilogue.steps import expected_of
-from cutgen.families.gemm.accumulation import product
+from cutgen.families.gemm import accumulation
 from cutgen.families.gemm.compute import columns_of, functor
+from cutgen.families.gemm.formats.dense import blocks_of
 from cutgen.families.gemm.reference import coordinates
-from cutgen.families.grouped.compute import dense, has_bias, hidden_dtype, is_scaled, routing_of, steps_of
+from cutgen.families.grouped.compute import routing_of, steps_of
 from cutgen.families.grouped.form import Form
 from cutgen.families.grouped.routes import ends_of, local_experts
+from cutgen.families.grouped.weights import Product, down_product, first_product, hidden_dtype
 from cutgen.families.sampling import spaced, whole_groups
 from cutgen.families.shared_memory import ceil_div
 
+_LARGEST = LARGEST["e4m3"]
 _SAMPLED_EXPERTS = 6
 SAMPLED_WEIGHTS = 40_000_000  # elements, which a sample of a layer's tokens may read
 _WEIGHTS_AT_ONCE = 1 << 21
@@ -65,27 +68,38 @@ def _by_column(scales: Array, width: int) -> Array:
     return scales[:, np.arange(width) // BLOCK]
 
 
-def _operand(spec: Spec, values: Bounds) -> _Rows:
-    """Returns rows as a kernel holds them. For e4m3 weights it quantises them, with a scale for each 128 columns."""
-    if not is_scaled(spec):
+def _for_each_block(scales: Array, depth: int) -> Array:
+    return np.broadcast_to(scales, (len(scales), ceil_div(depth, BLOCK)))
+
+
+def _operand(product: Product, read: Reader, values: Bounds) -> _Rows:
+    """Returns rows as a kernel holds them. For FP8 products it quantises them; the epilogue undoes a static scale."""
+    kind, depth = Form.of(product.of).scale_a, values.value.shape[-1]
+    if not kind:
         return _Rows(values, (values.low + values.high) / 2)
-    scales = scale_bounds(values, "e4m3", BLOCK)
-    own = _each(lambda part: _by_column(part, values.value.shape[-1]), scales)
+    if kind == "tensor":
+        known = {"x": values, "scale": Bounds.in_fp32(read(product.name("a_scale"))[0])}
+        units = _stored(bound(Call("clamp", (Call("div", ("x", "scale")), -_LARGEST, _LARGEST)), known), "e4m3")
+        return _Rows(units, (units.low + units.high) / 2)
+    scales = scale_bounds(values, "e4m3", BLOCK if kind == "1x128" else None)
+    scales = _each(lambda part: _for_each_block(part, depth), scales)
+    own = _each(lambda part: _by_column(part, depth), scales)
     units = _stored(bound(Call("div", ("x", "scale")), {"x": values, "scale": own}), "e4m3")
     real = bound(Call("mul", ("x", "scale")), {"x": units, "scale": own})
     return _Rows(real, (units.low + units.high) / 2, (scales.low + scales.high) / 2)
 
 
-def _product(spec: Spec, read: Reader, name: str, expert: int, a: _Rows, cols: Array) -> Bounds:
+def _accumulators(product: Product, sizes: Problem, read: Reader, expert: int, a: _Rows, cols: Array) -> Bounds:
     """Returns the bounds of the rows' product with some columns of one expert's weight."""
     depth, uncertainty, parts = a.stored.shape[-1], a.uncertainty, []
-    blocks = np.arange(ceil_div(depth, BLOCK))
+    read, n = product.weight.dense_reader(sizes, read), sizes["n"]
     unsure = np.any(np.broadcast_to(a.real.may_be_nan, a.stored.shape), -1, keepdims=True)
     for some in np.array_split(cols, max(len(cols) * depth // _WEIGHTS_AT_ONCE, 1)):
-        b, scales = read(name, [expert], None, some)[0], None
-        if is_scaled(spec):
-            scales = np.broadcast_to(read(f"{name}_scale", [expert], None, some // BLOCK)[0], (len(blocks), len(some)))
-        accumulators = product(replace(spec, dtype=spec.b_dtype), a.stored, b, a.scales, scales)
+        b, scales = read("b", [expert], np.arange(depth), some)[0], None
+        if product.weight.block_scales[1]:
+            scales = read("b_scale", [expert], None, blocks_of(product.across(n), n, some))[0]
+            scales = np.broadcast_to(scales, (ceil_div(depth, BLOCK), len(some)))
+        accumulators = accumulation.product(product.spec, a.stored, b, a.scales, scales)
         if uncertainty.any():
             b = b if scales is None else b * scales[np.arange(depth) // BLOCK]
             radius = (accumulators.high - accumulators.low) / 2 + uncertainty @ np.abs(b) * _UNCERTAINTY_GROWTH
@@ -97,16 +111,22 @@ def _product(spec: Spec, read: Reader, name: str, expert: int, a: _Rows, cols: A
 def _tokens(spec: Spec, read: Reader, rows: Array, depth: int) -> _Rows:
     a = np.broadcast_to(read("a", None, rows, None)[0], (len(rows), depth))
     if spec.dtype != "e4m3":
-        return _operand(spec, Bounds.exactly(a))
-    scales = read("a_scale", None, rows, None)[0]
+        return _operand(first_product(spec), read, Bounds.exactly(a))
+    if Form.of(spec).scale_a == "tensor":
+        return _Rows(Bounds.exactly(a), a)
+    scales = _for_each_block(read("a_scale", None, rows, None)[0], depth)
     return _Rows(Bounds.exactly(a * _by_column(scales, depth)), a, scales)
 
 
-def _results(spec: Spec, problem: Problem, read: Reader, expert: int, a: _Rows, rows: Positions, cols: Array) -> Bounds:
+def _results(
+    product: Product, problem: Problem, read: Reader, expert: int, a: _Rows, rows: Positions, cols: Array
+) -> Bounds:
     """Returns the bounds of one expert's epilogue, at these rows and columns of its output."""
-    lowered, n = functor(dense(spec)), problem["n"]
-    wide = {half: np.arange(n)[columns_of(spec, half, n)][cols] for half in lowered.accumulators}
-    known = {half: _product(spec, read, "b", expert, a, wide[half]) for half in lowered.accumulators}
+    lowered, sizes, read = functor(product.spec), product.sizes(problem), product.reader(read)
+    wide = {
+        half: np.arange(sizes["n"])[columns_of(product.spec, half, sizes["n"])][cols] for half in lowered.accumulators
+    }
+    known = {half: _accumulators(product, sizes, read, expert, a, wide[half]) for half in lowered.accumulators}
     for item in lowered.reads:
         known[item.name] = Bounds.in_fp32(read(item.input.name, [expert], rows, wide.get(item.half or "", cols))[0])
     return bound(lowered.expr, known | coordinates(np.asarray([] if rows is None else rows), cols))
@@ -142,7 +162,7 @@ def _grouped(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> I
         if routing_of(spec) == "gather":
             sources = np.clip(read("token_ids", None, rows).ravel(), 0, problem["tokens"] - 1)
         a = _tokens(spec, read, sources, problem["k"])
-        results = _results(spec, problem, read, expert, a, rows, cols)
+        results = _results(first_product(spec), problem, read, expert, a, rows, cols)
         results = _stored(results, hidden_dtype(spec)) if steps else results
         yield from expected_of(steps, OutputPart((None, rows, cols), results, read, {}))
 
@@ -156,7 +176,7 @@ def _combined(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> 
     for expert in np.unique(experts[experts < len(ends)]):
         where = np.nonzero(experts == expert)
         a = _tokens(spec, read, positions[where], problem["k"])
-        results = _results(spec, problem, read, expert, a, positions[where], cols)
+        results = _results(first_product(spec), problem, read, expert, a, positions[where], cols)
         rows |= _by_choice(_stored(results, spec.out_dtype), *where)
     yield Expected("out", (None, tokens, cols), _weighted_sum(rows, read("topk_weights", None, tokens)[0], len(cols)))
 
@@ -186,11 +206,9 @@ def _layer(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Ite
     for expert in np.unique(experts[experts >= 0]):
         where = np.nonzero(experts == expert)
         a, inner = _tokens(spec, read, tokens[where[0]], problem["k"]), np.arange(problem["n"] // spec.halves)
-        hidden = _stored(_results(spec, problem, read, expert, a, None, inner), hidden_dtype(spec))
-        results = _product(spec, read, "b_down", expert, _operand(spec, hidden), cols)
-        if has_bias(spec):
-            bias = Bounds.exactly(read("down_bias", [expert], None, cols)[0])
-            results = bound(Call("add", ("acc", "bias")), {"acc": results, "bias": bias})
+        hidden = _stored(_results(first_product(spec), problem, read, expert, a, None, inner), hidden_dtype(spec))
+        down = down_product(spec)
+        results = _results(down, problem, read, expert, _operand(down, read, hidden), None, cols)
         rows |= _by_choice(_stored(results, spec.out_dtype), *where)
     yield Expected("out", (None, tokens, cols), _weighted_sum(rows, read("topk_weights", None, tokens)[0], len(cols)))
 

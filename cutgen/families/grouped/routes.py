@@ -107,4 +107,6 @@ def _arrange_rows(case: Case, arrays: Mapping[str, Array], rng: Generator) -> No
 def arrange(spec: Spec, case: Case, arrays: Mapping[str, Array], rng: Generator) -> None:
     (_arrange_layer if routing_of(spec) == "layer" else _arrange_rows)(case, arrays, rng)
     if case.flavour == "NaN":
-        arrays["a"][0, ::7] = arrays["b"][1] = np.nan
+        arrays["a"][0, ::7] = np.nan
+        if arrays["b"].dtype != np.int32:  # packed values have no NaN
+            arrays["b"][1] = np.nan

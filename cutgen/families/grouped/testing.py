@@ -14,10 +14,11 @@ from cutgen.core.spec import Problem, Recipe, Spec
 from cutgen.epilogue.bounds import Array
 from cutgen.epilogue.expected import Reader
 from cutgen.families.base import Case, weight_deviation
-from cutgen.families.grouped.compute import is_scaled, routing_of, rows_of, signature, sized
+from cutgen.families.grouped.compute import routing_of, rows_of, signature, sized
 from cutgen.families.grouped.form import Form
 from cutgen.families.grouped.reference import SAMPLED_WEIGHTS, layer_experts
 from cutgen.families.grouped.routes import ends_of
+from cutgen.families.grouped.weights import NAMES, is_decoded, products, takes_width
 from cutgen.families.shared_memory import ceil_div, round_up
 
 
@@ -48,16 +49,20 @@ def _nonzero_choices(spec: Spec, problem: Problem, shape: Shape) -> Array | bool
 
 def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generator) -> ArrayLike | None:
     """Draws FP8 weights of ordinary size, with scales that bring the accumulators near 1."""
-    is_scale = argument.name.endswith("_scale") and argument.role != "input"
+    for product in products(spec):
+        name = next((own.name for own in product.weight.arguments() if product.name(own.name) == argument.name), None)
+        if name and (drawn := product.weight.draw(case, name, shape, rng)) is not None:
+            return drawn
+    is_scale = argument.name.endswith("_scale") and argument.name in NAMES
     if case.integers:
         if argument.name == "b" and routing_of(spec) == "layer":  # mostly zeros, so that two products stay in range
             return rng.integers(-1, 2, shape) * (rng.random(shape) < 16 / max(case.problem["k"], 32))
         return rng.integers(1, 3, shape) if is_scale else None
     if is_scale:
-        return rng.uniform(0.5, 1.5, shape) * (weight_deviation(case.problem) if argument.role == "weight" else 1)
+        return rng.uniform(0.5, 1.5, shape) * (weight_deviation(case.problem) if argument.stack else 1)
     if argument.name == "topk_weights":
         return rng.uniform(0, 1, shape) * _nonzero_choices(spec, case.problem, shape)
-    return rng.standard_normal(shape, np.float32) if argument.role == "weight" and is_scaled(spec) else None
+    return rng.standard_normal(shape, np.float32) if (argument.role, argument.dtype) == ("weight", "e4m3") else None
 
 
 def bytes_moved(spec: Spec, problem: Problem, read: Reader) -> int:
@@ -66,9 +71,10 @@ def bytes_moved(spec: Spec, problem: Problem, read: Reader) -> int:
         busy = len(set(layer_experts(spec, problem, read).ravel()) - {-1})
     else:
         busy = int(np.count_nonzero(np.diff(ends_of(read("offsets").ravel(), problem["m"]), prepend=0)))
+    arguments = signature(spec)
     return sum(
-        (busy if argument.stack else 1) * math.prod(argument.shape(problem)) * DTYPES[argument.dtype].size
-        for argument in signature(spec).arguments
+        (busy if own.stack else 1) * math.prod(arguments.full_shape(own, problem)[1:]) * DTYPES[own.dtype].size
+        for own in arguments.arguments
     )
 
 
@@ -76,11 +82,11 @@ def cases(recipe: Recipe) -> list[Case]:
     spec, config = recipe.spec, recipe.config
     halves, layer = spec.halves, routing_of(spec) == "layer"
     n, span, k = config.tile[0] // halves, config.tile[1] * config.cluster[1], config.tile[2]
-    multiple = 64 if spec.gating == "halves" and is_scaled(spec) else 1
 
     def size(rows: int, width: int, depth: int, experts: int, top_k: int = 2, skew: int = 0) -> Problem:
         m = ceil_div(rows, top_k) if layer else rows
-        return sized(spec, m, round_up(width, multiple) * halves, depth, experts, top_k, skew)
+        width = width if takes_width(spec, width) else round_up(width, 64)
+        return sized(spec, m, width * halves, depth, experts, top_k, skew)
 
     # More K tiles than stages, experts of one tile and of several, and weights that a tile overhangs.
     ragged = size(3 * span + 8, n + 24, (config.stages + 1) * k + 16, 4, skew=150)
@@ -118,6 +124,8 @@ def cases(recipe: Recipe) -> list[Case]:
         runs.append(Case(small, aliases=(("out", "a"),)))
     if layer:  # a sort by several blocks, of more experts than they have threads
         runs.append(Case(size(5000, 8, 16, 1100, 5, skew=200), flavour="wild routing"))
+    if is_decoded(spec):  # tables that TMA reads in place, and more blocks of K than a warp has lanes
+        runs += [Case(size(span + 1, n + 32, (2 * config.stages + 1) * k + 32, 3)), Case(size(9, 24, 8352, 2))]
     if Form.of(spec).expert_map:
         runs.append(Case(Problem.of(**small.to_json() | {"all_experts": 20})))
     if any(argument.unread_if_zero for argument in arguments):

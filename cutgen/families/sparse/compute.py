@@ -10,6 +10,7 @@ from cutgen.core.signature import Signature
 from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.rows.form import TAKES as ROW_OPTIONS
 from cutgen.families.gemm import compute as dense
+from cutgen.families.gemm.formats.decoded import is_decoded
 from cutgen.sparse import form
 from cutgen.sparse.weight import TYPES
 
@@ -48,6 +49,8 @@ def check_limits(options: Options) -> None:
 
 def make_spec(options: Options) -> Spec:
     check_limits(options)
+    if is_decoded(dtype := options.get("dtype", "bf16"), b_dtype := options.get("b_dtype", dtype)):
+        raise Refused(f"there are no mixed-type sparse kernels for {dtype} by {b_dtype}. Drop --b-dtype.", "b_dtype")
     spec = replace(dense.make_spec(options), family="sparse")
     if taken := next((item.name for item in spec.inputs if item.name in ("b_metadata", *_KEYWORDS)), None):
         raise Refused(f"an input cannot be called {taken}, which the packed weight brings. Rename it.", "input")

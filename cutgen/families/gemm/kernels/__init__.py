@@ -45,12 +45,16 @@ def check_type(options: Options) -> None:
 @lru_cache(maxsize=256)
 def serving(spec: Spec, arch: str) -> dict[str, GemmKernel]:
     """Returns the kernels for a Spec's types and weight format on a chip, by their --mainloop."""
-    return _serving(arch, spec.dtype, weight_format(spec).FEED)
+    kernels = _serving(arch, spec.dtype, weight_format(spec).FEED)
+    return {name: kernel for name, kernel in kernels.items() if DTYPES[spec.b_dtype].bits <= kernel.WIDEST_B}
 
 
 def kernels_for(spec: Spec, given: Options) -> list[GemmKernel]:
     check_type({"arch": given["arch"], "dtype": spec.dtype, "b_dtype": spec.b_dtype})
     kernels, name = serving(spec, given["arch"]), given.get("mainloop")
+    if not kernels:
+        chips = ", ".join(arch for arch in ARCHS if serving(spec, arch))
+        raise Refused(f"kernels for {spec.dtype} by {spec.b_dtype} need --arch {chips}, not {given['arch']}.", "arch")
     if name and name not in kernels:
         raise Refused(
             f"there is no {name} mainloop for {spec.b_dtype} on {given['arch']}. Use --mainloop {', '.join(kernels)}.",

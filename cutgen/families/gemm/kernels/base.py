@@ -12,7 +12,7 @@ from cutgen.epilogue.rows.form import STEP_OPTIONS
 from cutgen.epilogue.steps import Step
 from cutgen.families.base import Assessment, Case
 from cutgen.families.gemm.compute import functor
-from cutgen.families.gemm.form import FP8, Form
+from cutgen.families.gemm.form import FP8, weight_format
 from cutgen.families.gemm.kernels.cost import blocks_of
 from cutgen.families.search import KernelType
 from cutgen.families.shared_memory import SharedMemory, check_stages, most_stages
@@ -32,6 +32,7 @@ class GemmKernel(KernelType):
     MAINLOOP: ClassVar[str] = "cute"  # two kernels with one --mainloop never serve the same Spec and chip
     TEMPLATE: ClassVar[str]
     FEED: ClassVar[str] = "shared memory"  # it takes every weight format with this FEED
+    WIDEST_B: ClassVar[int] = 32  # the most bits in one of its values
     STEPS: ClassVar[tuple[type[Step], ...]] = ()  # the epilogue steps that it can run
     HAS_BLOCK_SCALES: ClassVar[bool] = False  # its mainloop applies them, and takes two FP8 types
     PLANNER_NEEDS_NVCC: ClassVar[bool] = False
@@ -79,7 +80,7 @@ class GemmKernel(KernelType):
     def lacking(self, spec: Spec) -> dict[str, tuple[str, str]]:
         """Returns what the Spec needs and this kernel lacks: each rule, with its words and the option to blame."""
         needs = {}
-        if not self.HAS_BLOCK_SCALES and any(Form.of(spec).block_scales):
+        if not self.HAS_BLOCK_SCALES and any(weight_format(spec).block_scales):
             needs["block-scales"] = "1x128 or 128x128 scales", "scale_a"
         if not self.HAS_BLOCK_SCALES and spec.dtype in FP8 and spec.b_dtype != spec.dtype:
             needs["mixed-fp8"] = "two FP8 types in one product", "b_dtype"

@@ -10,7 +10,7 @@ from cutgen.core.spec import Config, Problem, Spec
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.epilogue.steps import Amax, ScaleOut, Step, Store
 from cutgen.families.base import Assessment, Supports
-from cutgen.families.gemm.form import Form, promotes
+from cutgen.families.gemm.form import promotes, weight_format
 from cutgen.families.gemm.kernels.base import SWIZZLE_BYTES, TILE_ORDERS, GemmKernel
 from cutgen.families.gemm.kernels.sm90 import choices, wgmma
 from cutgen.families.shared_memory import STAGES, SharedMemory, round_up
@@ -58,7 +58,7 @@ def vector_bytes(spec: Spec, config: Config, rows: int) -> int:
 
 def _scale_rows(spec: Spec, config: Config) -> list[tuple[int, bool]]:
     """Returns the rows that share a block scale, and whether any are given, for each of the tile's operands."""
-    given = Form.of(spec).block_scales
+    given = weight_format(spec).block_scales
     sides = list(zip((1, BLOCK), given, strict=True))[:: -1 if config.swap else 1] if any(given) else []
     return [(rows if own else whole, own) for (rows, own), whole in zip(sides, config.tile, strict=False)]
 

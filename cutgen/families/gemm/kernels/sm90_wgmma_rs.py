@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from cutgen.core.arch import HOPPER, MAX_REGISTERS_PER_THREAD, Arch
+from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Launch, Problem, Recipe, Spec
 from cutgen.families.base import Assessment, Case, Supports
+from cutgen.families.gemm.form import weight_format
 from cutgen.families.gemm.kernels import cost
 from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.gemm.kernels.sm90.cost import planned_splits, second_launch
@@ -75,7 +77,7 @@ _SHALLOW = 1.05  # a factor, for three stages or fewer
 
 _DEPTHS = (64, 128, 256, 512)
 _FIXED = {"swap": True, "cluster": (1, 1), "schedule": "cooperative"}
-_TILES = (
+_TILES = (  # for 4 bits; a wider weight's are shallower
     *((m, n, k) for n in (8, 16, 24, 32) for m, k in ((64, 256), (64, 512), (128, 256), (256, 256))),
     *((m, n, k) for n in (48, 64) for m, k in ((64, 256), (128, 128), (128, 256), (256, 128))),
     *((m, n, 128) for n in (96, 128) for m in (64, 128, 192, 256)),
@@ -83,13 +85,18 @@ _TILES = (
 )
 
 
+def check_depth(assessment: Assessment, spec: Spec, depth: int) -> None:
+    message = f"tile K is {depth}, but must be 64, 128, 256 or 512 for {spec.b_dtype}."
+    assessment.require(depth in _DEPTHS, "tile-k", message, "tile")
+
+
 class Sm90WgmmaRs(Sm90Wgmma):
     TEMPLATE = "gemm/sm90_wgmma_rs.cu.j2"
     FEED = "registers"
     HAS_BLOCK_SCALES = False
     LAUNCH_LIMITS: ClassVar = {
-        "split_k": "the int4 kernel splits K up to 8 ways, and never when batch-invariant",
-        **dict.fromkeys(("raster", "swizzle"), "the int4 kernel has one tile order"),
+        "split_k": "a decoding kernel splits K up to 8 ways, and never when batch-invariant",
+        **dict.fromkeys(("raster", "swizzle"), "a decoding kernel has one tile order"),
     }
 
     def serves(self, arch: Arch, dtype: str) -> bool:
@@ -108,8 +115,9 @@ class Sm90WgmmaRs(Sm90Wgmma):
         instruction = cost.together(3, _WGMMA[min(warps(spec, config).groups * sharing, 4)], tile_n * _TOKEN)
         k_tile = tile_m * tile_k / (64 * 16) * instruction + _K_TILE
         mainloop = waves * k_tiles * k_tile * (_SHALLOW if config.stages <= 3 else 1)
-        dram = (n * k / 2 + 2 * m * (n + k)) * batch / _DRAM_BYTES
-        l2 = tiles * k * (tile_m / 2 + 2 * tokens) / _L2_BYTES
+        weight = weight_format(spec)
+        dram = (weight.value_bytes(n, k) + 2 * m * (n + k)) * batch / _DRAM_BYTES
+        l2 = tiles * (weight.value_bytes(tile_m, k) + 2 * tokens * k) / _L2_BYTES
         output = _OUTPUT * tile_m * tokens + _CLUSTER_REDUCTION * (splits > 1)
         ends = _LAUNCH + _COLD_START * (resident == 1) + waves / sharing * (output + _NEXT_TILE) - _NEXT_TILE
         return (cost.together(4, mainloop, dram, l2) + ends) / _CYCLES_PER_SECOND + second_launch(spec, config, problem)
@@ -131,7 +139,8 @@ class Sm90WgmmaRs(Sm90Wgmma):
         return super().supports(spec, replace(config, swap=True, cluster=(1, 1), schedule="cooperative"))
 
     def _configs(self, spec: Spec, given: Options) -> Iterator[list[Config]]:
-        for tile in [given["tile"]] if "tile" in given else _TILES:
+        wider = DTYPES[spec.b_dtype].bits // 4
+        for tile in [given["tile"]] if "tile" in given else ((m, n, max(k // wider, 64)) for m, n, k in _TILES):
             config = Config.of(given, mainloop=self.MAINLOOP, tile=tile, stages=2, **_FIXED)
             counts = [config.stages] if "stages" in given else self.stage_counts(spec, config)
             yield [replace(config, stages=stages) for stages in counts]
@@ -151,11 +160,13 @@ class Sm90WgmmaRs(Sm90Wgmma):
             (config.smem_swizzle == "auto", "smem_swizzle", "fits its swizzles to the tile; drop --smem-swizzle"),
             (spec.accumulate == "fp32", "accumulate", "accumulates only in fp32"),
         ):
-            assessment.require(holds, option.replace("_", "-"), f"the int4 kernel {message}.", option)
+            assessment.require(holds, option.replace("_", "-"), f"the {spec.b_dtype} kernel {message}.", option)
         wgmma.check_no_warp_tile(assessment, config)
-        wgmma.check_multiple(assessment, "M", m, wgmma.MMA_ROWS, "for int4, where it counts rows of the weight")
-        wgmma.check_multiple(assessment, "N", n, 8, "for int4, where it counts tokens")
-        assessment.require(k in _DEPTHS, "tile-k", f"tile K is {k}, but must be 64, 128, 256 or 512 for int4.", "tile")
+        wgmma.check_multiple(
+            assessment, "M", m, wgmma.MMA_ROWS, f"for {spec.b_dtype}, where it counts rows of the weight"
+        )
+        wgmma.check_multiple(assessment, "N", n, 8, f"for {spec.b_dtype}, where it counts tokens")
+        check_depth(assessment, spec, k)
         wgmma.check_epilogue_columns(assessment, spec, replace(config, swap=True))
         if assessment.problems:
             return
@@ -165,14 +176,17 @@ class Sm90WgmmaRs(Sm90Wgmma):
         if spec.layout[0] == "c":
             assessment.warn("transposed", "each call first transposes A into the workspace; a row-major A avoids that.")
         if spec.layout[2] == "c":
-            message = "the int4 kernel stores a column-major output one element at a time, which is slower."
+            message = f"the {spec.b_dtype} kernel stores a column-major output one element at a time, which is slower."
             assessment.warn("transposed", message)
 
     def cases(self, recipe: Recipe) -> list[Case]:
         """Returns cases with scales and zero points that TMA reads in place, and a K that ends inside a group."""
         (m, n, k), stages = recipe.config.tile, recipe.config.stages
         problem = Problem.gemm(n + 1, m + 32, (2 * stages + 1) * k + 32)
-        return [Case(problem, integers=True), Case(problem)]
+        cases = [Case(problem, integers=True), Case(problem)]
+        if weight_format(recipe.spec).later_arguments():  # each split of K has more blocks than a warp has lanes
+            cases.append(Case(Problem.gemm(9, 16, 70_000)))
+        return cases
 
     def context(self, spec: Spec, config: Config) -> dict[str, Any]:
         element = {"bf16": "BF16", "fp16": "F16"}[spec.dtype]

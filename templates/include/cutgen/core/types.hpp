@@ -14,7 +14,7 @@
 
 namespace cutgen {
 
-enum class Type { bf16, fp16, tf32, fp32, int32, int64, int8, e4m3, e5m2, uint8, int4 };
+enum class Type { bf16, fp16, tf32, fp32, int32, int64, int8, e4m3, e5m2, uint8, int4, mxfp4, nvfp4 };
 enum class Layout { row_major, col_major };
 
 constexpr uint32_t kAllLanes = 0xffffffff;  // the mask of a whole warp

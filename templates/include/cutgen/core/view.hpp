@@ -29,7 +29,7 @@ struct View {
             batch > 1 ? tensor.batch_stride : 0};
   }
 
-  cutgen_tensor tensor(float value = 0) const { return {data, row_stride, col_stride, batch_stride, value}; }
+  CUTGEN_FN cutgen_tensor tensor(float value = 0) const { return {data, row_stride, col_stride, batch_stride, value}; }
 
   View transposed() const { return {data, type, cols, rows, batch, col_stride, row_stride, batch_stride}; }
 

@@ -12,21 +12,13 @@ template <bool OfA, bool OfB> struct BlockScaled : Dense {
   template <class Kernel, class Spec>
   static void bind(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
     Dense::bind<Kernel>(planner, call, operands);
-    if (call.k == 0) {  // A's zeros serve as the scales
-      operands.a_scale = operands.b_scale = View::of(cutgen_tensor{operands.a.data, 0, 0, 0, 0}, Type::fp32, 1, 1, 1);
-      operands.b_scale.cols = kHalves<Spec>;
-      return;
+    if constexpr (OfA) {
+      View const scales = View::of(call.format[0], Type::fp32, call.m, ceil_div(call.k, kScaleBlock), call.batch);
+      operands.a_scale = call.k ? operands.written.check_input(planner, "a_scale", scales)
+                                : View::of({operands.a.data}, Type::fp32, 1, 1, 1);  // A's zeros serve
     }
-    auto const scales = [&](char const* name, cutgen_tensor const& given, int64_t rows, int64_t cols) {
-      return operands.written.check_input(planner, name, View::of(given, Type::fp32, rows, cols, call.batch));
-    };
-    int64_t const blocks = ceil_div(call.k, kScaleBlock);
-    if constexpr (OfA) operands.a_scale = scales("a_scale", call.format[0], call.m, blocks);
     if constexpr (OfB) {
-      planner.require(kHalves<Spec> == 1 || call.n % (2 * kScaleBlock) == 0,
-                      "gate and up must each be whole blocks of 128 scales wide, and N is %lld; pad them",
-                      (long long)call.n);
-      operands.b_scale = scales("b_scale", call.format[OfA], blocks, ceil_div(call.n, kScaleBlock));
+      operands.b_scale = block_scales(planner, {{call.b, call.format[OfA]}, call.k, call.n, call.batch}, operands);
     }
   }
 

@@ -24,7 +24,7 @@ struct Sparse : Dense {
   static void bind(Planner& planner, Call<Spec> const& call, Operands<Spec>& operands) {
     using namespace sparse;
     Bound& maps = operands.format;
-    if (call.k == 0) bind_zeros<Kernel>(planner, call, operands);
+    if (call.k == 0) Dense::bind<Kernel>(planner, call, operands);
     else gemm::bind_a<Kernel>(planner, call, operands);
     constexpr int kValueBytes = value_bytes(Spec::kTypeB, kUnitDepth), kMetadataBytes = metadata_bytes(kUnitDepth);
     planner.require(call.format_version == kFormat,

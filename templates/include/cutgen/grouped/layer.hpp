@@ -5,34 +5,30 @@
 
 namespace cutgen::grouped {
 
-// `Hidden` is the type that the first product's results are rounded to. `Id` is that of the top-k ids.
-template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased> struct Layer {
-  static constexpr bool kScaled = size_of(Spec::kTypeB) == 1;
-
+// `Given` is the type of the caller's tokens, and `Hidden` the one that the first product's results are rounded to. `Id`
+// is that of the top-k ids.
+template <class Spec, class DownSpec, class Config, Type Given, Type Hidden, Type Id, bool Maps> struct Layer {
   struct UpSpec : Spec {
-    static constexpr Type kTypeA = Spec::kTypeB, kTypeOut = Hidden;
-  };
-
-  struct DownSpec : Spec {
-    static constexpr Type kTypeA = Spec::kTypeB;
-    static constexpr auto kGating = gemm::Gating::none;
-    static constexpr bool kReadsCol = false;
-    static constexpr auto kInputs = [] {
-      if constexpr (Biased) return std::array<Input, 1>{{{"down_bias", Axes::n, Spec::kTypeOut}}};
-      else return std::array<Input, 0>{};
-    }();
-    template <class... Bias> CUTGEN_FN static float apply(float acc, Bias... bias) { return (acc + ... + bias); }
+    static constexpr Type kTypeOut = Hidden;
   };
 
   using Up = Product<UpSpec, Config, true>;
   using Down = Product<DownSpec, Config, false>;
+  static constexpr bool kScaled = Up::kScaled;
 
   // Gives `factors` an FP8 A in the workspace, and returns the launch that fills it.
-  static QuantiseParams quantised(Planner& planner, Factors& factors, View const& offsets) {
+  static QuantiseParams quantised(Planner& planner, Factors& factors, View const& offsets, char const* name,
+                                  cutgen_tensor const& static_scale) {
     View const from = factors.a;
-    factors.a = reserve_rows(planner, Spec::kTypeB, from.rows, from.cols);
-    factors.a_scale = reserve_rows(planner, Type::fp32, from.rows, ceil_div(from.cols, kScaleBlock));
-    return {from, factors.a, factors.a_scale, offsets};
+    factors.a = reserve_rows(planner, Spec::kTypeA, from.rows, from.cols);
+    if (Up::kScalesTokens) {
+      factors.a_scale = reserve_rows(planner, Type::fp32, from.rows, token_scales<Up>({}, from).cols);
+      factors.a_scale = token_scales<Up>(factors.a_scale.tensor(), from);
+    } else {
+      planner.require(static_scale.data || static_scale.value > 0, "%s must be positive, got %g", name,
+                      static_scale.value);
+    }
+    return {from, factors.a, factors.a_scale, offsets, static_scale};
   }
 
   static SortParams sorting(Planner& planner, Call<Spec> const& call) {
@@ -60,31 +56,33 @@ template <class Spec, class Config, Type Hidden, Type Id, bool Maps, bool Biased
     up.out = reserve_rows(planner, Hidden, rows, width);
     down.out = combine.rows = reserve_rows(planner, Spec::kTypeOut, rows, call.k);
 
-    Factors first = factors_of(call, call.m);
+    auto const& b_down = call.down.arrays;
+    Factors first = factors_of<Up>(call, Given, call.m);
     Factors second{up.out,
-                   View::of(call.b_down, Spec::kTypeB, width, call.k, call.experts),
                    {},
-                   View::of(call.b_down_scale, Type::fp32, ceil_div(width, kScaleBlock), ceil_div(call.k, kScaleBlock),
-                            call.experts),
-                   "b_down",
-                   "b_down_scale"};
+                   {{b_down[0], b_down[1], b_down[2]},
+                    width,
+                    call.k,
+                    call.experts,
+                    {"b_down", "b_down_scale", "b_down_zero"}}};
     View const last_offset = View::of({sort.offsets + call.experts - 1}, Type::int32, 1, 1, 1);
-    QuantiseParams const between = kScaled ? quantised(planner, second, last_offset) : QuantiseParams{};
-    check_tokens<Spec>(planner, first, {});
-    if (width) bind_epilogue(planner, call.inputs, call.n, call.experts, written, up);
-    bind_epilogue(planner, &call.down_bias, call.k, call.experts, written, down);
+    QuantiseParams between{};
+    if (kScaled) between = quantised(planner, second, last_offset, "hidden_scale", call.down.static_scale);
+    check_tokens<Up>(planner, first, {});
+    if (width) bind_epilogue(planner, call.first.inputs, call.n, call.experts, written, up);
+    bind_epilogue(planner, call.down.inputs, call.k, call.experts, written, down);
     if (!planner.ok()) return;
-    if (Spec::kTypeA != Spec::kTypeB) {
+    if (Given != Spec::kTypeA) {
       if (!first.a.is_whole_vectors(Layout::row_major)) first.a = stage(planner, first.a, Layout::row_major);
-      plan_quantise(planner, quantised(planner, first, {}));
+      plan_quantise(planner, quantised(planner, first, {}, "a_scale", call.first.static_scale), Config::kScaleA);
     }
-    if (width) bind_product<Up>(planner, first, written, up);
-    bind_product<Down>(planner, second, written, down);
+    if (width) bind_product<Up>(planner, first, up);
+    bind_product<Down>(planner, second, down);
     if (!planner.ok()) return;
 
     plan_sort(planner, sort);
     if (width) Up::plan(planner, "cutgen_main", up);
-    if (width && kScaled) plan_quantise(planner, between);
+    if (width && kScaled) plan_quantise(planner, between, Config::kScaleA);
     // The first product lets no kernel start until the sort has ended, so what follows can read its results early.
     down.prefetches_weights = combine.choices_are_final = width > 0;
     Down::plan(planner, "cutgen_down", down);

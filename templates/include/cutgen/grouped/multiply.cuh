@@ -1,8 +1,8 @@
 // A warpgroup's loop over K, with the narrowest wgmma that covers the tile's tokens.
 #pragma once
 
-#include <cutgen/grouped/product.hpp>
-#include <cutgen/sm90/mainloop.cuh>
+#include <cutgen/formats/decoded/multiply.cuh>
+#include <cutgen/scheduler/grouped.cuh>
 
 namespace cutgen::grouped {
 
@@ -28,9 +28,11 @@ template <class Kernel, class Ring> class Multiplier {
     if (kPingpong && group == 1) OrderBarrier::arrive(256, 0);
   }
 
-  // Sets the accumulators of at least the first `tokens` columns.
-  template <class Widths> CUTGEN_DEVICE void run(Widths widths, Acc& acc, int tokens, int k_tiles) {
-    sm90::with_narrowest(widths, tokens, [&](auto instruction) {
+  // Sets the accumulators of at least the tile's rows.
+  template <class Widths>
+  CUTGEN_DEVICE void run(Widths widths, Acc& acc, typename Kernel::Params const&, ExpertWork const& work) {
+    int const k_tiles = work.k_tiles;
+    sm90::with_narrowest(widths, work.rows, [&](auto instruction) {
       using Instruction = decltype(instruction);
       if constexpr (Kernel::kScaled) multiply_scaled<Instruction, sm90::kAccCount<Instruction>>(acc, k_tiles);
       else multiply<Instruction, sm90::kAccCount<Instruction>>(acc, k_tiles);
@@ -38,11 +40,6 @@ template <class Kernel, class Ring> class Multiplier {
   }
 
  private:
-  CUTGEN_DEVICE void wait_for_stage() {
-    ring_.pipeline.wait(ring_.state);
-    if constexpr (Kernel::kGathers) cutlass::arch::fence_view_async_shared();  // cp.async's writes, for wgmma
-  }
-
   template <int kCount> CUTGEN_DEVICE static void fence(float* acc) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) cute::warpgroup_fence_operand(acc[i]);
@@ -59,7 +56,7 @@ template <class Kernel, class Ring> class Multiplier {
     int k_tile = 0;
 #pragma unroll 1
     do {
-      wait_for_stage();
+      ring_.wait_until_full();
       acc.template fence<kCount>();
       cute::warpgroup_arrive();
 #pragma unroll
@@ -80,17 +77,20 @@ template <class Kernel, class Ring> class Multiplier {
     static_for<kBlocks * kCount>([&](auto i) { acc.block[i / kCount][i % kCount] = 0; });
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile, ring_.state.advance()) {
-      wait_for_stage();
+      ring_.wait_until_full();
 #pragma unroll
       for (int slab = 0; slab < Kernel::kScaleSlabs; ++slab) {
         float const* const scales = ring_.scales() + slab * Kernel::kScalePitch;
-        auto const of_tokens = [&](int j) { return reinterpret_cast<float2 const*>(scales)[4 * j + threadIdx.x % 4]; };
+        auto const of_tokens = [&](int j) {
+          return Kernel::kScalesTokens ? reinterpret_cast<float2 const*>(scales)[4 * j + threadIdx.x % 4] : float2{1, 1};
+        };
         float2 token_scales[kCount / 4];
 #pragma unroll
         for (int j = 0; j < kCount / 4 * kHoldsScales; ++j) token_scales[j] = of_tokens(j);
 #pragma unroll
         for (int b = 0; b < kBlocks; ++b) {
-          float const of_weights = scales[Kernel::kTileRows + b * Kernel::kGroups + group_];
+          float const of_weights =
+              Kernel::Format::kBlockScalesB ? scales[Kernel::kTileRows + b * Kernel::kGroups + group_] : 1;
           float partial[kCount];
           multiply_slab<Instruction>(b, slab, partial);
           sm90::promote<kCount, true>(acc.block[b], partial, [&](int j) {
@@ -117,6 +117,24 @@ template <class Kernel, class Ring> class Multiplier {
       if constexpr (kPingpong) OrderBarrier::arrive(256, group_ ^ 1);
     });
     fence<kCount>(partial);
+  }
+};
+
+// The same for weights that are decoded in registers.
+template <class Kernel, class Ring> struct DecodingMultiplier {
+  using Acc = sm90::Accumulators<Kernel::kBlocks, Kernel::kTileRows>;
+
+  Ring& ring;
+  int group;
+
+  template <class Widths>
+  CUTGEN_DEVICE void run(Widths widths, Acc& acc, typename Kernel::Params const& params, ExpertWork const& work) {
+    decoded::Multiplier<typename Kernel::Weights, typename Kernel::Tokens, Kernel::kStages, Kernel::kBlocks> rows(
+        ring.smem, params.weights, {work.col, 0, work.batch}, 64 * group, Kernel::kTileCols / 2);
+    sm90::with_narrowest(widths, work.rows, [&](auto instruction) {
+      rows.template run<decltype(instruction)>(
+          acc, ring.state, work.k_tiles, [&] { ring.wait_until_full(); }, [&](int stage) { ring.release(stage); });
+    });
   }
 };
 

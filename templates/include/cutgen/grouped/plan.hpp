@@ -5,14 +5,25 @@
 
 namespace cutgen::grouped {
 
+// The arguments of one product: its weight's arrays, the inputs of its epilogue, and the one scale of all its tokens.
+template <int Inputs> struct Own {
+  cutgen_tensor arrays[3], inputs[Inputs], static_scale;
+};
+
 // The arguments of every routing. Those that a routing does not take stay zero.
 template <class Spec> struct Call {
   int64_t m, n, k, experts, tokens, top_k, all_experts;
-  cutgen_tensor a, b, out, a_scale, b_scale, out_scale;
+  cutgen_tensor a, out, a_scale, out_scale;
   cutgen_tensor offsets, token_ids, positions, topk_ids, topk_weights, expert_map;
-  cutgen_tensor b_down, b_down_scale, down_bias;
-  cutgen_tensor inputs[kInputSlots<Spec>];
+  Own<kInputSlots<Spec>> first;
+  Own<3> down;  // its inputs are two scales and a bias at most
 };
+
+// Makes each expert's one number a vector along the columns.
+inline cutgen_tensor for_every_column(cutgen_tensor numbers) {
+  numbers.col_stride = 0;
+  return numbers;
+}
 
 inline bool is_empty(View const& view) { return !view.rows || !view.cols || !view.batch; }
 
@@ -23,9 +34,6 @@ template <class Spec> bool check_call(Planner& planner, Call<Spec> const& call) 
   planner.require(launch.raster != CUTGEN_RASTER_M, "a grouped kernel walks each expert's tiles along N");
   planner.require_sizes(kMaxSize, call.m, call.n, call.k, call.experts, call.tokens, call.top_k, call.all_experts);
   planner.require(call.n % gemm::kHalves<Spec> == 0, "a gated kernel needs an even N, got %lld", (long long)call.n);
-  planner.require(size_of(Spec::kTypeB) > 1 || Spec::kGating != gemm::Gating::halves || call.n % kScaleBlock == 0,
-                  "with block scales, gate and up must each be a multiple of 64 wide, and N is %lld",
-                  (long long)call.n);
   return planner.ok();
 }
 
@@ -39,46 +47,52 @@ template <class Spec> View add_output(Planner& planner, View const& out, Written
   return out;
 }
 
-// What one product reads, as its caller names it.
+// What one product reads.
 struct Factors {
-  View a, b, a_scale, b_scale;
-  char const *b_name = "b", *b_scale_name = "b_scale";
+  View a, a_scale;
+  format::Weight b;
 };
 
-template <class Spec> Factors factors_of(Call<Spec> const& call, int64_t rows) {
-  int64_t const blocks = ceil_div(call.k, kScaleBlock);
-  return {View::of(call.a, Spec::kTypeA, rows, call.k, 1), View::of(call.b, Spec::kTypeB, call.k, call.n, call.experts),
-          View::of(call.a_scale, Type::fp32, rows, blocks, 1),
-          View::of(call.b_scale, Type::fp32, blocks, ceil_div(call.n, kScaleBlock), call.experts)};
+// Returns the scales that follow the tokens: one for each 128 of K, or one for the row.
+template <class Kernel> View token_scales(cutgen_tensor const& scales, View const& a) {
+  return View::of(scales, Type::fp32, a.rows, Kernel::kScaleA == Scaling::row ? 1 : ceil_div(a.cols, kScaleBlock), 1);
 }
 
-template <class Spec> void check_tokens(Planner& planner, Factors const& factors, Written const& written) {
+template <class Kernel, class Spec> Factors factors_of(Call<Spec> const& call, Type type, int64_t rows) {
+  View const a = View::of(call.a, type, rows, call.k, 1);
+  auto const& b = call.first.arrays;
+  return {a, token_scales<Kernel>(call.a_scale, a), {{b[0], b[1], b[2]}, call.k, call.n, call.experts}};
+}
+
+template <class Kernel> void check_tokens(Planner& planner, Factors const& factors, Written const& written) {
   if (is_empty(checked(planner, "a", factors.a, written))) return;
-  gemm::check_layout<Spec>(planner, "a", factors.a, 0);
-  if (size_of(Spec::kTypeA) == 1) checked(planner, "a_scale", factors.a_scale, written);
+  gemm::check_layout<typename Kernel::Spec>(planner, "a", factors.a, 0);
+  if (size_of(factors.a.type) == 1 && Kernel::kScalesTokens) checked(planner, "a_scale", factors.a_scale, written);
 }
 
 // Checks the weights, and stages what the kernel cannot address.
 template <class Kernel>
-void bind_product(Planner& planner, Factors const& factors, Written const& written,
-                  Operands<typename Kernel::Spec>& operands) {
-  using Spec = typename Kernel::Spec;
-  View const &a = factors.a, &b = factors.b;
+void bind_product(Planner& planner, Factors const& factors, Operands<typename Kernel::Spec>& operands) {
+  using Format = typename Kernel::Spec::Format;
+  View const& a = factors.a;
   if (a.cols == 0) {
-    // A K of 0 becomes one K tile of zeros, so the kernel needs no path for it.
-    operands.a = reserve_rows(planner, a.type, a.rows, 1);
-    View const zeros = reserve_like(planner, View::of({}, b.type, 1, operands.out.cols, b.batch), Kernel::kLayoutB);
-    operands.b[0] = operands.b[1] = zeros;
-    operands.a_scale = operands.b_scale = View::of({zeros.data}, Type::fp32, 1, 1, 1);
-    planner.clear(operands.a.data, zeros.data + round_up(zeros.span(), 4) - operands.a.data);
-    return;
+    operands.a = Format::zeros_like(planner, View::of({}, a.type, a.rows, 1, 1), Layout::row_major);
+    operands.a_scale = View::of({operands.a.data}, Type::fp32, 1, 1, 1);
+  } else {
+    operands.a = a.tma_can_read(Layout::row_major) ? a : stage(planner, a, Layout::row_major);
+    operands.a_scale = factors.a_scale;
   }
-  gemm::check_layout<Spec>(planner, factors.b_name, checked(planner, factors.b_name, b, written), 1);
-  if (Kernel::kScaled) operands.b_scale = checked(planner, factors.b_scale_name, factors.b_scale, written);
-  operands.a_scale = factors.a_scale;
-  operands.a = a.tma_can_read(Layout::row_major) ? a : stage(planner, a, Layout::row_major);
-  for (int half = 0; half < Kernel::kHalves; ++half) {
-    operands.b[half] = gemm::readable_weight<Spec>(planner, gemm::half_of<Spec>(b, half), Kernel::kLayoutB, operands);
+  Format::template bind_weight<Kernel>(planner, factors.b, operands);
+  if constexpr (Format::kBlockScalesB) {
+    // Unless they are said to lie apart, up's scales run on from gate's wherever no wgmma's rows would straddle two.
+    int64_t const width = operands.out.cols;
+    bool const is_stacked = Kernel::Spec::kGating == gemm::Gating::halves;
+    bool const apart = is_stacked && (Kernel::Config::kScalesApart || width % 64);
+    planner.require(!apart || Kernel::Config::kScalesApart || width % kScaleBlock > 64,
+                    "N is %lld, so gate and up need blocks of scales of their own; build with --scales-apart",
+                    (long long)factors.b.n);
+    operands.b_scale = Format::block_scales(planner, factors.b, operands, apart);
+    operands.first_scaled_up = int(apart ? round_up(width, kScaleBlock) : width);
   }
 }
 
@@ -100,16 +114,16 @@ void bind_epilogue(Planner& planner, cutgen_tensor const* inputs, int64_t n, int
 template <class Kernel, class Spec>
 View plan_rows(Planner& planner, Call<Spec> const& call, View const& target, Written const& written) {
   Operands<Spec> operands{};
-  Factors const factors = factors_of(call, Kernel::kGathers ? call.tokens : call.m);
+  Factors const factors = factors_of<Kernel>(call, Spec::kTypeA, Kernel::kGathers ? call.tokens : call.m);
   operands.out = target;
   operands.offsets = checked(planner, "offsets", View::of(call.offsets, Type::int32, call.experts, 1, 1), written);
   if (Kernel::kGathers) {
     planner.require(call.tokens > 0, "a has no rows for token_ids to name");
     operands.token_ids = checked(planner, "token_ids", View::of(call.token_ids, Type::int32, call.m, 1, 1), written);
   }
-  check_tokens<Spec>(planner, factors, written);
-  bind_epilogue(planner, call.inputs, call.n, call.experts, written, operands);
-  if (planner.ok()) bind_product<Kernel>(planner, factors, written, operands);
+  check_tokens<Kernel>(planner, factors, written);
+  bind_epilogue(planner, call.first.inputs, call.n, call.experts, written, operands);
+  if (planner.ok()) bind_product<Kernel>(planner, factors, operands);
   if (planner.ok()) Kernel::plan(planner, "cutgen_main", operands);
   return operands.offsets;
 }
@@ -131,7 +145,7 @@ template <class Kernel, class Spec> void plan_quantised(Planner& planner, Call<S
   rounding.to = add_output<Spec>(planner, View::of(call.out, Type::e4m3, call.m, width, 1), written);
   rounding.scales = written.add(planner, "out_scale", View::of(call.out_scale, Type::fp32, call.m, blocks, 1));
   rounding.offsets = plan_rows<Kernel>(planner, call, rounding.from, written);
-  plan_quantise(planner, rounding);
+  plan_quantise(planner, rounding, Scaling::block);
 }
 
 template <class Kernel, class Spec> void plan_combined(Planner& planner, Call<Spec> const& call) {

@@ -37,8 +37,11 @@ template <class Kernel> struct Ring {
 
   CUTGEN_DEVICE char* stage() const { return smem + state.stage * Kernel::kStageBytes; }
   CUTGEN_DEVICE float* scales() const {
-    return reinterpret_cast<float*>(smem + Kernel::kScaleOffset) +
-           state.stage * Kernel::kScaleSlabs * Kernel::kScalePitch;
+    return reinterpret_cast<float*>(smem + Kernel::kScaleOffset + state.stage * Kernel::kScaleBytes);
+  }
+  CUTGEN_DEVICE void wait_until_full() {
+    pipeline.wait(state);
+    if constexpr (Kernel::kGathers) cutlass::arch::fence_view_async_shared();  // cp.async's writes, for wgmma
   }
   CUTGEN_DEVICE void wait_until_empty() { pipeline.wait_until_empty(state); }
   CUTGEN_DEVICE void release(int stage) { pipeline.release(stage, cluster); }
@@ -59,19 +62,32 @@ template <class Kernel, class Instructions> struct ProductBlock {
   using Params = typename Kernel::Params;
   using Weights = typename Kernel::Weights;
   using Stages = Ring<Kernel>;
+  using Multiply =
+      std::conditional_t<Kernel::kDecodes, DecodingMultiplier<Kernel, Stages>, Multiplier<Kernel, Stages>>;
   static constexpr Type kOut = Kernel::Spec::kTypeOut;
   static constexpr int kLoaderRegisters = Kernel::kGathers && Kernel::kTileRows > 80 ? 72 : 56;
+  // The loaders give up registers to two warpgroups, or to one that decodes beside another block.
+  static constexpr bool kReallocates = Kernel::kGroups == 2 || (Kernel::kDecodes && Kernel::kMinBlocks == 2);
   static constexpr int kConsumerRegisters =
-      sm90::kConsumerRegisters - (kLoaderRegisters - sm90::kProducerRegisters) / 2;
+      Kernel::kGroups == 2 ? sm90::kConsumerRegisters - (kLoaderRegisters - sm90::kProducerRegisters) / 2
+                           : 256 - kLoaderRegisters;
 
   // With few rows the first product leaves memory idle, and L2 has room for this much of each block's weights.
   static constexpr int kFewRows = 64, kEarlyTiles = max(Kernel::kStages, (192 << 10) / Weights::kBytes);
+
+  CUTGEN_DEVICE static auto source_of(Params const& params, Stages const& ring, Work const& work, sm90::CacheHint hint) {
+    sm90::Source<Weights> source{params.weights, {params.cols}, work.col, work.batch, hint};
+    if constexpr (Kernel::kMulticast > 1) {
+      source.multicast_rank = ring.cluster.col, source.multicast_mask = ring.cluster.row_mask();
+    }
+    return source;
+  }
 
   // Before the dependency wait the offsets may be stale. That only fetches the wrong weights into L2.
   CUTGEN_DEVICE static void prefetch_weights(Params const& params, Stages const& ring) {
     ExpertWork work;
     if (ExpertScheduler<Kernel, /*kSpeculative=*/true>(params).next(work) && cute::elect_one_sync()) {
-      sm90::Source<Weights> const source{params.weights, {params.cols}, work.col, work.batch, {}, ring.cluster.col};
+      auto const source = source_of(params, ring, work, {});
       sm90::prefetch_to_l2(source, 0, min(work.k_tiles, params.rows > kFewRows ? Kernel::kStages : kEarlyTiles));
     }
     __syncwarp();
@@ -88,8 +104,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
       // Weights that only stream should not push the rest out of L2. Under wide tiles the hint measured slower.
       bool const streams = work.weights_are_read_once && work.cta_rows <= 32;
       CacheHint const hint = streams ? CacheHint::EVICT_FIRST : CacheHint::EVICT_NORMAL;
-      sm90::Source<Weights> const source{params.weights,   {params.cols},          work.col, work.batch, hint,
-                                         ring.cluster.col, ring.cluster.row_mask()};
+      auto const source = source_of(params, ring, work, hint);
       int const bytes = source.bytes(true);
       auto const boxes = source.boxes(true);
 #pragma unroll 1
@@ -99,8 +114,10 @@ template <class Kernel, class Instructions> struct ProductBlock {
         __syncwarp();  // no lane is still waiting when the stage comes round again
         if (!cute::elect_one_sync()) continue;
         ring.pipeline.full[ring.state.stage].arrive_and_expect_tx(k_tile < work.k_tiles ? bytes : 0);
-        if (k_tile < work.k_tiles)
-          source.load(boxes, k_tile, ring.stage(), ring.pipeline.full_barrier(ring.state.stage));
+        if (k_tile >= work.k_tiles) continue;
+        uint64_t* const full = ring.pipeline.full_barrier(ring.state.stage);
+        if constexpr (Kernel::kDecodes) source.load(k_tile, ring.stage(), reinterpret_cast<char*>(ring.scales()), full);
+        else source.load(boxes, k_tile, ring.stage(), full);
       }
     }
     if constexpr (Kernel::kMulticast > 1) ring.pipeline.drain(ring.state);
@@ -127,14 +144,14 @@ template <class Kernel, class Instructions> struct ProductBlock {
   }
 
   CUTGEN_DEVICE static void consume(Params const& params, Stages& ring, int warp) {
-    Multiplier<Kernel, Stages> multiplier(ring, warp / 4);
+    Multiply multiplier{ring, warp / 4};
     wait_for_previous_kernel();
     ExpertScheduler<Kernel> scheduler(params);
     uint32_t phase = 0;
     for (ExpertWork work; scheduler.next(work); phase ^= 1) {
       Epilogue<Kernel> const epilogue(params, work, warp);
-      typename Multiplier<Kernel, Stages>::Acc acc;
-      multiplier.run(Instructions{}, acc, work.rows, work.k_tiles);
+      typename Multiply::Acc acc;
+      multiplier.run(Instructions{}, acc, params, work);
       auto after = ring.state;
       for (int i = 0; i < Kernel::borrowed_stages(work.cta_rows); ++i, after.advance()) ring.pipeline.wait(after);
       ring.sent.wait(phase ^ 1);
@@ -195,12 +212,12 @@ template <class Kernel, class Instructions> struct ProductBlock {
     sm90::publish_barriers<Kernel::kMulticast>();
 
     if (role >= 0) {
-      if constexpr (Kernel::kGroups == 2) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
+      if constexpr (kReallocates) cutlass::arch::warpgroup_reg_dealloc<kLoaderRegisters>();
       if (role == 0) load_weights(params, ring);
       else if (role == 1) store(params, ring);
       else if (role - 2 < TokenLoader<Kernel>::kWarps) load_tokens(params, ring);
     } else {
-      if constexpr (Kernel::kGroups == 2) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+      if constexpr (kReallocates) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
       consume(params, ring, warp);
     }
   }

@@ -2,14 +2,15 @@
 // product.cuh is the kernel.
 #pragma once
 
-#include <cutgen/gemm/plan.hpp>
-#include <cutgen/sm90/tensor_map.hpp>
+#include <cutgen/epilogue/steps/scale_out.hpp>
+#include <cutgen/formats/dense.hpp>
 
 namespace cutgen::grouped {
 
 // The weights and the epilogue's inputs are stacks with a matrix for each expert.
 template <class Spec> struct Operands : gemm::Operands<Spec> {
   View offsets, token_ids;
+  int first_scaled_up;      // the column at which up begins, among the blocks of scales
   bool prefetches_weights;  // worth it where the offsets were written before the previous kernel began
 };
 
@@ -23,10 +24,15 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
   static constexpr int kTileRows = Config::kTileN, kTileCols = Config::kTileM, kMulticast = Config::kClusterN;
   static constexpr int kHalves = gemm::kHalves<Spec>, kOutCols = kTileCols / kHalves;
   static constexpr bool kGathers = Gathers, kScaled = size_of(Spec::kTypeA) == 1;
+  static constexpr Scaling kScaleA = Config::kScaleA;
+  static constexpr bool kScalesTokens = kScaleA == Scaling::row || kScaleA == Scaling::block;
+
+  using Format = typename Spec::Format;
+  static constexpr bool kDecodes = Format::kIsDecoded, kReadsInterleaved = false;
 
   using Tokens = sm90::OperandTile<Spec::kTypeA, kTileRows, Config::kTileK, true>;
-  using Weights =
-      sm90::OperandTile<Spec::kTypeB, kTileCols, Config::kTileK, kLayoutB == Layout::col_major, kHalves, kMulticast>;
+  using Weights = typename Format::template Sm90Tile<Spec, kTileCols, Config::kTileK, kLayoutB == Layout::col_major,
+                                                     kMulticast, kReadsInterleaved>;
   static constexpr int kBoxRows = kTileRows % 16 || kTileRows <= 32 ? 8 : 16;  // of tokens
 
   // A warpgroup takes 64 rows from each half of the weights' tile, which puts gate and up in one thread.
@@ -37,12 +43,16 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
 
   // Each stage's FP8 scales: for every 128 of K, one for each token and one for each 64 rows of the weights.
   static constexpr int kScaleSlabs = kScaled ? Config::kTileK / kScaleBlock : 0, kScalePitch = kTileRows + 4;
+  static constexpr int kScaleBytes = [] {
+    if constexpr (kDecodes) return Weights::kTableBytes;
+    else return kScaleSlabs * kScalePitch * 4;
+  }();
 
   // Shared memory is stages, scales, barriers, and then room for results, a line for each token. The lines that do not
   // fit there borrow stages. Sixteen bytes of padding spread them over the banks.
   static constexpr int kStageBytes = Weights::kBytes + Tokens::kBytes;
   static constexpr int kScaleOffset = kStages * kStageBytes;
-  static constexpr int kBarrierOffset = kScaleOffset + kStages * kScaleSlabs * kScalePitch * 4;
+  static constexpr int kBarrierOffset = kScaleOffset + kStages * kScaleBytes;
   static constexpr int kLineOffset = kBarrierOffset + sm90::kStageBarrierBytes * (kStages + 1);
   static constexpr int kLineBytes = kOutCols * size_of(Spec::kTypeOut) + 16;
   static constexpr int kOwnLines = min((Config::kSmemBudget - kLineOffset) / kLineBytes / 8 * 8, kTileRows);
@@ -59,7 +69,7 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
     CUtensorMap tokens;
     cutgen_tensor a, out, offsets, token_ids, a_scale, b_scale;
     cutgen_tensor inputs[kInputSlots<Spec>];
-    int rows, cols, depth, k_tiles, experts, source_rows;
+    int rows, cols, depth, k_tiles, experts, source_rows, first_scaled_up;
     uint32_t tiles_across, band;
     bool prefetches_weights, vector_stores;
   };
@@ -68,13 +78,14 @@ template <class Spec_, class Config_, bool Gathers> struct Product {
     constexpr int kBandRows = 2048;  // of tokens, which then stay in L2 while the weights pass
     View const &a = operands.a, &out = operands.out;
     Params params{};
-    for (int h = 0; h < kHalves; ++h) Weights::bind(planner, operands.b[h].transposed(), params.weights, h);
+    Format::template bind_tile<Weights>(planner, operands, params.weights);
     if (!kGathers) params.tokens = sm90::encode(planner, a, Tokens::kWidth, kBoxRows);
     params.a = a.tensor(), params.out = out.tensor();
     params.offsets = operands.offsets.tensor(), params.token_ids = operands.token_ids.tensor();
     params.a_scale = operands.a_scale.tensor(), params.b_scale = operands.b_scale.tensor();
     for (int i = 0; i < kInputCount<Spec>; ++i) params.inputs[i] = operands.inputs[i].tensor(operands.values[i]);
     params.rows = int(out.rows), params.cols = int(out.cols), params.depth = int(a.cols);
+    params.first_scaled_up = operands.first_scaled_up;
     params.k_tiles = int(ceil_div(a.cols, Config::kTileK));
     params.experts = int(operands.b[0].batch), params.source_rows = int(a.rows);
     params.tiles_across = uint32_t(ceil_div(out.cols, kOutCols));

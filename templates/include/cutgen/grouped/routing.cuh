@@ -159,25 +159,17 @@ struct VectorFragment {
   }
 };
 
-// Quantises to e4m3. Sixteen threads share a scale. A NaN stays a NaN, and does not disturb its neighbours' scale.
-template <Type T> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params) {
-  allow_next_kernel();
-  wait_for_previous_kernel();
-  View const& from = params.from;
-  uint32_t const group = blockIdx.x * (kRowThreads / 16) + threadIdx.x / 16, across = params.scales.cols;
-  int const row = group / across, col = group % across * kScaleBlock + threadIdx.x % 16 * 8;
-  int const rows = params.offsets.data ? rows_in_use(params.offsets, from.rows) : from.rows;
-  bool const present = row < rows && col < from.cols;
+template <Type T> CUTGEN_DEVICE VectorFragment load_vector(View const& from, int row, int col, bool present) {
   alignas(16) Stored<T> elements[8];
   reinterpret_cast<uint4&>(elements) =
       present ? *reinterpret_cast<uint4*>(element<Stored<T>>(from, row, col)) : uint4{};
-  VectorFragment own{{},
-                     present && threadIdx.x % 16 == 0 ? element<float>(params.scales, row, group % across) : nullptr};
+  VectorFragment own{};
 #pragma unroll
   for (int e = 0; e < 8; ++e) own.values[e] = col + e < from.cols ? float(elements[e]) : 0;
-  cutgen_tensor const unused{};
-  step::ScaleOut<Scaling::block, Type::e4m3>{}.apply(&unused, own);
-  if (!present) return;
+  return own;
+}
+
+CUTGEN_DEVICE void store_e4m3(QuantiseParams const& params, int row, int col, VectorFragment const& own) {
   alignas(8) uint16_t pairs[4];
 #pragma unroll
   for (int e = 0; e < 8; e += 2) pairs[e / 2] = quantise<Type::e4m3>(own.values[e], own.values[e + 1]);
@@ -186,7 +178,52 @@ template <Type T> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params)
   } else {
 #pragma unroll
     for (int e = 0; e < 8; ++e) {
-      if (col + e < from.cols) *element<uint8_t>(params.to, row, col + e) = uint8_t(pairs[e / 2] >> e % 2 * 8);
+      if (col + e < params.to.cols) *element<uint8_t>(params.to, row, col + e) = uint8_t(pairs[e / 2] >> e % 2 * 8);
+    }
+  }
+}
+
+// Returns the largest magnitude in a row. The whole block calls it.
+template <Type T> CUTGEN_DEVICE float row_amax(View const& from, int row) {
+  __shared__ float of_warps[kRowThreads / 32];
+  auto const larger = [](float a, float b) { return fmaxf(a, b); };
+  float most = 0;
+  for (int col = 8 * threadIdx.x; col < from.cols; col += 8 * kRowThreads) {
+    VectorFragment own = load_vector<T>(from, row, col, true);
+    float largest[1];
+    amax_of_runs(own, largest);
+    most = larger(most, largest[0]);
+  }
+  of_warps[threadIdx.x / 32] = reduce_lanes<32>(most, larger);
+  __syncthreads();  // every warp has written its own
+  return reduce_lanes<kRowThreads / 32, true>(of_warps[threadIdx.x % (kRowThreads / 32)], larger);
+}
+
+// Quantises to e4m3. A NaN stays a NaN, and does not disturb its neighbours' scale.
+template <Type T, Scaling How> CUTGEN_DEVICE void quantise_rows(QuantiseParams const& params) {
+  allow_next_kernel();
+  wait_for_previous_kernel();
+  View const& from = params.from;
+  int const rows = params.offsets.data ? rows_in_use(params.offsets, from.rows) : from.rows;
+  step::ScaleOut<How, Type::e4m3> scaling;
+  scaling.begin(&params.static_scale);
+  if constexpr (How == Scaling::block) {
+    uint32_t const group = blockIdx.x * (kRowThreads / 16) + threadIdx.x / 16, across = params.scales.cols;
+    int const row = group / across, col = group % across * kScaleBlock + threadIdx.x % 16 * 8;
+    bool const present = row < rows && col < from.cols;
+    VectorFragment own = load_vector<T>(from, row, col, present);
+    if (present && threadIdx.x % 16 == 0) own.scale = element<float>(params.scales, row, group % across);
+    scaling.apply(&params.static_scale, own);
+    if (present) store_e4m3(params, row, col, own);
+  } else if (int const row = blockIdx.x; row < rows) {
+    if constexpr (How == Scaling::row) {
+      scaling.scale = scaling.scale_for(row_amax<T>(from, row));
+      if (threadIdx.x == 0) *element<float>(params.scales, row, 0) = scaling.scale;
+    }
+    for (int col = 8 * threadIdx.x; col < from.cols; col += 8 * kRowThreads) {
+      VectorFragment own = load_vector<T>(from, row, col, true);
+      scaling.apply(&params.static_scale, own);
+      store_e4m3(params, row, col, own);
     }
   }
 }

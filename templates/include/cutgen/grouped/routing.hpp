@@ -36,18 +36,20 @@ inline void plan_combine(Planner& planner, CombineParams params) {
   planner.run("cutgen_combine", {{uint32_t(out.rows), uint32_t(across)}, {kRowThreads}}, params, planner.launch.pdl);
 }
 
-// Quantises rows to e4m3, with a scale for each 128 columns. Rows past the last offset are left alone.
+// Quantises rows to e4m3. Rows past the last offset are left alone.
 struct QuantiseParams {
   View from, to, scales, offsets;
+  cutgen_tensor static_scale;
   bool vector_stores;
 };
 
-inline void plan_quantise(Planner& planner, QuantiseParams params) {
-  int64_t const groups = params.scales.rows * params.scales.cols;
+// Sixteen threads take each 128 columns that have a scale of their own. Otherwise a block takes a row.
+inline void plan_quantise(Planner& planner, QuantiseParams params, Scaling how) {
+  int64_t const groups = params.from.rows * ceil_div(params.from.cols, kScaleBlock);
   planner.require(groups < (1 << 30), "%lld rows are too many for one call; split it", (long long)params.from.rows);
   params.vector_stores = params.to.is_whole_vectors(Layout::row_major);
-  planner.run("cutgen_quantise", {{uint32_t(ceil_div(groups, kRowThreads / 16))}, {kRowThreads}}, params,
-              planner.launch.pdl);
+  int64_t const blocks = how == Scaling::block ? ceil_div(groups, kRowThreads / 16) : params.from.rows;
+  planner.run("cutgen_quantise", {{uint32_t(blocks)}, {kRowThreads}}, params, planner.launch.pdl);
 }
 
 }  // namespace cutgen::grouped

@@ -102,11 +102,13 @@ template <class Kernel> class TokenLoader {
   // A stage's scales are the tokens', then the weights'. Returns null for a place that no stored result depends on.
   CUTGEN_DEVICE float const* first_scale(int place) const {
     auto const at = [](cutgen_tensor const& scale, int64_t offset) { return static_cast<float*>(scale.data) + offset; };
-    if (place < work_.rows) return at(params_.a_scale, source_row(place) * params_.a_scale.row_stride);
+    if (Kernel::kScalesTokens && place < work_.rows) {
+      return at(params_.a_scale, source_row(place) * params_.a_scale.row_stride);
+    }
     int const row = (place - Tokens::kRows) * 64, col = work_.col + row % Kernel::kOutCols;
-    if (row < 0 || row >= Kernel::kTileCols || col >= params_.cols) return nullptr;
+    if (!Kernel::Format::kBlockScalesB || row < 0 || row >= Kernel::kTileCols || col >= params_.cols) return nullptr;
     bool const interleaved = Kernel::Spec::kGating == gemm::Gating::interleaved;
-    int const block = (interleaved ? 2 * col : row / Kernel::kOutCols * params_.cols + col) / kScaleBlock;
+    int const block = (interleaved ? 2 * col : row / Kernel::kOutCols * params_.first_scaled_up + col) / kScaleBlock;
     return at(params_.b_scale, work_.batch * params_.b_scale.batch_stride + block * params_.b_scale.col_stride);
   }
 

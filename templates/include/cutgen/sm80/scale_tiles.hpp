@@ -16,7 +16,7 @@ struct NoScaleTile {
   static constexpr int kBytes = 0;
 };
 
-// `cols` are the output's, and up's columns of B follow gate's.
+// `cols` are the output's, and up's blocks of scales follow gate's.
 struct BlockSources {
   cutgen_tensor a, b;
   int rows, cols, blocks;
@@ -30,18 +30,19 @@ template <int Rows, int Cols, int WarpCols, int Halves, int Depth, bool OfA, boo
   static constexpr int kBytes = 4 * kWords;
 };
 
-// A line is one group's, for one half of the weight.
+// A line is one span's entries, for one half of the weight.
 struct GroupSources {
   Lines scales[2], zeros[2];
-  int groups, cols;
+  int spans, cols;
 };
 
-// Scales as [group][half][column], and then zero points in the same order.
-template <int Cols, int Depth, int GroupSize, bool HasZeros> struct GroupScaleTile {
+// A 4-bit format's scales as [span][half][column], and then its zero points in the same order.
+template <class Format_, int Cols, int Depth> struct GroupScaleTile {
+  using Format = Format_;
   using Sources = GroupSources;
-  static constexpr bool kHasZeros = HasZeros;
-  static constexpr int kGroupSize = GroupSize, kGroups = ceil_div(Depth, GroupSize);
-  static constexpr int kScaleBytes = 2 * kGroups * Cols, kBytes = kScaleBytes + HasZeros * kGroups * Cols;
+  static constexpr int kSpans = ceil_div(Depth, Format::kSpan);
+  static constexpr int kScaleBytes = Format::kEntryBytes * kSpans * Cols;
+  static constexpr int kBytes = kScaleBytes + Format::kHasZeros * kSpans * Cols;
 };
 
 }  // namespace cutgen::sm80

@@ -12,7 +12,7 @@ from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Assessment, Case, Supports
 from cutgen.families.gemm.compute import LAYOUT_NAMES, can_run_in_place
-from cutgen.families.gemm.form import FP8, Form, promotes, weight_format
+from cutgen.families.gemm.form import FP8, promotes, weight_format
 from cutgen.families.gemm.kernels.base import SWIZZLE_BYTES, TILE_ORDERS, GemmKernel, read_layouts
 from cutgen.families.gemm.kernels.cost import blocks_of
 from cutgen.families.gemm.kernels.sm80_mma import cost, shape
@@ -37,7 +37,7 @@ def _tiles(spec: Spec, given: Options) -> Iterator[Tile]:
         sides = [(128, 128), (128, 256), (256, 128), (128, 192), (192, 128), (128, 96), (96, 128), (128, 64)]
         sides += [(64, 256), (64, 128), (64, 64)]
         is_packed = shape.is_packed(spec)
-        depths = (128, 256) if is_packed else (BLOCK,) if any(Form.of(spec).block_scales) else (128, 64)
+        depths = (128, 256) if is_packed else (BLOCK,) if any(weight_format(spec).block_scales) else (128, 64)
         yield from ((m, n, depth // size) for m, n in sides for depth in depths)
         if is_packed:  # a row of B is a quarter as long, so A's traffic counts for more
             flat = [*itertools.product((64, 48, 32, 16), (256, 128, 64))]
@@ -49,7 +49,7 @@ def _tiles(spec: Spec, given: Options) -> Iterator[Tile]:
 
 def _has_one_scale(spec: Spec, warp_n: int) -> bool:
     """Returns whether a warp's columns, or each half of them, always lie within one block of B's scales."""
-    return not Form.of(spec).block_scales[1] or BLOCK % warp_n == 0
+    return not weight_format(spec).block_scales[1] or BLOCK % warp_n == 0
 
 
 def _warp_tiles(spec: Spec, tile: Tile) -> list[Tile]:
@@ -87,8 +87,8 @@ def _check_sides(assessment: Assessment, spec: Spec, config: Config) -> None:
 
 
 def _check_scales(assessment: Assessment, spec: Spec, config: Config) -> None:
-    (_, n, k), (_, warp_n, warp_k), depth = config.tile, shape.warp_tile(config), weight_format(spec).group_size
-    owner = f"the group size, {depth}," if shape.is_packed(spec) else f"a block of scales, {depth} deep,"
+    (_, n, k), (_, warp_n, warp_k), depth = config.tile, shape.warp_tile(config), weight_format(spec).span
+    owner = f"a span of scales, {depth} deep," if shape.is_packed(spec) else f"a block of scales, {depth} deep,"
     for name, side in (("tile", k), ("warp tile", warp_k)):
         if depth and side % depth and depth % side:
             message = f"{name} K is {side}, and {owner} must divide it or be a multiple of it."
@@ -245,4 +245,4 @@ class Sm80Mma(GemmKernel):
 class Sm80MmaDecoding(Sm80Mma):
     """The mma.sync kernel for a packed weight, which it decodes in registers."""
 
-    FEED = "registers"
+    FEED, WIDEST_B = "registers", 4

@@ -6,7 +6,7 @@ from cutgen.core.arch import ARCHS, MAX_REGISTERS_PER_THREAD, REGISTERS_PER_SM
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Config, Spec
 from cutgen.epilogue.quantise import BLOCK
-from cutgen.families.gemm.form import Form, promotes, weight_format
+from cutgen.families.gemm.form import promotes, weight_format
 from cutgen.families.shared_memory import STAGES, SharedMemory, ceil_div, round_up
 
 FRAGMENT_ROWS = 16  # of what one ldmatrix reads
@@ -46,10 +46,10 @@ def operand_bytes(spec: Spec, rows: int, cols: int, depth: int) -> int:
 
 def stage_bytes(spec: Spec, config: Config) -> int:
     """Returns the bytes of one stage: A, B, and their scales as sm80/scale_tiles.hpp lays them out."""
-    (m, n, k), (of_a, of_b) = config.tile, Form.of(spec).block_scales
+    (m, n, k), (of_a, of_b) = config.tile, weight_format(spec).block_scales
     each = 4 * (m * of_a + n // warp_tile(config)[1] * spec.halves * of_b)
-    each += n * sum(weight_format(spec).group_entries)
-    groups = ceil_div(k, weight_format(spec).group_size or k)
+    each += n * sum(weight_format(spec).span_entries)
+    groups = ceil_div(k, weight_format(spec).span or k)
     return operand_bytes(spec, m, n, k) + round_up(groups * each, 128)
 
 
@@ -80,7 +80,7 @@ def registers(spec: Spec, config: Config) -> int:
         mainloop += 8 + n // 8 * (3 if weight_format(spec).has_zero_points else 1)
     elif promotes(spec):  # the partial accumulators, and their scales
         mainloop += accumulators(spec, config) * min(k, BLOCK) // BLOCK
-        if any(Form.of(spec).block_scales):
+        if any(weight_format(spec).block_scales):
             mainloop += 24 + m // 8 * spec.halves
     return accumulators(spec, config) + max(mainloop, epilogue)
 

@@ -9,7 +9,7 @@ from cutgen.core.arch import HOPPER
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.families.gemm.compute import functor
-from cutgen.families.gemm.form import Form, promotes
+from cutgen.families.gemm.form import promotes, weight_format
 from cutgen.families.gemm.kernels.cost import epilogue_work, sizes_of, together
 from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.shared_memory import ceil_div
@@ -190,7 +190,7 @@ def _traits(spec: Spec, config: Config) -> tuple[Kernel, range, float]:
     is_split, is_pingpong, own = wgmma.is_split(config), config.schedule == "pingpong", wgmma.accumulators(config)
     width, buffers = wgmma.promotion(spec, config) if promotes(spec) else (0, 0)
     instructions, matrices = epilogue_work(spec)
-    scales_tokens, scales_weights = Form.of(spec).block_scales
+    scales_tokens, scales_weights = weight_format(spec).block_scales
     direct = min(wgmma.direct_matrices(spec, config), matrices)
     kernel = Kernel(
         stages=config.stages,

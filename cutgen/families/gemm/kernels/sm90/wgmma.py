@@ -11,6 +11,7 @@ from cutgen.epilogue.rows.heads import OnHeads, Rope
 from cutgen.families.base import Assessment
 from cutgen.families.gemm.compute import functor, picks
 from cutgen.families.gemm.form import Form, promotes, weight_format
+from cutgen.families.gemm.formats.dense import WeightFormat
 from cutgen.families.gemm.kernels.base import read_layouts
 from cutgen.families.shared_memory import STAGES, SharedMemory, ceil_div, round_up
 from cutgen.families.sources import EXTENDED_SHAPES
@@ -75,7 +76,7 @@ def scale_group(spec: Spec, config: Config) -> int:
 
 def scale_bytes(spec: Spec, config: Config) -> int:
     """Returns the bytes of one stage's block scales, as sm90/scale_tile.hpp lays them out."""
-    of_tokens, of_weights = Form.of(spec).block_scales
+    of_tokens, of_weights = weight_format(spec).block_scales
     groups = config.tile[not config.swap] // scale_group(spec, config) * of_weights
     return 4 * ceil_div(config.tile[2], BLOCK) * (config.tile[config.swap] * of_tokens + round_up(groups, 4))
 
@@ -197,13 +198,17 @@ def widest_in_one_launch(spec: Spec, config: Config) -> float:
     return own if any(step.NEEDS_WHOLE_ROWS or not own for step in lowered.row_steps) else math.inf
 
 
+def table_bytes(weight: WeightFormat, rows: int, depth: int, parts: int) -> int:
+    """Returns the bytes of a stage's scales and zero points, as formats/decoded/tile.hpp lays them out."""
+    entries = max(depth // (weight.span or depth), 1) * rows // parts
+    return parts * sum(round_up(entries * size, LINE_BYTES) for size in weight.span_entries)
+
+
 def stage_bytes(spec: Spec, config: Config) -> int:
     """Returns the bytes of one stage's operands, with the tables of a weight that is decoded in registers."""
     weight, depth = weight_format(spec), config.tile[2]
     rows, tokens = config.tile[not config.swap], config.tile[config.swap]
-    parts = 2 if spec.gating == "halves" else 1
-    entries = max(depth // (weight.group_size or depth), 1) * rows // parts
-    tables = parts * sum(round_up(entries * size, LINE_BYTES) for size in weight.group_entries)
+    tables = table_bytes(weight, rows, depth, 2 if spec.gating == "halves" else 1)
     return weight.value_bytes(rows, depth) + tables + tokens * depth * DTYPES[spec.dtype].size
 
 
@@ -277,7 +282,7 @@ def check_epilogue_columns(assessment: Assessment, spec: Spec, config: Config) -
     gated = " when gated" if spec.gated else ""
     if spec.dtype == "int8" and n > 32:
         check_multiple(assessment, "N", n, 16, "for int8, beyond 32")
-    if Form.of(spec).block_scales[1]:
+    if weight_format(spec).block_scales[1]:
         check_multiple(assessment, axis, weights, 32 * spec.halves, f"for 128x128 scales{gated}")
     if (columns := functor(spec).columns) > 1:
         what = "1x128 output scales" if columns == BLOCK else "partial sums of squares"

@@ -10,7 +10,7 @@ namespace cutgen::gemm {
 template <class Spec, class Config> constexpr auto scale_tile() {
   using Format = typename Spec::Format;
   if constexpr (Format::kIsDecoded) {
-    return sm80::GroupScaleTile<Config::kTileN, Config::kTileK, Format::kGroupSize, Format::kHasZeros>{};
+    return sm80::GroupScaleTile<Format, Config::kTileN, Config::kTileK>{};
   } else if constexpr (Format::kBlockScalesA || Format::kBlockScalesB) {
     return sm80::BlockScaleTile<Config::kTileM, Config::kTileN / kHalves<Spec>, Config::kWarpN / kHalves<Spec>,
                                 kHalves<Spec>, Config::kTileK, Format::kBlockScalesA, Format::kBlockScalesB>{};
@@ -93,7 +93,7 @@ template <class Spec_, class Config> struct Mma {
         sources.scales[h] = lines_of(operands.format.scales[h], Layout::row_major);
         if (Spec::Format::kHasZeros) sources.zeros[h] = lines_of(operands.format.zeros[h], Layout::row_major);
       }
-      sources.groups = ceil_div(depth, Spec::Format::kGroupSize);
+      sources.spans = ceil_div(depth, Spec::Format::kSpan);
       sources.cols = cols;
     } else if constexpr (kBlockScales) {
       sources = {operands.a_scale.tensor(), operands.b_scale.tensor(), rows, cols, ceil_div(depth, kScaleBlock)};

@@ -48,9 +48,6 @@ using WithSmemAtoms = cutlass::gemm::collective::CollectiveMma<
     typename Mainloop::GmemTiledCopyA, AtomA, void, cute::identity, typename Mainloop::GmemTiledCopyB, AtomB, void,
     cute::identity>;
 
-template <class Mainloop, class = void> constexpr bool kTakesScales = false;
-template <class Mainloop> constexpr bool kTakesScales<Mainloop, std::void_t<typename Mainloop::ScaleConfig>> = true;
-
 // A swapped kernel computes the transpose: CUTLASS's A is then our B, and its rows run along N.
 template <class Spec, class Gemm, bool kSwap> struct Builder {
   using Mainloop = typename Gemm::CollectiveMainloop;
@@ -100,7 +97,7 @@ template <class Spec, class Gemm, bool kSwap> struct Builder {
     args.problem_shape = {int(first.rows), int(second.rows), int(first.cols), int(first.batch)};
     bind(first, args.mainloop.ptr_A, args.mainloop.dA);
     bind(second, args.mainloop.ptr_B, args.mainloop.dB);
-    if constexpr (kTakesScales<Mainloop>) {
+    if constexpr (Spec::Format::kBlockScalesA || Spec::Format::kBlockScalesB) {
       View const of_a = Spec::Format::kBlockScalesA ? operands.a_scale : View{};
       View const of_b = Spec::Format::kBlockScalesB ? operands.b_scale.transposed() : View{};
       Mainloop::bind(kSwap ? of_b : of_a, first, args.mainloop.ptr_SFA, args.mainloop.layout_SFA);

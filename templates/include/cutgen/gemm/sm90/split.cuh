@@ -56,14 +56,18 @@ struct SplitBlock {
   }
 
   // Leaves the block's accumulators in `partial`, as [token][weight row]. The slices of K add theirs in order.
-  CUTGEN_DEVICE static void multiply(Mainloop& mainloop, Work const& work, int warp, int tokens, float* partial) {
+  CUTGEN_DEVICE static void multiply(Params const& params, Mainloop& mainloop, Work const& work, int warp, int tokens, float* partial) {
     int const slice = kDecodes ? warp / 4 / Kernel::kRowGroups : 0;
     int const group_row = (kDecodes ? warp / 4 % Kernel::kRowGroups : warp / 4) * kGroupRows;
     Acc acc;
     acc.for_each([](ElementAcc& value) { value = 0; });
     if (work.k_tiles > 0) {
-      if constexpr (kDecodes) mainloop.multiply(acc, group_row, slice, work.k_tiles);
-      else mainloop.multiply(acc, group_row, work.k_tiles, [](int) {});
+      if constexpr (kDecodes) {
+        int const k = work.first_k_tile * Weights::kDepth;
+        mainloop.multiply(acc, params.weights, {work.col * kParts, k, work.batch}, group_row, slice, work.k_tiles);
+      } else {
+        mainloop.multiply(acc, group_row, work.k_tiles, [](int) {});
+      }
     }
 
     int const lane = threadIdx.x % 32, row = group_row + warp % 4 * 16 + lane / 4;
@@ -115,7 +119,7 @@ struct SplitBlock {
       SplitEpilogue<Kernel> epilogue(params, work.row, work.col, work.batch, scheduler.rank());
       wait_for_previous_kernel();
       if constexpr (kReadsEarly) epilogue.read_inputs();
-      multiply(mainloop, work, warp, min(Kernel::kTileRows, params.rows - work.row), partial);
+      multiply(params, mainloop, work, warp, min(Kernel::kTileRows, params.rows - work.row), partial);
       if constexpr (!kReadsEarly) epilogue.read_inputs();
       if (is_split) sm90::share_with_cluster();  // every block's partial accumulators are written
       else sync_consumers();

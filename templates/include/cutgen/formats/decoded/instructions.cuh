@@ -1,9 +1,9 @@
-// The instructions that convert 4-bit weights. They exist on every chip from sm_80 on.
+// The instructions that decode weights. They exist on every chip from sm_80 on.
 #pragma once
 
 #include <cutgen/core/types.hpp>
 
-namespace cutgen::w4 {
+namespace cutgen::decoded {
 
 // a * b + c on two 16-bit floats at once, rounded once. Subnormals count, and cost nothing.
 template <Type T> CUTGEN_DEVICE uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
@@ -27,4 +27,7 @@ CUTGEN_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits)
   return result;
 }
 
-}  // namespace cutgen::w4
+// Returns bytes `First` and `First + 1` of a word, each in the low bits of a half.
+template <int First> CUTGEN_DEVICE uint32_t spread(uint32_t word) { return __byte_perm(word, 0, 0x4140 + 0x101 * First); }
+
+}  // namespace cutgen::decoded

@@ -3,7 +3,7 @@
 
 #include <cutgen/sm80/instructions.cuh>
 
-namespace cutgen::w4 {
+namespace cutgen::decoded {
 
 template <Type T> uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
   auto const half = [&](int shift) -> uint32_t {
@@ -16,5 +16,6 @@ template <Type T> uint32_t fma_pair(uint32_t a, uint32_t b, uint32_t c) {
 
 inline uint32_t both(uint16_t bits) { return bits * 0x10001u; }
 inline uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits) { return word & mask | bits; }
+template <int First> uint32_t spread(uint32_t word) { return word >> 8 * First & 0xff | (word >> 8 * First & 0xff00) << 8; }
 
-}  // namespace cutgen::w4
+}  // namespace cutgen::decoded
