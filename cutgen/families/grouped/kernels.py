@@ -30,14 +30,25 @@ _DECODED_REGISTER_ROOM = 144
 _NARROW = (64, 16, 256, 1), (128, 16, 256, 1), (128, 32, 256, 1), (128, 64, 128, 1), (256, 64, 128, 1)
 _DECODING = (  # the same for 4-bit weights, with K itself
     *((rows, tokens, 256) for rows in (64, 128, 256) for tokens in (8, 16)),
-    *((128, 32, 256), (128, 64, 128), (256, 32, 128), (256, 64, 128), (256, 96, 128), (256, 128, 128), (256, 128, 64)),
+    *(
+        (128, 32, 256),
+        (128, 64, 128),
+        (256, 32, 128),
+        (256, 64, 128),
+        (256, 96, 128),
+        (256, 128, 128),
+        (256, 144, 128),
+        (256, 144, 64),
+    ),
 )
 _MOST_TOKENS = {2: 144, 1: 128}  # that leave 4 stages, and registers for FP8's partial accumulators; by operand size
 
 
-def widths(config: Config) -> list[int]:
-    """Returns the wgmma widths to compile. A narrow tile waits on memory, so only wide ones need each 8."""
+def widths(spec: Spec, config: Config) -> list[int]:
+    """Returns the wgmma widths to compile. A narrow tile waits on memory or on decoding, so it needs few."""
     most = config.tile[1]
+    if is_decoded(spec):  # with more than three, ptxas runs out of registers
+        return sorted({width for width in (most // 32 * 16, most - 16) if width >= 32} | {most})
     return [width for width in range(8, most + 1, 8) if width in (8, most) or width % 16 == 0 or width > 64]
 
 

@@ -67,7 +67,7 @@ def _product(product: Product) -> dict[str, Any]:
 
 def source(recipe: Recipe) -> Source:
     spec, config, arguments = recipe.spec, recipe.config, signature(recipe.spec)
-    routing, layout, widths = routing_of(spec), kernels.read_layout(spec), kernels.widths(config)
+    routing, layout, widths = routing_of(spec), kernels.read_layout(spec), kernels.widths(spec, config)
     first, *down = parts = [_product(product) for product in products(spec)]
     majors = f"gmma::Major::{'K' if layout == 'c' else 'MN'}, gmma::Major::K"
     operands = "SS_TN<>" if is_scaled(spec) else f"{'RS' if is_decoded(spec) else 'SS'}<{majors}>"

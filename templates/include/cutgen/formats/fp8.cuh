@@ -38,7 +38,7 @@ template <class Weights, bool InBlocks> class Reader<Weights, format::Fp8<InBloc
   }
 
  public:
-  static constexpr int kDepth = kChunk;
+  static constexpr int kDepth = 32;
   static constexpr float kFactor = 1;
 
   struct Raw {
@@ -71,10 +71,10 @@ template <class Weights, bool InBlocks> class Reader<Weights, format::Fp8<InBloc
     });
   }
 
-  template <int K> CUTGEN_DEVICE void convert(Raw const& from, Operand (&into)[2]) {
+  template <int K> CUTGEN_DEVICE void convert(Raw const& from, Operand& into) {
     if (InBlocks && K % kScaleBlock == 0) scale_ = __shfl_sync(kAllLanes, now_, (k_ + K) / kScaleBlock);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) into[i / 4][i % 4] = converted(from.pairs[i / 4][i % 4]);
+    for (int i = 0; i < 4; ++i) into[i] = converted(from.pairs[K / 16 % 2][i]);
   }
 };
 

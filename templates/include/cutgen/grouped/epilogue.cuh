@@ -54,16 +54,16 @@ template <class Kernel> class Epilogue {
   template <class Acc, class Line> CUTGEN_DEVICE void write(Acc const& acc, Line line) const {
     constexpr int kTogether = 4;  // groups of eight tokens between branches, so that their latencies overlap
 #pragma unroll
-    for (int first = 0; first < Kernel::kTileRows / 8; first += kTogether) {
+    for (int first = 0; first < Acc::kPerBlock / 4; first += kTogether) {
       if (8 * first >= work_.rows) break;
       Pair<kOut> pairs[kTogether][kParts][2];
 #pragma unroll
-      for (int i = 0; i < min(kTogether, Kernel::kTileRows / 8 - first) * kParts * 2; ++i) {
+      for (int i = 0; i < min(kTogether, Acc::kPerBlock / 4 - first) * kParts * 2; ++i) {
         int const j = first + i / (2 * kParts), part = i / 2 % kParts, half = i % 2;
         pairs[j - first][part][half] = to_pair<kOut>(result(acc, j, part, half, 0), result(acc, j, part, half, 1));
       }
 #pragma unroll
-      for (int i = 0; i < min(kTogether, Kernel::kTileRows / 8 - first) * kParts; ++i) {
+      for (int i = 0; i < min(kTogether, Acc::kPerBlock / 4 - first) * kParts; ++i) {
         int const j = first + i / kParts, part = i % kParts;
         if (8 * j < work_.rows) put(pairs[j - first][part], line(8 * j), part);
       }

@@ -13,6 +13,7 @@ template <class Kernel, class Ring> class Multiplier {
 
   // Left alone, two FP8 warpgroups multiply together and then scale together, which idles the tensor cores.
   static constexpr bool kPingpong = Kernel::kScaled && Kernel::kGroups == 2;
+  using Acc = sm90::Accumulators<kBlocks, Kernel::kTileRows>;
   using OrderBarrier = cutlass::arch::NamedBarrier;
 
   Ring& ring_;
@@ -21,22 +22,22 @@ template <class Kernel, class Ring> class Multiplier {
   Tokens const tokens_;
 
  public:
-  using Acc = sm90::Accumulators<kBlocks, Kernel::kTileRows>;
-
   CUTGEN_DEVICE Multiplier(Ring& ring, int group)
       : ring_(ring), group_(group), weights_(ring.smem, 64 * group), tokens_(ring.smem + Kernel::Weights::kBytes, 0) {
     if (kPingpong && group == 1) OrderBarrier::arrive(256, 0);
   }
 
-  // Sets the accumulators of at least the tile's rows.
-  template <class Widths>
-  CUTGEN_DEVICE void run(Widths widths, Acc& acc, typename Kernel::Params const&, ExpertWork const& work) {
+  // Calls `finish` on accumulators that cover the tile's rows.
+  template <class Widths, class Finish>
+  CUTGEN_DEVICE void run(Widths widths, typename Kernel::Params const&, ExpertWork const& work, Finish finish) {
     int const k_tiles = work.k_tiles;
+    Acc acc;
     sm90::with_narrowest(widths, work.rows, [&](auto instruction) {
       using Instruction = decltype(instruction);
       if constexpr (Kernel::kScaled) multiply_scaled<Instruction, sm90::kAccCount<Instruction>>(acc, k_tiles);
       else multiply<Instruction, sm90::kAccCount<Instruction>>(acc, k_tiles);
     });
+    finish(acc);
   }
 
  private:
@@ -120,20 +121,21 @@ template <class Kernel, class Ring> class Multiplier {
   }
 };
 
-// The same for weights that are decoded in registers.
+// The same for weights that are decoded in registers. Each width has accumulators and an epilogue of its own, because
+// ptxas runs out of registers if it must overlay them.
 template <class Kernel, class Ring> struct DecodingMultiplier {
-  using Acc = sm90::Accumulators<Kernel::kBlocks, Kernel::kTileRows>;
-
   Ring& ring;
   int group;
 
-  template <class Widths>
-  CUTGEN_DEVICE void run(Widths widths, Acc& acc, typename Kernel::Params const& params, ExpertWork const& work) {
+  template <class Widths, class Finish>
+  CUTGEN_DEVICE void run(Widths widths, typename Kernel::Params const& params, ExpertWork const& work, Finish finish) {
     decoded::Multiplier<typename Kernel::Weights, typename Kernel::Tokens, Kernel::kStages, Kernel::kBlocks> rows(
         ring.smem, params.weights, {work.col, 0, work.batch}, 64 * group, Kernel::kTileCols / 2);
     sm90::with_narrowest(widths, work.rows, [&](auto instruction) {
+      sm90::Accumulators<Kernel::kBlocks, 2 * sm90::kAccCount<decltype(instruction)>> acc;
       rows.template run<decltype(instruction)>(
           acc, ring.state, work.k_tiles, [&] { ring.wait_until_full(); }, [&](int stage) { ring.release(stage); });
+      finish(acc);
     });
   }
 };

@@ -150,16 +150,16 @@ template <class Kernel, class Instructions> struct ProductBlock {
     uint32_t phase = 0;
     for (ExpertWork work; scheduler.next(work); phase ^= 1) {
       Epilogue<Kernel> const epilogue(params, work, warp);
-      typename Multiply::Acc acc;
-      multiplier.run(Instructions{}, acc, params, work);
-      auto after = ring.state;
-      for (int i = 0; i < Kernel::borrowed_stages(work.cta_rows); ++i, after.advance()) ring.pipeline.wait(after);
-      ring.sent.wait(phase ^ 1);
-      epilogue.write(acc, [&](int token) { return ring.line(token); });
+      multiplier.run(Instructions{}, params, work, [&](auto const& acc) {
+        auto after = ring.state;
+        for (int i = 0; i < Kernel::borrowed_stages(work.cta_rows); ++i, after.advance()) ring.pipeline.wait(after);
+        ring.sent.wait(phase ^ 1);
+        epilogue.write(acc, [&](int token) { return ring.line(token); });
+        ring.state = after;
+      });
       cute::tma_store_fence();
       __syncwarp();  // every lane's writes are visible to the bulk copies
       if (threadIdx.x % 32 == 0) ring.written.arrive();
-      ring.state = after;
     }
   }
 

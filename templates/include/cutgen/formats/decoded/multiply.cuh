@@ -77,16 +77,16 @@ template <class Weights, class Tokens, int Stages, int Blocks, int Slices = 1> c
     }
   }
 
-  // Sets the accumulators that the instruction has to the product over `k_tiles` K tiles, at least one. While one chunk
-  // of K multiplies, the next is converted into a second set of registers.
+  // Sets `acc` to the product over `k_tiles` K tiles, at least one. While one batch
+  // of wgmmas runs, the next one's weights are converted into a second set of registers.
   template <class Instruction, class Acc, class Wait, class Release>
   CUTGEN_DEVICE void run(Acc& acc, sm90::PipelineState<Stages>& state, int k_tiles, Wait wait, Release release) {
-    constexpr int kCount = sm90::kAccCount<Instruction>;
-    int previous = 0;
-    acc.template for_each<kCount>([](float& value) { value = 0; });
-    acc.template fence<kCount>();
+    constexpr int kBatch = Blocks > 1 && Acc::kPerBlock > 32 ? 1 : 2;  // wgmmas for each block, as far as registers allow
+    int previous = 0, i = 0;
+    acc.for_each([](float& value) { value = 0; });
+    acc.fence();
 #pragma unroll 1
-    for (int i = 0; i < k_tiles; ++i, state.advance()) {
+    do {
       char const *const values = stages_ + state.stage * kStageBytes, *const table = stages_ + table_offset(state.stage);
       uint64_t const tokens = tokens_.at(state.stage * kStageBytes, 0, 0);  // adding to it is one instruction
       typename Rows::Raw raw[kDepth / Rows::kDepth][Blocks];
@@ -96,24 +96,24 @@ template <class Weights, class Tokens, int Stages, int Blocks, int Slices = 1> c
       };
       wait();
       read(Index<0>{});
-      static_for<kDepth / kChunk>([&](auto chunk) {
-        constexpr int K = decltype(chunk)::value * kChunk, kAt = K / Rows::kDepth;
+      static_for<kDepth / (16 * kBatch)>([&](auto step) {
+        constexpr int K = decltype(step)::value * 16 * kBatch, kAt = K / Rows::kDepth;
         if constexpr (K % Rows::kDepth == 0 && K + Rows::kDepth < kDepth) read(Index<kAt + 1>{});
-        Operand operands[Blocks][2];
-#pragma unroll
-        for (int b = 0; b < Blocks; ++b) {
-          readers_[b].template convert<K>(raw[kAt][b], operands[b]);
-          // This keeps the conversion ahead of wgmma's fence.
-          static_for<8>([&](auto j) { cute::warpgroup_fence_operand(operands[b][j / 4][j % 4]); });
-        }
-        if constexpr (K + kChunk == kDepth) sm90::finish_reading_stage();  // here no load is left to wait for
+        Operand operands[kBatch][Blocks];
+        static_for<kBatch * Blocks>([&](auto j) {
+          constexpr int kBlock = j % Blocks, kPart = j / Blocks;
+          Operand& own = operands[kPart][kBlock];
+          readers_[kBlock].template convert<K + 16 * kPart>(raw[kAt][kBlock], own);
+          for (uint32_t& pair : own) cute::warpgroup_fence_operand(pair);  // keeps it ahead of wgmma's fence
+        });
+        if constexpr (K + 16 * kBatch == kDepth) sm90::finish_reading_stage();  // here no load is left to wait for
         cute::warpgroup_arrive();
 #pragma unroll
-        for (int j = 0; j < 2 * Blocks; ++j) {
-          int const b = j % Blocks, half = j / Blocks;
-          Operand const& a = operands[b][half];
-          sm90::issue<Instruction>(acc.block[b], true, a[0], a[1], a[2], a[3],
-                                   tokens + tokens_.offset(0, K + 16 * half) / 16);
+        for (int j = 0; j < kBatch * Blocks; ++j) {
+          int const k = K + j / Blocks * 16;
+          Operand const& a = operands[j / Blocks][j % Blocks];
+          sm90::issue<Instruction>(acc.block[j % Blocks], true, a[0], a[1], a[2], a[3],
+                                   tokens + tokens_.offset(0, k) / 16);
         }
         cute::warpgroup_commit_batch();
         cute::warpgroup_wait<1>();
@@ -122,11 +122,12 @@ template <class Weights, class Tokens, int Stages, int Blocks, int Slices = 1> c
       previous = state.stage;
 #pragma unroll
       for (Rows& reader : readers_) reader.end_k_tile();
-    }
+      state.advance();
+    } while (++i < k_tiles);
     cute::warpgroup_wait<0>();
-    acc.template fence<kCount>();
+    acc.fence();
     release(previous);
-    acc.template for_each<kCount>([](float& value) { value *= Rows::kFactor; });
+    acc.for_each([](float& value) { value *= Rows::kFactor; });
   }
 };
 

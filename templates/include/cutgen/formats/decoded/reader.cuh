@@ -8,7 +8,6 @@
 namespace cutgen::decoded {
 
 using Operand = uint32_t[4];  // a lane's part of one wgmma's weights
-constexpr int kChunk = 32;    // this much of K is converted at a time
 
 // Where a tile starts in the weight. `row` counts within a half.
 struct Origin {
@@ -31,6 +30,7 @@ template <class Weights, int Bytes> CUTGEN_DEVICE char const* further(char const
 // Follows 16 rows through one tile's K, from `k` on in each stage. This one is for 4-bit formats.
 template <class Weights, class Format = typename Weights::Format> class Reader {
   using Convert = Converter<Format, Weights::kType>;
+  static constexpr int kChunk = 32;  // four lanes' words hold this much of a row
 
   uint32_t word_, scale_, zero_;  // this lane's offsets
   Convert converters_[2];         // of its upper and lower row
@@ -68,15 +68,15 @@ template <class Weights, class Format = typename Weights::Format> class Reader {
     }
   }
 
-  // Converts the chunk at K.
-  template <int K> CUTGEN_DEVICE void convert(Raw const& from, Operand (&into)[2]) {
+  // Converts the 16 of K from `K` on.
+  template <int K> CUTGEN_DEVICE void convert(Raw const& from, Operand& into) {
+    constexpr int kWord = K / kChunk * kChunk % Format::kSpan, kPair = K % kChunk / 8;
 #pragma unroll
     for (int lower = 0; lower < 2; ++lower) {
       int const at = K / kChunk % 2 * 2 + lower;
       if (K % Format::kSpan == 0) converters_[lower] = Convert(from.scales[at], from.zeros[at]);
-      static_for<4>([&](auto p) {
-        into[p / 2][p % 2 * 2 + lower] = converters_[lower].template pair<p>(from.words[at], K % Format::kSpan);
-      });
+      into[lower] = converters_[lower].template pair<kPair>(from.words[at], kWord);
+      into[2 + lower] = converters_[lower].template pair<kPair + 1>(from.words[at], kWord);
     }
   }
 };
