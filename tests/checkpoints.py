@@ -19,6 +19,44 @@ def _linears(model):
     return {name: own for name, own in model.named_modules() if isinstance(own, torch.nn.Linear) and "_proj" in name}
 
 
+def _weight_of(model, name):
+    """Returns a view of a module's weight, even if it is an expert's part of a fused one."""
+    owner, is_expert, rest = name.partition(".experts.")
+    if not is_expert:
+        return model.get_submodule(name).weight.data
+    experts, (index, part) = model.get_submodule(f"{owner}.experts"), rest.split(".")
+    if part == "down_proj":
+        return experts.down_proj.data[int(index)]
+    return experts.gate_up_proj.data[int(index)].chunk(2)[part == "up_proj"]
+
+
+def _with_a_module_for_each_expert(model):
+    """Gives a model the modules that quantisers work on and that checkpoints name. It can then be saved, not run."""
+    import torch
+
+    def linear(name):
+        own = torch.nn.Linear(*_weight_of(model, name).shape[::-1], bias=False)
+        own.weight.data = _weight_of(model, name).clone()
+        return own
+
+    for name, fused in [(name, own) for name, own in model.named_modules() if name.endswith(".experts")]:
+        parts = "gate_proj", "up_proj", "down_proj"
+        each = [{part: linear(f"{name}.{index}.{part}") for part in parts} for index in range(fused.num_experts)]
+        model.set_submodule(name, torch.nn.ModuleList(map(torch.nn.ModuleDict, each)))
+    return model
+
+
+def _largest_inputs(model):
+    import torch
+
+    largest = {}
+    for name, linear in _linears(model).items():
+        linear.register_forward_pre_hook(lambda _, given, name=name: largest.update({name: given[0].abs().max()}))
+    with torch.no_grad():
+        model(torch.arange(320)[None])
+    return dict(largest)
+
+
 def _save(folder, model, tensors, settings, dtype="bfloat16"):
     from safetensors.torch import save_file
 
@@ -40,13 +78,14 @@ def _integers(folder, model, method, group, symmetric):
     """GPTQ and AWQ, from their formats' definitions."""
     import torch
 
-    rng, tensors = np.random.default_rng(0), {name: own.half() for name, own in model.state_dict().items()}
-    for name, linear in _linears(model).items():
+    rng, apart = np.random.default_rng(0), _with_a_module_for_each_expert(copy.deepcopy(model))
+    tensors = {name: own.half() for name, own in apart.state_dict().items()}
+    for name, linear in _linears(apart).items():
         n, k = linear.weight.shape
         of_k = np.arange(k) // (group if group > 0 else k)
         values, scales = rng.integers(1, 16, (k, n)), rng.uniform(0.005, 0.015, (of_k[-1] + 1, n)).astype(np.float16)
         zeros = np.full(scales.shape, 8) if symmetric else rng.integers(7, 10, scales.shape)
-        linear.weight.data = torch.from_numpy(((values - zeros[of_k]) * scales[of_k].astype(np.float32)).T).float()
+        _weight_of(model, name).copy_(torch.from_numpy(((values - zeros[of_k]) * scales[of_k].astype(np.float32)).T))
         del tensors[f"{name}.weight"]
         tensors[f"{name}.scales"] = torch.from_numpy(scales)
         if method == "awq":
@@ -82,7 +121,7 @@ def _fp8_static(folder, model):
     """One scale for each weight, and a calibrated one for its input."""
     import torch
 
-    largest, tensors = {}, {name: own.bfloat16() for name, own in model.state_dict().items()}
+    tensors = {name: own.bfloat16() for name, own in model.state_dict().items()}
     for name, linear in _linears(model).items():
         scale = linear.weight.data.abs().max() / 448
         tensors |= {
@@ -90,36 +129,81 @@ def _fp8_static(folder, model):
             f"{name}.weight_scale": scale,
         }
         linear.weight.data = tensors[f"{name}.weight"].float() * scale
-        linear.register_forward_pre_hook(lambda _, given, name=name: largest.update({name: given[0].abs().max()}))
-    with torch.no_grad():
-        model(torch.arange(320)[None])
-    tensors |= {f"{name}.input_scale": 2 * own / 448 for name, own in largest.items()}
+    tensors |= {f"{name}.input_scale": 2 * own / 448 for name, own in _largest_inputs(model).items()}
     _save(folder, model, tensors, {"quant_method": "fp8", "activation_scheme": "static"})
     return model, FP8_INPUTS
 
 
-def _compressed(folder, exact, scheme, most):
+def _gpt_oss(folder, model):
+    """MXFP4 experts as gpt-oss ships them. transformers' dequantiser says what random blocks and scales stand for."""
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors = {name: own.bfloat16() for name, own in model.state_dict().items()}
+    for name, weight in model.named_parameters():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            experts, k, n = tensors.pop(name).shape
+            blocks = torch.randint(256, (experts, n, k // 32, 16), dtype=torch.uint8)
+            scales = torch.randint(119, 122, blocks.shape[:-1], dtype=torch.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            weight.data = convert_moe_packed_tensors(blocks, scales).float()
+    excluded = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    _save(folder, model, tensors, {"quant_method": "mxfp4", "modules_to_not_convert": excluded})
+    return model, WEIGHTS_ONLY
+
+
+def _modelopt(folder, model):
+    """NVFP4 in ModelOpt's layout: an even column's code is in the low nibble, and both scales multiply."""
+    import torch
+
+    apart = _with_a_module_for_each_expert(copy.deepcopy(model))
+    tensors = {name: own.bfloat16() for name, own in apart.state_dict().items()}
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    for name, linear in _linears(apart).items():
+        codes, (n, k) = torch.randint_like(linear.weight, 16).long(), linear.weight.shape
+        scales, second = (448 * torch.rand(n, k // 16)).to(torch.float8_e4m3fn), (1 + torch.rand(())) * 4e-5
+        _weight_of(model, name).copy_(values[codes] * scales.float().repeat_interleave(16, 1) * second)
+        own = {"weight": (codes[:, 1::2] << 4 | codes[:, ::2]).byte(), "weight_scale": scales, "weight_scale_2": second}
+        tensors |= {f"{name}.{part}": tensor for part, tensor in own.items()} | {f"{name}.input_scale": second}
+    _save(folder, model, tensors, {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": ["lm_head"]})
+    return model, WEIGHTS_ONLY
+
+
+def _compressed(folder, exact, scheme, most, weights_only=False):
     """compressed-tensors quantises, compresses and describes the model, and its fake quantisation is the reference."""
+    import torch
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as ct
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    model = copy.deepcopy(exact).bfloat16()
-    ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={scheme: ["Linear"]}, ignore=["lm_head"]))
+    group = ct.preset_name_to_scheme(scheme, ["Linear"])
+    group.input_activations = None if weights_only else group.input_activations
+    model, ignored = _with_a_module_for_each_expert(copy.deepcopy(exact).bfloat16()), ["lm_head", "re:.*mlp.gate$"]
+    ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={"group_0": group}, ignore=ignored))
+    inputs = _largest_inputs(exact)
     for name, linear in _linears(model).items():
-        args, weight = linear.quantization_scheme.weights, linear.weight.data
-        rows, columns = linear.weight_scale.shape
-        blocks = weight.view(rows, len(weight) // rows, columns, -1)
-        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args)
-        linear.weight_scale.data.copy_(scale)
+        args, weight, whole = linear.quantization_scheme.weights, linear.weight.data, None
+        if hasattr(linear, "weight_global_scale"):
+            linear.weight_global_scale.data.copy_(whole := generate_gparam(weight.min().float(), weight.max().float()))
+        rows, columns = torch.atleast_2d(linear.weight_scale).shape
+        height, width = args.block_structure or (len(weight) // rows, weight.shape[1] // columns)
+        padded = torch.nn.functional.pad(weight, (0, -weight.shape[1] % width, 0, -len(weight) % height))
+        blocks = padded.view(rows, height, columns, width)
+        scale, zero = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), args, whole)
+        linear.weight_scale.data.copy_(scale.view_as(linear.weight_scale))
         if hasattr(linear, "weight_zero_point"):
-            linear.weight_zero_point.data.copy_(zero)
-        exact.get_submodule(name).weight.data = (
-            ct.fake_quantize(weight, linear.weight_scale, zero, args).detach().float()
+            linear.weight_zero_point.data.copy_(zero.view_as(linear.weight_zero_point))
+        if hasattr(linear, "input_scale"):  # an expert's inputs are near those of the dense block's MLP
+            linear.input_scale.data.fill_(
+                4 * inputs.get(name, inputs.get(f"model.layers.0.mlp.{name.split('.')[-1]}")) / 448
+            )
+        zero = getattr(linear, "weight_zero_point", None)
+        _weight_of(exact, name).copy_(
+            ct.fake_quantize(weight, linear.weight_scale, zero, args, global_scale=whole).detach()
         )
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_original_format=False)
     compressor.update_config(folder)
     return exact, most
 
@@ -143,7 +227,30 @@ _PRESETS = {
 COMPRESSED = {scheme: ("qwen2", partial(_compressed, scheme=scheme, most=most)) for scheme, most in _PRESETS.items()}
 
 
+def _preset(scheme, most=WEIGHTS_ONLY, **options):
+    return "qwen3_moe", partial(_compressed, scheme=scheme, most=most, **options)
+
+
+# Each of these has experts. qwen3_moe's first block is dense, so it has both kinds of layer.
+FORMATS = {
+    "gpt_oss": ("gpt_oss", _gpt_oss),
+    "modelopt_nvfp4": ("qwen3_moe", _modelopt),
+    "gptq_experts": ("qwen3_moe", partial(_integers, method="gptq", group=64, symmetric=False)),
+}
+COMPRESSED_FORMATS = {
+    "mxfp4": _preset("MXFP4A16"),
+    "nvfp4": _preset("NVFP4"),
+    "int4": _preset("W4A16"),
+    "fp8_weights_by_tensor": _preset("FP8", weights_only=True),
+    "fp8_weights_by_column": _preset("FP8_DYNAMIC", weights_only=True),
+    "fp8_weights_by_block": _preset("FP8_BLOCK", weights_only=True),
+    "fp8_by_tensor": _preset("FP8", FP8_INPUTS),
+    "fp8_by_row": _preset("FP8_DYNAMIC", FP8_INPUTS),
+    "fp8_by_block": _preset("FP8_BLOCK", FP8_INPUTS),
+}
+
+
 def write(name, folder, **changes):
     """Returns the fp32 model, and the median error that a right step stays under."""
-    kind, writer = (WITHOUT_EXTRAS | COMPRESSED)[name]
+    kind, writer = (WITHOUT_EXTRAS | COMPRESSED | FORMATS | COMPRESSED_FORMATS)[name]
     return writer(folder, small(kind, **changes))

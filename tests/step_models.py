@@ -40,6 +40,7 @@ MODELS = {
     "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen2_moe": ("qwen2_moe", {**_MOE, "shared_expert_intermediate_size": 512}),
     "qwen3_moe": ("qwen3_moe", {**_MOE, "norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "gpt_oss": ("gpt_oss", {**_WINDOW, "num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.0}),
 }
 
 # Each step's new tokens for three sequences: ragged prefill, a mixed batch with an idle sequence, and then decode.
@@ -56,7 +57,9 @@ def small(name, **changes):
     for name, parameter in model.named_parameters():
         if "norm" in name:
             parameter.data += torch.randn_like(parameter) * 0.2
-        if name.endswith("mlp.gate.weight"):  # so that few choices are near ties
+        if name.endswith("sinks"):
+            parameter.data.normal_(1, 2)
+        if name.endswith(("mlp.gate.weight", "mlp.router.weight")):  # so that few choices are near ties
             parameter.data.normal_(std=0.3)
         parameter.data = parameter.data.bfloat16().float()
     return model

@@ -1,13 +1,17 @@
 """Runs a model's step on the CPU: each node is its kernel's reference, on the very bytes and strides that C gets."""
 
+from pathlib import Path
+
 import numpy as np
 
+from cutgen import models
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.spec import Problem
 from cutgen.epilogue.bounds import rounded
 from cutgen.families import family
 from cutgen.families.comparison import POISON, positions_of, readable
-from cutgen.models.packing import as_bytes
+from cutgen.models.packing import as_bytes, unpacked
+from cutgen.models.step import step_of
 from cutgen.models.step.graph import COLLECTIVES
 from cutgen.models.step.recorder import spec_of
 
@@ -121,3 +125,11 @@ class HostStep:
 
     def block_output(self, block):
         return self.ranks[0].memory["block_output", block].view(self.dtype).reshape(-1, self.step.dimensions.hidden)
+
+
+def packed_step(cli, *flags, kv_dtype=None):
+    """Packs the checkpoint in `model`, and opens the packed folder as an export does."""
+    status, text = cli("pack", "model", "-o", "packed", *flags)
+    assert status == 0, text
+    step = step_of(models.plan("packed", kv_dtype=kv_dtype))
+    return HostStep(step, unpacked(Path("packed"), step, range(step.model.tp)))

@@ -25,6 +25,11 @@ def activation_type(dtype: object, source: Array) -> str:
     raise Refused(f"4-bit weights go with bf16 or fp16 activations, and dtype is {quoted(dtype)}.", "dtype")
 
 
+def as_down(name: str) -> str:
+    """Returns what an expert layer calls one of its second weight's arrays, given what it calls the first's."""
+    return f"b_down{name.removeprefix('b')}"
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class PackedWeight(ABC):
     """Holds an N x K weight, or one for each expert. A stack of experts has one more axis in front of every array."""
@@ -51,6 +56,11 @@ class PackedWeight(ABC):
     @abstractmethod
     def arguments(self) -> dict[str, Array]:
         """Returns the weight's arrays, by their names in a kernel's signature."""
+
+    @property
+    def down_arguments(self) -> dict[str, Array]:
+        """Returns the same arrays, by their names as the second weight of an expert layer."""
+        return {as_down(name): array for name, array in self.arguments.items()}
 
     @abstractmethod
     def _check_format(self) -> None:

@@ -18,6 +18,23 @@ def _pairs(name: str, codes: Array, scales: Array, b_dtype: str) -> Array:
     return pairs.reshape(*pairs.shape[: axes - 1], -1)
 
 
+def global_scale_of(
+    pairs: Array, weight_scale_2: Array | float | None = None, weight_global_scale: Array | float | None = None
+) -> Array:
+    """Returns what multiplies each row of an NVFP4 weight, from the one global scale that its checkpoint has."""
+    if weight_scale_2 is not None and weight_global_scale is None:
+        return by_row("weight_scale_2", weight_scale_2, pairs)
+    if weight_global_scale is None or weight_scale_2 is not None:
+        raise Refused(
+            "an NVFP4 layer has one global scale, and its value does not tell whether it multiplies or divides. Pass "
+            "weight_scale_2= for a ModelOpt checkpoint, or weight_global_scale= for a compressed-tensors one."
+        )
+    divisors = by_row("weight_global_scale", weight_global_scale, pairs)
+    if not divisors.all():
+        raise Refused("weight_global_scale is 0, and it divides the weight. Check the checkpoint.")
+    return 1 / divisors
+
+
 def from_mxfp4(blocks: Array, scales: Array, *, dtype: object = None) -> Weight:
     """Packs an MXFP4 layer. `scales` is [experts x] N x K/32, and `dtype` is the activations' type.
 
@@ -41,16 +58,5 @@ def from_nvfp4(
     compressed-tensors' `weight_global_scale` divides it.
     """
     pairs = _pairs("weight", weight, scales, "nvfp4")
-    if weight_scale_2 is not None and weight_global_scale is None:
-        factors = by_row("weight_scale_2", weight_scale_2, pairs)
-    elif weight_global_scale is not None and weight_scale_2 is None:
-        divisors = by_row("weight_global_scale", weight_global_scale, pairs)
-        if not divisors.all():
-            raise Refused("weight_global_scale is 0, and it divides the weight. Check the checkpoint.")
-        factors = 1 / divisors
-    else:
-        raise Refused(
-            "an NVFP4 layer has one global scale, and its value does not tell whether it multiplies or divides. Pass "
-            "weight_scale_2= for a ModelOpt checkpoint, or weight_global_scale= for a compressed-tensors one."
-        )
+    factors = global_scale_of(pairs, weight_scale_2, weight_global_scale)
     return pack_pairs(pairs, scales, factors, 2 * pairs.shape[-1], "nvfp4", dtype)

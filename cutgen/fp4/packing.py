@@ -98,6 +98,12 @@ def pack_pairs(
     return Weight(words, to_spans(scales, b_dtype), by_column, k, b_dtype, name, FORMAT)
 
 
+def pairs_of(codes: Array) -> Array:
+    """Puts each two codes in a byte, the first in its low nibble."""
+    even = arrays.padded(arrays.cast(codes, "uint8"), 1, 2)
+    return even[..., ::2] | even[..., 1::2] << 4
+
+
 def pack(
     codes: Array, scales: Array, global_scale: Array | float | None = None, *, b_dtype: str, dtype: object = None
 ) -> Weight:
@@ -109,8 +115,7 @@ def pack(
     arrays.check("codes", codes, "integers", 3 if getattr(codes, "ndim", 0) == 3 else 2)
     if (low := int(codes.min())) < 0 or int(codes.max()) >= 2 * SIGN:
         raise Refused(f"codes run from {low} to {int(codes.max())}, and must be from 0 to 15. Pass them unpacked.")
-    even = arrays.padded(arrays.cast(codes, "uint8"), 1, 2)
-    return pack_pairs(even[..., ::2] | even[..., 1::2] << 4, scales, global_scale, codes.shape[-1], b_dtype, dtype)
+    return pack_pairs(pairs_of(codes), scales, global_scale, codes.shape[-1], b_dtype, dtype)
 
 
 def _nearest_codes(values: Array) -> Array:
@@ -121,17 +126,15 @@ def _nearest_codes(values: Array) -> Array:
     return codes
 
 
-def quantise(weight: Array, b_dtype: str, *, dtype: object = None) -> Weight:
-    """Rounds a weight, [experts x] N x K, to the nearest e2m1 values. It picks scales as compressed-tensors does."""
-    check_b_dtype(b_dtype)
-    arrays.check("weight", weight, "floats", 3 if getattr(weight, "ndim", 0) == 3 else 2)
+def rounded(weight: Array, b_dtype: str, largest: Array | None = None) -> tuple[Array, Array, Array | None]:
+    """Returns a weight's codes, scales and global scale. `largest` is the peak of a weight that this is a part of."""
     xp, (*rows, k), size = arrays.library(weight), weight.shape, GROUP_SIZES[b_dtype]
     groups = arrays.padded(arrays.cast(weight, "float32"), 1, size).reshape(*rows, -1, size)
     peaks = xp.amax(abs(groups), -1)
     if not xp.isfinite(peaks).all():
         raise Refused("the weight has a NaN or an infinity, which 4 bits cannot hold.")
     if b_dtype == "nvfp4":
-        largest = xp.amax(peaks.reshape(*rows[:-1], -1), -1)[..., None]
+        largest = xp.amax(peaks.reshape(*rows[:-1], -1), -1)[..., None] if largest is None else largest
         global_scale = xp.where(largest > 0, largest / (LARGEST["e4m3"] * MAGNITUDES[-1]), 1)
         scales = arrays.cast((peaks / MAGNITUDES[-1] / global_scale[..., None]).clip(0, LARGEST["e4m3"]), _E4M3)
         steps = arrays.cast(scales, "float32") * global_scale[..., None]
@@ -140,5 +143,12 @@ def quantise(weight: Array, b_dtype: str, *, dtype: object = None) -> Weight:
         exponents = (((arrays.reinterpret(peaks, "int32") + (1 << 21)) >> 23) - 2).clip(0)
         global_scale, scales = None, arrays.cast(exponents, "uint8")
         steps = 2.0 ** (arrays.cast(exponents, "float32") - E8M0_BIAS)
-    codes = _nearest_codes(groups / xp.where(steps > 0, steps, 1)[..., None]).reshape(*rows, -1)[..., :k]
-    return pack(codes, scales, global_scale, b_dtype=b_dtype, dtype=activation_type(dtype, weight))
+    codes = _nearest_codes(groups / xp.where(steps > 0, steps, 1)[..., None])
+    return codes.reshape(*rows, -1)[..., :k], scales, global_scale
+
+
+def quantise(weight: Array, b_dtype: str, *, dtype: object = None) -> Weight:
+    """Rounds a weight, [experts x] N x K, to the nearest e2m1 values. It picks scales as compressed-tensors does."""
+    check_b_dtype(b_dtype)
+    arrays.check("weight", weight, "floats", 3 if getattr(weight, "ndim", 0) == 3 else 2)
+    return pack(*rounded(weight, b_dtype), b_dtype=b_dtype, dtype=activation_type(dtype, weight))

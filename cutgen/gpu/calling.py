@@ -14,6 +14,7 @@ from cutgen.core.errors import Refused, quoted, suggest
 from cutgen.core.signature import Argument, Signature, Tensor
 from cutgen.core.spec import Problem
 from cutgen.core.spellings import MAX_SIZE
+from cutgen.core.weights import as_down
 from cutgen.families import family
 from cutgen.gpu.arrays import DLPack, Form, HostCopies, library_of
 from cutgen.gpu.device import clear, get_device
@@ -119,15 +120,23 @@ class Caller:
         for name in self.positional:
             if unpack := getattr(type(given.get(name)), "__cutgen_arguments__", None):
                 parts = unpack(given[name], self._artifact.recipe.spec, self._options)
+                if name == as_down("b"):
+                    parts = {as_down(part): array for part, array in parts.items()}
                 if twice := [part for part in parts if part != name and given.get(part) is not None]:
                     raise Refused(f"{name} already holds {twice[0]}. Leave {twice[0]}= out.")
-                # Its arrays are padded, so they would fit a K that is slightly off.
-                depth, first = getattr(given[name], "k", None), self.positional[0]
-                shape = tuple(getattr(given.get(first), "shape", ()))
-                if depth is not None and shape and shape[-1] != depth:
-                    raise Refused(f"{first} has shape {shape}, but {name} was packed with K = {depth}.")
+                self._check_depth(name, given)
                 given = {**given, **parts}
         return given
+
+    def _check_depth(self, name: str, given: Mapping[str, Any]) -> None:
+        """Refuses a packed weight of another K. Its arrays are padded, so they would fit one that is slightly off."""
+        depth, is_down = getattr(given[name], "k", None), name == as_down("b")
+        other = "b" if is_down else self.positional[0]
+        shape = tuple(getattr(given.get(other), "shape", ()))
+        if depth is None or len(shape) <= is_down:
+            return
+        if depth != (shape[1] // self._artifact.recipe.spec.halves if is_down else shape[-1]):
+            raise Refused(f"{other} has shape {shape}, but {name} was packed with K = {depth}.")
 
     def _keywords(self, given: Mapping[str, Any]) -> tuple[tuple[str, int], ...]:
         sizes = []

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +14,10 @@ from cutgen.models.safetensors import entries_of
 _INDEX = "model.safetensors.index.json"
 _EMBEDDING = "embed_tokens.weight"
 _EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(w[123]|gate_proj|up_proj|down_proj)\.weight(.*)")
+_SLICE = re.compile(r"(.*\.experts\.(gate_up|down)_proj)\.(\d+)\.(\w+)")
+_SLICED = {"weight": "", "bias": "_bias", "weight_packed": "_blocks", "weight_scale": "_scales"}  # gpt-oss's suffixes
 _HALVES = {"w1": 0, "gate_proj": 0, "w3": 1, "up_proj": 1}
-_FUSED_TENSORS = 4  # that one layer's experts share: two weights and their scales
+_FUSED_TENSORS = 4  # that one layer's experts share: a weight, its scales and its bias
 
 
 class Checkpoint:
@@ -49,9 +51,25 @@ class Checkpoint:
         spellings = own, own.replace("block_sparse_moe", "mlp"), name
         return next((spelling for spelling in spellings if spelling in self._readers), None)
 
+    def _of_expert(self, fused: str, index: int) -> np.ndarray:
+        if (whole := self._fused(fused)).ndim < 2 or index >= len(whole):
+            raise Refused(f"in {self.title}, {fused} has shape {whole.shape}, with nothing for expert {index}.")
+        own: np.ndarray = whole[index]
+        return own
+
+    def _slice(self, stored: str, index: int, part: str, is_gated: bool) -> np.ndarray:
+        """Returns an expert's part of one of gpt-oss's tensors, with a row for each output, and gate above up."""
+        own = self._of_expert(stored, index)
+        own = own.T if part == "weight" else own.reshape(len(own), -1) if part == "weight_packed" else own
+        return np.concatenate([own[::2], own[1::2]]) if is_gated else own
+
     def _reader(self, name: str) -> Callable[[], np.ndarray] | None:
         if stored := self._stored_name(name):
             return self._readers[stored]
+        if sliced := _SLICE.fullmatch(name):
+            owner, kind, index, part = sliced.groups()
+            stored = self._stored_name(owner + _SLICED[part]) if part in _SLICED else None
+            return partial(self._slice, stored, int(index), part, kind == "gate_up") if stored else None
         # transformers 5 keeps all of a layer's experts in two tensors, with gate above up.
         if not (expert := _EXPERT.fullmatch(name)):
             return None
@@ -60,12 +78,16 @@ class Checkpoint:
             return None
 
         def read() -> np.ndarray:
-            if (whole := self._fused(fused)).ndim != 3 or int(index) >= len(whole):
-                raise Refused(f"in {self.title}, {fused} has shape {whole.shape}, with no matrix for expert {index}.")
-            own: np.ndarray = whole[int(index)]
-            return np.array_split(own, 2)[_HALVES[part]] if part in _HALVES else own
+            own = self._of_expert(fused, int(index))
+            is_shared = own.size == 1  # one scale for both halves
+            return np.array_split(own, 2)[_HALVES[part]] if part in _HALVES and not is_shared else own
 
         return read
+
+    def is_half(self, name: str) -> bool:
+        """Returns whether a tensor is gate's or up's half of one that holds both."""
+        expert = _EXPERT.fullmatch(name)
+        return bool(expert and expert[3] in _HALVES and not self._stored_name(name))
 
     def first_of(self, *names: str) -> str | None:
         """Returns the first of these tensors that the checkpoint has."""

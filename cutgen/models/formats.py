@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 
+from cutgen import fp4
 from cutgen.core.errors import Refused, quoted
 from cutgen.models import schemes
 from cutgen.models.config import ModelConfig
@@ -53,7 +54,7 @@ def _fbgemm(settings: ModelConfig) -> Lookup:
 
 
 def _mxfp4(_: ModelConfig) -> Lookup:
-    weights = Weights("mxfp4", "groups of 32")  # it has no block, since engines pad its shards
+    weights = schemes.four_bit_floats("mxfp4")
     return lambda module: weights if ".experts." in module else None
 
 
@@ -131,8 +132,8 @@ def _modelopt_scheme(settings: ModelConfig) -> Weights | None:
         "fp8_per_channel_per_token": schemes.eight_bit("e4m3", "row", "col"),
         "fp8_pb_wo": schemes.blocked("e4m3", (group, group) if group > 0 else (128, 128), None),
         "mxfp8": schemes.grouped("e4m3", group or 32, "e4m3"),
-        "nvfp4": schemes.grouped("nvfp4", group or 16, "nvfp4"),
-        "w4a16_nvfp4": schemes.grouped("nvfp4", group or 16),
+        "nvfp4": schemes.four_bit_floats("nvfp4", group, "nvfp4"),
+        "w4a16_nvfp4": schemes.four_bit_floats("nvfp4", group),
         "w4a16_awq": schemes.weights_only("int4", group or 128, settings.flag("has_zero_point")),
         "w4a8_awq": schemes.grouped("int4", group or 128, "e4m3"),
         "w8a8_sq_per_channel": schemes.eight_bit("int8", "tensor", "col", is_static=True),
@@ -182,6 +183,10 @@ def _config_group(stored: ModelConfig, inputs: ModelConfig) -> Weights:
     if dtype == b_dtype and dtype in ("e4m3", "int8") and scale_a and is_symmetric and group <= 0:
         weights = schemes.eight_bit(dtype, scale_a, "tensor" if strategy == "tensor" else "col", is_static)
         return weights.having(zero_a=scale_a) if has_input_zeros else weights
+    if (b_dtype, dtype) == ("e4m3", None) and is_symmetric and group <= 0:
+        return schemes.fp8_weights("tensor" if strategy == "tensor" else "col")
+    if b_dtype in fp4.GROUP_SIZES and is_symmetric and group > 0:
+        return schemes.four_bit_floats(b_dtype, group, dtype)
     if strategy == "tensor":
         return Weights(b_dtype, "one for the tensor", dtype)
     if dtype:
@@ -209,7 +214,7 @@ def _compressed_tensors(settings: ModelConfig) -> Lookup:
         stored, inputs = group.section("weights"), group.section("input_activations")
         if stored.values:
             weights = _config_group(stored, inputs)
-            if weights.options and re.search("uint8|e8m0", str(stored.values.get("scale_dtype"))):
+            if "scale_b" in weights.options and re.search("uint8|e8m0", str(stored.values.get("scale_dtype"))):
                 weights = schemes.with_ue8m0_scales(weights)
             targeted |= dict.fromkeys(targets, weights)
         elif inputs.values and not all(re.search(r"(attn|attention)\$?$", target) for target in targets):

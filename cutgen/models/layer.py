@@ -17,7 +17,7 @@ from cutgen.models.config import ModelConfig
 from cutgen.models.model import Model
 from cutgen.models.schemes import Weights
 
-SCHEME_OPTIONS = ("scale_a", "scale_b", "scale_out", "group_size", "zero_a", "zero_b")
+SCHEME_OPTIONS = ("scale_a", "scale_b", "scale_out", "group_size", "zero_a", "zero_b", "scales_apart")
 EPILOGUE_OPTIONS = ("layout", "epilogue", "bias", "activation", "input", "interleaved")
 
 
@@ -46,6 +46,7 @@ class Origin:
     owners: Mapping[int, str]
     sections: tuple[Section, ...]  # stacked along N
     splits_k: bool
+    padded_from: int = 0  # the checkpoint's size along the sharded axis, where the shards add up to more
 
 
 @dataclass(frozen=True)
@@ -79,14 +80,17 @@ class Layer:
     @cached_property
     def kernel_options(self) -> dict[str, Any]:
         """Returns its kernels' options. An expert layer takes 16-bit states, as its router does, and quantises them."""
-        options = self._gemm_options
+        options = self.gemm_options
         if self.groups == 1:
             return options | {"family": "sparse"} if self.is_sparse else options
         options = options | {"family": "grouped", "routing": "layer" if self.runs_in else "sorted"}
+        if self.quantised and "scale_b" in options:
+            options.setdefault("scale_a", "none")  # a layer would otherwise quantise its input
         return options | {"dtype": options["out_dtype"]} if self.runs_in and self.quantised else options
 
     @cached_property
-    def _gemm_options(self) -> dict[str, Any]:
+    def gemm_options(self) -> dict[str, Any]:
+        """Returns the options of its GEMM, or of one expert's."""
         options, weights = self.options, self.quantised
         if not weights:
             return options
@@ -107,12 +111,14 @@ class Layer:
     def not_covered(self) -> str | None:
         """Returns why no kernel can run the layer, or None if one can."""
         weights = self.quantised
-        if weights and (not weights.options or (self.groups > 1 and weights.options.get("scale_b") != "128x128")):
-            name = weights.b_dtype.upper() if weights.b_dtype.endswith("fp4") else weights.b_dtype
-            scheme = f"{name} weights (scales: {weights.scales}) with {weights.dtype or '16-bit'} activations"
-            if weights.options:
-                scheme += " in experts"
+        if weights and not weights.options:
+            scheme = (
+                f"{weights.b_dtype} weights (scales: {weights.scales}) with {weights.dtype or '16-bit'} activations"
+            )
             return f"there are no kernels for {scheme} yet; --dtype bf16 tunes it unquantised."
+        starts = [own.first for own in self.origin.sections] if self.origin and self.fused.gating == "halves" else []
+        if weights and any(start % weights.block[0] for start in starts):
+            return "gate and up are one module and share a block of scales, and kernels take each one's blocks apart."
         if weights or self.groups > 1 or self.is_sparse:  # only some chips, sizes and mainloops have these
             verdict = checking.check({**self.kernel_options, **self.sizes, "shape": (1, self.n, self.k)})
             return verdict.problems[0].message if verdict.problems else None
@@ -131,7 +137,7 @@ class Layer:
         return Call(self.runs_in or self.name, self.kernel_options, *sizes, self.count, self.m, self.not_covered)
 
     def to_json(self) -> dict[str, Any]:
-        options, spec, dtype = self._gemm_options, self.fused, self.options["dtype"]
+        options, spec, dtype = self.gemm_options, self.fused, self.options["dtype"]
         usual_out_dtype = "int32" if (dtype, spec.epilogue) == ("int8", "acc") else default_out_dtype(dtype)
         return {
             **{name: getattr(self, name) for name in ("name", "n", "k", "count", "groups", "top_k", "runs_in")},

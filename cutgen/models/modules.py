@@ -1,16 +1,20 @@
 """Reads one linear module of a checkpoint, in any of the formats that tools write, or rounds a 16-bit one."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from cutgen import int4
+from cutgen import fp4, int4
 from cutgen.core import arrays
 from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.core.errors import Refused
 from cutgen.families.shared_memory import ceil_div
+from cutgen.fp4.checkpoints import global_scale_of
+from cutgen.fp4.packing import pack_pairs, pairs_of, rounded
 from cutgen.int4.packing import group_length
 from cutgen.int4.weight import CHUNK, MIDDLE, nibbles
 from cutgen.models.checkpoint import Checkpoint
@@ -22,6 +26,7 @@ _FLOATS = ("bfloat16", "float16", "float32", "float64")
 _LEAST_RANGE = 1e-10  # keeps the scale of a block of zeros above 0
 _ROUNDED_ROWS = 8 * GROUP  # at a time, which bounds the fp32 copies
 _NIBBLES = 8  # in a word
+ALL_OF_K = 1 << 40  # as a block's width
 
 
 class Tiled(NamedTuple):
@@ -31,11 +36,12 @@ class Tiled(NamedTuple):
     block: tuple[int, int] = (1, 1)
 
 
-Module = dict[str, Tiled]  # its weight, and any scale and zero
+Module = dict[str, Tiled]  # its weight, and any scale, zero, global_scale and bias
+Shard = dict[str, np.ndarray]  # the same parts, of one GPU
 
 
 @contextmanager
-def _naming(checkpoint: Checkpoint, module: str) -> Iterator[None]:
+def naming(checkpoint: Checkpoint, module: str) -> Iterator[None]:
     try:
         yield
     except Refused as error:
@@ -70,85 +76,165 @@ def _gptq_format(settings: Mapping[str, Any]) -> str | None:
     return str(named).lower() if named else "gptq" if str(settings["quant_method"]).lower() == "gptq" else None
 
 
-def _four_bits(
-    checkpoint: Checkpoint, name: str, n: int, k: int, weights: Weights, dtype: str, settings: Any
-) -> Module:
-    has_zeros, groups = bool(weights.options["zero_b"]), ceil_div(k, group_length(weights.group, k))
-    if checkpoint.require(f"{name}.qweight", f"{name}.weight_packed").endswith("packed"):  # compressed-tensors
-        words = checkpoint.read(f"{name}.weight_packed", (n, ceil_div(k, _NIBBLES)))
-        scales, zeros = checkpoint.read(f"{name}.weight_scale", (n, groups)), None
-        if has_zeros:
-            zeros = nibbles(checkpoint.read(f"{name}.weight_zero_point", (ceil_div(n, _NIBBLES), groups)).T)[:, :n].T
-        with _naming(checkpoint, name):
-            return _of_int4(int4.pack(nibbles(words)[:, :k], scales, zeros, weights.group, dtype=dtype))
-    words = checkpoint.read(f"{name}.qweight", (k // _NIBBLES, n), (k, n // _NIBBLES))
-    tensors = words, checkpoint.read(f"{name}.scales", (groups, n)), checkpoint.read(f"{name}.qzeros")
-    g_idx = checkpoint.read(f"{name}.g_idx") if checkpoint.first_of(f"{name}.g_idx") else None
-    with _naming(checkpoint, name):
-        if len(words) == k:
-            packed = int4.from_awq(*tensors, weights.group, dtype=dtype)
-        else:
-            written = _gptq_format(settings)
-            packed = int4.from_gptq(
-                *tensors,
-                g_idx,
-                weights.group,
-                checkpoint_format=written,
-                desc_act=False,
-                dtype=dtype,
-                keep_zeros=has_zeros,
+@dataclass(frozen=True)
+class Reader:
+    """Reads the modules of one layer, in a form that can be cut into shards. This class is for 16-bit weights.
+
+    `dtype` is the activations' type, and `settings` are the checkpoint's, if it is quantised.
+    """
+
+    checkpoint: Checkpoint
+    dtype: str
+    settings: Any
+
+    K_MULTIPLE: ClassVar[int] = 1  # where a module can be cut along K
+
+    def read(self, name: str, n: int, k: int) -> Module:
+        return {"weight": Tiled(floats(self.checkpoint, f"{name}.weight", self.dtype, (n, k)))}
+
+    def finished(self, shard: Shard, k: int) -> Shard:
+        """Returns the arrays that a kernel takes, from those of a shard whose modules have been stacked."""
+        return shard
+
+
+@dataclass(frozen=True)
+class _Quantised(Reader, ABC):
+    """Reads a quantised module, or rounds a 16-bit one where the checkpoint has no settings."""
+
+    weights: Weights
+
+    @abstractmethod
+    def _stored(self, name: str, n: int, k: int) -> Module: ...
+
+    @abstractmethod
+    def _rounded(self, rows: np.ndarray, largest: np.ndarray) -> Module:
+        """Rounds some rows of a weight whose largest magnitude is `largest`."""
+
+    def read(self, name: str, n: int, k: int) -> Module:
+        if self.settings:
+            return self._stored(name, n, k)
+        matrix = floats(self.checkpoint, f"{name}.weight", self.dtype, (n, k))
+        parts = [matrix[first : first + _ROUNDED_ROWS] for first in range(0, n, _ROUNDED_ROWS)]
+        largest = np.max([np.abs(rows.astype(np.float32)).max() for rows in parts], keepdims=True)
+        with naming(self.checkpoint, name):
+            if not np.isfinite(largest):
+                raise Refused("the weight has a NaN or an infinity.")
+            pieces = [self._rounded(rows, largest) for rows in parts]
+        return {
+            part: Tiled(np.concatenate([own[part].array for own in pieces]), first.block)
+            for part, first in pieces[0].items()
+        }
+
+
+class _Int4(_Quantised):
+    K_MULTIPLE = CHUNK
+
+    def _stored(self, name: str, n: int, k: int) -> Module:
+        checkpoint, weights, dtype = self.checkpoint, self.weights, self.dtype
+        has_zeros, groups = bool(weights.options["zero_b"]), ceil_div(k, group_length(weights.group, k))
+        if checkpoint.require(f"{name}.qweight", f"{name}.weight_packed").endswith("packed"):  # compressed-tensors
+            words = checkpoint.read(f"{name}.weight_packed", (n, ceil_div(k, _NIBBLES)))
+            scales, zeros = checkpoint.read(f"{name}.weight_scale", (n, groups)), None
+            if has_zeros:
+                points = checkpoint.read(f"{name}.weight_zero_point", (ceil_div(n, _NIBBLES), groups))
+                zeros = nibbles(points.T)[:, :n].T
+            with naming(checkpoint, name):
+                return _of_int4(int4.pack(nibbles(words)[:, :k], scales, zeros, weights.group, dtype=dtype))
+        words = checkpoint.read(f"{name}.qweight", (k // _NIBBLES, n), (k, n // _NIBBLES))
+        tensors = words, checkpoint.read(f"{name}.scales", (groups, n)), checkpoint.read(f"{name}.qzeros")
+        g_idx = checkpoint.read(f"{name}.g_idx") if checkpoint.first_of(f"{name}.g_idx") else None
+        with naming(checkpoint, name):
+            if len(words) == k:
+                packed = int4.from_awq(*tensors, weights.group, dtype=dtype)
+            else:
+                packed = int4.from_gptq(
+                    *tensors,
+                    g_idx,
+                    weights.group,
+                    checkpoint_format=_gptq_format(self.settings),
+                    desc_act=False,
+                    dtype=dtype,
+                    keep_zeros=has_zeros,
+                )
+            if not has_zeros and packed.zeros is not None and (packed.zeros != MIDDLE).any():
+                raise Refused("it has zero points, and the config says that it is symmetric.")
+        return {part: own for part, own in _of_int4(packed).items() if has_zeros or part != "zero"}
+
+    def _rounded(self, rows: np.ndarray, largest: np.ndarray) -> Module:
+        return _of_int4(int4.quantise(rows, GROUP, zero_point=bool(self.weights.options["zero_b"])))
+
+    def finished(self, shard: Shard, k: int) -> Shard:
+        return {part: array.T if part in ("scale", "zero") else array for part, array in shard.items()}
+
+
+class _Fp4(_Quantised):
+    """Keeps a checkpoint's bytes until they are sharded, since a shard may cut the packed form's words and spans."""
+
+    def _module(self, pairs: np.ndarray, scales: np.ndarray, global_scale: np.ndarray | None) -> Module:
+        module = {"weight": Tiled(pairs, (1, 2)), "scale": Tiled(scales, self.weights.block)}
+        if global_scale is not None:
+            module["global_scale"] = Tiled(np.broadcast_to(global_scale, len(pairs))[:, None], (1, ALL_OF_K))
+        return module
+
+    def _stored(self, name: str, n: int, k: int) -> Module:
+        checkpoint, global_scale = self.checkpoint, None
+        pairs = checkpoint.read(checkpoint.require(f"{name}.weight_packed", f"{name}.weight"), (n, ceil_div(k, 2)))
+        scales = checkpoint.read(f"{name}.weight_scale", (n, ceil_div(k, self.weights.block[1])))
+        with naming(checkpoint, name):
+            arrays.check("its weight", pairs, "e2m1 pairs", 2)
+        if self.weights.b_dtype == "nvfp4":
+            stored = checkpoint.require(f"{name}.weight_global_scale", f"{name}.weight_scale_2")
+            value = floats(checkpoint, stored, "fp32", (), (1,), (1, 1)).reshape(1)
+            with naming(checkpoint, name):
+                global_scale = global_scale_of(pairs, **{stored.rpartition(".")[2]: value})
+        return self._module(pairs.view(np.uint8), scales, global_scale)
+
+    def _rounded(self, rows: np.ndarray, largest: np.ndarray) -> Module:
+        codes, scales, global_scale = rounded(rows, self.weights.b_dtype, largest)
+        return self._module(pairs_of(codes), scales, global_scale)
+
+    def finished(self, shard: Shard, k: int) -> Shard:
+        factors = shard["global_scale"][:, 0] if "global_scale" in shard else None
+        packed = pack_pairs(shard["weight"], shard["scale"], factors, k, self.weights.b_dtype, self.dtype)
+        return shard | {"weight": packed.words, "scale": packed.scales}
+
+
+class _EightBit(_Quantised):
+    def _stored(self, name: str, n: int, k: int) -> Module:
+        checkpoint, weights = self.checkpoint, self.weights
+        values = checkpoint.read(f"{name}.weight", (n, k))
+        if values.dtype != DTYPES[weights.b_dtype].numpy:
+            raise Refused(
+                f"in {checkpoint.title}, {name}.weight is {values.dtype}, and its config says {weights.b_dtype}."
             )
-        if not has_zeros and packed.zeros is not None and (packed.zeros != MIDDLE).any():
-            raise Refused("it has zero points, and the config says that it is symmetric.")
-    return {part: own for part, own in _of_int4(packed).items() if has_zeros or part != "zero"}
+        scale = checkpoint.require(f"{name}.weight_scale", f"{name}.weight_scale_inv")
+        if weights.block[0] == 1:
+            each = [(n, 1), (n,)] if weights.options["scale_b"] == "col" else []
+            scales = floats(checkpoint, scale, "fp32", *each, (), (1,), (1, 1)).reshape(-1, 1)
+            return {"weight": Tiled(values), "scale": Tiled(np.broadcast_to(scales, (n, 1)), (1, ALL_OF_K))}
+        if n % weights.block[0] and checkpoint.is_half(scale):
+            raise Refused(
+                f"{checkpoint.title} stores {name} in one tensor with its other half, and at {n} rows each they share "
+                "a block of scales. Quantise gate and up apart, or pack the 16-bit model with --quantise fp8-block."
+            )
+        rows, columns = ceil_div(n, weights.block[0]), ceil_div(k, weights.block[1])
+        scales = floats(checkpoint, scale, "fp32", (rows, columns), (rows, 1, columns, 1))  # the second is ModelOpt's
+        return {"weight": Tiled(values), "scale": Tiled(scales.reshape(rows, columns), weights.block)}
+
+    def _rounded(self, rows: np.ndarray, largest: np.ndarray) -> Module:
+        (n, k), weights, top = rows.shape, self.weights, LARGEST[self.weights.b_dtype]
+        height, width = weights.block if weights.block[0] > 1 else (1, k)
+        blocks = arrays.padded(rows.astype(np.float32), height, width).reshape(-1, height, ceil_div(k, width), width)
+        scales = np.maximum(np.abs(blocks).max((1, 3), keepdims=True), np.float32(_LEAST_RANGE)) / np.float32(top)
+        codes = (blocks / scales).clip(-top, top).reshape(len(blocks) * height, -1)[:n, :k]
+        values = (codes.round() if weights.b_dtype == "int8" else codes).astype(DTYPES[weights.b_dtype].numpy)
+        return {"weight": Tiled(values), "scale": Tiled(scales[:, 0, :, 0], (height, width))}
 
 
-def _eight_bits(checkpoint: Checkpoint, name: str, n: int, k: int, weights: Weights) -> Module:
-    values = checkpoint.read(f"{name}.weight", (n, k))
-    if values.dtype != DTYPES[weights.b_dtype].numpy:
-        raise Refused(f"in {checkpoint.title}, {name}.weight is {values.dtype}, and its config says {weights.b_dtype}.")
-    scale = checkpoint.require(f"{name}.weight_scale", f"{name}.weight_scale_inv")
-    if weights.block[0] > 1:
-        blocks = ceil_div(n, weights.block[0]), ceil_div(k, weights.block[1])
-        return {"weight": Tiled(values), "scale": Tiled(floats(checkpoint, scale, "fp32", blocks), weights.block)}
-    each = [(n, 1), (n,)] if weights.options["scale_b"] == "col" else []
-    scales = floats(checkpoint, scale, "fp32", *each, (), (1,), (1, 1)).reshape(-1, 1)
-    return {"weight": Tiled(values), "scale": Tiled(np.broadcast_to(scales, (n, 1)), (1, k))}
+_READERS: dict[str, type[_Quantised]] = {"int4": _Int4, **dict.fromkeys(fp4.GROUP_SIZES, _Fp4)}
 
 
-def _round_to_eight_bits(matrix: np.ndarray, weights: Weights) -> Module:
-    (n, k), top = matrix.shape, LARGEST[weights.b_dtype]
-    height, width = weights.block if weights.block[0] > 1 else (1, k)
-    blocks = arrays.padded(matrix.astype(np.float32), height, width).reshape(-1, height, ceil_div(k, width), width)
-    scales = np.maximum(np.abs(blocks).max((1, 3), keepdims=True), np.float32(_LEAST_RANGE)) / np.float32(top)
-    if not np.isfinite(scales).all():
-        raise Refused("the weight has a NaN or an infinity.")
-    codes = (blocks / scales).clip(-top, top).reshape(len(blocks) * height, -1)[:n, :k]
-    values = (codes.round() if weights.b_dtype == "int8" else codes).astype(DTYPES[weights.b_dtype].numpy)
-    return {"weight": Tiled(values), "scale": Tiled(scales[:, 0, :, 0], (height, width))}
-
-
-def _rounded(matrix: np.ndarray, weights: Weights) -> Module:
-    def rounded(rows: np.ndarray) -> Module:
-        if weights.b_dtype != "int4":
-            return _round_to_eight_bits(rows, weights)
-        return _of_int4(int4.quantise(rows, GROUP, zero_point=bool(weights.options["zero_b"])))
-
-    pieces = [rounded(matrix[first : first + _ROUNDED_ROWS]) for first in range(0, len(matrix), _ROUNDED_ROWS)]
-    return {
-        part: Tiled(np.concatenate([own[part].array for own in pieces]), first.block)
-        for part, first in pieces[0].items()
-    }
-
-
-def read_module(
-    checkpoint: Checkpoint, name: str, shape: tuple[int, int], weights: Weights | None, dtype: str, settings: Any
-) -> Module:
-    """Returns an N x K module as kernels take it. Without quantisation `settings`, it is rounded to `weights`."""
-    if weights and settings:
-        if weights.b_dtype == "int4":
-            return _four_bits(checkpoint, name, *shape, weights, dtype, settings)
-        return _eight_bits(checkpoint, name, *shape, weights)
-    matrix = floats(checkpoint, f"{name}.weight", dtype, shape)
-    with _naming(checkpoint, name):
-        return _rounded(matrix, weights) if weights else {"weight": Tiled(matrix)}
+def reader_for(checkpoint: Checkpoint, weights: Weights | None, dtype: str, settings: Any) -> Reader:
+    if not weights:
+        return Reader(checkpoint, dtype, settings)
+    return _READERS.get(weights.b_dtype, _EightBit)(checkpoint, dtype, settings, weights)

@@ -6,16 +6,16 @@ from pathlib import Path
 
 import numpy as np
 
+from cutgen.core import arrays
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused
 from cutgen.core.files import Folder
 from cutgen.families.shared_memory import ceil_div
-from cutgen.int4.weight import CHUNK
 from cutgen.models import hub, located, packed
 from cutgen.models.checkpoint import Checkpoint, eos_token_ids
 from cutgen.models.config import read_json
 from cutgen.models.layer import Plan, Section
-from cutgen.models.modules import WEIGHT_NAMES, Module, Tiled, floats, read_module
+from cutgen.models.modules import ALL_OF_K, WEIGHT_NAMES, Module, Reader, Shard, Tiled, floats, naming, reader_for
 from cutgen.models.safetensors import entries_of, header_for
 from cutgen.models.step.decoder import EMBEDDING
 from cutgen.models.step.graph import Computed, Copied, Linear, Step
@@ -40,14 +40,17 @@ def eos_in(folder: Path, plan: Plan) -> list[int]:
 
 
 def _shard(tiled: Tiled, section: Section, share: int, k_range: range) -> np.ndarray:
-    """Returns the rows of a section that make up this share of it, with zeros for any past its end."""
+    """Returns the rows of a section that make up this share of it, with zeros for any rows or K past its end."""
     (height, width), own = tiled.block, section.own_rows
     start = share * own
     first, end = section.first + min(start, section.rows), section.first + min(start + own, section.rows)
-    left = k_range.start // width
-    part = tiled.array[first // height : ceil_div(end, height), left : left + ceil_div(len(k_range), width)]
-    missing = ceil_div(own, height) - len(part)
-    return np.concatenate([part, np.zeros((missing, *part.shape[1:]), part.dtype)]) if missing > 0 else part
+    left, shape = k_range.start // width, (ceil_div(own, height), ceil_div(len(k_range), width))
+    part = tiled.array[first // height : ceil_div(end, height), left : left + shape[1]]
+    if part.shape[:2] == shape:
+        return part
+    padded = np.zeros(shape + part.shape[2:], part.dtype)
+    padded[: len(part), : part.shape[1]] = part
+    return padded
 
 
 class Packer:
@@ -66,46 +69,55 @@ class Packer:
 
     def _modules(self, linear: Linear, expert: int = 0) -> list[str]:
         """Returns the name of each section's module."""
-        names = [linear.owner + section.path.replace("*", str(expert)) for section in origin_of(linear.layer).sections]
+        paths = [section.path for section in origin_of(linear.layer).sections]
+        if linear.layer.groups > 1:  # a path with no number is that of a tensor which holds every expert
+            paths = [path.replace("*", str(expert)) if "*" in path else f"{path}.{expert}" for path in paths]
+        names = [linear.owner + path for path in paths]
         if names == [_HEAD] and self._is_tied and not linear.layer.quantised:
             return [_STORED_EMBEDDING.removesuffix(".weight")]
         return names
 
-    def _read(self, linear: Linear, name: str, section: Section) -> Module:
-        layer, checkpoint, dtype = linear.layer, self._checkpoint, self._step.dimensions.dtype
-        k = layer.k * (self._tp if origin_of(layer).splits_k else 1)
-        if layer.quantised and layer.quantised.b_dtype == "int4" and k != layer.k and layer.k % CHUNK:
-            raise Refused(f"a shard of {name} is {layer.k} deep, and 4-bit weights are cut every {CHUNK}. Change --tp.")
-        module = read_module(checkpoint, name, (section.module_rows, k), layer.quantised, dtype, self._settings)
+    def _read(self, linear: Linear, reader: Reader, name: str, rows: int) -> Module:
+        layer, origin, checkpoint = linear.layer, origin_of(linear.layer), self._checkpoint
+        k = origin.padded_from or layer.k * self._tp if origin.splits_k else layer.k
+        if k != layer.k and layer.k % (step := reader.K_MULTIPLE):
+            raise Refused(f"a shard of {name} is {layer.k} deep, and 4-bit weights are cut every {step}. Change --tp.")
+        module = reader.read(name, rows, k)
         if "bias" in linear.weights:
-            module["bias"] = Tiled(floats(checkpoint, f"{name}.bias", dtype, (section.module_rows,))[:, None], (1, k))
+            module["bias"] = Tiled(floats(checkpoint, f"{name}.bias", reader.dtype, (rows,))[:, None], (1, ALL_OF_K))
         elif checkpoint.first_of(f"{name}.bias") and checkpoint.read(f"{name}.bias").any():  # AutoGPTQ stores zeros
             raise Refused(
                 f"{checkpoint.title} has {name}.bias, and its config says that there is none. Mend the config."
             )
         return module
 
-    def _stacked(self, linear: Linear, expert: int) -> list[dict[str, np.ndarray]]:
+    def _stacked(self, linear: Linear, expert: int) -> list[Shard]:
         """Returns each GPU's arrays of a layer, or of one of its experts."""
-        origin, k, names = origin_of(linear.layer), linear.layer.k, self._modules(linear, expert)
+        layer, origin, names = linear.layer, origin_of(linear.layer), self._modules(linear, expert)
+        reader = reader_for(self._checkpoint, layer.quantised, self._step.dimensions.dtype, self._settings)
         sections = list(zip(names, origin.sections, strict=True))
-        modules = {name: self._read(linear, name, section) for name, section in dict(sections).items()}
+        modules = {name: self._read(linear, reader, name, own.module_rows) for name, own in dict(sections).items()}
 
         def share(section: Section, rank: int) -> int:
-            """Neighbouring GPUs have the same rows where there are too few to go round, but the head is padded."""
-            return rank if origin.role == _HEAD else rank * section.rows // self._tp // section.own_rows
+            """Neighbouring GPUs have the same rows where there are too few to go round, unless those are padded."""
+            is_padded = origin.padded_from and not origin.splits_k
+            return rank if is_padded else rank * section.rows // self._tp // section.own_rows
 
         def stack(part: str, rank: int) -> np.ndarray:
-            k_range = range(rank * k, (rank + 1) * k) if origin.splits_k else range(k)
+            k_range = range(rank * layer.k, (rank + 1) * layer.k) if origin.splits_k else range(layer.k)
             shards = [_shard(modules[name][part], own, share(own, rank), k_range) for name, own in sections]
+            if layer.fused.gating == "interleaved":
+                return arrays.interleaved([shard.T for shard in shards]).T
             return np.concatenate(shards) if shards[1:] else shards[0]
 
-        return [{part: stack(part, rank) for part in modules[names[0]]} for rank in range(self._tp)]
+        with naming(self._checkpoint, " and ".join(modules)):
+            stacked = ({part: stack(part, rank) for part in modules[names[0]]} for rank in range(self._tp))
+            return [reader.finished(shard, layer.k) for shard in stacked]
 
     def _input_scale(self, linear: Linear) -> np.ndarray:
-        """Returns the largest of the merged modules' scales, which were all calibrated on one input."""
-        checkpoint = self._checkpoint
-        names = (checkpoint.require(f"{own}.input_scale", f"{own}.activation_scale") for own in self._modules(linear))
+        """Returns the largest of the scales of the merged modules, and of every expert, since a kernel takes one."""
+        modules = (own for expert in range(linear.layer.groups) for own in self._modules(linear, expert))
+        names = (self._checkpoint.require(f"{own}.input_scale", f"{own}.activation_scale") for own in modules)
         return np.asarray(max(self._scale(name) for name in names))
 
     def _scale(self, name: str) -> np.float32:
@@ -123,11 +135,9 @@ class Packer:
             for part, own in weights.items()
         }
         for expert in range(layer.groups):
-            for rank, arrays in enumerate(self._stacked(linear, expert)):
-                for part, array in arrays.items():
-                    target = whole[part][rank][expert] if layer.groups > 1 else whole[part][rank]
-                    if part in ("scale", "zero") and layer.quantised and layer.quantised.b_dtype == "int4":
-                        array = array.T
+            for rank, shard in enumerate(self._stacked(linear, expert)):
+                for part, array in shard.items():
+                    target = whole[part][rank][expert, ...] if layer.groups > 1 else whole[part][rank]
                     target[...] = array.reshape(target.shape) if target.shape else array.flat[0]
         for array in whole["bias"][1:] if linear.adds_once else ():
             array[...] = 0
@@ -158,7 +168,8 @@ class Packer:
         name = self._checkpoint.first_of(*source.tensors)
         if source.default is not None:
             return np.asarray(self._scale(name) if name else np.float32(source.default))
-        array = floats(self._checkpoint, source.tensors[0], dtype, shape)
+        whole = (self._tp * shape[0],) if source.is_sharded else shape
+        array = floats(self._checkpoint, source.tensors[0], dtype, whole)
         if source.weight == EMBEDDING:
             self._check_tied(array)
         return array
@@ -167,6 +178,8 @@ class Packer:
         for source in self._step.sources:
             if isinstance(source, Linear):
                 yield from self._linear(source)
+            elif isinstance(source, Copied) and source.is_sharded:
+                yield source.weight, np.split(self._single(source), self._tp)
             else:
                 yield source.weight, [self._single(source)] * self._tp
 

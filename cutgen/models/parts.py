@@ -79,6 +79,13 @@ class Parts:
         self.add(Gemm("qkv_proj", modules, self.hidden, split="n"), where, epilogue=with_bias(bias))
         return q
 
+    def _shard_multiple(self, path: str, where: Sequence[int]) -> int:
+        """Returns the multiple that the shards of a row-parallel module's K are padded to."""
+        if self.tp == 1 or not self.quantisation:
+            return 1
+        stored = (self.quantisation.storage_of(f"{self.prefix}.{block}.{path.replace('*', '0')}") for block in where)
+        return max((own.weights.shard_multiple for own in stored if own.weights), default=1)
+
     def gated_mlp(
         self,
         role: str,
@@ -95,6 +102,9 @@ class Parts:
             return
         own, acc = self.share(width, f"{role.replace('_', ' ')}intermediate size"), with_bias(gate.bias)
         *first, down = paths
+        own += -own % self._shard_multiple(down, where)
+        padded_from = width if own * self.tp > width else 0
+        padding = f"Each shard of the width is padded with zeros to {own}, to hold whole groups." if padded_from else ""
         modules = [Module(first[0], 2 * own, halves=2, sections=((width, own),) * 2)]
         if len(first) > 1:
             times_gate = {"epilogue": f"({acc}) * activated", "input": [f"activated:mn:{self.dtype}"]}
@@ -103,13 +113,14 @@ class Parts:
                 Module(first[1], own, f"{role}up_proj", times_gate, _MULTIPLIES_GATE),
             ]
             modules = [replace(module, sections=((width, own),)) for module in modules]
-        inward = Gemm(f"{role}gate_up_proj", modules, self.hidden, split="n", feeds=down)
+        inward = Gemm(f"{role}gate_up_proj", modules, self.hidden, split="n", note=padding, feeds=down)
+        inward = replace(inward, is_gated=True, padded_from=padded_from)
         if experts > 1:
             inward = replace(inward, feeds="", experts=experts, top_k=top_k, runs_in=role.rstrip("_"), call=paths)
         self.add(inward, where, **(gate.options or {"epilogue": f"{gate.activation}(gate) * up"}), bias=gate.bias)
         epilogue, note = self._after_sum(gate.bias, residual)
         outward = replace(inward, name=f"{role}down_proj", modules=[Module(down, self.hidden)], k=own)
-        self.add(replace(outward, split="k", feeds="", note=note), where, epilogue=epilogue)
+        self.add(replace(outward, split="k", feeds="", is_gated=False, note=note), where, epilogue=epilogue)
 
     def head(self, vocabulary: int, epilogue: str = "acc", path: str = "lm_head") -> None:
         padded, note = vocabulary, ""
@@ -119,4 +130,4 @@ class Parts:
             note = f"The vocabulary is padded from {vocabulary} to {padded}."
         own = padded // self.tp
         gemm = Gemm("lm_head", [Module(path, own, sections=((vocabulary, own),))], self.hidden, note=note)
-        self.add(gemm, epilogue=epilogue, layout="rcr")
+        self.add(replace(gemm, padded_from=vocabulary if note else 0), epilogue=epilogue, layout="rcr")

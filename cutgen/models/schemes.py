@@ -3,9 +3,10 @@
 import math
 from dataclasses import dataclass, field, replace
 
-from cutgen.int4 import GROUP_SIZES
+from cutgen import fp4, int4
 
 _BLOCK = (128, 128)
+_SCALES = {"tensor": "one for the tensor", "col": "one for each column", "128x128": "128x128 blocks"}
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,8 @@ class Weights:
     options: dict[str, object] = field(default_factory=dict, hash=False)
     is_static: bool = False  # the checkpoint holds the activations' scales
     is_act_order: bool = False
-    note: str = ""
+    note: str = ""  # what a caller must do beyond running the kernel
+    remark: str = ""  # how the kernel departs from the checkpoint, where that asks nothing of a caller
     group: int = 0  # how much of K shares a scale in a 4-bit checkpoint, or -1 for all of it
 
     def having(self, **options: object) -> "Weights":
@@ -30,6 +32,11 @@ class Weights:
 
     def noting(self, note: str) -> "Weights":
         return replace(self, note=f"{self.note} {note}".strip())
+
+    @property
+    def shard_multiple(self) -> int:
+        """Returns what a shard of an MLP's width is padded to. Engines pad FP4's shards, and refuse to cut others."""
+        return self.block[1] if self.b_dtype in fp4.GROUP_SIZES else 1
 
     @property
     def _fusable_input(self) -> tuple[str | None, object] | None:
@@ -54,8 +61,8 @@ def grouped(b_dtype: str, group: int, dtype: str | None = None) -> Weights:
 
 def weights_only(b_dtype: str, group: int, has_zeros: bool, is_act_order: bool = False) -> Weights:
     weights = grouped(b_dtype, group)
-    size = math.gcd(max(group, 0), GROUP_SIZES[-1])  # packing repeats the scales of a larger group
-    if b_dtype != "int4" or size not in GROUP_SIZES:
+    size = math.gcd(max(group, 0), int4.GROUP_SIZES[-1])  # packing repeats the scales of a larger group
+    if b_dtype != "int4" or size not in int4.GROUP_SIZES:
         return weights
     weights = replace(
         weights, options={"group_size": size, "zero_b": has_zeros, "layout": "rcr"}, group=group if group > 0 else -1
@@ -66,9 +73,25 @@ def weights_only(b_dtype: str, group: int, has_zeros: bool, is_act_order: bool =
     return replace(weights, scales=scales, block=(1, size), is_act_order=is_act_order)
 
 
+def four_bit_floats(b_dtype: str, group: int = 0, dtype: str | None = None) -> Weights:
+    """Returns MXFP4's or NVFP4's scheme. `dtype` is the type that the checkpoint gives its activations, if any."""
+    own = fp4.GROUP_SIZES[b_dtype]
+    if group not in (0, own):
+        return grouped(b_dtype, group, dtype)
+    remark = f"Its activations stay in 16 bits, and not {dtype} as in the checkpoint: Hopper has no 4-bit products."
+    return replace(grouped(b_dtype, own), options={"layout": "rcr"}, remark=remark if dtype else "")
+
+
 def eight_bit(dtype: str, scale_a: str, scale_b: str, is_static: bool = False) -> Weights:
-    scales = "one for the tensor" if scale_b == "tensor" else "one for each column"
-    return Weights(dtype, scales, dtype, options={"scale_a": scale_a, "scale_b": scale_b}, is_static=is_static)
+    return Weights(
+        dtype, _SCALES[scale_b], dtype, options={"scale_a": scale_a, "scale_b": scale_b}, is_static=is_static
+    )
+
+
+def fp8_weights(scale_b: str) -> Weights:
+    """Returns the scheme of e4m3 weights that meet 16-bit activations."""
+    block = _BLOCK if scale_b == "128x128" else (1, 1)
+    return Weights("e4m3", _SCALES[scale_b], block=block, options={"scale_b": scale_b, "layout": "rcr"})
 
 
 def blocked(b_dtype: str, block: tuple[int, int], dtype: str | None, is_1x128: bool = False) -> Weights:
@@ -76,7 +99,7 @@ def blocked(b_dtype: str, block: tuple[int, int], dtype: str | None, is_1x128: b
     weights = Weights(b_dtype, f"{block[0]}x{block[1]} blocks", dtype, block)
     if block == _BLOCK and dtype == b_dtype and is_1x128:
         return replace(weights, options={"scale_a": "1x128", "scale_b": "128x128"})
-    return weights
+    return fp8_weights("128x128") if (b_dtype, block, dtype) == ("e4m3", _BLOCK, None) else weights
 
 
 def with_ue8m0_scales(weights: Weights) -> Weights:

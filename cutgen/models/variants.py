@@ -12,6 +12,9 @@ from cutgen.models.quantisation import Storage, Storages
 from cutgen.models.schemes import Weights
 
 _A_SCALE_EACH = "Each merged part has a scale of its own: repeat it over that part's columns of b_scale."
+_REPEAT_SCALE = "Repeat each expert's scale over its columns of b_down_scale."
+_SCALES_APART = "b_scale has gate's blocks and then up's, as the checkpoint stores them."
+_STACK_GATE = "The checkpoint interleaves gate and up: stack gate's rows and biases above up's."
 _SORT_K = "Pack it with sort_k=True."
 _SORT_THEN_SHARD = "Sort K before sharding it; a shard then reads activations from every GPU."
 _STAYS_DENSE = "Its weight is 2:4, but the sparse family has no kernel for it, so it is planned dense."
@@ -52,10 +55,12 @@ class Gemm:
     note: str = ""
     feeds: str = ""
     is_router: bool = False
+    is_gated: bool = False
     experts: int = 1
     top_k: int | None = None
     runs_in: str | None = None
     call: Sequence[str] = ()
+    padded_from: int = 0  # as an Origin has it
 
 
 class _Variant(NamedTuple):
@@ -82,14 +87,25 @@ def _variant(gemm: Gemm, alone: Module | None, storage: Storage, consumer: Stora
     if storage.is_sparse and not is_sparse:
         notes.append(_STAYS_DENSE)
     if weights:
-        notes.append(weights.note)
+        notes += [weights.note, weights.remark]
         if weights.is_act_order:
             notes += [_SORT_K, _SORT_THEN_SHARD if gemm.split == "k" else ""]
-        if not alone and len(gemm.modules) > 1 and weights.options.get("scale_b") == "tensor":
-            weights, notes = weights.having(scale_b="col"), [*notes, _A_SCALE_EACH]
+        is_merged, scale_b = not alone and len(gemm.modules) > 1, weights.options.get("scale_b")
+        if scale_b == "tensor" and (is_merged or (in_call and len(gemm.call) > 2)):  # a call has one kind of scale
+            weights, notes = weights.having(scale_b="col"), [*notes, _A_SCALE_EACH if is_merged else _REPEAT_SCALE]
+        if scale_b == "128x128" and is_merged and gemm.modules[0].n % weights.block[0]:
+            weights = weights.having(scales_apart=True) if gemm.experts > 1 else weights
+            notes.append(_SCALES_APART)
         if alone in (None, gemm.modules[-1]) and not is_sparse:  # the sparse family writes no 8-bit output
             weights = weights.feeding(consumer.weights)
     return _Variant(alone, Storage(weights, is_sparse), " ".join(filter(None, notes)), in_call)
+
+
+def _stacks(gemm: Gemm, weights: Weights | None) -> bool:
+    """Returns whether stacking keeps two modules out of one block of scales. A gated kernel keeps its two apart."""
+    if not weights or (gemm.is_gated and (weights.options or gemm.experts > 1)):
+        return True
+    return all(module.n % weights.block[0] == 0 for module in gemm.modules[:-1])
 
 
 def _variants(gemm: Gemm, owner: str, quantisation: Storages | None) -> Iterator[tuple[_Variant, int]]:
@@ -109,9 +125,7 @@ def _variants(gemm: Gemm, owner: str, quantisation: Storages | None) -> Iterator
     for row, count in rows.items():
         for module, storage in zip(gemm.modules, row, strict=True):
             _check_shards(gemm, module, storage.weights)
-        # Stacking must not put two modules in one block of scales. Experts' call checks its own sizes.
-        rows_a_scale = row[0].weights.block[0] if row[0].weights and gemm.experts == 1 else 1
-        if len(set(row)) == 1 and all(module.n % rows_a_scale == 0 for module in gemm.modules[:-1]):
+        if len(set(row)) == 1 and _stacks(gemm, row[0].weights):
             yield _variant(gemm, None, row[0], stored(gemm.feeds), bool(gemm.call) and is_uniform), count
         else:
             for module, storage in zip(gemm.modules, row, strict=True):
@@ -161,11 +175,15 @@ def layers_of(
             note = f"In {'blocks' if where[1:] else 'block'} {_ranges(where)}. {note}".strip()
         n = alone.n if alone else sum(module.n for module in gemm.modules)
         own = {**options, "bias": False, **alone.options} if alone and alone.options else options
+        # A kernel would copy an interleaved weight on each call. Rows that share their scales cannot be reordered.
+        if weights and own.get("interleaved") and weights.block[0] == 1:
+            own, note = {**own, "interleaved": False}, f"{note} {_STACK_GATE}".strip()
         if is_sparse:
             own = {**own, "layout": "rcr"}  # it is compressed from N x K
         layer = Layer(name, n, gemm.k, len(where), own, experts, weights, note=note, is_sparse=is_sparse)
         sections = tuple(_sections([alone] if alone else gemm.modules))
-        layer = replace(layer, origin=Origin(gemm.name, {b: owners[b] for b in where}, sections, gemm.split == "k"))
+        origin = Origin(gemm.name, {b: owners[b] for b in where}, sections, gemm.split == "k", gemm.padded_from)
+        layer = replace(layer, origin=origin)
         if in_call:
             layer = replace(layer, top_k=gemm.top_k, runs_in=f"{gemm.runs_in}{name.removeprefix(stem)}")
         layers.append(layer)

@@ -23,8 +23,9 @@ _HEADS_AT_ONCE = 8
 
 
 def is_exact(traits: Traits, new: int, context: int) -> bool:
-    """Returns whether the baseline computes the model. cuDNN has no soft cap, and a window only for one token."""
-    return not traits.soft_cap and (new == 1 or all(not window or window >= context for window in traits.windows))
+    """Returns whether the baseline computes the model. cuDNN has no soft cap or sinks, and no window in prefill."""
+    has_windows = new == 1 or all(not window or window >= context for window in traits.windows)
+    return has_windows and not traits.soft_cap and not traits.has_sinks
 
 
 class Baseline:
@@ -76,7 +77,10 @@ class Baseline:
     def _mixture(self, x: Tensor, block: str) -> Tensor:
         up, down = (self._weights[f"{block}experts_{part}_proj.weight"].mT for part in ("gate_up", "down"))
         scores, ids = self._route(self._linear(x, f"{block}router"))
-        out = self._experts({"a": x, "b": up, "b_down": down, "topk_ids": ids, "topk_weights": scores})
+        given = {"a": x, "b": up, "b_down": down, "topk_ids": ids, "topk_weights": scores}
+        if (bias := self._weights.get(f"{block}experts_gate_up_proj.bias")) is not None:
+            given |= {"bias": bias, "down_bias": self._weights[f"{block}experts_down_proj.bias"]}
+        out = self._experts(given)
         if f"{block}shared_expert_gate.weight" not in self._weights:
             return out
         return out.addcmul_(self._linear(x, f"{block}shared_expert_gate").sigmoid(), self._mlp(x, block, "shared_"))

@@ -23,7 +23,6 @@ from cutgen.models.layer import Plan
 from cutgen.models.step import Step, step_of
 from cutgen.models.step.graph import Node
 from cutgen.models.step.random import patterns
-from cutgen.models.step.recorder import spec_of
 from cutgen.models.step.traits import Traits, traits_of
 from cutgen.pytorch import decoder
 
@@ -230,8 +229,8 @@ class Profiler:
             work = [_work(self.step, node, batch) for node in nodes if node.operation == name]
             moved, flops = map(sum, zip(*work, strict=True))
             total += moved
-            spec, is_product = spec_of(self.step.calls[name].options), self.step.calls[name].is_product
-            rate = 2 if is_product and DTYPES[spec.b_dtype].bits == 8 else 1
+            call = self.step.calls[name]
+            rate = 2 if call.is_product and call.options.get("scale_a", "none") != "none" else 1  # with 8-bit inputs
             least += (own_least := max(moved / ceilings.bytes_per_second, flops / ceilings.flops_16bit / rate))
             if own := shares.get(name, 0) * seconds:
                 operations.append(OperationTime(name, count, own, moved, flops, own_least / own))

@@ -1,6 +1,7 @@
 """Quantises a model's blocks. Each layer runs as a simulation, or on a kernel with the simulation beside it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -34,6 +35,9 @@ class QuantisedBlocks:
         )
         self._errors: list[float] = []
         self.kernels: Kernels | None = None
+        for module in blocks.modules():
+            if hasattr(module, "_apply_gate") and hasattr(module, "gate_up_proj"):  # transformers' fused experts
+                module.forward = partial(self._experts, module)
         self.needs = patching.needs_of(blocks, lambda need: need.dtype == dtype)
         self.patch = patching.patch_by(blocks, lambda need: self._operator(need) if need in self.needs else None)
 
@@ -51,6 +55,26 @@ class QuantisedBlocks:
     def _activations(self, matrix: torch.Tensor) -> Matrix:
         block = self._scheme.activation_block
         return simulation.quantise(matrix, self._scheme.b_dtype, block) if block else matrix
+
+    def _expert(self, module: torch.nn.Module, name: str, expert: int, x: torch.Tensor) -> torch.Tensor:
+        """Returns one product of one expert. Its weight is rounded each time, so that no second copy is kept."""
+        weight, scheme = getattr(module, name)[expert], self._scheme
+        stored = simulation.quantise(weight.T if module.is_transposed else weight, scheme.b_dtype, scheme.weight_block)
+        inputs = {"bias": getattr(module, f"{name}_bias")[expert]} if module.has_bias else {}
+        return simulation.layer(_real(self._activations(x)), stored.real(), "acc", inputs)
+
+    def _experts(
+        self, module: torch.nn.Module, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
+    ) -> torch.Tensor:
+        """Simulates a block's experts. They are never patched, so only the whole step runs them on kernels."""
+        out = torch.zeros_like(x, dtype=torch.float32)
+        for expert in ids.unique().tolist():
+            tokens, choices = torch.where(ids == expert)
+            hidden = module._apply_gate(self._expert(module, "gate_up_proj", expert, x[tokens])).to(x.dtype)
+            out.index_add_(
+                0, tokens, self._expert(module, "down_proj", expert, hidden) * weights[tokens, choices, None]
+            )
+        return out.to(x.dtype)
 
     def _operand(self, x: torch.Tensor) -> Matrix:
         if self._handed_on and self._handed_on[0] is x:

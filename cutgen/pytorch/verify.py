@@ -1,7 +1,8 @@
 """Loads a language model three ways in a GPU worker, and runs one text through each."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from copy import deepcopy
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,7 +11,7 @@ from cutgen.core.errors import MachineLacks, Refused, quoted
 from cutgen.core.options import parse_options
 from cutgen.families.pipeline import Builder
 from cutgen.gpu.worker import Worker, progress
-from cutgen.models import choices_of
+from cutgen.models import choices_of, plan
 from cutgen.models.rounding import SCHEMES, Scheme, scheme_name
 from cutgen.pytorch import fidelity
 from cutgen.pytorch.fidelity import Fidelity
@@ -102,23 +103,38 @@ def _quantised_outputs(
     return patch, simulated, fidelity.outputs_of(model, tokens, after), errors
 
 
+def _dequantising(source: str, settings: Mapping[str, Any], quantise: str | None) -> dict[str, Any]:
+    """Returns settings that load gpt-oss's MXFP4 experts as plain weights. That model has no 16-bit original."""
+    if settings.get("quant_method") != "mxfp4":
+        raise Refused(f"{source} is quantised, so it has no fp32 form. Give the original model, and --quantise.")
+    if quantise:
+        raise Refused(f"{source} is quantised already, and --quantise rounds a 16-bit model. Drop it.")
+    return {**settings, "dequantize": True}
+
+
 def _step_outputs(
-    model: "torch.nn.Module", tokens: list[int], tuned: str | None, quantise: str | None, builder: Builder
+    model: "torch.nn.Module",
+    stored: str | None,
+    tokens: list[int],
+    tuned: str | None,
+    quantise: str | None,
+    builder: Builder,
 ) -> tuple[fidelity.Outputs, str | None]:
-    """Returns the whole step's outputs; or where the model or the chip has no step, none and the reason."""
+    """Returns the whole step's outputs; or where the model or the chip has no step, none and the reason.
+
+    `stored` is the quantised checkpoint that the model was dequantised from, if any. The step then runs on that.
+    """
     from cutgen.pytorch import decoder
 
     try:
-        plan = decoder.plan_of_module(model, 1, choices_of(None, quantise, None))
-        step = decoder.step_as_tuned(plan, tuned)
+        planned = plan(stored) if stored else decoder.plan_of_module(model, 1, choices_of(None, quantise, None))
+        step = decoder.step_as_tuned(planned, tuned)
         decoder.check_chip(model.device)
-        if quantise and "experts" in step.calls:
-            raise Refused("the step quantises experts, and the simulation does not.")
-        library = decoder.library_for(plan, step, tuned, builder, _doing)
+        library = decoder.library_for(planned, step, tuned, builder, _doing)
     except (Refused, MachineLacks) as error:
         return {}, str(error)
     _doing("running the whole step")
-    shards, index, _ = decoder.weights_of(model, plan, step, 0)
+    shards, index, _ = decoder.weights_of(stored or model, planned, step, 0)
     runner = decoder.Runner(decoder.loaded(library, builder), decoder.uploaded(step, shards, index, model.device))
     return fidelity.step_outputs(runner, fidelity.stack_of(model)[0], tokens), None
 
@@ -134,8 +150,8 @@ def run(
     transformers.logging.disable_progress_bar()
     device, card = _gpu()
     config = _load(transformers.AutoConfig, source)
-    if getattr(config, "quantization_config", None):
-        raise Refused(f"{source} is quantised, so it has no fp32 form. Give the original model, and --quantise.")
+    if settings := getattr(config, "quantization_config", None):
+        config.quantization_config = _dequantising(source, settings, quantise)
     limit = min(getattr(config.get_text_config(), "max_position_embeddings", MOST_TOKENS), MOST_TOKENS)
     tokens = _load(transformers.AutoTokenizer, source)(text, truncation=True, max_length=limit)["input_ids"]
     if len(tokens) < _FEWEST_TOKENS:
@@ -143,7 +159,9 @@ def run(
 
     def model_in(name: str) -> torch.nn.Module:
         _doing(f"loading the model in {name}")
-        loaded = _load(transformers.AutoModelForCausalLM, source, dtype=DTYPES[name].in_torch(torch))
+        loaded = _load(
+            transformers.AutoModelForCausalLM, source, config=deepcopy(config), dtype=DTYPES[name].in_torch(torch)
+        )
         return loaded.to(device).eval()
 
     try:
@@ -151,7 +169,9 @@ def run(
         stock = fidelity.outputs_of(model := model_in(dtype), tokens)
     except torch.OutOfMemoryError:
         raise MachineLacks(f"{source} does not fit on {card} in fp32. Check a copy with fewer layers.") from None
-    stepped, why_no_step = _step_outputs(model, tokens, tuned, quantise, Builder(*compilers))
+    stepped, why_no_step = _step_outputs(
+        model, source if settings else None, tokens, tuned, quantise, Builder(*compilers)
+    )
     _doing("patching")
     if quantise:
         patch, simulated, patched, errors = _quantised_outputs(model, tokens, SCHEMES[quantise], Builder(*compilers))

@@ -82,6 +82,26 @@ def test_int4(torch, run, randn):
     assert_close(done.y, done.x @ done.weight.dequantise().T)
 
 
+def test_fp4(torch, run, randn):
+    def octets(*shape, low=0, high=256):
+        return torch.randint(low, high, shape, dtype=torch.uint8, device="cuda")
+
+    scales, divisor = randn(256, 32).abs().to(torch.float8_e4m3fn), torch.tensor([64.0], device="cuda")
+    layer = SimpleNamespace(weight_packed=octets(256, 256), weight_scale=scales, weight_global_scale=divisor)
+    done = run("fp4", 0, layer=layer, x=randn(16, 512))
+    assert_close(done.y, done.x @ done.weight.dequantise().T)
+
+    given = {"x": randn(1, 128), "ids": torch.tensor([[2]], dtype=torch.int32, device="cuda")}
+    for name, n, k in (("gate_up_proj", 128, 128), ("down_proj", 128, 64)):
+        given |= {f"{name}_blocks": octets(3, n, k // 32, 16), f"{name}_bias": randn(3, n)}
+        given[f"{name}_scales"] = octets(3, n, k // 32, low=121, high=124)
+    layer = cutgen.build(family="grouped", routing="layer", activation="swiglu", bias=True, b_dtype="mxfp4")
+    done = run("fp4", 1, torch=torch, fp4=cutgen.fp4, layer=layer, weights=torch.ones(1, 1, device="cuda"), **given)
+    stored = cutgen.fp4.from_mxfp4(done.gate_up_proj_blocks[2], done.gate_up_proj_scales[2]).dequantise()
+    hidden = swiglu((stored @ done.x[0] + done.gate_up_proj_bias[2]).view(-1, 2).T.flatten())
+    assert_close(done.y[0], done.down.dequantise()[2] @ hidden + done.down_proj_bias[2], 0.02)
+
+
 def test_the_norm_kernel(run, randn):
     x, residual, w = randn(16, 4096), randn(16, 4096), randn(4096)
     done = run("norms", 0, x=x, residual=residual.clone(), w=w)

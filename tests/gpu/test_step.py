@@ -66,6 +66,27 @@ def test_a_quantised_checkpoint_matches_its_dequantised_model(tmp_path, name):
     assert np.median(errors(as_step(cutgen.Decoder(tmp_path, verify=False)), model)) < most
 
 
+@pytest.mark.parametrize("name", checkpoints.FORMATS)
+def test_checkpoints_of_4_bit_formats_match_their_dequantised_models(tmp_path, name):
+    model, most = checkpoints.write(name, tmp_path)
+    assert np.median(errors(as_step(cutgen.Decoder(tmp_path, verify=False)), model)) < most
+
+
+@pytest.mark.parametrize(("scheme", "most"), [("fp8-weights", 0.08), ("fp8", checkpoints.FP8_INPUTS)])
+def test_fp8_formats_in_experts_stay_near_the_unquantised_model(scheme, most):
+    model = small("qwen3_moe", moe_intermediate_size=96)
+    assert np.median(errors(as_step(cutgen.Decoder(model, quantise=scheme, verify=False)), model)) < most
+
+
+@pytest.mark.unsanitized
+def test_profile_times_gpt_oss_on_random_weights(cli, tmp_path):
+    checkpoints.write("gpt_oss", tmp_path / "model")
+    (tmp_path / "model/model.safetensors").unlink()
+    status, result = cli("profile", "--model", "model", "--shape", "1x100", "--json")
+    assert (status, result.get("why_no_baseline"), result.get("weights")) == (0, None, "random"), result
+    assert "experts" in [own["name"] for own in result["operations"]]
+
+
 @pytest.mark.parametrize(
     ("options", "most"), [({"kv_dtype": "e4m3"}, 0.08), ({"dtype": "fp16"}, 0.002), ({"quantise": "int8"}, 0.05)]
 )

@@ -61,6 +61,17 @@ def test_a_packed_weight_refuses_a_k_that_only_its_padding_would_fit():
         caller({"a": np.ones((2, 128), np.float16), "b": weight}, None)
 
 
+def test_an_expert_layer_takes_two_packed_stacks():
+    up, down, wrong = (cutgen.fp4.quantise(np.ones((3, *shape)), "nvfp4") for shape in ((96, 64), (64, 48), (64, 40)))
+    recipe = cutgen.check(family="grouped", routing="layer", activation="swiglu", **up.options).accepted()
+    caller, a = Caller(SimpleNamespace(recipe=recipe)), np.ones((2, 64), np.float16)
+    given = caller._unpacked({"a": a, "b": up, "b_down": down})
+    assert given.keys() == {"a", *up.arguments, *down.down_arguments} <= caller._names
+    assert given["b_down_global_scale"] is down.global_scale
+    with pytest.raises(Refused, match="b_down was packed with K = 40"):
+        caller({"a": a, "b": up, "b_down": wrong}, None)
+
+
 def test_another_librarys_array_is_told_the_stream_that_the_kernel_runs_on(monkeypatch):
     torch = pytest.importorskip("torch")
     monkeypatch.setattr(arrays.Torch, "stream", lambda self, device: 77)

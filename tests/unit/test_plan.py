@@ -112,18 +112,18 @@ def test_gpt2_stores_weights_k_by_n_but_not_its_head(plan):
 
 def test_gpt_oss(plan):
     settings = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
-    found = plan(
-        LLAMA | {"model_type": "gpt_oss", "num_local_experts": 4, "swiglu_limit": 5.0, "quantization_config": settings}
-    )
+    config = LLAMA | {"model_type": "gpt_oss", "num_local_experts": 4, "swiglu_limit": 5.0}
+    found = plan(config := config | {"quantization_config": settings})
     experts = found["experts_gate_up_proj"]
     assert experts["epilogue"] == "min(gate, 5) * sigmoid(1.702 * min(gate, 5)) * (clamp(up, -5, 5) + 1)"
     assert [experts[key] for key in ("groups", "bias", "interleaved", "b_dtype", "covered")] == [
         4,
         True,
-        True,
-        "mxfp4",
         False,
+        "mxfp4",
+        True,
     ]
+    assert plan(config, "--dtype", "bf16")["experts_gate_up_proj"]["interleaved"]
     assert (found["qkv_proj"]["b_dtype"], found["router"]["epilogue"]) == ("bf16", "acc + bias")
 
 
@@ -147,16 +147,17 @@ def test_types(plan):
             {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
             ("bf16", "nf4", "groups of 64", False),
         ),
-        ({"quant_algo": "NVFP4", "ignore": ["lm_head"]}, ("nvfp4", "nvfp4", "groups of 16", False)),
+        ({"quant_algo": "NVFP4", "ignore": ["lm_head"]}, ("bf16", "nvfp4", "groups of 16", True)),
+        ({"quant_algo": "NVFP4", "group_size": 32}, ("nvfp4", "nvfp4", "groups of 32", False)),
         (tensors(FP8, FP8 | BY_TOKEN), ("e4m3", "e4m3", "one for each column", True)),
-        (tensors(BLOCKS), ("bf16", "e4m3", "128x128 blocks", False)),
+        (tensors(BLOCKS), ("bf16", "e4m3", "128x128 blocks", True)),
         (tensors(BLOCKS, FP8 | BY_TOKEN), ("e4m3", "e4m3", "128x128 blocks", False)),
         (tensors(BLOCKS, BY_GROUP), ("e4m3", "e4m3", "128x128 blocks", True)),
-        ({"quant_algo": "fp8_pb_wo"}, ("bf16", "e4m3", "128x128 blocks", False)),
+        ({"quant_algo": "fp8_pb_wo"}, ("bf16", "e4m3", "128x128 blocks", True)),
         (FP8_BLOCKS | {"activation_scheme": "static"}, ("e4m3", "e4m3", "128x128 blocks", False)),
         (FP8_BLOCKS | {"scale_fmt": "ue8m0"}, ("e4m3", "e4m3", "128x128 blocks, as powers of two (ue8m0)", True)),
         ({"quant_method": "gptq", "desc_act": True, "group_size": -1}, ("bf16", "int4", "one for each column", True)),
-        (tensors(FP8), ("bf16", "e4m3", "one for each column", False)),
+        (tensors(FP8), ("bf16", "e4m3", "one for each column", True)),
         (tensors({"num_bits": 4, "type": "int", "group_size": 128}), ("bf16", "int4", "groups of 128", True)),
     ],
 )
@@ -195,10 +196,27 @@ def test_a_gate_writes_what_the_next_layer_reads_where_the_scheme_allows(plan, s
     assert (scheme(found["gate_up_proj"]), scheme(found["down_proj"])) == (gate_up, down)
 
 
-@pytest.mark.parametrize("name", ["MXFP4", "NVFP4"])
-def test_four_bit_floats_are_refused_by_name(plan, name):
-    weights = {"num_bits": 4, "type": "float", "group_size": 16 if name == "NVFP4" else 32}
-    assert f"no kernels for {name}" in plan(LLAMA | {"quantization_config": tensors(weights)})["o_proj"]["not_covered"]
+@pytest.mark.parametrize(("name", "group"), [("mxfp4", 32), ("nvfp4", 16)])
+def test_four_bit_floats_run_with_16_bit_activations_and_say_so(plan, name, group):
+    floats = {"num_bits": 4, "type": "float", "group_size": group}
+    for inputs in (None, floats):
+        layer = plan(LLAMA | {"quantization_config": tensors(floats, inputs)})["o_proj"]
+        assert (layer["dtype"], layer["b_dtype"], layer["covered"]) == ("bf16", name, True)
+        assert ("stay in 16 bits" in layer["note"]) == bool(inputs)
+
+
+@pytest.mark.parametrize(("tp", "width"), [(1, 2880), (2, 1440), (4, 736), (8, 384)])
+def test_gpt_oss_shards_are_padded_to_whole_groups(plan, tp, width):
+    config = LLAMA | {"model_type": "gpt_oss", "num_local_experts": 4, "intermediate_size": 2880}
+    found = plan(config | {"quantization_config": {"quant_method": "mxfp4"}}, "--tp", tp)
+    up, down = found["experts_gate_up_proj"], found["experts_down_proj"]
+    assert (up["n"], down["k"], up["covered"], down["covered"], "padded" in up["note"]) == (
+        2 * width,
+        width,
+        True,
+        True,
+        tp > 2,
+    )
 
 
 def test_the_experts_two_gemms_are_one_call_unless_their_types_differ(plan):

@@ -6,6 +6,7 @@ import cutgen
 from cutgen.core.errors import WrongResult
 from cutgen.models.rounding import SCHEMES
 from cutgen.pytorch import fidelity, verify
+from tests import checkpoints
 from tests.tiny_models import save_with_tokenizer, tiny
 
 torch = pytest.importorskip("torch")
@@ -83,6 +84,25 @@ def test_sound_kernels_cost_what_the_simulation_does(check, name):
         assert layer.stray < 1e-4
 
 
+def test_gpt_oss_is_checked_against_its_dequantised_experts(monkeypatch, tmp_path):
+    model, _ = checkpoints.write("gpt_oss", tmp_path / "model")
+    save_with_tokenizer(model, tmp_path / "plain")
+    for path in (tmp_path / "plain").glob("tokenizer*"):
+        path.rename(tmp_path / "model" / path.name)
+    monkeypatch.setattr(verify, "_gpu", lambda: ("cpu", "Pretend"))
+    monkeypatch.setattr(fidelity, "DECODED_TOKENS", 1)
+
+    def stop(loaded, stored, *_):
+        assert torch.equal(*(own.model.layers[1].mlp.experts.down_proj.float() for own in (loaded, model)))
+        raise InterruptedError(stored)
+
+    monkeypatch.setattr(verify, "_step_outputs", stop)
+    with pytest.raises(InterruptedError, match=r"model$"):
+        verify.run(str(tmp_path / "model"), None, "Some text", "bf16", ())
+    with pytest.raises(cutgen.Refused, match="quantised already"):
+        verify.run(str(tmp_path / "model"), None, "Some text", "bf16", (), "fp8")
+
+
 @pytest.mark.parametrize("name", ["fp8-block", "int4"])
 def test_a_fault_smaller_than_quantising_costs_is_caught(check, name):
     def damage(need, rows, weight):
@@ -100,7 +120,6 @@ def test_a_quantiser_that_is_off_is_caught(check):
     ("flags", "complaint"),
     [
         (["--model", "m", "--quantise", "fp9"], "fp8"),
-        (["--model", "m", "--quantise", "nvfp4"], "no NVFP4 kernels"),
         (["tuned", "--model", "m", "--quantise", "fp8"], "builds its own kernels"),
         (["--quantise", "fp8"], "Give a model too"),
     ],

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.configs import LLAMA, write_model
+from tests.configs import FP8_BLOCKS, LLAMA, write_model
 
 
 @pytest.fixture
@@ -115,6 +115,11 @@ def test_kernel_options_are_columns(read):
         {"model_type": "gpt_oss", "num_local_experts": 4},
         *({"quantization_config": {"quant_method": method}} for method in ("fp8", "awq", "gptq", "bitsandbytes")),
         {"quantization_config": {"quant_algo": "FP8"}, "torch_dtype": "float16", "mlp_bias": True},
+        *({"quantization_config": {"quant_algo": "NVFP4", "group_size": group}} for group in (16, 32)),
+        *(
+            {"model_type": "mixtral", "num_local_experts": 4, "intermediate_size": 96, "quantization_config": own}
+            for own in (FP8_BLOCKS, {"quant_algo": "fp8_pb_wo"}, {"quant_algo": "FP8"}, {"quant_algo": "NVFP4"})
+        ),
     ],
 )
 def test_a_plan_reads_back(cli, read, more):

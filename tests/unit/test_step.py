@@ -19,6 +19,7 @@ from tests.simulation import opposed_seconds
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 8}
+GPT_OSS = MIXTRAL | {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
 QUICK = ("tune", "model", "--m", "1,64", "--top", "2", "-o", "out", "--json")
 
 
@@ -48,6 +49,7 @@ def test_a_llama_block_is_five_launches_for_one_token(cli):
             "add_norm qkv_proj_rope attention o_proj all_reduce add_norm gate_up_proj down_proj all_reduce",
         ),
         (MIXTRAL, [], "add_norm qkv_proj_rope attention o_proj norm router_top_k experts"),
+        (GPT_OSS, [], "add_norm qkv_proj_rope attention o_proj norm router_top_k experts"),
     ],
 )
 def test_other_blocks(cli, config, flags, names):
@@ -62,7 +64,7 @@ def test_a_norm_has_a_launch_of_its_own_for_many_tokens(cli):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"model_type": "gpt_oss", "num_local_experts": 8}, "its type is gpt_oss"),
+        ({"model_type": "qwen3_vl_moe", "num_experts": 8, "moe_intermediate_size": 64}, "its type is qwen3_vl_moe"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE scaling is 'dynamic'"),
         ({"rope_scaling": {"type": "yarn", "factor": 2.0, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor is '2'"),
@@ -73,7 +75,7 @@ def test_a_norm_has_a_launch_of_its_own_for_many_tokens(cli):
         ({"architectures": ["LlamaForSequenceClassification"]}, "task head"),
         ({"quantization_config": GPTQ | {"desc_act": True}}, "act-order"),
         ({"quantization_config": GPTQ | {"checkpoint_format": "marlin"}}, "packed as marlin"),
-        ({"quantization_config": GPTQ, **MIXTRAL}, "in experts"),
+        ({"quantization_config": {"quant_algo": "W8A8_SQ_PER_CHANNEL"}, **MIXTRAL}, "for its experts_gate_up_proj"),
         ({"quantization_config": FP8_BLOCKS | {"scale_fmt": "ue8m0"}}, "powers of two"),
         ({"quantization_config": {"quant_method": "fp8", "act_per_tensor": True}}, "one dynamic scale"),
         ({"quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": SPARSITY}}, "2:4"),

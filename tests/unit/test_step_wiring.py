@@ -2,34 +2,25 @@
 
 import copy
 import json
+from functools import partial
 
 import numpy as np
 import pytest
 
 from cutgen import models
-from cutgen.models import packing
 from cutgen.models.rounding import SCHEMES
-from cutgen.models.step import step_of
 from cutgen.models.step.traits import traits_of
 from tests import checkpoints, step_models
 from tests.step_models import MODELS, batches, errors, small
-from tests.step_on_host import HostStep
+from tests.step_on_host import packed_step
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 
 @pytest.fixture
-def on_host(tmp_path, cli):
-    """Packs the checkpoint in `model`, and opens the packed folder as an export does."""
-
-    def pack(*flags, kv_dtype=None):
-        status, text = cli("pack", "model", "-o", "packed", *flags)
-        assert status == 0, text
-        step = step_of(models.plan("packed", kv_dtype=kv_dtype))
-        return HostStep(step, packing.unpacked(tmp_path / "packed", step, range(step.model.tp)))
-
-    return pack
+def on_host(cli):
+    return partial(packed_step, cli)
 
 
 @pytest.mark.parametrize("tp", [1, 2])

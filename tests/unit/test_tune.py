@@ -222,9 +222,9 @@ def test_experts_that_the_flags_rule_out_do_not_stop_the_other_layers(cli, execu
 
 
 def test_layers_with_no_kernels_are_left_out_until_dtype_overrides_them(cli, executor):
-    write_model(LLAMA | {"quantization_config": {"quant_algo": "NVFP4", "ignore": ["lm_head"]}})
+    write_model(LLAMA | {"quantization_config": {"quant_algo": "W4A8_AWQ", "ignore": ["lm_head"]}})
     assert list(cli(*RUN)[1]["not_tuned"]) == ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"]
-    with pytest.raises(cutgen.Refused, match="qkv_proj was not tuned: there are no kernels for NVFP4"):
+    with pytest.raises(cutgen.Refused, match="qkv_proj was not tuned: there are no kernels for int4 weights"):
         cutgen.load("out")["qkv_proj"]
     assert cli(*RUN, "--dtype", "fp16", "--layer", "o_proj", "-o", "fp16")[1]["not_tuned"] == {}
     assert [layer.spec.dtype for layer in cutgen.load("fp16").values()] == ["fp16"]

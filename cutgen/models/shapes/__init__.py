@@ -6,11 +6,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from cutgen import fp4
 from cutgen.core.errors import Refused, quoted
 from cutgen.core.options import parse_options
 from cutgen.core.spellings import switch
 from cutgen.models.layer import EPILOGUE_OPTIONS, SCHEME_OPTIONS, Layer, Names, Plan
-from cutgen.models.schemes import Weights
+from cutgen.models.schemes import Weights, four_bit_floats
 from cutgen.models.shapes import plain, profiler, tunableop
 from cutgen.models.shapes.cells import EXAMPLE, MAX_ROWS, OPTIONS, TOO_MANY, Unread, positive_int, refusing_at, sizes_of
 
@@ -38,6 +39,12 @@ def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
         served = options.get("out_dtype", "bf16")
         options["dtype"] = served
         quantised = Weights(b_dtype, str(row["scales"]), own if own != served else None)
+        if (
+            b_dtype in fp4.GROUP_SIZES
+            and own == served
+            and (usual := four_bit_floats(b_dtype)).scales == quantised.scales
+        ):
+            quantised = usual  # its type implies its scales
     parsed = parse_options(options)
     options |= {name: parsed[name] for name in parsed if name != "input"}
     options["dtype"] = parsed.get("dtype", "bf16")

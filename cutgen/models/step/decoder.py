@@ -10,13 +10,14 @@ import numpy as np
 
 from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.core.errors import Refused
+from cutgen.families.grouped.weights import products
 from cutgen.families.positions.compute import NEVER
 from cutgen.models.call import Call
 from cutgen.models.layer import Plan
 from cutgen.models.step.graph import HEADS, Computed, Copied, Dimensions, Linear, Node, Place, Size, Step, Weight
-from cutgen.models.step.linears import Form, Linears
+from cutgen.models.step.linears import EXPERT_ARGUMENTS, Form, Linears
 from cutgen.models.step.operations import Fusion, Operations, Value
-from cutgen.models.step.recorder import Binding, Rows
+from cutgen.models.step.recorder import Binding, Rows, spec_of
 from cutgen.models.step.rope import Rope
 from cutgen.models.step.traits import Traits, traits_of
 
@@ -197,6 +198,10 @@ class _Decoder(Operations):
         call = Call("windowed_attention" if window else "attention", options, sizes.heads, sizes.head_dim, heads)
         bindings = {"q": q, "k": _cache("k_cache", block), "v": _cache("v_cache", block), "out": out, **_BATCH}
         bindings |= {"scale": traits.scale, **self._cache_scales(block)}
+        if traits.has_sinks:
+            source = Copied(f"blocks.{block}.sinks", (f"model.layers.{block}.self_attn.sinks",), is_sharded=True)
+            bindings["sinks"] = self.declare(Weight("fp32", (sizes.heads,)), source)
+            call = replace(call, options=options | {"sinks": True})
         self.run(call, {"tokens": "tokens", "batch": "sequences", **_PAGED}, bindings)
         self._add_to_stream("o_proj", Value(out, self.plain), block, after_attention=True)
 
@@ -220,7 +225,8 @@ class _Decoder(Operations):
 
     def _experts(self, block: int) -> None:
         declared = partial(self._linears.declared, block=block)
-        (router,), (up,), (down,) = map(declared, ("router", "experts_gate_up_proj", "experts_down_proj"))
+        (router,), (up,) = map(declared, ("router", "experts_gate_up_proj"))
+        (down,) = declared("experts_down_proj", late_bias="bias" in up.weights)
         normed, top_k = self._normed("post_attention_layernorm", self.plain), up.layer.sizes["top_k"]
         out = self.buffer("sublayer", self.dtype, self.x.width)
         choices: dict[str, Binding] = {
@@ -230,8 +236,8 @@ class _Decoder(Operations):
         options = {"router": "softmax", "top_k": top_k, "renormalise": self.traits.renormalises}
         self.product(router, normed, Fusion("_top_k", options, {**choices, "routed_scale": 1.0}, {}))
         weights = {
-            name if part == "weight" else f"{name}_{part}": weight
-            for name, linear in (("b", up), ("b_down", down))
+            product.name(EXPERT_ARGUMENTS[part]): weight
+            for product, linear in zip(products(spec_of(up.layer.kernel_options)), (up, down), strict=True)
             for part, weight in linear.weights.items()
         }
         self.run(up.layer.call, {"m": "tokens"}, {"a": normed.rows, "out": out, **choices, **weights})

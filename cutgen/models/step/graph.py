@@ -88,7 +88,7 @@ class Weight(NamedTuple):
 
 @dataclass(frozen=True)
 class Linear:
-    """Is one block's instance of a layer. `weights` names its weight, and any scale, zero, bias and input_scale."""
+    """Is one block's instance of a layer. `weights` names its weight, and any scales, zero, bias and input_scale."""
 
     layer: Layer
     owner: str  # the prefix of its modules in a checkpoint
@@ -103,6 +103,7 @@ class Copied:
     weight: str
     tensors: tuple[str, ...]
     default: float | None = None
+    is_sharded: bool = False  # it is a vector, of which each GPU has a part
 
 
 @dataclass(frozen=True)

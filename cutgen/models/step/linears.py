@@ -10,7 +10,9 @@ from cutgen.models.step.graph import Linear, Step, Weight
 from cutgen.models.step.recorder import signature_of, stored_as
 
 # A kernel's arguments, by the last part of the packed array's name.
-ARGUMENTS = {"weight": "b", "scale": "b_scale", "zero": "b_zero", "bias": "bias"}
+ARGUMENTS = {"weight": "b", "scale": "b_scale", "zero": "b_zero", "global_scale": "b_global_scale", "bias": "bias"}
+
+EXPERT_ARGUMENTS = ARGUMENTS | {"input_scale": "a_scale"}  # an expert layer quantises its own input
 
 
 class Form(NamedTuple):
@@ -52,23 +54,23 @@ def _check(layer: Layer) -> None:
     if weights.note:
         raise Refused(f"its {name} needs more than the step does. {weights.note}")
     *inner, _ = sections = origin_of(layer).sections
-    if weights.block[0] > 1 and any(section.own_rows % BLOCK for section in inner):
+    if weights.block[0] > 1 and layer.fused.gating == "interleaved":
+        raise Refused(f"its {name} interleaves gate and up, which the step cannot pack with blocks of scales.")
+    if weights.block[0] > 1 and not layer.fused.gated and any(section.own_rows % BLOCK for section in inner):
         raise Refused(f"the parts of its {name} are {sections[0].own_rows} wide, which cuts their blocks of scales.")
 
 
 def _arrays(layer: Layer, has_bias: bool) -> Iterator[tuple[str, Weight]]:
     """Yields a layer's arrays as its own kernel takes them. Each expert's are as a plain GEMM takes them."""
-    options = {name: own for name, own in layer.kernel_options.items() if name not in ("family", "routing")}
+    options = {name: own for name, own in layer.gemm_options.items() if name != "scales_apart"}
     stack = (layer.groups,) if layer.groups > 1 else ()
-    if stack and layer.quantised:
-        options["dtype"] = layer.quantised.b_dtype
     arguments = {own.name: own for own in signature_of(options).arguments}
     for part, name in ARGUMENTS.items():
         if name in arguments and part != "bias":
             dtype, shape = stored_as(arguments[name], {"n": layer.n, "k": layer.k})
             yield part, Weight(dtype, stack + shape)
     if has_bias:
-        yield "bias", Weight(layer.options["dtype"], (layer.n,))
+        yield "bias", Weight(layer.options["dtype"], (*stack, layer.n))
     if layer.quantised and layer.quantised.is_static:
         yield "input_scale", Weight("fp32", ())
 

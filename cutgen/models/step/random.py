@@ -6,11 +6,15 @@ from functools import cache
 
 import numpy as np
 
+from cutgen import fp4
 from cutgen.core.dtypes import DTYPES
+from cutgen.fp4.weight import scale_values
+from cutgen.models.layer import Layer
 from cutgen.models.step.graph import Computed, Linear, Step
 
 _PERIOD = 1_048_573  # a prime, so that no two rows of a weight are alike
 _CODE_SPREAD = {"e4m3": 64.0, "e5m2": 64.0, "int8": 32.0, "int32": 4.6}  # of random quantised values
+_E2M1_SPREAD = 2.9
 
 
 @cache
@@ -27,6 +31,16 @@ def pattern(name: str, dtype: str, deviation: float = 1, mean: float = 0) -> np.
     return _pool(dtype, deviation, mean)[zlib.crc32(name.encode()) % _PERIOD :][:_PERIOD]
 
 
+def _statistics(layer: Layer, stored: str) -> dict[str, tuple[float, float]]:
+    """Returns the deviation and the mean of each part of a layer whose weight is an array of type `stored`."""
+    wanted, spread = 0.5 * layer.k**-0.5, _CODE_SPREAD.get(stored)
+    if not layer.quantised or (b_dtype := layer.quantised.b_dtype) not in fp4.GROUP_SIZES:
+        return {"weight": (spread or wanted, 0), "scale": (0, wanted / (spread or 1)), "zero": (0, 8)}
+    scale = wanted / _E2M1_SPREAD
+    byte = np.argmax(scale_values(b_dtype) >= (1 if b_dtype == "nvfp4" else scale))
+    return {"scale": (0, int(byte)), "global_scale": (0, scale)}
+
+
 def patterns(step: Step) -> Iterator[tuple[str, np.ndarray]]:
     """Returns each weight's name and pattern."""
 
@@ -40,7 +54,6 @@ def patterns(step: Step) -> Iterator[tuple[str, np.ndarray]]:
             is_table = len(step.weights[source.weight].shape) == 2
             yield drawn(source.weight, 1) if is_table else drawn(source.weight, 0, 1)
         else:
-            wanted, spread = 0.5 * source.layer.k**-0.5, _CODE_SPREAD.get(step.weights[source.weights["weight"]].dtype)
-            usual = {"weight": (spread or wanted, 0.0), "scale": (0, wanted / (spread or 1)), "zero": (0, 8)}
+            usual = _statistics(source.layer, step.weights[source.weights["weight"]].dtype)
             for part, name in source.weights.items():
                 yield drawn(name, *usual.get(part, (0, 1 / 32)))

@@ -105,6 +105,7 @@ def rope_of(config: ModelConfig, head_dim: int, layer_type: str) -> Rope:
     values, is_local = config.values, layer_type == "sliding_attention" and "_local_rope" in config.values
     newer, scaling = config.section("rope_parameters"), config.section("rope_scaling").values
     own = newer.section(layer_type).values if layer_type in newer.values else newer.values
+    own = own or config.section("_default_rope").values
     given = {key: value for key, value in (own if is_local else scaling or own).items() if value is not None}
     ModelConfig(config.path, given).check_keys(_KEYS)
     longest = values.get("max_position_embeddings")

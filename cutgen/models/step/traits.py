@@ -21,11 +21,16 @@ class _Kind:
     is_gemma: bool = False  # its norms multiply by 1 + weight, and its embedding by sqrt(hidden)
     is_sandwich: bool = False  # a norm also follows attention and the MLP
     has_soft_cap: bool = False
+    has_sinks: bool = False
     always_renormalises: bool = False
 
 
 def _always(config: ModelConfig, block: int) -> bool:
     return True
+
+
+def _every_other(config: ModelConfig, block: int) -> bool:
+    return block % 2 == 0
 
 
 def _qwen_slides(config: ModelConfig, block: int) -> bool:
@@ -45,6 +50,8 @@ _GEMMA = {**_WINDOW, "tie_word_embeddings": True, "query_pre_attn_scalar": 256}
 _GEMMA2 = {**_GEMMA, "attn_logit_softcapping": 50.0}
 _GEMMA3 = {**_GEMMA, "sliding_window_pattern": 6, "rope_theta": 1e6, "rope_local_base_freq": 1e4, "_local_rope": True}
 _PHI3 = {"rms_norm_eps": 1e-5, "original_max_position_embeddings": 4096, "max_position_embeddings": 4096}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_GPT_OSS = {"sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 1.5e5, "_default_rope": _YARN}
 
 _KINDS = {
     "llama": _Kind(),
@@ -60,8 +67,9 @@ _KINDS = {
     "qwen3_vl": _QWEN3_VL,
     "qwen3_moe": _Kind(_QWEN, _always, qk_norm=True),
     "gemma": _Kind({"tie_word_embeddings": True}, is_gemma=True),
-    "gemma2": _Kind(_GEMMA2, lambda _, block: block % 2 == 0, True, is_gemma=True, is_sandwich=True, has_soft_cap=True),
+    "gemma2": _Kind(_GEMMA2, _every_other, True, is_gemma=True, is_sandwich=True, has_soft_cap=True),
     "gemma3": _Kind(_GEMMA3, _all_but_every_nth, True, qk_norm=True, is_gemma=True, is_sandwich=True),
+    "gpt_oss": _Kind(_GPT_OSS, _every_other, True, has_sinks=True, always_renormalises=True),
 }
 
 
@@ -84,6 +92,7 @@ class Traits:
     qk_norm: bool
     is_gemma: bool
     is_sandwich: bool
+    has_sinks: bool
 
     @property
     def settings(self) -> str:
@@ -133,4 +142,5 @@ def traits_of(architecture: str | None, config: ModelConfig) -> Traits:
         qk_norm=kind.qk_norm,
         is_gemma=kind.is_gemma,
         is_sandwich=kind.is_sandwich,
+        has_sinks=kind.has_sinks,
     )
