@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from cutgen.models.rounding import SCHEMES
 from tests.step_models import small
 
 # The median error of a step's logits. Weights alone add none; 8-bit activations add their own rounding.
@@ -248,6 +249,18 @@ COMPRESSED_FORMATS = {
     "fp8_by_row": _preset("FP8_DYNAMIC", FP8_INPUTS),
     "fp8_by_block": _preset("FP8_BLOCK", FP8_INPUTS),
 }
+
+
+def round_weights(model, name):
+    """Rounds a model's blocks, experts included, as the simulation of `--quantise` does."""
+    from cutgen.pytorch.simulation import quantise
+
+    scheme = SCHEMES[name]
+    for path, weight in model.named_parameters():
+        if "_proj" in path and not path.endswith("bias"):
+            is_transposed = weight.dim() == 3 and model.config.model_type == "gpt_oss"
+            for matrix in weight.data.mT if is_transposed else weight.data.view(-1, *weight.shape[-2:]):
+                matrix.copy_(quantise(matrix.bfloat16(), scheme.b_dtype, scheme.weight_block).real())
 
 
 def write(name, folder, **changes):

@@ -22,6 +22,7 @@ UNUSUAL = {
     "experts": "--family grouped --routing layer --activation swiglu --dtype e4m3 --scale-a 1x128 --scale-b 128x128 "
     "--shape 18x512x384 --experts 8",
     "packed": "--b-dtype int4 --group-size 64 --zero-b --shape 18x200x576",
+    "fp4_experts": "--family grouped --routing layer --activation swiglu --bias --b-dtype nvfp4 --shape 18x160x208",
     "sparse": "--family sparse --bias --shape 18x200x576",
     "paged": "--family attention --paged --lse --head-dim 64 --shape 1x512 --batch 2",
     "qkv": "--qk-norm --rope neox --kv-cache --head-dim 64 --shape 18x512x576 --kv-heads 2",

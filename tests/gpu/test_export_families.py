@@ -2,7 +2,7 @@
 
 import pytest
 
-from cutgen import export, int4
+from cutgen import export, fp4, int4
 from cutgen.sparse import compress, prune
 from tests.exports import UNUSUAL, build_example, import_from, named, sh
 
@@ -64,6 +64,18 @@ def packed(torch, operator, kernel):
     weight = int4.quantise(randn(torch, 200, 576), 64, zero_point=True)
     arguments = weight.arguments
     return randn(torch, 2, 9, 576), lambda x: operator(x, **arguments), lambda x: kernel(x.flatten(0, 1), weight)
+
+
+def fp4_experts(torch, operator, kernel):
+    up, down = (fp4.quantise(randn(torch, 8, *shape), "nvfp4") for shape in ((160, 208), (208, 80)))
+    shares, ids = torch.rand(2, 9, 8, device="cuda").topk(2)
+    ids, biases = ids.int(), {"bias": randn(torch, 8, 160), "down_bias": randn(torch, 8, 208)}
+    arguments = up.arguments | down.down_arguments | biases
+    return (
+        randn(torch, 2, 9, 208),
+        lambda x: operator(x, topk_ids=ids, topk_weights=shares, **arguments),
+        lambda x: kernel(x.flatten(0, 1), up, down, ids.flatten(0, 1), shares.flatten(0, 1), **biases),
+    )
 
 
 def sparse(torch, operator, kernel):

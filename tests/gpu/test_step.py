@@ -72,10 +72,14 @@ def test_checkpoints_of_4_bit_formats_match_their_dequantised_models(tmp_path, n
     assert np.median(errors(as_step(cutgen.Decoder(tmp_path, verify=False)), model)) < most
 
 
-@pytest.mark.parametrize(("scheme", "most"), [("fp8-weights", 0.08), ("fp8", checkpoints.FP8_INPUTS)])
-def test_fp8_formats_in_experts_stay_near_the_unquantised_model(scheme, most):
+@pytest.mark.parametrize(
+    ("scheme", "most"), [("fp8-weights", checkpoints.WEIGHTS_ONLY), ("fp8", checkpoints.FP8_INPUTS)]
+)
+def test_fp8_formats_in_narrow_experts_match_the_rounded_model(scheme, most):
     model = small("qwen3_moe", moe_intermediate_size=96)
-    assert np.median(errors(as_step(cutgen.Decoder(model, quantise=scheme, verify=False)), model)) < most
+    step = as_step(cutgen.Decoder(model, quantise=scheme, verify=False))
+    checkpoints.round_weights(model, scheme)
+    assert np.median(errors(step, model)) < most
 
 
 @pytest.mark.unsanitized

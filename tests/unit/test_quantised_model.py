@@ -7,6 +7,7 @@ from cutgen.core.errors import WrongResult
 from cutgen.models.rounding import SCHEMES
 from cutgen.pytorch import fidelity, verify
 from tests import checkpoints
+from tests.step_models import small
 from tests.tiny_models import save_with_tokenizer, tiny
 
 torch = pytest.importorskip("torch")
@@ -82,6 +83,15 @@ def test_sound_kernels_cost_what_the_simulation_does(check, name):
         assert layer.simulated < layer.stock
         assert 1 - layer.patched == pytest.approx(1 - layer.simulated, rel=0.3)
         assert layer.stray < 1e-4
+
+
+@pytest.mark.parametrize("kind", ["gpt_oss", "qwen3_moe"])
+def test_the_simulation_rounds_experts(kind):
+    model, rounded, x = small(kind), small(kind), torch.randn(5, 256)
+    checkpoints.round_weights(rounded, "mxfp4")
+    ours, theirs = (own.model.layers[1].mlp for own in (model, rounded))
+    quantised.QuantisedBlocks(ours, SCHEMES["mxfp4"], "bfloat16")
+    torch.testing.assert_close(ours(x[None])[0], theirs(x[None])[0], rtol=1e-4, atol=1e-4)
 
 
 def test_gpt_oss_is_checked_against_its_dequantised_experts(monkeypatch, tmp_path):

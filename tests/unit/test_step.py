@@ -9,6 +9,7 @@ import pytest
 import cutgen
 from cutgen import models
 from cutgen.export.library import collect
+from cutgen.export.shipped.convention import Convention
 from cutgen.families.pipeline import Builder, open_artifact
 from cutgen.models.step import step_of
 from cutgen.pytorch import decoder
@@ -133,6 +134,23 @@ def test_a_tune_races_the_steps_operations_and_exports_the_step(tuned, executor)
     assert {point["layer"] for point in points if point["baseline"]} == {
         call.name for call in models.plan("model").calls
     }
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8-weights", "int4"])
+def test_a_tune_covers_a_step_with_quantised_experts(tuned, scheme):
+    write_model(LLAMA | MIXTRAL | {"model_type": "gpt_oss"})
+    tuned("--quantise", scheme, "--m", 1, "--top", 1)
+    library = collect("net", "out")
+    assert (library.step.layout, library.not_tuned) == (step_of(models.plan("model", quantise=scheme)).layout, {})
+    # A PyTorch operator takes each weight as `pack` stores it.
+    node = next(node for node in library.step.nodes(1) if node.operation == "experts")
+    convention = Convention(next(own for own in library.operations if own.title == "experts").signature)
+    shapes = {"a": (5, 2048), "topk_ids": (5, 4), "topk_weights": (5, 4)}
+    shapes |= {
+        name: library.step.weights[own.name].shape for name, own in node.places.items() if own.source == "weight"
+    }
+    sizes = convention.sizes([shapes[own.argument.name] for own in convention.given], ()).sizes
+    assert [sizes[name] for name in ("n", "k", "experts")] == [2 * 5120, 2048, 8]
 
 
 def kernels_at(rows, sizes):

@@ -8,11 +8,12 @@ import pytest
 
 from cutgen import fp4, models
 from cutgen.fp4.weight import from_words, real_values
-from cutgen.models import packing
+from cutgen.models import packed
 from cutgen.models.rounding import SCHEMES
 from cutgen.models.step import step_of
 from cutgen.models.step.random import patterns
 from tests import checkpoints, step_models
+from tests.configs import FP8_BLOCKS, LLAMA, write_model
 from tests.step_models import batches, errors, small
 from tests.step_on_host import HostStep, packed_step
 
@@ -62,17 +63,26 @@ def test_fp8_gates_take_any_width(cli, written, name):
     assert np.median(errors(step, model, SHORT)) < most
 
 
+def test_a_gate_and_an_up_that_share_a_block_of_scales_are_refused(cli):
+    from safetensors.torch import load_file, save_file
+
+    merged = LLAMA | {"model_type": "phi3", "intermediate_size": 208, "quantization_config": FP8_BLOCKS}
+    assert "share a block of scales" in cli("pack", write_model(merged))[1]
+    small("mixtral", intermediate_size=96).save_pretrained("model", save_original_format=False)
+    tensors = load_file("model/model.safetensors")
+    for name in [name for name in tensors if "experts" in name]:
+        tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = torch.ones(4, *(-(-size // 128) for size in tensors[name].shape[1:]))
+    save_file(tensors, "model/model.safetensors")
+    settings = FP8_BLOCKS | {"modules_to_not_convert": ["self_attn"]}
+    write_model(json.loads(Path("model/config.json").read_text()) | {"quantization_config": settings})
+    assert "at 96 rows each they share a block of scales" in cli("pack", "model")[1]
+
+
 @pytest.mark.parametrize("scheme", ["mxfp4", "nvfp4", "fp8-weights", "int4"])
 def test_quantise_rounds_gpt_oss_as_the_simulation_does(cli, scheme):
-    from cutgen.pytorch.quantised import QuantisedBlocks
-    from cutgen.pytorch.simulation import quantise
-
     (model := small("gpt_oss")).save_pretrained("model")
-    for name, weight in model.named_parameters():
-        if name.endswith("_proj.weight"):
-            weight.data = quantise(weight.data.bfloat16(), SCHEMES[scheme].b_dtype, SCHEMES[scheme].weight_block).real()
-    experts = torch.nn.ModuleList(layer.mlp.experts for layer in model.model.layers).bfloat16()
-    QuantisedBlocks(experts, SCHEMES[scheme], "bfloat16")
+    checkpoints.round_weights(model, scheme)
     assert np.median(errors(packed_step(cli, "--quantise", scheme), model, SHORT)) < checkpoints.WEIGHTS_ONLY
 
 
@@ -126,4 +136,4 @@ def test_a_damaged_checkpoint_is_refused_by_name(cli, written, name, tensor, val
     damaged = tensors.pop(key := f"model.layers.{tensor}")
     save_file(tensors if value is None else tensors | {key: torch.full_like(damaged, value)}, "model/model.safetensors")
     status, text = cli("pack", "model", "-o", "packed")
-    assert (status, words in text, Path("packed", packing.packed.FILE_NAME).exists()) == (2, True, False), text
+    assert (status, words in text, Path("packed", packed.FILE_NAME).exists()) == (2, True, False), text

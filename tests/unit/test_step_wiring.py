@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 
 from cutgen import models
-from cutgen.models.rounding import SCHEMES
 from cutgen.models.step.traits import traits_of
 from tests import checkpoints, step_models
 from tests.step_models import MODELS, batches, errors, small
@@ -57,12 +56,8 @@ def test_a_quantised_checkpoint_matches_its_dequantised_model(on_host, tmp_path,
 
 @pytest.mark.parametrize(("scheme", "most"), [("fp8", 0.11), ("fp8-block", 0.11), ("int8", 0.04), ("int4", 0.015)])
 def test_quantise_rounds_as_the_simulation_does(on_host, scheme, most):
-    from cutgen.pytorch.simulation import quantise
-
     (model := small("qwen2")).save_pretrained("model")
-    for name, weight in model.named_parameters():
-        if name.endswith("_proj.weight"):
-            weight.data = quantise(weight.data.bfloat16(), SCHEMES[scheme].b_dtype, SCHEMES[scheme].weight_block).real()
+    checkpoints.round_weights(model, scheme)
     assert np.median(errors(on_host("--quantise", scheme), model)) < most
 
 
