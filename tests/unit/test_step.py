@@ -9,6 +9,7 @@ import pytest
 import cutgen
 from cutgen import models
 from cutgen.export.library import collect
+from cutgen.export.shipped.convention import Convention
 from cutgen.families.pipeline import Builder, open_artifact
 from cutgen.models.step import step_of
 from cutgen.pytorch import decoder
@@ -19,6 +20,7 @@ from tests.simulation import opposed_seconds
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
 MIXTRAL = {"model_type": "mixtral", "num_local_experts": 8}
+GPT_OSS = MIXTRAL | {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
 QUICK = ("tune", "model", "--m", "1,64", "--top", "2", "-o", "out", "--json")
 
 
@@ -48,6 +50,7 @@ def test_a_llama_block_is_five_launches_for_one_token(cli):
             "add_norm qkv_proj_rope attention o_proj all_reduce add_norm gate_up_proj down_proj all_reduce",
         ),
         (MIXTRAL, [], "add_norm qkv_proj_rope attention o_proj norm router_top_k experts"),
+        (GPT_OSS, [], "add_norm qkv_proj_rope attention o_proj norm router_top_k experts"),
     ],
 )
 def test_other_blocks(cli, config, flags, names):
@@ -62,7 +65,7 @@ def test_a_norm_has_a_launch_of_its_own_for_many_tokens(cli):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"model_type": "gpt_oss", "num_local_experts": 8}, "its type is gpt_oss"),
+        ({"model_type": "qwen3_vl_moe", "num_experts": 8, "moe_intermediate_size": 64}, "its type is qwen3_vl_moe"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE scaling is 'dynamic'"),
         ({"rope_scaling": {"type": "yarn", "factor": 2.0, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor is '2'"),
@@ -73,7 +76,7 @@ def test_a_norm_has_a_launch_of_its_own_for_many_tokens(cli):
         ({"architectures": ["LlamaForSequenceClassification"]}, "task head"),
         ({"quantization_config": GPTQ | {"desc_act": True}}, "act-order"),
         ({"quantization_config": GPTQ | {"checkpoint_format": "marlin"}}, "packed as marlin"),
-        ({"quantization_config": GPTQ, **MIXTRAL}, "in experts"),
+        ({"quantization_config": {"quant_algo": "W8A8_SQ_PER_CHANNEL"}, **MIXTRAL}, "for its experts_gate_up_proj"),
         ({"quantization_config": FP8_BLOCKS | {"scale_fmt": "ue8m0"}}, "powers of two"),
         ({"quantization_config": {"quant_method": "fp8", "act_per_tensor": True}}, "one dynamic scale"),
         ({"quantization_config": {"quant_method": "compressed-tensors", "sparsity_config": SPARSITY}}, "2:4"),
@@ -131,6 +134,23 @@ def test_a_tune_races_the_steps_operations_and_exports_the_step(tuned, executor)
     assert {point["layer"] for point in points if point["baseline"]} == {
         call.name for call in models.plan("model").calls
     }
+
+
+@pytest.mark.parametrize("scheme", ["nvfp4", "fp8-weights", "int4"])
+def test_a_tune_covers_a_step_with_quantised_experts(tuned, scheme):
+    write_model(LLAMA | MIXTRAL | {"model_type": "gpt_oss"})
+    tuned("--quantise", scheme, "--m", 1, "--top", 1)
+    library = collect("net", "out")
+    assert (library.step.layout, library.not_tuned) == (step_of(models.plan("model", quantise=scheme)).layout, {})
+    # A PyTorch operator takes each weight as `pack` stores it.
+    node = next(node for node in library.step.nodes(1) if node.operation == "experts")
+    convention = Convention(next(own for own in library.operations if own.title == "experts").signature)
+    shapes = {"a": (5, 2048), "topk_ids": (5, 4), "topk_weights": (5, 4)}
+    shapes |= {
+        name: library.step.weights[own.name].shape for name, own in node.places.items() if own.source == "weight"
+    }
+    sizes = convention.sizes([shapes[own.argument.name] for own in convention.given], ()).sizes
+    assert [sizes[name] for name in ("n", "k", "experts")] == [2 * 5120, 2048, 8]
 
 
 def kernels_at(rows, sizes):
