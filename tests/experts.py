@@ -2,8 +2,11 @@
 
 import numpy as np
 
+from cutgen import fp4, int4
 from cutgen.core.dtypes import DTYPES
 from cutgen.epilogue.bounds import rounded
+from cutgen.families.grouped.form import Form
+from cutgen.families.grouped.weights import hidden_dtype
 
 _WIDE, _LAYER = "--tile 256x144x64 --cluster 1x2", "--routing layer --activation swiglu"
 KERNELS = {
@@ -46,30 +49,54 @@ def _stored(values, dtype):
     return rounded(values, DTYPES[dtype].numpy)
 
 
-def _requantised(row):
-    blocks = np.split(row, range(128, len(row), 128))
+def _requantised(row, kind, static):
+    if kind == "tensor":
+        return _stored(row / static, "e4m3") * static
+    blocks = np.split(row, range(128, len(row), 128) if kind == "1x128" else [])
     scales = [max(np.nanmax(np.abs(block), initial=0), 1e-10) / 448 for block in blocks]
     return np.concatenate([_stored(block / s, "e4m3") * s for block, s in zip(blocks, scales, strict=True)])
 
 
+def _real_weight(spec, values, name, expert, k):
+    """The K x N matrix that one expert's arrays stand for, by the packers' own definitions."""
+    form, stored, scales = Form.of(spec), values[name][expert], values.get(f"{name}_scale")
+    if spec.b_dtype == "int4":
+        tables = scales[expert].astype(DTYPES[spec.dtype].numpy), values[f"{name}_zero"][expert].astype(np.int8)
+        return int4.Weight(stored.astype(np.int32), *tables, k, form.group_size, 1).dequantise().astype(float).T
+    if spec.b_dtype in fp4.GROUP_SIZES:
+        factors = values.get(f"{name}_global_scale")
+        ones = None if factors is None else np.ones(len(stored), np.float32)
+        arrays = stored.astype(np.int32), scales[expert].astype(np.uint8), ones
+        real = fp4.Weight(*arrays, k, spec.b_dtype, spec.dtype, 1).dequantise().astype(float).T
+        return real if factors is None else real * factors[expert]
+    if form.scale_b != "128x128":
+        return stored if scales is None else stored * scales[expert]
+    parts = 2 if name == "b" and (form.scales_apart or not form.scale_a) else 1
+    pairs = zip(np.split(stored, parts, 1), np.split(scales[expert], parts, 1), strict=True)
+    real = np.hstack([own * blocks[np.ix_(*(np.arange(size) // 128 for size in own.shape))] for own, blocks in pairs])
+    return real if form.scale_a else _stored(real, spec.dtype)
+
+
 def swiglu_layer(spec, values):
     """One choice at a time, from a Sample's values."""
-
-    def weight(name, expert):
-        stored = values[name][expert]
-        if spec.b_dtype != "e4m3":
-            return stored
-        return stored * values[f"{name}_scale"][expert][np.ix_(*(np.arange(size) // 128 for size in stored.shape))]
-
-    a = values["a"][0]
+    a, kind = values["a"][0], Form.of(spec).scale_a
     if spec.dtype == "e4m3":
         a = a * values["a_scale"][0][:, np.arange(a.shape[1]) // 128]
-    operand = _requantised if spec.b_dtype == "e4m3" else lambda row: row
+
+    def operand(row, scale):
+        return _requantised(row, kind, values[scale].item() if kind == "tensor" else None) if kind else row
+
+    def bias(name, expert):
+        return values[name][expert, 0] if name in values else 0
+
     out = np.zeros(a.shape)
     for expert in range(len(values["b"])):
-        up_weight, down_weight = weight("b", expert), weight("b_down", expert)
+        up_weight = _real_weight(spec, values, "b", expert, a.shape[1])
+        down_weight = _real_weight(spec, values, "b_down", expert, up_weight.shape[1] // 2)
         for token, choice in np.argwhere(values["topk_ids"][0] == expert):
-            gate, up = np.split((a[token] if spec.dtype == "e4m3" else operand(a[token])) @ up_weight, 2)
-            hidden = operand(_stored(gate / (1 + np.exp(-gate)) * up, "bf16"))
-            out[token] += values["topk_weights"][0, token, choice] * _stored(hidden @ down_weight, spec.out_dtype)
+            row = a[token] if spec.dtype == "e4m3" else operand(a[token], "a_scale")
+            gate, up = np.split(row @ up_weight + bias("bias", expert), 2)
+            hidden = operand(_stored(gate / (1 + np.exp(-gate)) * up, hidden_dtype(spec)), "hidden_scale")
+            result = _stored(hidden @ down_weight + bias("down_bias", expert), spec.out_dtype)
+            out[token] += values["topk_weights"][0, token, choice] * result
     return out

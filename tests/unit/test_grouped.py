@@ -130,8 +130,31 @@ def test_a_layers_bounds_hold_a_plain_loop_and_not_a_wrong_one(name, case):
 
 
 @pytest.mark.parametrize(
+    ("flags", "n"),
+    [
+        *((KERNELS[f"layer_{name}"], 192) for name in ("int4", "mxfp4", "rows", "static", "fp8")),
+        (KERNELS["layer_nvfp4"].replace("--expert-map", ""), 192),
+        (KERNELS["layer_fp8_weights"], 320),
+        (f"{KERNELS['layer_fp8']} --scales-apart", 384),
+    ],
+)
+def test_each_formats_bounds_hold_a_plain_loop_and_not_another_experts_scales(flags, n):
+    spec = catalog.recipe(flags).spec
+    sample = Sample(spec, Case(sized(spec, 20, n, 200, 5)))
+    values = dict(sample.values())
+    plain = replace(spec, traits=(*spec.traits, ("scales_apart", True))) if n == 192 else spec  # 96 wide
+    assert judge(sample, swiglu_layer(plain, values)).elements == 20 * 200
+    for changed in (name for name in values if name.startswith("b_")):
+        with pytest.raises(WrongResult):
+            judge(sample, swiglu_layer(plain, values | {changed: np.roll(values[changed], 1, 0)}))
+
+
+@pytest.mark.parametrize(
     "flags",
     [
+        "--routing layer --activation swiglu --b-dtype mxfp4",
+        "--b-dtype int4 --zero-b --group-size 32",
+        "--b-dtype e4m3 --routing gather --activation swiglu",
         "--bias --activation gelu",
         "--routing gather --activation swiglu --bias",
         "--routing combine --epilogue acc+residual",

@@ -192,3 +192,14 @@ def test_cute_is_the_default_and_a_sweep_races_the_builder_too(options):
 def test_the_builder_refuses_fp8_tiles_that_its_promotion_cannot_take(flags, rule):
     verdict = cutgen.check(**catalog.options(f"--arch sm_90a --mainloop builder {flags}"))
     assert rule in [problem.rule for problem in verdict.problems]
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "e4m3"])
+def test_gate_and_up_of_any_width_each_have_their_own_blocks(dtype):
+    spec = catalog.recipe(f"--dtype {dtype} --b-dtype e4m3 --scale-b 128x128 --epilogue gate+up").spec
+    sample = Sample(spec, Case(Problem.gemm(3, 2 * 192, 128), integers=True))
+    a, b, scales = (sample.read(name)[0] for name in ("a", "b", "b_scale"))
+    assert scales.shape == (1, 4)
+    gate, up = np.split(a @ b * scales[0, [0] * 128 + [1] * 64 + [2] * 128 + [3] * 64], 2, 1)
+    (expected,) = GEMM.expected(spec, sample.case.problem, sample.read, None)
+    assert np.array_equal(expected.bounds.value[0], gate + up)

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
+
 from cutgen.core.arch import HOPPER
 from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
@@ -11,6 +13,7 @@ from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.epilogue.bounds import Array
 from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Assessment, Supports
+from cutgen.families.gemm.kernels.cost import together
 from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.gemm.kernels.sm90_wgmma_rs import check_depth
 from cutgen.families.grouped.compute import routing_of
@@ -148,7 +151,27 @@ _MEMORY_RATE = {64: 4.22e12, 128: 4.25e12, 256: 4.38e12}  # by the weights' rows
 _LAUNCH_SECONDS = 2e-6
 
 
+# The same for decoded weights. A wgmma with its conversion takes an SM this long, by how many blocks of 64 rows a
+# warpgroup has and how many warpgroups are at work. Its tokens, a K tile and a tile add theirs.
+_DECODING_SECONDS = {(1, 1): 2.42e-8, (2, 1): 2.17e-8, (1, 2): 2.03e-8, (2, 2): 1.86e-8}
+_DECODING_TOKEN_SECONDS, _K_TILE_SECONDS, _DECODING_TILE_SECONDS = 3.44e-10, 4.31e-8, 2.45e-7
+
+
+def _decoding_seconds(spec: Spec, config: Config, counts: Array, n: int, k: int) -> float:
+    (rows, most, depth), own = config.tile, np.array(widths(spec, config))
+    down, across = -(-counts // most), ceil_div(n, rows)
+    tokens = float(own[np.searchsorted(own, -(-counts // down))] @ down / down.sum())
+    tiles = ceil_div(int(down.sum()) * across, HOPPER.typical_sms)  # of the busiest SM
+    groups = min(max(rows // 128, min(blocks_per_sm(spec, config), tiles)), 2)
+    instruction = together(2, _DECODING_SECONDS[min(rows // 64, 2), groups], tokens * _DECODING_TOKEN_SECONDS)
+    tile = ceil_div(k, depth) * (rows * depth / 1024 * instruction + _K_TILE_SECONDS) + _DECODING_TILE_SECONDS
+    memory = first_product(spec).weight.value_bytes(len(counts) * n, k) / _MEMORY_RATE[rows]
+    return together(8, tiles * tile, memory) + _LAUNCH_SECONDS
+
+
 def _product_seconds(spec: Spec, config: Config, counts: Array, n: int, k: int) -> float:
+    if is_decoded(spec):
+        return _decoding_seconds(spec, config, counts, n, k)
     (rows, most, _), sharers, size = config.tile, config.cluster[1], _token_bytes(spec)
     down, across = -(-counts // (most * sharers)), ceil_div(n, rows)
     tokens = -(-counts // (down * sharers * 8)) * 8
@@ -157,8 +180,7 @@ def _product_seconds(spec: Spec, config: Config, counts: Array, n: int, k: int) 
     tile = rows * k * size / 2**15 * (_WEIGHT_SECONDS + tokens * each_token)
     tile += _TILE_SECONDS + rows * tokens * _RESULT_SECONDS
     busy = float((tile * down).sum()) * across * sharers / HOPPER.typical_sms
-    weights = first_product(spec).weight.value_bytes(len(counts) * n, k)
-    memory = (weights + int(counts.sum()) * k * size) / _MEMORY_RATE[rows]
+    memory = (len(counts) * n + int(counts.sum())) * k * size / _MEMORY_RATE[rows]
     return float((busy**8 + memory**8) ** (1 / 8) + tile.max() / 2) + _LAUNCH_SECONDS
 
 

@@ -62,6 +62,7 @@ def warps(spec: Spec, config: Config) -> Warps:
 # The cost model: a least-squares fit to an H200's times on the Llama-8B weights, with M from 1 to 4096.
 _CYCLES_PER_SECOND = 1.75e9
 _DRAM_BYTES, _L2_BYTES = 2500, 8300  # a cycle, for the whole card
+_SM_BYTES = 23  # a cycle, which one SM can stream
 
 # Cycles. A wgmma and the conversion of its weights take longer where a scheduler has few warps to choose from.
 _WGMMA = {1: 56, 2: 25, 3: 25, 4: 22.5}
@@ -112,10 +113,11 @@ class Sm90WgmmaRs(Sm90Wgmma):
         sharing = min(waves, resident)
         k_tiles, tokens = ceil_div(k, tile_k * splits), min(m, tile_n)
 
-        instruction = cost.together(3, _WGMMA[min(warps(spec, config).groups * sharing, 4)], tile_n * _TOKEN)
+        weight = weight_format(spec)
+        fed = max(_WGMMA[min(warps(spec, config).groups * sharing, 4)], weight.value_bytes(64, 16) / _SM_BYTES)
+        instruction = cost.together(3, fed, tile_n * _TOKEN)
         k_tile = tile_m * tile_k / (64 * 16) * instruction + _K_TILE
         mainloop = waves * k_tiles * k_tile * (_SHALLOW if config.stages <= 3 else 1)
-        weight = weight_format(spec)
         dram = (weight.value_bytes(n, k) + 2 * m * (n + k)) * batch / _DRAM_BYTES
         l2 = tiles * (weight.value_bytes(tile_m, k) + 2 * tokens * k) / _L2_BYTES
         output = _OUTPUT * tile_m * tokens + _CLUSTER_REDUCTION * (splits > 1)

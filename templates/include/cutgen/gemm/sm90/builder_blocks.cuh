@@ -1,29 +1,7 @@
 // Block scales for CollectiveBuilder's FP8 mainloop.
 #pragma once
 
-#include <cutgen/gemm/sm90/builder.cuh>
-
-// Kernels are compiled with -fmad=false, under which CUTLASS's own promotion would take two instructions for each value.
-// This has the members that the block-scaled mainloop uses when it promotes after every K tile.
-template <size_t N, class Layout> struct cutlass::gemm::collective::GmmaFP8Accumulation<cute::ArrayEngine<float, N>, Layout> {
-  using Sums = cute::Tensor<cute::ArrayEngine<float, N>, Layout>;
-  Sums& total;
-  Sums partial;
-
-  CUTGEN_DEVICE GmmaFP8Accumulation(Sums& total, uint32_t, uint32_t) : total(total) {}
-  CUTGEN_DEVICE Sums& operator()() { return partial; }
-
-  // Each factor is one number, or has one for every accumulator.
-  template <class... Factors> CUTGEN_DEVICE void scale(Factors const&... factors) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) total(i) = fmaf(partial(i), (... * of(factors, i)), total(i));
-  }
-
-  CUTGEN_DEVICE static float of(float factor, int) { return factor; }
-  template <class... Parts> CUTGEN_DEVICE static float of(cute::Tensor<Parts...> const& factors, int i) {
-    return factors(i);
-  }
-};
+#include <cutgen/gemm/sm90/builder_promotion.cuh>
 
 namespace cutgen::gemm {
 
