@@ -14,9 +14,9 @@ from cutgen.cli.flags import (
     Invocation,
     builder_flags,
     kernel_flags,
+    parallel_flags,
     plan_of,
     quantise_flag,
-    tp_flag,
 )
 from cutgen.cli.kernels import accept
 from cutgen.core.detection import default_arch
@@ -64,8 +64,8 @@ def _sources(call: Invocation, targets: Sequence[str]) -> list[Source]:
         )
     if unbuilt:
         return [_untuned(call, unbuilt[0])]
-    if call.flags["tp"] > 1 or call.flags["quantise"]:
-        raise Refused("--tp and --quantise apply to a model's config. Name a model, or drop them.")
+    if call.flags["tp"] > 1 or call.flags["ep"] > 1 or call.flags["quantise"]:
+        raise Refused("--tp, --ep and --quantise apply to a model's config. Name a model, or drop them.")
     stored: list[Source] = []
     for target in others:
         if not is_tuned(target):
@@ -109,7 +109,7 @@ def _solve(call: Invocation, targets: Sequence[str]) -> int:
 @click.option("--name", help="The library's name, which starts its symbols. Default: made from the first FOLDER's.")
 @click.option("-o", "--output", type=PATH, help="Its folder. Default: generated/NAME-TO.")
 @click.option("--no-run", is_flag=True, help="Do not verify untried kernels, even with a GPU present.")
-@tp_flag
+@parallel_flags
 @quantise_flag
 @kernel_flags
 @builder_flags

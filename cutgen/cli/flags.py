@@ -119,7 +119,11 @@ kernel_flags = together(*(_kernel_flag(option, False) for option in OPTIONS.valu
 listed_kernel_flags = together(
     *(_kernel_flag(option, option.part != "spec") for option in OPTIONS.values()), invocation_flags
 )
-tp_flag = click.option("--tp", type=click.IntRange(1, 1024), default=1, help="Tensor-parallel degree.")
+_DEGREE = click.IntRange(1, 1024)
+parallel_flags = together(
+    click.option("--tp", type=_DEGREE, default=1, help="Tensor-parallel degree."),
+    click.option("--ep", type=_DEGREE, default=1, help="Spread whole experts over this many GPUs."),
+)
 quantise_flag = click.option(
     "--quantise",
     "--quantize",
@@ -129,7 +133,7 @@ quantise_flag = click.option(
 )
 stored_model_flags = together(
     click.argument("model", type=PATH_OR_NAME),
-    tp_flag,
+    parallel_flags,
     own_flag("dtype", "Use this type, not the config's or the list's."),
     quantise_flag,
 )
@@ -149,7 +153,7 @@ build_flags = together(
 
 
 def plan_of(source: str, flags: Mapping[str, Any]) -> Plan:
-    return models.plan(source, flags["tp"], flags["dtype"], flags["quantise"], flags.get("kv_dtype"))
+    return models.plan(source, flags["tp"], flags["dtype"], flags["quantise"], flags.get("kv_dtype"), flags["ep"])
 
 
 class Invocation:

@@ -40,4 +40,4 @@ def pack(model: str, folder: Path | None, as_json: bool, **flags: Any) -> None:
         output.line("files", ", ".join(map(str, files))),
         output.line("use", f"cutgen export {output.typed(folder)} --to c"),
     ]
-    output.result(as_json, {**document, "tp": plan.tp, "bytes": size}, lines)
+    output.result(as_json, {**document, "tp": plan.tp, "ep": plan.ep, "bytes": size}, lines)

@@ -31,6 +31,15 @@ def _scales(layer: dict[str, Any]) -> str | None:
     return f"Scales: {'; '.join(parts)}."
 
 
+def _call(layer: dict[str, Any]) -> str | None:
+    if not layer["runs_in"]:
+        return None
+    call = f"One call, {layer['runs_in']}, sends each token to {layer['top_k']} experts."
+    if layer["all_experts"]:
+        call += f" Its expert_map finds this GPU's {layer['groups']} of the {layer['all_experts']}."
+    return call
+
+
 def _plan_row(layer: dict[str, Any]) -> dict[str, object]:
     types = layer["dtype"] if layer["b_dtype"] == layer["dtype"] else f"{layer['dtype']} x {layer['b_dtype']}"
     if layer["out_dtype"] != default_out_dtype(layer["dtype"]) or layer["scale_out"]:
@@ -70,13 +79,14 @@ def plan(model: str, as_json: bool, **flags: Any) -> None:
     document = {**planned.to_json(), "step": launches, "why_no_step": why_no_step}
     remarks: dict[str, list[str]] = {}
     for layer in document["layers"]:
-        call = layer["runs_in"] and f"One call, {layer['runs_in']}, sends each token to {layer['top_k']} experts."
         sparse = layer["sparse"] and "The sparse family runs it, on a weight from cutgen.sparse.compress."
-        for remark in filter(None, (_scales(layer), sparse, call, layer["note"], layer["not_covered"])):
+        for remark in filter(None, (_scales(layer), sparse, _call(layer), layer["note"], layer["not_covered"])):
             remarks.setdefault(remark[0].upper() + remark[1:], []).append(layer["name"])
     title = f"{planned.title} ({planned.architecture})" if planned.architecture else planned.title
     table = output.table(list(map(_plan_row, document["layers"])), words=("Layer", "Type", "Kernel", "Epilogue"))
     notes = [f"{', '.join(names)}: {remark}" for remark, names in remarks.items()] + planned.notes
+    if planned.left_to_others:
+        notes.append(f"Left to others: {'; '.join(planned.left_to_others)}.")
     if launches:
         notes.append(f"For one token, a block launches {', '.join(launch['name'] for launch in launches)}.")
     elif why_no_step:

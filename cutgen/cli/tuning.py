@@ -215,7 +215,8 @@ def tune(model: str, **flags: Any) -> None:
     grids = tuning.grids_for(plan, calls, goal, budget, choices)
     # Runs that would write different tables get different folders.
     dtype = plan.layers[0].options["dtype"] if flags["dtype"] else ""
-    traits = [plan.name, f"tp{plan.tp}" if plan.tp > 1 else "", dtype, "invariant" if goal.batch_invariant else ""]
+    degrees = [f"{flag}{degree}" for flag, degree in (("tp", plan.tp), ("ep", plan.ep)) if degree > 1]
+    traits = [plan.name, *degrees, dtype, "invariant" if goal.batch_invariant else ""]
     if plan.model:
         traits += [plan.model.quantise or "", f"kv-{plan.model.kv_dtype}" if plan.model.kv_dtype else ""]
     traits += [*sorted(wanted), *chip.values()]

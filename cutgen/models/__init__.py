@@ -11,7 +11,7 @@ from typing import Any
 from cutgen.core.documents import decoding
 from cutgen.core.errors import Refused, quoted
 from cutgen.core.options import parse_options
-from cutgen.models import architectures, hub, packed, shapes
+from cutgen.models import hub, packed, planning, shapes
 from cutgen.models.config import read_json, read_text
 from cutgen.models.layer import Plan
 from cutgen.models.model import Model
@@ -53,20 +53,21 @@ def located(source: str) -> tuple[Path, bool]:
     return hub.fetch_config(source), True
 
 
-def _of_packed(folder: Path, tp: int, choices: dict[str, str | None]) -> Plan:
+def _of_packed(folder: Path, tp: int, ep: int, choices: dict[str, str | None]) -> Plan:
     """Plans the model that a packed folder holds. Only the cache's type is still open."""
     model = Packed.open(folder).model
-    for name, value in (("tp", tp > 1 and tp), ("dtype", choices["dtype"]), ("quantise", choices["quantise"])):
+    asked = {"tp": tp > 1 and tp, "ep": ep > 1 and ep, "dtype": choices["dtype"], "quantise": choices["quantise"]}
+    for name, value in asked.items():
         if value and value != getattr(model, name):
             raise Refused(f"{folder} was not packed with --{name} {value}. Drop it, or pack the checkpoint again.")
-    return architectures.plan_model(replace(model, kv_dtype=choices["kv_dtype"]), folder / packed.FILE_NAME)
+    return planning.plan_model(replace(model, kv_dtype=choices["kv_dtype"]), folder / packed.FILE_NAME)
 
 
 def plan_stored(model: Mapping[str, Any], path: Path) -> Plan:
-    """Plans the Model that a stored file holds."""
+    """Plans the Model that a stored file holds, as far as its step needs."""
     with decoding(path):
         stored = Model.from_json(model)
-    return architectures.plan_model(stored, path)
+    return planning.plan_for_step(stored, path)
 
 
 def choices_of(dtype: object, quantise: object, kv_dtype: object) -> dict[str, Any]:
@@ -76,16 +77,19 @@ def choices_of(dtype: object, quantise: object, kv_dtype: object) -> dict[str, A
     return {"dtype": types.get("dtype"), "quantise": rounded, "kv_dtype": types.get("kv_dtype")}
 
 
-def plan(source: str, tp: int = 1, dtype: object = None, quantise: object = None, kv_dtype: object = None) -> Plan:
+def plan(
+    source: str, tp: int = 1, dtype: object = None, quantise: object = None, kv_dtype: object = None, ep: int = 1
+) -> Plan:
     """Returns the GEMMs of a config.json, a model's folder, a Hugging Face name, or a CSV or JSON list of shapes."""
     choices, (path, is_fetched) = choices_of(dtype, quantise, kv_dtype), located(source)
     if (path / packed.FILE_NAME).is_file():
-        return _of_packed(path, tp, choices)
+        return _of_packed(path, tp, ep, choices)
     if path.is_dir():
         path /= "config.json"
     if path.name != "config.json" and not _is_config(text := read_text(path)):
-        if tp != 1:
-            raise Refused("--tp applies to a model. A list of shapes is taken as it is, so give one GPU's sizes.")
+        if (tp, ep) != (1, 1):
+            flag = "--tp" if tp != 1 else "--ep"
+            raise Refused(f"{flag} applies to a model. A list of shapes is taken as it is, so give one GPU's sizes.")
         if quantise or choices["kv_dtype"]:
             raise Refused("--quantise and --kv-dtype apply to a model. A list of shapes gives its own types.")
         return shapes.read_shapes(path, text, choices["dtype"])
@@ -93,4 +97,4 @@ def plan(source: str, tp: int = 1, dtype: object = None, quantise: object = None
     beside = partial(_beside, path)
     if is_fetched:
         name, beside = source.rpartition("/")[2], partial(hub.fetch_beside, source, path)
-    return architectures.plan_model(Model(name or "model", read_json(path), tp, **choices), path, beside)
+    return planning.plan_model(Model(name or "model", read_json(path), tp, ep=ep, **choices), path, beside)

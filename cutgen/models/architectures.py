@@ -2,30 +2,20 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from cutgen.core.errors import Refused, quoted
-from cutgen.core.options import parse_options
-from cutgen.core.spellings import MAX_SIZE
-from cutgen.models.config import MAX_EXPERTS, MAX_LAYERS, ModelConfig
-from cutgen.models.layer import Layer, Plan
-from cutgen.models.model import Model
-from cutgen.models.parts import Gate, Parts, with_bias
-from cutgen.models.quantisation import Beside, Rounded, Storages, read_quantisation
-from cutgen.models.rounding import SCHEMES, scheme_name
-from cutgen.models.variants import Gemm, Indivisible, Module
+from cutgen.models.config import MAX_EXPERTS, MAX_LAYERS, ModelConfig, has_task_head
+from cutgen.models.parts import Gate, Parts, clamped_gate, with_bias
+from cutgen.models.variants import Gemm, Module
 
-_NESTS = ("thinker_config", "text_config", "llm_config", "language_config")
 _SIZES = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 _ALIASES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts", "n_embd": "hidden_size"}
-_MOST_TP = 64  # the largest degree that a refusal offers
 _TOP_K = "num_experts_per_tok"
 _MLP = ("gate_proj", "up_proj", "down_proj")
 _MERGED_MLP = ("gate_up_proj", "down_proj")
-_TASK_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 
 
 @dataclass(frozen=True)
@@ -75,7 +65,8 @@ def _experts(
     experts = config.size("num_experts", most=MAX_EXPERTS)
     router, *paths = config.values.get("_moe_modules") or ["mlp.gate", *_within("mlp.experts.*", _MLP)]
     parts.add(Gemm("router", [Module(router, experts)], parts.hidden, is_router=True), where, **router_options)
-    parts.gated_mlp("experts_", width, paths, where, gate, experts=experts, top_k=min(config.size(_TOP_K), experts))
+    top_k = min(config.size(_TOP_K), experts)
+    parts.for_experts(experts).gated_mlp("experts_", width, paths, where, gate, experts=experts, top_k=top_k)
 
 
 def _head(config: ModelConfig, parts: Parts) -> None:
@@ -120,8 +111,7 @@ def _gpt_oss(config: ModelConfig, parts: Parts) -> None:
     """Adds gpt-oss's layers. Its hidden_act says silu, but its experts use a clamped gate of their own."""
     _attention(config, parts)
     limit, alpha = config.number("swiglu_limit") or 7.0, config.number("swiglu_alpha") or 1.702
-    text = f"min(gate, {limit!r}) * sigmoid({alpha!r} * min(gate, {limit!r})) * (clamp(up, -{limit!r}, {limit!r}) + 1)"
-    gate = Gate("", True, {"epilogue": text, "interleaved": True})
+    gate = Gate("", True, {"epilogue": clamped_gate(limit, alpha), "interleaved": True})
     _experts(config, parts, list(_blocks(config)), config.size("intermediate_size"), gate, epilogue="acc + bias")
     _head(config, parts)
 
@@ -246,92 +236,28 @@ ARCHITECTURES = {
 }
 
 
-def _architecture(path: Path, text: Mapping[str, object], outer: Mapping[str, object]) -> tuple[str, Architecture]:
-    written, classes = text.get("model_type") or outer.get("model_type"), text.get("architectures") or []
-    name = str(written).removesuffix("_text")
-    known = ARCHITECTURES.get(name)
+def entry_for(path: Path, kind: str, text: Mapping[str, object]) -> Architecture | None:
+    """Returns the entry of a model type, if it has one. `text` is the text model's config."""
+    if not (known := ARCHITECTURES.get(kind)):
+        return None
+    classes = text.get("architectures") or []
     listed = ", ".join(map(str, classes if isinstance(classes, list) else [classes]))
-    if known and (not listed or re.search(known.classes, listed, re.IGNORECASE)):
-        if text.get("add_cross_attention"):
-            raise Refused(
-                f"{path} adds cross-attention, which cutgen does not plan. Give its GEMMs as a list of shapes."
-            )
-        return name, known
-    unknown = f"model_type {quoted(written)}" if written else "a config with no model_type"
-    if listed:
-        unknown += f" ({quoted(listed)})"
-    raise Refused(
-        f"{path}: cutgen does not know {unknown}, and does not guess. "
-        f"Give its GEMMs as a CSV list of shapes. The known types are {', '.join(ARCHITECTURES)}."
-    )
+    if listed and not re.search(known.classes, listed, re.IGNORECASE):
+        raise Refused(
+            f"{path}: cutgen does not know model_type {quoted(kind)} ({quoted(listed)}), and does not guess. "
+            "Give its GEMMs as a CSV list of shapes."
+        )
+    if text.get("add_cross_attention"):
+        raise Refused(f"{path} adds cross-attention, which cutgen does not plan. Give its GEMMs as a list of shapes.")
+    return known
 
 
-def _serving_dtype(path: Path, configs: list[Mapping[str, object]], notes: list[str]) -> str:
-    stored = next((config[key] for config in configs for key in ("dtype", "torch_dtype") if config.get(key)), None)
-    try:
-        dtype = parse_options({"dtype": stored}).get("dtype")
-    except Refused:
-        raise Refused(f"{path} has the type {quoted(stored)}, which cutgen does not know. Give --dtype.") from None
-    if dtype in ("bf16", "fp16"):
-        return str(dtype)
-    said = f"says {stored}" if dtype else "names no type"
-    notes.append(f"The config {said}; this plan is for bf16, in which such models are served. --dtype changes that.")
-    return "bf16"
-
-
-def plan_model(model: Model, path: Path, beside: Beside = lambda _: None) -> Plan:
-    """Returns a model's plan. `path` is where its config was read, for messages."""
-    name, document, tp, dtype = model.name, model.config, model.tp, model.dtype
-    configs: list[Mapping[str, Any]] = [document]
-    notes = []
-    for key in _NESTS:
-        if isinstance(configs[0].get(key), dict):
-            configs.insert(0, configs[0][key])
-    text = configs[0]
-    kind, architecture = _architecture(path, text, document)
-    if any(key in config for config in configs for key in ("vision_config", "audio_config")) or len(configs) > 1:
-        notes.append("This is the text model. Encoders of images and sound are left out.")
-    if text.get("num_nextn_predict_layers"):
-        notes.append("The multi-token prediction layer is left out.")
-    task_head = any(task in str(document.get("architectures")) for task in _TASK_HEADS)
-    if task_head:
-        notes.append("The small task head is left out.")
+def config_for(architecture: Architecture, path: Path, configs: Sequence[Mapping[str, Any]]) -> ModelConfig:
+    """Returns the text model's config, with its entry's defaults. `configs` run from that to the outermost."""
+    text, document = configs[0], configs[-1]
     omitted = dict(zip(_SIZES, architecture.sizes, strict=False)) if len(configs) > 1 else {}
     given = {_ALIASES.get(key, key): value for key, value in text.items() if not key.startswith("_")}
     defaults = {"hidden_act": "silu", **omitted, **architecture.defaults}
     if len(configs) > 1 and "tie_word_embeddings" in document:
         defaults["tie_word_embeddings"] = document["tie_word_embeddings"]
-    config = ModelConfig(path, {**defaults, **given, **architecture.fixed, "_task_head": task_head})
-    quantisation = None if dtype else read_quantisation(path, configs, beside)
-    dtype = dtype or _serving_dtype(path, configs, notes)
-    storages: Storages | None = quantisation
-    if quantisation:
-        model = replace(model, config={**document, "quantization_config": quantisation.settings})
-    if model.quantise:
-        if quantisation:
-            raise Refused(f"{name} is quantised already, and --quantise rounds a 16-bit model. Drop it.")
-        storages = Rounded(SCHEMES[scheme_name(model.quantise)].weights)
-
-    def layers_at(degree: int) -> list[Layer]:
-        parts = Parts(degree, dtype, config.size("hidden_size"), storages)
-        architecture.build(config, parts)
-        promise = {"batch_invariant": True} if model.batch_invariant else {}
-        return [replace(layer, options=layer.options | promise) for layer in parts.layers]
-
-    try:
-        layers = layers_at(tp)
-    except Indivisible as error:
-        possible = []
-        for degree in range(1, _MOST_TP + 1):
-            with suppress(Indivisible):
-                layers_at(degree)
-                possible.append(degree)
-        raise Refused(f"{name} cannot run at --tp {tp}: {error}. It can at {', '.join(map(str, possible))}.") from None
-    for layer in layers:
-        if not all(0 < size <= MAX_SIZE for size in (layer.n, layer.k)):
-            raise Refused(f"{path} makes {layer.name} {layer.n}x{layer.k}, which no kernel can run. Check its sizes.")
-    if quantisation:
-        notes += quantisation.notes
-        if not any(layer.quantised or layer.is_sparse for layer in layers):
-            notes.append("The quantisation settings apply to none of these layers.")
-    return Plan(name, kind, tp, layers, notes, model, config)
+    return ModelConfig(path, {**defaults, **given, **architecture.fixed, "_task_head": has_task_head(document)})

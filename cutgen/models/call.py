@@ -1,5 +1,6 @@
 """Describes an operation that gets a dispatch table: one of a model's layers, or a further operation of its step."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,6 +19,7 @@ class Call:
 
     M counts rows. In attention it counts each sequence's new tokens, and `k` is the head size. `count` is how many
     times a model runs the operation, `m` the sizes that a list of shapes asks for, and `most_m` the most that it meets.
+    `all_experts` counts an expert layer's experts on all the GPUs, if this one holds only some of them.
     """
 
     name: str
@@ -30,6 +32,7 @@ class Call:
     not_covered: str | None = None
     most_m: int | None = None
     is_layer: bool = True  # otherwise only the step calls it, so its weights are constant
+    all_experts: int | None = None
 
     @property
     def family(self) -> str:
@@ -40,11 +43,18 @@ class Call:
         return self.family in ("gemm", "grouped", "sparse")
 
     @property
+    def _timed_sizes(self) -> Mapping[str, int]:
+        """Returns the sizes to time. A timed routing keeps every choice on the GPU, so it gets only the GPU's share."""
+        if not self.all_experts:
+            return self.sizes
+        return {**self.sizes, "top_k": math.ceil(self.sizes["top_k"] * self.sizes["experts"] / self.all_experts)}
+
+    @property
     def work(self) -> int:
         """Returns the count of weights or keys that a token meets, which sets the operation's time at any one M."""
         if self.family == "attention":
             return self.count * 2 * _CONTEXT * self.sizes["heads"] * self.k
-        return self.count * self.n * self.k * self.sizes.get("top_k", 1)
+        return self.count * self.n * self.k * self._timed_sizes.get("top_k", 1)
 
     def promising(self, constant_b: bool) -> dict[str, Any]:
         """Returns the options with that promise, unless the kernel has no weights for it to cover."""
@@ -64,5 +74,5 @@ class Call:
         if self.family == "attention":
             batches = _DECODE_BATCHES if m == 1 else [max(_CHUNK_TOKENS // m, 1)]
             return [{"shape": (m, max(m, _CONTEXT)), "batch": batch, **self.sizes} for batch in batches]
-        sizes = {"shape": (m, self.n, self.k) if self.is_product else (m, self.n), **self.sizes}
+        sizes = {"shape": (m, self.n, self.k) if self.is_product else (m, self.n), **self._timed_sizes}
         return [sizes | {"skew": skew} for skew in _SKEWS] if self.family == "grouped" else [sizes]

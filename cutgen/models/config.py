@@ -13,6 +13,8 @@ from cutgen.core.text import decode
 MAX_FILE_BYTES = 16 << 20
 _MAX_NUMBER = 2.0**100  # safely finite in an epilogue's fp32
 MAX_LAYERS = MAX_EXPERTS = 4096
+NESTS = ("thinker_config", "text_config", "llm_config", "language_config")  # from a multimodal config to its text model
+_TASK_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 
 _ACTIVATIONS = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -46,6 +48,19 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise Refused(f"{path} holds a {type(document).__name__}, and a model's config is a JSON object.")
     return document
+
+
+def nested_configs(document: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+    """Returns the text model's config, and then each config that it is nested in."""
+    configs = [document]
+    for key in NESTS:
+        if isinstance(configs[0].get(key), dict):
+            configs.insert(0, configs[0][key])
+    return configs
+
+
+def has_task_head(document: Mapping[str, Any]) -> bool:
+    return any(task in str(document.get("architectures")) for task in _TASK_HEADS)
 
 
 @dataclass(frozen=True)

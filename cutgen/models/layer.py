@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any, NamedTuple
 
@@ -54,7 +54,8 @@ class Layer:
     """Describes `count` GEMMs with an N x K weight, each of `groups` experts. `options` are kernel options,
     unquantised.
 
-    The two GEMMs of routed experts run in one call, which `runs_in` names. Each token goes to `top_k` of them.
+    The two GEMMs of routed experts run in one call, which `runs_in` names. Each token goes to `top_k` of them. If
+    they are spread over GPUs, `all_experts` counts them all, and the call takes a map to this GPU's `groups`.
     """
 
     name: str
@@ -70,6 +71,11 @@ class Layer:
     runs_in: str | None = None
     is_sparse: bool = False  # its weight is 2:4
     origin: Origin | None = None  # a list of shapes has none
+    all_experts: int | None = None
+
+    @property
+    def is_grouped(self) -> bool:
+        return self.groups > 1 or bool(self.all_experts)
 
     @cached_property
     def fused(self) -> Spec:
@@ -81,11 +87,13 @@ class Layer:
     def kernel_options(self) -> dict[str, Any]:
         """Returns its kernels' options. An expert layer takes 16-bit states, as its router does, and quantises them."""
         options = self.gemm_options
-        if self.groups == 1:
+        if not self.is_grouped:
             return options | {"family": "sparse"} if self.is_sparse else options
         options = options | {"family": "grouped", "routing": "layer" if self.runs_in else "sorted"}
         if self.quantised and "scale_b" in options:
             options.setdefault("scale_a", "none")  # a layer would otherwise quantise its input
+        if self.all_experts:
+            options["expert_map"] = True
         return options | {"dtype": options["out_dtype"]} if self.runs_in and self.quantised else options
 
     @cached_property
@@ -105,7 +113,7 @@ class Layer:
     @property
     def sizes(self) -> dict[str, int]:
         """Returns the layer's size options, besides the shape."""
-        return {"experts": self.groups, **({"top_k": self.top_k} if self.top_k else {})} if self.groups > 1 else {}
+        return {"experts": self.groups, **({"top_k": self.top_k} if self.top_k else {})} if self.is_grouped else {}
 
     @cached_property
     def not_covered(self) -> str | None:
@@ -119,7 +127,7 @@ class Layer:
         starts = [own.first for own in self.origin.sections] if self.origin and self.fused.gating == "halves" else []
         if weights and any(start % weights.block[0] for start in starts):
             return "gate and up are one module and share a block of scales, and kernels take each one's blocks apart."
-        if weights or self.groups > 1 or self.is_sparse:  # only some chips, sizes and mainloops have these
+        if weights or self.is_grouped or self.is_sparse:  # only some chips, sizes and mainloops have these
             verdict = checking.check({**self.kernel_options, **self.sizes, "shape": (1, self.n, self.k)})
             return verdict.problems[0].message if verdict.problems else None
         if self.options["dtype"] in LARGEST or self.options.keys() & {"accumulate", "scale_out"}:  # not on every chip
@@ -133,14 +141,16 @@ class Layer:
     @property
     def call(self) -> Call:
         """Returns what runs the layer. That of the first GEMM of an expert layer runs both."""
-        sizes = self.n, self.k, self.sizes
-        return Call(self.runs_in or self.name, self.kernel_options, *sizes, self.count, self.m, self.not_covered)
+        name, sizes = self.runs_in or self.name, (self.n, self.k, self.sizes)
+        call = Call(name, self.kernel_options, *sizes, self.count, self.m, self.not_covered)
+        return replace(call, all_experts=self.all_experts)
 
     def to_json(self) -> dict[str, Any]:
         options, spec, dtype = self.gemm_options, self.fused, self.options["dtype"]
         usual_out_dtype = "int32" if (dtype, spec.epilogue) == ("int8", "acc") else default_out_dtype(dtype)
         return {
             **{name: getattr(self, name) for name in ("name", "n", "k", "count", "groups", "top_k", "runs_in")},
+            "all_experts": self.all_experts,
             "dtype": options["dtype"],
             "b_dtype": options.get("b_dtype", options["dtype"]),
             "out_dtype": options.get("out_dtype", usual_out_dtype),
@@ -177,7 +187,11 @@ class Names:
 
 @dataclass(frozen=True)
 class Plan:
-    """Lists a model's layers. `config` is its text model's, with defaults. A list of shapes has no `model`."""
+    """Lists a model's layers. `config` is its text model's, with defaults. A list of shapes has no `model`.
+
+    `source` says who described the layers: cutgen, transformers or a list. Only transformers says what is
+    `left_to_others`.
+    """
 
     name: str
     architecture: str | None
@@ -186,10 +200,17 @@ class Plan:
     notes: list[str] = field(default_factory=list)
     model: Model | None = None
     config: ModelConfig | None = None
+    source: str = "list"
+    left_to_others: list[str] | None = None
+
+    @property
+    def ep(self) -> int:
+        return self.model.ep if self.model else 1
 
     @property
     def title(self) -> str:
-        return f"{self.name}, TP {self.tp}" if self.tp > 1 else self.name
+        degrees = [f"{name} {degree}" for name, degree in (("TP", self.tp), ("EP", self.ep)) if degree > 1]
+        return ", ".join([self.name, *degrees])
 
     @property
     def calls(self) -> list[Call]:
@@ -204,7 +225,10 @@ class Plan:
         return {
             "name": self.name,
             "architecture": self.architecture,
+            "source": self.source,
             "tp": self.tp,
+            "ep": self.ep,
             "layers": layers,
             "notes": self.notes,
+            "left_to_others": self.left_to_others,
         }

@@ -18,10 +18,13 @@ class Model:
     quantise: str | None = None
     kv_dtype: str | None = None
     batch_invariant: bool = False
+    ep: int = 1
 
     def __post_init__(self) -> None:
         if self.tp < 1:
             raise ValueError(f"the tensor-parallel degree is {self.tp}")
+        if self.ep < 1:
+            raise ValueError(f"the expert-parallel degree is {self.ep}")
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Model":

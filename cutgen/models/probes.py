@@ -5,6 +5,7 @@ This module imports nothing of cutgen's, so that an exported package can hold a 
 """
 
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -17,7 +18,11 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "relu": functional.relu,
+    "relu2": lambda x: functional.relu(x).square(),
 }
+PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"))
+# The attentions that return their o_proj's output untouched. No stand-in can run one, so they go by name.
+_ENDS_WITH_O_PROJ = re.compile(r"transformers\..*\.(Llama|Mistral|Mixtral|Qwen[23](Moe)?|Gemma|Phi3)Attention")
 _BLOCK = ("input_layernorm", "self_attn", "post_attention_layernorm", "mlp")
 _BOOKKEEPING = {*vars(torch.nn.Module()), "_note"} - {"training"}
 
@@ -50,6 +55,28 @@ def activate(accumulators: torch.Tensor, activation: str, is_gated: bool) -> tor
         return ACTIVATIONS[activation](accumulators)
     gate, up = accumulators.chunk(2, -1)
     return ACTIVATIONS[activation](gate) * up
+
+
+def epilogue_of(activation: str, is_gated: bool, accumulators: str) -> str:
+    """Returns `activate` as an epilogue. `accumulators` is what an activation without a gate reads."""
+    value = "gate" if is_gated else accumulators
+    activated = f"relu({value}) * relu({value})" if activation == "relu2" else f"{activation}({value})"
+    return f"{activated} * up" if is_gated else activated
+
+
+def is_linear(module: torch.nn.Module) -> bool:
+    kind = type(module)
+    return kind is torch.nn.Linear or (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."))
+
+
+def size_of(linear: torch.nn.Module) -> tuple[int, int]:
+    """Returns a layer's N and K. GPT-2's Conv1D stores the transpose."""
+    rows, cols = linear.weight.shape
+    return (rows, cols) if isinstance(linear, torch.nn.Linear) else (cols, rows)
+
+
+def ends_with_o_proj(attention: torch.nn.Module) -> bool:
+    return bool(_ENDS_WITH_O_PROJ.fullmatch(f"{type(attention).__module__}.{type(attention).__name__}"))
 
 
 def is_intercepted(module: torch.nn.Module) -> bool:
@@ -126,9 +153,12 @@ class _Run:
         except Exception:  # whatever it wanted of its real children, it is not the pattern
             self.result = None
 
+    def _may_read(self, value: object) -> bool:
+        return _is_constant(value)
+
     def _copy(self, module: torch.nn.Module, prefix: str, stand_ins: Mapping[str, torch.nn.Module]) -> torch.nn.Module:
         def note(name: str, value: object) -> None:
-            if not _is_constant(value):
+            if not self._may_read(value):
                 raise TypeError(name)
             self.settings[prefix + name] = value
 
@@ -148,6 +178,13 @@ class _Run:
         vars(twin).update(vars(module), _modules=children, _parameters={}, _buffers={}, training=False, _note=note)
         vars(twin).pop("_compiled_call_impl", None)
         return twin
+
+
+class _RunOnce(_Run):
+    """Runs a module that is described and not patched, so that no setting can change afterwards."""
+
+    def _may_read(self, value: object) -> bool:
+        return True
 
 
 def read_mlp(module: torch.nn.Module, linears: list[str]) -> Mlp | None:
@@ -172,10 +209,16 @@ def read_mlp(module: torch.nn.Module, linears: list[str]) -> Mlp | None:
     return None
 
 
-def keeps_input(attention: torch.nn.Module, linears: Sequence[str]) -> bool:
-    """Returns whether a module is known to call each of these layers without writing to its input on the way."""
-    if type(attention).__module__.startswith("transformers."):
-        return True  # they can all be trained, and autograd forbids such a write
+def count_required(module: torch.nn.Module) -> int:
+    """Returns how many positional arguments a module's forward needs."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    return sum(p.default is p.empty for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))
+
+
+def _all_read_input(
+    run: type[_Run], attention: torch.nn.Module, linears: Sequence[str], copies: int, /, **others: object
+) -> bool:
+    """Returns whether these layers all read the input, which the module is given as its first `copies` arguments."""
     layers = {name: attention._modules[name] for name in linears}
     stand_ins = {name: torch.nn.Identity() for name in attention._modules}
     stand_ins |= {name: _StandIn(1, layer.out_features) for name, layer in layers.items()}
@@ -188,10 +231,24 @@ def keeps_input(attention: torch.nn.Module, linears: Sequence[str]) -> bool:
 
     for name in linears:
         stand_ins[name].register_forward_pre_hook(look)
-    parameters = inspect.signature(attention.forward).parameters.values()
-    positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    _Run(attention, stand_ins, *[_sample(0, width)] * sum(p.default is p.empty for p in positional))
+    run(attention, stand_ins, *[_sample(0, width)] * copies, **others)
     return len(is_kept) == len(linears) and all(is_kept)
+
+
+def keeps_input(attention: torch.nn.Module, linears: Sequence[str]) -> bool:
+    """Returns whether a module is known to call each of these layers without writing to its input on the way."""
+    if type(attention).__module__.startswith("transformers."):
+        return True  # they can all be trained, and autograd forbids such a write
+    return _all_read_input(_Run, attention, linears, count_required(attention))
+
+
+def shares_input(attention: torch.nn.Module, linears: Sequence[str]) -> bool:
+    """Returns whether these layers all read a module's first argument. A patch checks that at each call instead."""
+    names = list(inspect.signature(attention.forward).parameters)
+    others: dict[str, object] = dict.fromkeys(names[1 : count_required(attention)])
+    if "position_embeddings" in names:
+        others["position_embeddings"] = (_sample(0, 1),) * 2
+    return _all_read_input(_RunOnce, attention, linears, 1, **others)
 
 
 def read_block(block: torch.nn.Module) -> Block | None:

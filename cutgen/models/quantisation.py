@@ -16,12 +16,12 @@ from cutgen.models.schemes import Weights
 # Gives the path of the file of that name beside the config.json, or None if the model has no such file.
 Beside = Callable[[str], Path | None]
 
-_HOLDERS = ("quantization_config", "compression_config", "quantization")
+HOLDERS = ("quantization_config", "compression_config", "quantization")
 _SIDECARS = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 _TELLING_KEYS = {"quant_algo": "modelopt", **dict.fromkeys(("config_groups", "sparsity_config"), "compressed-tensors")}
 _SPARSITY_KEYS = "sparsity_structure targets ignore format global_sparsity registry_requires_subclass"
 _NAMES_MERGED = re.compile(r"qkv_proj|gate_up_proj|experts\W+down_proj")
-_TEXT_MODELS = ("thinker.model", "model.language_model", "language_model.model")  # within a multimodal model
+TEXT_MODELS = ("thinker.model", "model.language_model", "language_model.model")  # within a multimodal model
 
 
 class Storage(NamedTuple):
@@ -85,7 +85,7 @@ class Quantisation:
         """Finds from the patterns where a multimodal model keeps its text model, which varies with transformers."""
         usual = "model.language_model" if "language_model" in text and "model.layers" not in text else "model"
         usual = "model.language_model" if "language_model.layers" in text else usual
-        self._root = next((root for root in _TEXT_MODELS if root in text), usual)
+        self._root = next((root for root in TEXT_MODELS if root in text), usual)
         self._head = next((head for head in ("thinker.lm_head", "language_model.lm_head") if head in text), "lm_head")
         self._spelled_out = set(re.findall(r'[":^]([\w.]+)(?=\$?")', text))
 
@@ -108,7 +108,7 @@ class Quantisation:
 def _settings(path: Path, configs: Sequence[Mapping[str, object]], beside: Beside) -> tuple[ModelConfig, str] | None:
     """Returns the settings, and the method that their file implies."""
     for config in configs:
-        if key := next((key for key in _HOLDERS if config.get(key)), None):
+        if key := next((key for key in HOLDERS if config.get(key)), None):
             return ModelConfig(path, config).section(key), ""
     for name, method in _SIDECARS.items():
         if sidecar := beside(name):

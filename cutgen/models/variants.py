@@ -45,7 +45,7 @@ class Gemm:
     """Describes a GEMM as engines run it, with its modules stacked along N. `split` is the axis that is sharded.
 
     `feeds` is the module that alone reads its output. Experts run in one call, `runs_in`, wherever all the modules of
-    `call` are stored alike.
+    `call` are stored alike. `ep` GPUs each hold an equal run of the `experts`.
     """
 
     name: str
@@ -61,6 +61,7 @@ class Gemm:
     runs_in: str | None = None
     call: Sequence[str] = ()
     padded_from: int = 0  # as an Origin has it
+    ep: int = 1
 
 
 class _Variant(NamedTuple):
@@ -108,16 +109,17 @@ def _stacks(gemm: Gemm, weights: Weights | None) -> bool:
     return all(module.n % weights.block[0] == 0 for module in gemm.modules[:-1])
 
 
-def _variants(gemm: Gemm, owner: str, quantisation: Storages | None) -> Iterator[tuple[_Variant, int]]:
-    """Yields the variants that one block runs, each with a number of experts."""
+def _variants(gemm: Gemm, owner: str, gpu: int, quantisation: Storages | None) -> Iterator[tuple[_Variant, int]]:
+    """Yields the variants that one block runs on one GPU, each with a number of experts."""
 
     def stored(path: str, expert: int = 0) -> Storage:
         if not (quantisation and path):
             return Storage()
         return quantisation.storage_of(owner + path.replace("*", str(expert)), gemm.is_router)
 
-    experts = range(gemm.experts)
-    rows = {(Storage(),) * len(gemm.modules): gemm.experts}
+    own = gemm.experts // gemm.ep
+    experts = range(gpu * own, (gpu + 1) * own)
+    rows = {(Storage(),) * len(gemm.modules): own}
     is_uniform = True
     if quantisation:
         rows = Counter(tuple(stored(module.path, expert) for module in gemm.modules) for expert in experts)
@@ -140,9 +142,11 @@ def _sections(modules: Sequence[Module]) -> Iterator[Section]:
             first += rows
 
 
-def _ranges(blocks: Sequence[int]) -> str:
+def in_blocks(blocks: Sequence[int]) -> str:
+    """Returns a sentence that names these blocks."""
     runs = ([block for _, block in run] for _, run in itertools.groupby(enumerate(blocks), lambda own: own[1] - own[0]))
-    return ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+    return f"In {'blocks' if blocks[1:] else 'block'} {listed}."
 
 
 def layers_of(
@@ -153,12 +157,18 @@ def layers_of(
     The commonest compressed variant keeps the name, and the others add their weights' type to it.
     """
     blocks: dict[tuple[_Variant, int], list[int]] = {}
+    partial_keys = set()
     for block, owner in owners.items():
-        counts: Counter[_Variant] = Counter()
-        for variant, experts in _variants(gemm, owner, quantisation):
-            counts[variant] += experts
-        for key in counts.items():
+        gpus: Counter[tuple[_Variant, int]] = Counter()
+        for gpu in range(gemm.ep):
+            counts: Counter[_Variant] = Counter()
+            for variant, experts in _variants(gemm, owner, gpu, quantisation):
+                counts[variant] += experts
+            gpus.update(counts.items())
+        for key, holders in gpus.items():
             blocks.setdefault(key, []).append(block)
+            if holders < gemm.ep:
+                partial_keys.add(key)
 
     def rank(key: tuple[_Variant, int]) -> tuple[int, bool, bool, int]:
         """Calls rank first, so that both GEMMs of one get the same suffix."""
@@ -171,8 +181,10 @@ def layers_of(
         where, stem = blocks[variant, experts], alone.name if alone else gemm.name
         name = unique.take(f"{stem}_{weights.b_dtype if weights else options['dtype']}" if stem in stems else stem)
         stems.add(stem)
+        if (variant, experts) in partial_keys:
+            note = f"Only some GPUs run it. {note}".strip()
         if len(where) < len(owners):
-            note = f"In {'blocks' if where[1:] else 'block'} {_ranges(where)}. {note}".strip()
+            note = f"{in_blocks(where)} {note}".strip()
         n = alone.n if alone else sum(module.n for module in gemm.modules)
         own = {**options, "bias": False, **alone.options} if alone and alone.options else options
         # A kernel would copy an interleaved weight on each call. Rows that share their scales cannot be reordered.
@@ -186,5 +198,6 @@ def layers_of(
         layer = replace(layer, origin=origin)
         if in_call:
             layer = replace(layer, top_k=gemm.top_k, runs_in=f"{gemm.runs_in}{name.removeprefix(stem)}")
+            layer = replace(layer, all_experts=gemm.experts if gemm.ep > 1 else None)
         layers.append(layer)
     return layers

@@ -21,10 +21,10 @@ from cutgen.export.package import sizes_of
 from cutgen.export.shipped.decoder import Sizes, StepRunner
 from cutgen.families.pipeline import Builder
 from cutgen.models import packed, packing
-from cutgen.models.architectures import plan_model
 from cutgen.models.checkpoint import Checkpoint, eos_token_ids
 from cutgen.models.layer import Plan
 from cutgen.models.model import Model
+from cutgen.models.planning import plan_for_step
 from cutgen.models.safetensors import numpy_type
 from cutgen.models.step import Step, step_of
 from cutgen.pytorch.loading import load_once, require
@@ -46,7 +46,7 @@ def _as_numpy(tensor: "Tensor") -> np.ndarray:
     return octets.view(numpy_type(str(tensor.dtype).removeprefix("torch."))).reshape(tuple(tensor.shape))
 
 
-def plan_of_module(model: "torch.nn.Module", tp: int, choices: Mapping[str, str | None]) -> Plan:
+def plan_of_module(model: "torch.nn.Module", tp: int, ep: int, choices: Mapping[str, str | None]) -> Plan:
     if not hasattr(getattr(model, "config", None), "to_json_string"):
         raise Refused(f"a model is a folder, a Hugging Face name or a transformers model, and not {quoted(model)}.")
     if hasattr(model, "peft_config"):
@@ -54,7 +54,8 @@ def plan_of_module(model: "torch.nn.Module", tp: int, choices: Mapping[str, str 
     config = json.loads(model.config.to_json_string(use_diff=False))
     config |= {"dtype": str(model.dtype).removeprefix("torch."), "architectures": [type(model).__name__]}
     name = type(model).__name__
-    return plan_model(Model(name, config, tp, choices["dtype"], choices["quantise"], choices["kv_dtype"]), Path(name))
+    types = choices["dtype"], choices["quantise"], choices["kv_dtype"]
+    return plan_for_step(Model(name, config, tp, *types, ep=ep), Path(name))
 
 
 def checkpoint_of(model: "torch.nn.Module") -> Checkpoint:
@@ -72,7 +73,7 @@ def step_as_tuned(plan: Plan, tuned: str | os.PathLike[str] | None) -> Step:
     """Returns a model's step, in its batch-invariant form if the folder was tuned for that."""
     stored = Dispatch.open(Path(tuned)).model if tuned is not None and is_tuned(tuned) else None
     if plan.model and stored and stored.get("batch_invariant"):
-        plan = plan_model(replace(plan.model, batch_invariant=True), Path(plan.name))
+        plan = plan_for_step(replace(plan.model, batch_invariant=True), Path(plan.name))
     return step_of(plan)
 
 
@@ -89,7 +90,7 @@ def library_for(
     if tuned is not None and (other or not kept):
         how = f"its {other[0]} is not this one's" if other else "it has none of this one's layers"
         raise Refused(
-            f"{os.fspath(tuned)} is a tune of another model: {how}. Check --tp, --dtype, --quantise and the chip."
+            f"{os.fspath(tuned)} is a tune of another model: {how}. Check --tp, --ep, --dtype, --quantise and the chip."
         )
     missing = [call for name, call in step.calls.items() if name not in kept]
     built = untuned.operations_for(missing, HOPPER.name, step.calls, builder, on_progress)
@@ -160,18 +161,20 @@ class Decoder(Runner):
         kv_dtype: object = None,
         device: "torch.device | str | int | None" = None,
         tp: int = 1,
+        ep: int = 1,
         rank: int = 0,
         all_reduce: Callable[["Tensor"], object] | None = None,
         all_gather: Callable[["Tensor", "Tensor"], object] | None = None,
         verify: bool = True,
     ) -> None:
-        if type(tp) is not int or tp < 1:
-            raise Refused(f"tp counts the GPUs that share the model, and cannot be {quoted(tp)}.")
+        for name, shared, degree in (("tp", "model", tp), ("ep", "experts", ep)):
+            if type(degree) is not int or degree < 1:
+                raise Refused(f"{name} counts the GPUs that share the {shared}, and cannot be {quoted(degree)}.")
         if isinstance(model, str | os.PathLike):
             model = os.fspath(model)
-            plan = models.plan(model, tp, dtype, quantise, kv_dtype)
+            plan = models.plan(model, tp, dtype, quantise, kv_dtype, ep)
         else:
-            plan = plan_of_module(model, tp, models.choices_of(dtype, quantise, kv_dtype))
+            plan = plan_of_module(model, tp, ep, models.choices_of(dtype, quantise, kv_dtype))
             device = model.device if device is None and model.device.type == "cuda" else device
         step, builder = step_as_tuned(plan, tuned), Builder()
         if rank not in range(plan.tp):

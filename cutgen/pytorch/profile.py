@@ -18,8 +18,8 @@ from cutgen.gpu import bench
 from cutgen.gpu.ceilings import measure_ceilings
 from cutgen.gpu.device import Stream, captured_nodes, get_device
 from cutgen.gpu.worker import progress
-from cutgen.models.architectures import plan_model
 from cutgen.models.layer import Plan
+from cutgen.models.planning import plan_model
 from cutgen.models.step import Step, step_of
 from cutgen.models.step.graph import Node
 from cutgen.models.step.random import patterns

@@ -127,7 +127,7 @@ def _step_outputs(
     from cutgen.pytorch import decoder
 
     try:
-        planned = plan(stored) if stored else decoder.plan_of_module(model, 1, choices_of(None, quantise, None))
+        planned = plan(stored) if stored else decoder.plan_of_module(model, 1, 1, choices_of(None, quantise, None))
         step = decoder.step_as_tuned(planned, tuned)
         decoder.check_chip(model.device)
         library = decoder.library_for(planned, step, tuned, builder, _doing)

@@ -244,7 +244,7 @@ def test_a_sidecar_and_its_exclusions(plan):
 @pytest.mark.parametrize(
     ("config", "tp", "complaint"),
     [
-        (LLAMA | {"model_type": "mamba"}, 1, "does not know model_type 'mamba'"),
+        (LLAMA | {"model_type": "novel"}, 1, "does not know model_type 'novel'"),
         (LLAMA | {"architectures": ["NovelForCausalLM"]}, 1, "NovelForCausalLM"),
         ({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}}, 1, "llama4_text"),
         (LLAMA, 3, "attention heads, 16, does not divide by 3. It can at 1, 2, 4, 8, 16."),

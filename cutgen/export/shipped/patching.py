@@ -1,6 +1,5 @@
 """Swaps a model's linear layers and MLPs for a library's kernels, wherever one computes exactly the same thing."""
 
-import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
@@ -12,11 +11,6 @@ from . import modules, probes, runtime
 from .products import Operator, Product, with_own_storage
 from .schema import Operation
 from .summary import ONLY_PLAIN, summarise
-
-_PROJECTIONS = (("q_proj", "k_proj", "v_proj"), ("query", "key", "value"))
-
-# The attentions that return their o_proj's output untouched. No stand-in can run one, so they go by name.
-_ENDS_WITH_O_PROJ = re.compile(r"transformers\..*\.(Llama|Mistral|Mixtral|Qwen[23](Moe)?|Gemma|Phi3)Attention")
 
 
 class Need(NamedTuple):
@@ -104,13 +98,8 @@ class Patch:
         return f"{summary}\nNot used: {', '.join(self.unused)}. {ONLY_PLAIN}" if self.unused else summary
 
 
-def _is_linear(module: torch.nn.Module) -> bool:
-    kind = type(module)
-    return kind is torch.nn.Linear or (kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers."))
-
-
 def _why_not(module: torch.nn.Module) -> str | None:
-    if not _is_linear(module) or type(module.weight) is not torch.nn.Parameter:
+    if not probes.is_linear(module) or type(module.weight) is not torch.nn.Parameter:
         return f"it is not a plain Linear, but {type(module).__name__}."
     if runtime.gpu_of(module.weight) is None:
         return f"it is on {module.weight.device}, not a GPU."
@@ -126,12 +115,6 @@ def _holds_matrices(module: torch.nn.Module) -> bool:
     return "Linear" in type(module).__name__ or (matrices and not isinstance(module, torch.nn.Embedding))
 
 
-def _size(linear: torch.nn.Module) -> tuple[int, int]:
-    """Returns a layer's N and K. GPT-2's Conv1D stores the transpose."""
-    rows, cols = linear.weight.shape
-    return (rows, cols) if isinstance(linear, torch.nn.Linear) else (cols, rows)
-
-
 class _Survey:
     """Decides every change, from the widest fusions down. `find` gives the operator that meets a need, or None."""
 
@@ -145,7 +128,7 @@ class _Survey:
         self._unmet: dict[torch.nn.Module, Need] = {}
         for module in reversed(self._names):  # children first
             for recognise in (self._mlp, self._projections, self._block):
-                if not _is_linear(module) and "forward" not in vars(module) and module not in self._changes:
+                if not probes.is_linear(module) and "forward" not in vars(module) and module not in self._changes:
                     recognise(module)
         for module, reason in reasons.items():
             if module in self._free and (product := self._take([module])):
@@ -165,7 +148,7 @@ class _Survey:
         """Returns these layers' merged product, if there is a kernel for it. They are then spoken for."""
         if not self._free.issuperset(linears):
             return None
-        kinds = {(_size(one)[1], one.weight.dtype, one.weight.device, one.bias is None) for one in linears}
+        kinds = {(probes.size_of(one)[1], one.weight.dtype, one.weight.device, one.bias is None) for one in linears}
         are_linear = all(isinstance(linear, torch.nn.Linear) for linear in linears)
         are_tied = any(self._owners[parameter] > 1 for linear in linears for parameter in linear.parameters())
         if len(kinds) > 1 or (len(linears) > 1 and (are_tied or not are_linear)):
@@ -173,8 +156,8 @@ class _Survey:
         inputs = tuple(name for name, has in (("bias", linears[0].bias is not None), ("residual", residual)) if has)
         epilogue = " + ".join(["acc", *inputs])
         if activation:
-            epilogue = f"{activation}(gate) * up" if is_gated else f"{activation}({epilogue})"
-        n, k = sum(_size(linear)[0] for linear in linears), _size(linears[0])[1]
+            epilogue = probes.epilogue_of(activation, is_gated, epilogue)
+        n, k = sum(probes.size_of(linear)[0] for linear in linears), probes.size_of(linears[0])[1]
         dtype = str(linears[0].weight.dtype).removeprefix("torch.")
         need = Need(n, k, dtype, "rcr" if are_linear else "rrr", epilogue, inputs)
         self._unmet |= dict.fromkeys(linears, need)
@@ -187,17 +170,17 @@ class _Survey:
 
     def _mlp(self, module: torch.nn.Module) -> None:
         children = dict(module.named_children())
-        if not (mlp := probes.read_mlp(module, [name for name, child in children.items() if _is_linear(child)])):
+        if not (mlp := probes.read_mlp(module, [name for name, child in children.items() if probes.is_linear(child)])):
             return
         inward = [children[name] for name in mlp.inward]
-        if len(set(map(_size, inward))) == 1 and (product := self._take(inward, mlp.activation, mlp.is_gated)):
+        if len(set(map(probes.size_of, inward))) == 1 and (product := self._take(inward, mlp.activation, mlp.is_gated)):
             self._add(module, modules.Mlp(product, mlp), inward)
             for linear in inward:
                 self._add(linear, modules.Part())
 
     def _projections(self, module: torch.nn.Module) -> None:
         children = dict(module.named_children())
-        for names in _PROJECTIONS:
+        for names in probes.PROJECTIONS:
             linears = [children.get(name) for name in names]
             if product := self._take(linears):
                 attention = modules.Attention(product, names, probes.keeps_input(module, names))
@@ -217,9 +200,9 @@ class _Survey:
     def _block(self, block: torch.nn.Module) -> None:
         if not (pattern := probes.read_block(block)):
             return
-        kind, mlp = type(block.self_attn), self._changes.get(block.mlp)
+        mlp = self._changes.get(block.mlp)
         closing: dict[str, torch.nn.Module] = {}
-        if _ENDS_WITH_O_PROJ.fullmatch(f"{kind.__module__}.{kind.__name__}"):
+        if probes.ends_with_o_proj(block.self_attn):
             closing |= self._close(block, "self_attn.o_proj")
         if mlp and isinstance(mlp.fusion, modules.Mlp) and mlp.fusion.outward:
             last = self._close(block, f"mlp.{mlp.fusion.outward}")

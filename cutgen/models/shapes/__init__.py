@@ -58,7 +58,7 @@ def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
         is_sparse = switch(row.get("sparse", False)) and not dtype
     except ValueError:
         raise Refused(f"sparse is {quoted(row['sparse'])}, but must be true, for a 2:4 weight, or false.") from None
-    if is_sparse and positive_int(row.get("groups", 1), "groups") > 1:
+    if is_sparse and (positive_int(row.get("groups", 1), "groups") > 1 or "all_experts" in row):
         raise Refused("there are no sparse kernels for experts. Leave sparse out, to tune them dense.")
     layer = Layer(
         name=_name(row.get("name")) or f"{n}x{k}",
@@ -72,7 +72,10 @@ def _layer(row: Mapping[str, Any], dtype: str | None) -> Layer:
         top_k=positive_int(row["top_k"], "top_k") if "top_k" in row else None,
         runs_in=_name(row.get("runs_in")) or None,
         is_sparse=is_sparse,
+        all_experts=positive_int(row["all_experts"], "all_experts") if "all_experts" in row else None,
     )
+    if layer.all_experts and (not layer.runs_in or layer.all_experts < layer.groups):
+        raise Refused("all_experts counts an expert layer's experts on all GPUs. Give runs_in, and no more groups.")
     if layer.fused.gated and n % 2:
         raise Refused(f"N counts both gate and up, so it must be even, and {n} is not.")
     return layer

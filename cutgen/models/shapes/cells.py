@@ -17,7 +17,7 @@ _LINES_SHOWN = 5
 
 _TYPES = ("dtype", "b_dtype", "out_dtype", "accumulate")
 OPTIONS = (*_TYPES, *EPILOGUE_OPTIONS, *SCHEME_OPTIONS)
-_OWN_COLUMNS = ("m", "n", "k", "count", "groups", "top_k", "runs_in", "scales", "sparse", "batch")
+_OWN_COLUMNS = ("m", "n", "k", "count", "groups", "top_k", "runs_in", "all_experts", "scales", "sparse", "batch")
 _COLUMNS = {
     **{name.replace("_", ""): name for name in (*OPTIONS, *_OWN_COLUMNS)},
     **dict.fromkeys(("name", "layer", "layername", "label", "op", "module"), "name"),

@@ -22,7 +22,10 @@ from cutgen.models.shapes.cells import (
 
 _HEADER_LINES = 50  # how far down a header is looked for
 # In the JSON of `cutgen plan`, which reads back.
-_PLAN_KEYS = ("ok", "name", "architecture", "tp", "notes", "covered", "not_covered", "note", "step", "why_no_step")
+_PLAN_KEYS = (
+    *("ok", "name", "architecture", "source", "tp", "ep", "notes", "left_to_others", "step", "why_no_step"),
+    *("covered", "not_covered", "note"),
+)
 _SHAPE = re.compile(r"\s*\d+\s*([x*\u00d7]\s*\d+\s*){1,2}", re.IGNORECASE)
 
 
