@@ -142,11 +142,10 @@ def _sections(modules: Sequence[Module]) -> Iterator[Section]:
             first += rows
 
 
-def in_blocks(blocks: Sequence[int]) -> str:
-    """Returns a sentence that names these blocks."""
+def named_blocks(blocks: Sequence[int]) -> str:
     runs = ([block for _, block in run] for _, run in itertools.groupby(enumerate(blocks), lambda own: own[1] - own[0]))
     listed = ", ".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
-    return f"In {'blocks' if blocks[1:] else 'block'} {listed}."
+    return f"{'blocks' if blocks[1:] else 'block'} {listed}"
 
 
 def layers_of(
@@ -157,7 +156,7 @@ def layers_of(
     The commonest compressed variant keeps the name, and the others add their weights' type to it.
     """
     blocks: dict[tuple[_Variant, int], list[int]] = {}
-    partial_keys = set()
+    on_some_gpus: dict[tuple[_Variant, int], list[int]] = {}
     for block, owner in owners.items():
         gpus: Counter[tuple[_Variant, int]] = Counter()
         for gpu in range(gemm.ep):
@@ -168,7 +167,7 @@ def layers_of(
         for key, holders in gpus.items():
             blocks.setdefault(key, []).append(block)
             if holders < gemm.ep:
-                partial_keys.add(key)
+                on_some_gpus.setdefault(key, []).append(block)
 
     def rank(key: tuple[_Variant, int]) -> tuple[int, bool, bool, int]:
         """Calls rank first, so that both GEMMs of one get the same suffix."""
@@ -181,10 +180,11 @@ def layers_of(
         where, stem = blocks[variant, experts], alone.name if alone else gemm.name
         name = unique.take(f"{stem}_{weights.b_dtype if weights else options['dtype']}" if stem in stems else stem)
         stems.add(stem)
-        if (variant, experts) in partial_keys:
-            note = f"Only some GPUs run it. {note}".strip()
+        if partly := on_some_gpus.get((variant, experts)):
+            within = "" if partly == where else f" in {named_blocks(partly)}"
+            note = f"Only some GPUs run it{within}. {note}".strip()
         if len(where) < len(owners):
-            note = f"{in_blocks(where)} {note}".strip()
+            note = f"In {named_blocks(where)}. {note}".strip()
         n = alone.n if alone else sum(module.n for module in gemm.modules)
         own = {**options, "bias": False, **alone.options} if alone and alone.options else options
         # A kernel would copy an interleaved weight on each call. Rows that share their scales cannot be reordered.

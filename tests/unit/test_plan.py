@@ -246,7 +246,8 @@ def test_a_sidecar_and_its_exclusions(plan):
     [
         (LLAMA | {"model_type": "novel"}, 1, "does not know model_type 'novel'"),
         (LLAMA | {"architectures": ["NovelForCausalLM"]}, 1, "NovelForCausalLM"),
-        ({"model_type": "llama4", "text_config": {"model_type": "llama4_text"}}, 1, "llama4_text"),
+        ({"model_type": "novel_vl", "text_config": {"model_type": "novel_text"}}, 1, "novel_text"),
+        ({"hidden_size": 8}, 1, "has no model_type"),
         (LLAMA, 3, "attention heads, 16, does not divide by 3. It can at 1, 2, 4, 8, 16."),
         (LLAMA | {"num_attention_heads": 24, "num_key_value_heads": 6}, 4, "6 key-value heads"),
         (

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from cutgen.models.layer import Names
 from cutgen.models.parts import Gate, Parts
 from cutgen.models.quantisation import Storage, Storages
-from cutgen.models.variants import Gemm, Indivisible, Module, in_blocks
+from cutgen.models.variants import Gemm, Indivisible, Module, named_blocks
 
 HEAD = "lm_head"
 
@@ -149,7 +149,8 @@ class Inspected:
         for product, owners in self.products.items():
             if product.call and product.epilogue:  # the second product of these experts comes next
                 call = unique.take("experts")
-            where = in_blocks(list(owners)) if forms[product.scope, product.role] > 1 and any(owners.values()) else ""
+            differs = forms[product.scope, product.role] > 1 and any(owners.values())
+            where = f"In {named_blocks(list(owners))}." if differs else ""
             _add(parts, unique.take(_stem(product, scopes[product.role])), product, owners, where, call)
         unique = Names()  # a module that stays apart may have the name of another layer
         parts.layers[:] = [replace(layer, name=unique.take(layer.name)) for layer in parts.layers]
