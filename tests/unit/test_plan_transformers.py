@@ -112,8 +112,8 @@ def test_only_what_a_probe_proves_is_fused(plan):
 def test_cross_attention_is_not_merged(plan):
     layers = plan({"model_type": "bart", "d_model": 256, "encoder_layers": 2, "decoder_layers": 3})["layers"]
     assert {name: own["count"] for name, own in layers.items() if own["n"] == 768} == {
-        "encoder_layers_self_attn_qkv_proj": 2,
-        "decoder_layers_self_attn_qkv_proj": 3,
+        "encoder_qkv_proj": 2,
+        "decoder_qkv_proj": 3,
     }
     assert brief(layers["k_proj"]) == (256, 256, 3, 1, "acc + bias")
 
@@ -230,6 +230,7 @@ def test_the_models_own_parallel_plan_says_what_is_split(plan):
         (GRANITE, ["--ep", 2], "has none"),
         (GRANITE | {"hidden_size": "wide"}, [], "transformers cannot build this 'granite' model"),
         (GRANITE | {"num_hidden_layers": 10**9}, [], "num_hidden_layers is 1000000000"),
+        (SIZES | {"model_type": "llava"}, [], "its hidden_size is 2048, but transformers reads 4096"),
         ({"model_type": "resnet"}, [], "has no linear layers"),
         ({"model_type": "novel", "auto_map": {"AutoConfig": "code.Config"}}, [], "never runs a model's remote code"),
     ],

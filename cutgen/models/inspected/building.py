@@ -96,11 +96,20 @@ def _usual_class(config: Any) -> Any:
     return _auto_class(config, [""] if is_encoder else [*generators, *_WRAPPERS, ""])
 
 
-def _text_config(config: Any) -> Any:
+def _nested(config: Any) -> list[Any]:
+    """Returns the text model's config, and then each that it is nested in. Parsing may nest what a file has flat."""
+    configs = [config]
     for key in NESTS:
-        if isinstance(inner := getattr(config, key, None), transformers.PreTrainedConfig):
-            config = inner
-    return config
+        if isinstance(inner := getattr(configs[0], key, None), transformers.PreTrainedConfig):
+            configs.insert(0, inner)
+    return configs
+
+
+def _check_sizes(written: Mapping[str, Any], text: Any) -> None:
+    """Refuses a wrapper whose text model has the default sizes, because the file has its own in another place."""
+    for key in ("hidden_size", "num_attention_heads"):
+        if (own := written.get(key)) and own != (read := getattr(text, key, own)):
+            raise Refused(f"its {key} is {quoted(own)}, but transformers reads {read}, so it is not in that format.")
 
 
 def _inside(model: torch.nn.Module, configs: Sequence[object]) -> set[torch.nn.Module]:
@@ -109,29 +118,43 @@ def _inside(model: torch.nn.Module, configs: Sequence[object]) -> set[torch.nn.M
     return {module for root in roots if root is not model for module in root.modules()}
 
 
+def _smallest_model(nested: Sequence[Any], named: Any, is_bare: bool) -> tuple[Any, Any]:
+    """Returns the class and config of the innermost model that transformers can build, around the text model."""
+    *inner, outer = nested
+    for config in inner:
+        if kind := _auto_class(config, [""] if is_bare else [*reversed(_GENERATORS), *_WRAPPERS]):
+            return kind, config
+    if not (kind := named or _usual_class(outer)):
+        raise Refused(f"transformers has no usual model for {quoted(outer.model_type)}, and the config names none.")
+    return kind, outer
+
+
+def _text_modules(model: torch.nn.Module, config: Any, text: Any) -> set[torch.nn.Module]:
+    """Returns the modules of the text model, or all of a model that has none."""
+    if text is not config and (within := _inside(model, [text])):
+        return within | {model.get_output_embeddings()}
+    encoders = [own for key in _ENCODERS if (own := getattr(config, key, None)) and hasattr(text, "vocab_size")]
+    return set(model.modules()) - _inside(model, encoders)
+
+
 def build(configs: Sequence[Mapping[str, Any]]) -> Built:
-    """Builds a model, or only the text model of a multimodal one wherever transformers has that by itself."""
-    outer = _parsed(configs)
-    text, named = _text_config(outer), _named_class(outer)
-    is_bare = not named.can_generate() if named else has_task_head(configs[-1])
-    alone = None if text is outer else _auto_class(text, [""] if is_bare else _GENERATORS[::-1])
-    if not (kind := alone or named or _usual_class(outer)):
-        raise Refused(f"transformers has no model for a {quoted(outer.model_type)} config by itself.")
+    """Builds a model. Of a multimodal one, only the text model is kept."""
+    nested = _nested(outer := _parsed(configs))
+    if len(nested) > 1:
+        _check_sizes(configs[0], nested[0])
+    named = _named_class(outer)
+    kind, config = _smallest_model(nested, named, not named.can_generate() if named else has_task_head(configs[-1]))
     with torch.device("meta"):
         model = kind._from_config(
-            text if alone else outer, dtype=torch.bfloat16, attn_implementation="eager", experts_implementation="eager"
+            config, dtype=torch.bfloat16, attn_implementation="eager", experts_implementation="eager"
         )
-    encoders = [key for key in _ENCODERS if getattr(outer, key, None)] if hasattr(text, "vocab_size") else []
-    kept = set(model.modules()) - _inside(model, [getattr(outer, key) for key in encoders])
-    if not alone and (within := _inside(model, [text] if text is not outer else [])):
-        kept = within | {model.get_output_embeddings()}
-    notes = [f"This plan was read from {kind.__name__} in transformers {transformers.__version__}."]
+    kept = _text_modules(model, config, nested[0])
+    notes, left_out = [f"This plan was read from {kind.__name__} in transformers {transformers.__version__}."], []
     if outer.architectures and not named:
         notes.append(f"The config names {quoted(outer.architectures[0])}, which transformers does not have for it.")
     if "auto_map" in configs[-1]:
         notes.append("The model's remote code was not run, and may differ from transformers'.")
-    left_out = []
-    if text is not outer or encoders or len(configs) > 1:
+    if config is not outer or len(configs) > len(nested) or not kept.issuperset(model.modules()):
         notes.append("This is the text model.")
-        left_out.append("the encoders of images and sound, and their projectors")
+        left_out.append("the encoders of images and sound, and all else outside the text model")
     return Built(model, {name: own for name, own in model.named_modules() if own in kept}, notes, left_out)

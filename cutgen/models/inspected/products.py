@@ -73,7 +73,8 @@ def _stem(product: Product, others: set[tuple[str, ...]]) -> str:
     depth = 0 if others == {scope} else 1
     while 0 < depth < len(scope) and sum(other[-depth:] == scope[-depth:] for other in others) > 1:
         depth += 1
-    return re.sub(r"\W", "_", "_".join([*scope[len(scope) - depth :], product.role]))
+    telling = [part for part in scope[len(scope) - depth :] if not all(part in other for other in others)]
+    return re.sub(r"\W", "_", "_".join([*telling, product.role]))
 
 
 def _share(parts: Parts, size: int, matrix: Matrix, what: str) -> int:
@@ -153,4 +154,7 @@ class Inspected:
             where = f"In {named_blocks(list(owners))}." if differs else ""
             _add(parts, unique.take(_stem(product, scopes[product.role])), product, owners, where, call)
         unique = Names()  # a module that stays apart may have the name of another layer
-        parts.layers[:] = [replace(layer, name=unique.take(layer.name)) for layer in parts.layers]
+        for index, layer in enumerate(parts.layers):
+            # Experts are quantised as a linear layer each, however transformers stacks their 16-bit weights.
+            options = layer.options | {"layout": "rcr"} if layer.quantised and layer.is_grouped else layer.options
+            parts.layers[index] = replace(layer, name=unique.take(layer.name), options=options)
