@@ -14,6 +14,7 @@ ACTIVATIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu(acc) * relu": lambda x: functional.relu(x) ** 2,
     "": lambda x: x,
 }
 launches = []  # the epilogue of each

@@ -62,6 +62,7 @@ class Rank:
         signature, problem = kind.signature(spec), Problem.of(**{"n": 1, "batch": 1, **sizes})
         if spec.family == "grouped":
             problem = kind.problem_of({"shape": (sizes["m"], sizes["n"], sizes["k"]), **sizes}, spec)
+            problem = Problem.of(**problem.to_json() | sizes)  # a map may name more experts than the GPU has
         arguments, views = {own.name: own for own in signature.arguments}, {}
         for name, place in node.places.items():
             shape, dtype = signature.full_shape(arguments[name], problem), DTYPES[arguments[name].dtype].numpy

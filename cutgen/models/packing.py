@@ -64,18 +64,22 @@ class Packer:
             if isinstance(source, Copied) and source.default is None:
                 checkpoint.require(*source.tensors)
             elif isinstance(source, Linear):
-                for module in (own for expert in range(source.layer.groups) for own in self._modules(source, expert)):
+                for module in self._every_module(source):
                     checkpoint.require(*(f"{module}.{name}" for name in WEIGHT_NAMES))
 
     def _modules(self, linear: Linear, expert: int = 0) -> list[str]:
         """Returns the name of each section's module."""
         paths = [section.path for section in origin_of(linear.layer).sections]
-        if linear.layer.groups > 1:  # a path with no number is that of a tensor which holds every expert
+        if linear.layer.is_grouped:  # a path with no number is that of a tensor which holds every expert
             paths = [path.replace("*", str(expert)) if "*" in path else f"{path}.{expert}" for path in paths]
         names = [linear.owner + path for path in paths]
         if names == [_HEAD] and self._is_tied and not linear.layer.quantised:
             return [_STORED_EMBEDDING.removesuffix(".weight")]
         return names
+
+    def _every_module(self, linear: Linear) -> Iterator[str]:
+        experts = range(linear.layer.all_experts or linear.layer.groups)
+        return (module for expert in experts for module in self._modules(linear, expert))
 
     def _read(self, linear: Linear, reader: Reader, name: str, rows: int) -> Module:
         layer, origin, checkpoint = linear.layer, origin_of(linear.layer), self._checkpoint
@@ -92,8 +96,9 @@ class Packer:
         return module
 
     def _stacked(self, linear: Linear, expert: int) -> list[Shard]:
-        """Returns each GPU's arrays of a layer, or of one of its experts."""
+        """Returns each GPU's arrays of a layer, or of one of its experts. A whole expert has one GPU's."""
         layer, origin, names = linear.layer, origin_of(linear.layer), self._modules(linear, expert)
+        gpus = 1 if layer.all_experts else self._tp
         reader = reader_for(self._checkpoint, layer.quantised, self._step.dimensions.dtype, self._settings)
         sections = list(zip(names, origin.sections, strict=True))
         modules = {name: self._read(linear, reader, name, own.module_rows) for name, own in dict(sections).items()}
@@ -101,7 +106,7 @@ class Packer:
         def share(section: Section, rank: int) -> int:
             """Neighbouring GPUs have the same rows where there are too few to go round, unless those are padded."""
             is_padded = origin.padded_from and not origin.splits_k
-            return rank if is_padded else rank * section.rows // self._tp // section.own_rows
+            return rank if is_padded else rank * section.rows // gpus // section.own_rows
 
         def stack(part: str, rank: int) -> np.ndarray:
             k_range = range(rank * layer.k, (rank + 1) * layer.k) if origin.splits_k else range(layer.k)
@@ -111,12 +116,12 @@ class Packer:
             return np.concatenate(shards) if shards[1:] else shards[0]
 
         with naming(self._checkpoint, " and ".join(modules)):
-            stacked = ({part: stack(part, rank) for part in modules[names[0]]} for rank in range(self._tp))
+            stacked = ({part: stack(part, rank) for part in modules[names[0]]} for rank in range(gpus))
             return [reader.finished(shard, layer.k) for shard in stacked]
 
     def _input_scale(self, linear: Linear) -> np.ndarray:
         """Returns the largest of the scales of the merged modules, and of every expert, since a kernel takes one."""
-        modules = (own for expert in range(linear.layer.groups) for own in self._modules(linear, expert))
+        modules = self._every_module(linear)
         names = (self._checkpoint.require(f"{own}.input_scale", f"{own}.activation_scale") for own in modules)
         return np.asarray(max(self._scale(name) for name in names))
 
@@ -134,10 +139,11 @@ class Packer:
             part: [np.empty(own.shape, DTYPES[own.dtype].numpy) for _ in range(self._tp)]
             for part, own in weights.items()
         }
-        for expert in range(layer.groups):
-            for rank, shard in enumerate(self._stacked(linear, expert)):
+        for expert in range(layer.all_experts or layer.groups):
+            first_rank, place = divmod(expert, layer.groups)
+            for rank, shard in enumerate(self._stacked(linear, expert), first_rank):
                 for part, array in shard.items():
-                    target = whole[part][rank][expert, ...] if layer.groups > 1 else whole[part][rank]
+                    target = whole[part][rank][place, ...] if layer.is_grouped else whole[part][rank]
                     target[...] = array.reshape(target.shape) if target.shape else array.flat[0]
         for array in whole["bias"][1:] if linear.adds_once else ():
             array[...] = 0
@@ -164,7 +170,7 @@ class Packer:
     def _single(self, source: Copied | Computed) -> np.ndarray:
         dtype, shape = self._step.weights[source.weight]
         if isinstance(source, Computed):
-            return np.array(source.values, DTYPES[dtype].numpy).reshape(shape)
+            return np.array(source.values, DTYPES[dtype].numpy).reshape(-1 if source.is_sharded else shape)
         name = self._checkpoint.first_of(*source.tensors)
         if source.default is not None:
             return np.asarray(self._scale(name) if name else np.float32(source.default))
@@ -178,7 +184,7 @@ class Packer:
         for source in self._step.sources:
             if isinstance(source, Linear):
                 yield from self._linear(source)
-            elif isinstance(source, Copied) and source.is_sharded:
+            elif source.is_sharded:
                 yield source.weight, np.split(self._single(source), self._tp)
             else:
                 yield source.weight, [self._single(source)] * self._tp

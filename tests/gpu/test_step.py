@@ -190,10 +190,13 @@ def test_a_late_writer_of_every_weight_and_argument_is_waited_for(torch, device,
         assert all(torch.equal(own, wanted) for own in got)
 
 
-@pytest.mark.parametrize(("name", "tp"), [("llama_biases", 2), ("gemma2", 4), ("qwen2_moe", 2)])
-def test_shards_on_one_gpu_match_the_whole_model(torch, tmp_path, cli, name, tp):
+@pytest.mark.parametrize(
+    ("name", "tp", "ep"),
+    [("llama_biases", 2, 1), ("gemma2", 4, 1), ("qwen2_moe", 2, 1), ("qwen2_moe", 2, 2), ("mixtral", 4, 4)],
+)
+def test_shards_on_one_gpu_match_the_whole_model(torch, tmp_path, cli, name, tp, ep):
     (model := small(name)).save_pretrained(tmp_path / "model")
-    assert cli("pack", "model", "--tp", tp, "-o", "packed")[0] == 0
+    assert cli("pack", "model", "--tp", tp, "--ep", ep, "-o", "packed")[0] == 0
     barrier, parts = threading.Barrier(tp, timeout=60), [None] * tp
 
     def exchange(rank, own):

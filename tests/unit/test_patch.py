@@ -38,6 +38,7 @@ def epilogues(done, block="layers.1."):
         ("gemma2", {}, {"self_attn.o_proj": "acc", "mlp.down_proj": "acc"}),
         ("phi3", {}, {"mlp.gate_up_proj": "silu(gate) * up", "self_attn.o_proj": "acc + residual"}),
         ("granite", {"residual_multiplier": 0.5}, {"self_attn.o_proj": "acc", "mlp.down_proj": "acc"}),
+        ("arcee", {}, {"mlp.up_proj": "relu(acc) * relu(acc)", "mlp.down_proj": "acc + residual"}),
         ("gpt2", {}, {"mlp.c_fc": "gelu_tanh(acc + bias)", "attn.c_attn": "acc + bias"}),
         ("bert", {}, {"intermediate.dense": "gelu(acc + bias)"}),
     ],

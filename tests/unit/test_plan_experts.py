@@ -8,6 +8,7 @@ import pytest
 from cutgen import models
 from cutgen.export.library import collect
 from cutgen.models.model import Model
+from cutgen.models.step.random import patterns
 from cutgen.store.dispatch import Dispatch
 from tests.configs import FP8_BLOCKS, LLAMA, write_model
 
@@ -60,6 +61,25 @@ def test_an_expert_that_is_stored_differently_changes_only_its_gpu(tmp_path):
 def test_refusals(cli, config, flags, complaint):
     status, text = cli("plan", write_model(config), *flags.split())
     assert status == 2 and complaint in text
+
+
+def test_a_step_needs_the_same_gpus_and_experts_stored_alike(cli):
+    def why_no_step(config, *flags):
+        return cli("plan", write_model(config), *flags, "--json")[1]["why_no_step"]
+
+    assert why_no_step(QWEN_FP8, "--tp", 8, "--ep", 8) is None
+    assert "Give --tp 8 too." in why_no_step(QWEN, "--ep", 8)
+    one_gpus = FP8_BLOCKS | {"ignored_layers": [f"model.layers.1.mlp.experts.{expert}" for expert in range(4)]}
+    assert "not all stored alike" in why_no_step(QWEN | {"quantization_config": one_gpus}, "--tp", 8, "--ep", 8)
+
+
+def test_a_whole_step_is_tuned(cli, executor):
+    config = QWEN | {"num_hidden_layers": 2}
+    status, text = cli("tune", write_model(config), "--tp", 2, "--ep", 2, "--m", 1, "--top", 1, "-o", "out")
+    assert status == 0, text
+    step = collect("model", "out").step
+    assert step.weights["expert_map"] == ("int32", (32,))
+    assert dict(patterns(step))["expert_map"].tolist() == [*range(16), *[-1] * 16]
 
 
 def test_a_plan_reads_back_as_a_list_which_takes_no_ep(cli):

@@ -55,6 +55,12 @@ def test_shards_of_4_bit_floats_are_padded_to_whole_groups(cli, written, name, s
     assert np.median(errors(step, model, SHORT)) < most
 
 
+@pytest.mark.parametrize("name", ["gpt_oss", "modelopt_nvfp4", "fp8_by_block"])
+def test_quantised_experts_are_spread_whole(cli, written, name):
+    model, most = written(name, num_key_value_heads=4)
+    assert np.median(errors(packed_step(cli, "--tp", 2, "--ep", 2), model, SHORT)) < most
+
+
 @pytest.mark.parametrize("name", ["fp8_by_block", "fp8_weights_by_block", "fp8_by_row"])
 def test_fp8_gates_take_any_width(cli, written, name):
     model, most = written(name, intermediate_size=208, moe_intermediate_size=96)

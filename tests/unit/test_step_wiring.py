@@ -34,6 +34,17 @@ def test_gpus_that_outnumber_the_kv_heads_share_them(on_host):
     step_models.check(errors(on_host("--tp", 4), model), model)
 
 
+@pytest.mark.parametrize(("name", "gpus"), [("qwen2_moe", 2), ("qwen3_moe", 2), ("mixtral", 4), ("gpt_oss", 2)])
+def test_each_gpu_has_whole_experts(on_host, name, gpus):
+    (model := small(name)).save_pretrained("model")
+    step = on_host("--tp", gpus, "--ep", gpus)
+    own = step.step.calls["experts"].sizes["experts"]
+    assert step.ranks[-1].memory["weight", "expert_map"].view(np.int32).tolist() == [-1] * own * (gpus - 1) + [
+        *range(own)
+    ]
+    step_models.check(errors(step, model), model)
+
+
 @pytest.mark.parametrize("name", ["mixtral", "qwen2_moe"])
 def test_fused_experts_are_read(on_host, name):
     (model := small(name)).save_pretrained("model", save_original_format=False)

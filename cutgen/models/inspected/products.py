@@ -91,7 +91,8 @@ def _modules(parts: Parts, name: str, product: Product) -> tuple[list[Module], s
         own, note = parts.vocabulary_share(first.n)
         return [Module(first.path, own)], note
     if product.is_gated and not rest:
-        return [Module(first.path, 2 * parts.share(first.n // 2, f"{name}'s width"), halves=2)], ""
+        own = parts.share(first.n // 2, f"{name}'s width")
+        return [Module(first.path, 2 * own, halves=2, sections=((first.n // 2, own),) * 2)], ""
     sizes = [_share(parts, matrix.n, matrix, f"{name}'s N") for matrix in product.matrices]
     paths = [matrix.path for matrix in product.matrices]
     if product.is_gated:
@@ -122,10 +123,11 @@ def _add(parts: Parts, name: str, product: Product, owners: Mapping[int, str], w
     if product.is_fp32:
         options["out_dtype"] = "fp32"
     note = " ".join(filter(None, [*notes, note, after_sum]))
-    gemm = Gemm(name, modules, k, product.split, note, product.feeds, product.keeps_16_bits, product.experts)
+    gemm = Gemm(name, modules, k, product.split, note, product.feeds, is_router=product.keeps_16_bits)
+    gemm = replace(gemm, is_gated=product.is_gated, experts=product.experts, ep=parts.ep if product.is_routed else 1)
     if product.call:
         gemm = replace(gemm, call=product.call, top_k=product.top_k, runs_in=call)
-    parts.add_under(replace(gemm, ep=parts.ep if product.is_routed else 1), owners, **options)
+    parts.add_under(gemm, owners, **options)
 
 
 @dataclass(frozen=True)

@@ -223,6 +223,12 @@ class _Decoder(Operations):
         hidden = self._gated(linears, normed, *self._linears.declared("down_proj", block, self._late_bias["mlp"]))
         self._add_to_stream("down_proj", hidden, block, after_attention=False)
 
+    def _expert_map(self, own: int) -> str:
+        """Returns the weight that gives each expert's place among a GPU's `own`, or -1 if another GPU has it."""
+        gpus, experts = range(self._plan.ep), range(own * self._plan.ep)
+        places = tuple(expert % own if expert // own == gpu else -1 for gpu in gpus for expert in experts)
+        return self.declare(Weight("int32", (len(experts),)), Computed("expert_map", places, is_sharded=True))
+
     def _experts(self, block: int) -> None:
         declared = partial(self._linears.declared, block=block)
         (router,), (up,) = map(declared, ("router", "experts_gate_up_proj"))
@@ -240,7 +246,10 @@ class _Decoder(Operations):
             for product, linear in zip(products(spec_of(up.layer.kernel_options)), (up, down), strict=True)
             for part, weight in linear.weights.items()
         }
-        self.run(up.layer.call, {"m": "tokens"}, {"a": normed.rows, "out": out, **choices, **weights})
+        sizes: dict[str, int | str] = {"m": "tokens"}
+        if up.layer.all_experts:
+            sizes["all_experts"], weights["expert_map"] = up.layer.all_experts, self._expert_map(up.layer.groups)
+        self.run(up.layer.call, sizes, {"a": normed.rows, "out": out, **choices, **weights})
         if shared := declared("shared_gate_up_proj"):
             (gate,), (shared_down,) = declared("shared_expert_gate"), declared("shared_down_proj")
             self.product(gate, normed, out=(share := self.buffer("share", self.dtype, 1)))
@@ -333,6 +342,8 @@ def build(plan: Plan) -> Step:
     if not (plan.model and plan.config):
         raise Refused("it is a list of shapes. Give a config.json, a model's folder or a Hugging Face name.")
     traits = traits_of(plan.architecture, plan.config)
+    if plan.ep not in (1, plan.tp):
+        raise Refused(f"--ep {plan.ep} needs tokens sent between copies of the other layers. Give --tp {plan.ep} too.")
     step = Step(plan.model, _dimensions(plan, traits), traits.settings)
     decoder = _Decoder(plan, traits, step)
     whole = decoder.recorded(partial(decoder.trunk, False))

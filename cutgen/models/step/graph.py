@@ -112,6 +112,7 @@ class Computed:
 
     weight: str
     values: tuple[float, ...]
+    is_sharded: bool = False  # `values` has each GPU's in turn
 
 
 @dataclass(frozen=True)

@@ -39,8 +39,6 @@ def _check(layer: Layer) -> None:
         raise Refused(f"for its {name}, {layer.not_covered}")
     if layer.is_sparse:
         raise Refused(f"its {name} is 2:4 sparse, and the step takes dense weights.")
-    if layer.groups > 1 and not layer.runs_in:
-        raise Refused(f"the experts of its {name} are not all stored alike.")
     if not weights:
         return
     if weights.is_act_order:
@@ -63,7 +61,7 @@ def _check(layer: Layer) -> None:
 def _arrays(layer: Layer, has_bias: bool) -> Iterator[tuple[str, Weight]]:
     """Yields a layer's arrays as its own kernel takes them. Each expert's are as a plain GEMM takes them."""
     options = {name: own for name, own in layer.gemm_options.items() if name != "scales_apart"}
-    stack = (layer.groups,) if layer.groups > 1 else ()
+    stack = (layer.groups,) if layer.is_grouped else ()
     arguments = {own.name: own for own in signature_of(options).arguments}
     for part, name in ARGUMENTS.items():
         if name in arguments and part != "bias":
@@ -85,8 +83,11 @@ class Linears:
         self._arrays: dict[str, list[tuple[str, Weight]]] = {}
         for layer in plan.layers:
             _check(layer)
+            role = origin_of(layer).role
             for block in origin_of(layer).owners:
-                self._layers.setdefault((origin_of(layer).role, block), []).append(layer)
+                if role.startswith("experts_") and (not layer.runs_in or self.layers(role, block)):
+                    raise Refused(f"the experts of its {layer.name} are not all stored alike.")
+                self._layers.setdefault((role, block), []).append(layer)
 
     def layers(self, role: str, block: int = 0) -> list[Layer]:
         """Returns a GEMM's one layer, or its modules' layers if they are not merged; or none if the block lacks it."""
@@ -108,5 +109,6 @@ class Linears:
         for part, weight in self._arrays[layer.name]:
             names[part] = f"{layer.name}.{part}" if block is None else f"blocks.{block}.{layer.name}.{part}"
             self._step.weights[names[part]] = weight
-        self._step.sources.append(linear := Linear(layer, origin.owners[block or 0], names, late_bias))
+        adds_once = late_bias and not layer.all_experts  # a whole expert is on one GPU only
+        self._step.sources.append(linear := Linear(layer, origin.owners[block or 0], names, adds_once))
         return linear

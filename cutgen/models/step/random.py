@@ -1,5 +1,6 @@
 """Makes up a step's weights for timing. They keep every activation near 1, and so route tokens evenly."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from functools import cache
@@ -49,7 +50,8 @@ def patterns(step: Step) -> Iterator[tuple[str, np.ndarray]]:
 
     for source in step.sources:
         if isinstance(source, Computed):
-            yield source.weight, np.array(source.values, np.float32)
+            dtype, shape = step.weights[source.weight]
+            yield source.weight, np.array(source.values[: math.prod(shape)], DTYPES[dtype].numpy)
         elif not isinstance(source, Linear):
             is_table = len(step.weights[source.weight].shape) == 2
             yield drawn(source.weight, 1) if is_table else drawn(source.weight, 0, 1)
