@@ -167,6 +167,14 @@ def test_blocks_that_differ_in_shape(plan):
     ]
 
 
+def test_a_router_and_experts_with_biases(plan):
+    layers = plan({"model_type": "openai_privacy_filter"})["layers"]
+    up, down = layers["experts_gate_up_proj"], layers["experts_down_proj"]
+    assert (layers["router"]["epilogue"], up["bias"], down["epilogue"]) == ("acc + bias", True, "acc + bias")
+    assert "clamp(up" in up["epilogue"] and (up["runs_in"], up["covered"]) == ("experts", True)
+    assert plan({"model_type": "falcon", "bias": True})["layers"]["query_key_value"]["epilogue"] == "acc + bias"
+
+
 def test_experts_stored_along_one_matrixs_rows(plan):
     attention, experts = {"kv_n_heads": 2, "rope_theta": 1e4}, {"ffn_hidden_size": 384, "moe_num_experts": 4}
     config = {"model_type": "dbrx", "d_model": 256, "n_heads": 4, "n_layers": 2}

@@ -108,7 +108,7 @@ def _nested(config: Any) -> list[Any]:
 def _check_sizes(written: Mapping[str, Any], text: Any) -> None:
     """Refuses a wrapper whose text model has the default sizes, because the file has its own in another place."""
     for key in ("hidden_size", "num_attention_heads"):
-        if (own := written.get(key)) and own != (read := getattr(text, key, own)):
+        if (own := written.get(key)) and own != (read := vars(text).get(key, own)):
             raise Refused(f"its {key} is {quoted(own)}, but transformers reads {read}, so it is not in that format.")
 
 

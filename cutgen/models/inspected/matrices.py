@@ -25,6 +25,7 @@ class Dense(NamedTuple):
     n: int
     k: int
     layout: str
+    has_bias: bool
     is_fp32: bool
 
 
@@ -45,12 +46,14 @@ class _FirstProduct(torch.overrides.TorchFunctionMode):
     """Stops a forward at its first matrix product, and keeps that product's weight as N x K."""
 
     weight: torch.Tensor | None = None
+    has_bias = False
 
     def __torch_function__(
         self, func: Callable[..., Any], types: object, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         if func is functional.linear or func in _PRODUCTS:
             self.weight = args[1] if func is functional.linear else args[1].mT
+            self.has_bias = any(own is not None for own in (*args[2:], (kwargs or {}).get("bias")))
             raise StopIteration
         return func(*args, **kwargs or {})
 
@@ -63,7 +66,9 @@ def read_dense(module: torch.nn.Module) -> Dense | None:
             module.forward(x, *[None] * (probes.count_required(module) - 1))
         if first.weight is not None and sorted(first.weight.shape) == sorted(module.weight.shape):
             layout = "rcr" if first.weight.stride(1) == 1 else "rrr"
-            return Dense(len(first.weight), first.weight.shape[1], layout, first.weight.dtype == torch.float32)
+            n, k = first.weight.shape
+            adds_bias = isinstance(module, torch.nn.Linear) and module.bias is not None  # perhaps after the product
+            return Dense(n, k, layout, first.has_bias or adds_bias, first.weight.dtype == torch.float32)
     return None
 
 

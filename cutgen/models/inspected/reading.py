@@ -103,7 +103,7 @@ class _Reader:
     def _linear(self, name: str, module: Module, dense: matrices.Dense | None = None) -> Product:
         """Returns one layer's product, with nothing merged or activated."""
         layout = "rcr" if isinstance(module, torch.nn.Linear) else "rrr"
-        n, k, layout, is_fp32 = dense or (*probes.size_of(module), layout, False)
+        n, k, layout, has_bias, is_fp32 = dense or (*probes.size_of(module), layout, module.bias is not None, False)
         style, (*outer, leaf) = self._style(name), name.split(".")
         split = "n" if "colwise" in style else "k" if "rowwise" in style else ""
         heads = self._heads(name, n if split == "n" else k)
@@ -117,7 +117,6 @@ class _Reader:
         elif any(map(_SHARED.fullmatch, scope)):
             role = f"shared_{role}"
         matrix = Matrix(self._stored.of(f"{name}.weight")[0], n, heads, is_kv)
-        has_bias = getattr(module, "bias", None) is not None and (not dense or isinstance(module, torch.nn.Linear))
         product = Product(scope, role, (matrix,), k, layout, split, has_bias, module in self._adds_residual)
         is_exempt = any(f".{own}." in f".{name}." for own in self._never_quantised)
         return replace(product, keeps_16_bits=is_router or is_exempt, is_fp32=is_fp32)
