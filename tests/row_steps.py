@@ -3,6 +3,7 @@
 from cutgen.jit.render import INCLUDE
 
 QKV = "--qk-norm --rope neox --kv-cache"
+LATENT = "--mla --qk-norm --rope interleaved --kv-cache"
 DEEPSEEK = "--router sigmoid --top-k 8 --renormalise --router-bias --router-groups 8x4"
 DECODE, FP8 = "--swap on --tile 128x16x128", "--dtype e4m3 --scale-a 1x128 --scale-b 128x128"
 
@@ -13,6 +14,8 @@ ALONE = {
         "qkv_fp8": "--qk-norm --norm-offset --rope neox --head-dim 256 --kv-cache --kv-dtype e4m3 --id-dtype int64",
         "narrow_heads": "--rope neox --head-dim 80 --rotary-dim 20 --rope-dtype bf16 --qk-norm --kv-cache --stages 3",
         "gptj": "--rope interleaved --head-dim 64 --rotary-dim 36 --dtype fp16 --norm layer --residual --arch sm_80",
+        "latent": LATENT,
+        "latent_fp8": "--mla --kv-cache --kv-dtype e4m3 --rope neox --id-dtype int64 --dtype fp16 --arch sm_80",
         "softmax": "--router softmax --top-k 4 --dtype fp32 --id-dtype int64",
         "deepseek": f"{DEEPSEEK} --norm rms --batch-invariant",
         "groups": "--router softmax --top-k 3 --router-groups 4x2 --renormalise --arch sm_89",
@@ -43,6 +46,9 @@ GEMMS = {
     "phi": ("--rope neox --head-dim 96 --rotary-dim 48 --rope-dtype fp16 --dtype fp16 --tile 128x192x64", 96),
     "gptj": ("--rope interleaved --head-dim 256 --rotary-dim 64 --epilogue acc+residual --tile 128x256x64", 256),
     "gptj_decode": (f"--rope interleaved --head-dim 64 --rope-dtype bf16 {DECODE} --out-dtype fp32", 64),
+    "latent": (f"{LATENT} {DECODE} --bias", 0),
+    "latent_cache": ("--mla --kv-cache --kv-dtype e4m3 --rope neox --tile 128x128x64", 64),
+    "latent_query": ("--mla --rope interleaved --swap on --tile 64x16x64", 64),
     "router": (f"--router softmax --top-k 8 --renormalise {DECODE}", 128),
     "router_large": ("--router softmax --top-k 2 --bias --tile 128x128x64 --id-dtype int64", 128),
     "router_wide_tile": ("--router sigmoid --top-k 1 --tile 128x256x64", 0),
@@ -81,6 +87,9 @@ FAULTS = {
         "slot = *row_of<Id>(params.slots, place)",
         "slot = max(*row_of<Id>(params.slots, place), 0)",
     ),
+    "the latent norm sums the rotary values": ("latent", "latent", "qk_norm", "sum(is_latent ?", "sum(!is_q ?"),
+    "latent values are turned": ("latent", "latent_query", "rope", "+ HeadDim < params", "+ 2 * HeadDim < params"),
+    "a latent head misses its place": ("latent_fp8", "latent_cache", "kv_cache", "? column : 0", "? column % 512 : 0"),
     "groups are ignored": ("deepseek", "deepseek", "router", "if constexpr (Kept < Groups)", "if constexpr (false)"),
     "the bias reaches the weights": (
         "deepseek",

@@ -35,8 +35,8 @@ def infer_sizes(
                 new, unknown = new - {extent.size}, unknown - {extent.size}
     sizes.setdefault("batch", next((batch for batch in batches if batch != 1), 1))
     for argument in signature.outputs:
-        if argument.cols and argument.cols.less and argument.cols.of(sizes) < 0:
-            own = ", ".join(f"{name.upper()} is {sizes[name]}" for name in (argument.cols.size, argument.cols.less[0]))
+        if (cols := argument.cols) and (cols.less or cols.plus < 0) and cols.of(sizes) < 0:
+            own = ", ".join(f"{name.upper()} is {sizes[name]}" for name in (cols.size, *(cols.less or ())[:1]))
             raise Mismatch(f"{argument.name} has {argument.cols} columns, which is negative: {own}.")
     return sizes, bool(batches)
 

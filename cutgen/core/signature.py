@@ -41,7 +41,7 @@ class Extent:
         text = f"ceil({text}/{self.group})" if self.group > 1 else text
         text = f"{text}*{self.times}" if self.times > 1 else text
         text = f"({text}-{self.less[0].upper()}*{self.less[1]})" if self.less else text
-        return f"{text}+{self.plus}" if self.plus else text
+        return f"{text}{self.plus:+}" if self.plus else text
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ def _extent(extent: Extent) -> str:
     text = f"({text} + {extent.group - 1}) / {extent.group}" if extent.group > 1 else text
     text = f"{text} * {extent.times}" if extent.times > 1 else text
     text = f"{text} - {extent.less[0]} * {extent.less[1]}" if extent.less else text
-    return f"{text} + {extent.plus}" if extent.plus else text
+    return f"{text} {'-' if extent.plus < 0 else '+'} {abs(extent.plus)}" if extent.plus else text
 
 
 def _strides(argument: Argument) -> list[str]:

@@ -49,7 +49,9 @@ def completed(signature: Signature, steps: Sequence[RowStep], problem: Problem, 
 
 def fitted(signature: Signature, steps: Sequence[RowStep], problem: Problem, **given: int) -> Problem:
     """Returns the nearest problem that the steps take."""
-    n = steps[-1].nearest_width(problem["n"]) if steps else problem["n"]
+    n = problem["n"]
+    for step in steps:
+        n = step.nearest_width(n)
     return completed(signature, steps, Problem.of(**problem.to_json() | {"n": n}), **given)
 
 

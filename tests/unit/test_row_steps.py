@@ -21,7 +21,7 @@ from cutgen.gpu.arrays import Form
 from cutgen.gpu.calling import match
 from cutgen.gpu.samples import Sample, compare_part
 from tests import catalog
-from tests.row_steps import ALONE, DEEPSEEK, GEMMS, QKV, TABLES
+from tests.row_steps import ALONE, DEEPSEEK, GEMMS, LATENT, QKV, TABLES
 
 EVERY = [*(flags for flags, _ in GEMMS.values()), *ALONE.values(), *TABLES.values()]
 
@@ -72,6 +72,11 @@ def test_a_shape_picks_a_kernel_with_one_launch(flags):
         ("--rope neox --arch sm_80", "On any chip, --family norm"),
         ("--rope neox --reduce argmax", "--reduce cannot follow --rope"),
         ("--rope neox --epilogue acc*cos_sin --input cos_sin:m", "another argument called cos_sin"),
+        ("--mla", "means nothing without --qk-norm or --rope or --kv-cache"),
+        ("--mla --kv-cache --head-dim 576", "Drop --head-dim"),
+        ("--mla --kv-cache --shape 16x512x64", "a multiple of 64 from 576, such as 576"),
+        (f"{LATENT} --shape 16x8256x64", "up to 8192 with --qk-norm"),
+        (f"--family norm {LATENT} --stages 2", "one chunk"),
         ("--router softmax", "needs --top-k"),
         ("--router softmax --top-k 2 --router-groups 4x8", "such as 8x4"),
         (f"{DEEPSEEK} --shape 1x100x64", "from 16 to 8192 experts, in 8 equal groups"),
@@ -113,6 +118,14 @@ def test_sizes_come_from_the_cache_and_a_batch_has_a_slot_for_each_token():
         matched("--kv-cache", **shapes | {"b": (64, 256)})
 
 
+def test_a_latent_cache_has_one_head_and_leaves_the_columns_before_it():
+    shapes = {"a": (5, 64), "b": (64, 704), "k_cache": (9, 1, 1, 576), "slots": (5,)}
+    call = matched("--mla --kv-cache", **shapes)
+    assert (call.problem, call.fresh[0].shape) == (Problem.of(m=5, n=704, k=64, batch=1, pages=9, page=1), (5, 128))
+    with pytest.raises(Refused, match="N-576 columns, which is negative: N is 512"):
+        matched("--mla --kv-cache", **shapes | {"b": (64, 512)})
+
+
 def test_a_reduction_and_a_gather_have_the_shapes_of_their_rows():
     assert [form.shape for form in matched("--reduce argmax", a=(5, 64), b=(64, 99)).fresh] == [(5,), (5,)]
     assert matched("--family norm --gather", x=(1000, 64), ids=(2, 5)).fresh[0].shape == (2, 5, 64)
@@ -128,7 +141,7 @@ def test_a_sweep_runs_and_reports(cli, executor, flags):
 def test_the_baseline_computes_the_same(name):
     torch, spec = pytest.importorskip("torch"), catalog.recipe(ALONE[name]).spec
     signature = family("norm").signature(spec)
-    sample = Sample(spec, Case(rows.fitted(signature, row_steps(spec), rows_of(9, 300), col_offset=7)))
+    sample = Sample(spec, Case(rows.fitted(signature, row_steps(spec), rows_of(9, 700), col_offset=7)))
     tensors = {size: sample.case.problem[size] for size, _ in signature.keywords}
     for own in signature.arguments:
         values = torch.from_numpy(sample.read(own.name)).to(DTYPES[own.dtype].in_torch(torch))

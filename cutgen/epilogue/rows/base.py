@@ -16,6 +16,8 @@ from cutgen.epilogue.steps import Step
 if TYPE_CHECKING:
     from torch import Tensor
 
+WIDEST_WHOLE_ROW = 8192  # a block of the norm kernel has 1024 threads, each with 8 columns
+
 _BEYOND = 1e300  # than any finite fp32
 
 

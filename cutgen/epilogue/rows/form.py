@@ -9,6 +9,7 @@ from cutgen.core.options import OPTIONS, Options, show
 from cutgen.core.spec import View
 from cutgen.epilogue.rows.base import RowStep
 from cutgen.epilogue.rows.heads import KvCache, QkNorm, Rope
+from cutgen.epilogue.rows.latent import ROTARY_DIM, LatentCache, LatentNorm, LatentRope
 from cutgen.epilogue.rows.reduce import Argmax, LogSumExp, Sample
 from cutgen.epilogue.rows.router import MOST_EXPERTS, Router
 
@@ -18,7 +19,7 @@ _USUAL_HEAD, _WIDEST_HEAD, _HEAD_UNIT = 128, 256, 8  # a warp holds a head, and 
 
 # Each option that only describes a step, and the options that ask for such a step.
 _DESCRIBES = {
-    **dict.fromkeys(("head_dim", "kv_heads"), _ON_HEADS),
+    **dict.fromkeys(("head_dim", "kv_heads", "mla"), _ON_HEADS),
     **dict.fromkeys(("rotary_dim", "rope_dtype"), ("rope",)),
     **dict.fromkeys(("kv_dtype", "page_size"), ("kv_cache",)),
     **dict.fromkeys(("top_k", "renormalise", "router_bias", "router_groups"), ("router",)),
@@ -45,6 +46,7 @@ class RowForm(View):
     router_groups: tuple[int, int] | None = None
     reduce: Literal["argmax", "logsumexp", "sample"] | None = None
     id_dtype: str | None = None
+    mla: bool = False
 
     @property
     def ids(self) -> str:
@@ -53,13 +55,15 @@ class RowForm(View):
     def row_steps(self, weight_dtype: str) -> list[RowStep]:
         """Returns the steps in the order that they run."""
         steps: list[RowStep] = []
+        norm, rope, cache = (LatentNorm, LatentRope, LatentCache) if self.mla else (QkNorm, Rope, KvCache)
+        head_dim = ROTARY_DIM if self.mla else self.head_dim
         if self.qk_norm:
-            steps.append(QkNorm(self.head_dim, weight_dtype, self.norm_offset))
+            steps.append(norm(head_dim, weight_dtype, self.norm_offset))
         if self.rope:
-            rotary_dim, table = self.rotary_dim or self.head_dim, self.rope_dtype or "fp32"
-            steps.append(Rope(self.head_dim, rotary_dim, self.rope == "interleaved", table, self.ids))
+            rotary_dim, table = self.rotary_dim or head_dim, self.rope_dtype or "fp32"
+            steps.append(rope(head_dim, rotary_dim, self.rope == "interleaved", table, self.ids))
         if self.kv_dtype:
-            steps.append(KvCache(self.head_dim, self.kv_dtype, self.ids))
+            steps.append(cache(head_dim, self.kv_dtype, self.ids))
         if self.router:
             groups, kept = self.router_groups or (1, 1)
             steps.append(Router(self.router, self.top_k, self.renormalise, self.router_bias, groups, kept, self.ids))
@@ -83,6 +87,9 @@ def asked_for(options: Options) -> str | None:
 
 
 def _head_traits(options: Options, out_dtype: str) -> dict[str, Any]:
+    for name in ("head_dim", "rotary_dim", "kv_heads"):
+        if options.get("mla") and name in options:
+            raise Refused(f"--mla has one head of 512 latent values and 64 rotary ones. Drop {_flag(name)}.", name)
     head_dim = options.get("head_dim", _USUAL_HEAD)
     if head_dim % _HEAD_UNIT or head_dim > _WIDEST_HEAD:
         raise Refused(
@@ -98,7 +105,7 @@ def _head_traits(options: Options, out_dtype: str) -> dict[str, Any]:
     if cache not in KV_DTYPES:
         raise Refused(f"--kv-dtype is one of {', '.join(KV_DTYPES)}, not {cache}.", "kv_dtype")
     return {
-        "head_dim": head_dim,
+        "head_dim": not options.get("mla") and head_dim,
         "rotary_dim": rotary_dim < head_dim and rotary_dim,
         "rope_dtype": table != "fp32" and table,
         "kv_dtype": options.get("kv_cache") and cache,

@@ -1,6 +1,6 @@
 """The steps on a merged QKV, whose row is the heads of Q, then `kv_heads` of K, then as many of V."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
@@ -24,6 +24,11 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor
 
+# Takes "q" or "k", and those heads. The second also takes the tensors by name.
+Change = Callable[[str, Bounds], Bounds]
+TorchChange = Callable[[str, "Tensor", dict[str, Any]], "Tensor"]
+TorchSplit = Callable[["Tensor", dict[str, Any]], Sequence["Tensor"]]
+
 _HEADS_PER_KV_HEAD = 6  # in a row, where four heads of Q share each of K and V
 _USUAL_PAGE, _MOST_TESTED_POSITIONS = 16, 8192
 
@@ -32,15 +37,20 @@ _USUAL_PAGE, _MOST_TESTED_POSITIONS = 16, 8192
 class OnHeads(RowStep):
     SIZES: ClassVar[tuple[str, ...]] = ("kv_heads",)
     ROOM = 1
+    CACHED: ClassVar[str] = "kv"  # the parts of a row that follow Q
+    CPP_TAIL: ClassVar[str] = ""  # of the template's arguments
     head_dim: int
 
     @property
     def keywords(self) -> Mapping[str, int | None]:
         return {"kv_heads": None}
 
-    def sizes_for(self, given: Mapping[str, int]) -> dict[str, int]:
+    def _heads_for(self, given: Mapping[str, int]) -> dict[str, int]:
         heads = given["n"] // self.head_dim
         return {"kv_heads": given.get("kv_heads", max(heads // _HEADS_PER_KV_HEAD, int(heads > 1)))}
+
+    def sizes_for(self, given: Mapping[str, int]) -> dict[str, int]:
+        return self._heads_for(given)
 
     def nearest_width(self, n: int) -> int:
         return n and max(-(-n // self.head_dim), 3) * self.head_dim
@@ -61,10 +71,23 @@ class OnHeads(RowStep):
         whole = part.out.map(lambda x: x.reshape(batches, rows, heads, self.head_dim))
         return [whole.map(partial(np.take, indices=np.arange(ends[i], ends[i + 1]), axis=2)) for i in range(3)]
 
-    def _change_q_and_k(self, part: OutputPart, change: Callable[[str, Bounds], Bounds]) -> Iterator[Expected]:
+    def _change_q_and_k(self, part: OutputPart, change: Change) -> Iterator[Expected]:
         q, k, v = self._split(part)
         part.out = Bounds.joined(*(own.map(_merge_heads) for own in (change("q", q), change("k", k), v)))
         return iter(())
+
+    def _split_in_torch(self, torch: ModuleType) -> TorchSplit:
+        head_dim = self.head_dim
+        return lambda value, tensors: _heads_in_torch(torch, value, head_dim, tensors["kv_heads"])[:3]
+
+    def _change_in_torch(self, torch: ModuleType, change: TorchChange) -> TorchStep:
+        split = self._split_in_torch(torch)
+
+        def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> _Heads:
+            q, k, v = split(value, tensors)
+            return _Heads(change("q", q, tensors), change("k", k, tensors), v, torch.cat)
+
+        return run
 
 
 def _merge_heads(values: Array) -> Array:
@@ -83,7 +106,7 @@ class _Heads(NamedTuple):
         return self.cat([self.q.to(dtype), self.k.to(dtype), self.v.to(dtype)], -2).flatten(-2)
 
 
-def _split_in_torch(torch: ModuleType, value: "Tensor | _Heads", head_dim: int, kv_heads: int) -> _Heads:
+def _heads_in_torch(torch: ModuleType, value: "Tensor | _Heads", head_dim: int, kv_heads: int) -> _Heads:
     if isinstance(value, _Heads):
         return value
     heads = value.unflatten(-1, (-1, head_dim))
@@ -101,7 +124,7 @@ class QkNorm(OnHeads):
 
     @property
     def cpp(self) -> str:
-        return f"QkNorm<{self.head_dim}, Type::{self.dtype}, /*kOffset=*/{str(self.has_offset).lower()}>"
+        return f"QkNorm<{self.head_dim}, Type::{self.dtype}, /*kOffset=*/{str(self.has_offset).lower()}{self.CPP_TAIL}>"
 
     @property
     def sums(self) -> bool:
@@ -122,16 +145,13 @@ class QkNorm(OnHeads):
         return self._change_q_and_k(part, normalise)
 
     def in_torch(self, torch: ModuleType) -> TorchStep:
-        head_dim, offset = self.head_dim, float(self.has_offset)
+        offset = float(self.has_offset)
 
-        def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> _Heads:
-            def normalise(x: "Tensor", weight: "Tensor") -> "Tensor":
-                return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + tensors["eps"]) * (weight.float() + offset)
+        def normalise(name: str, x: "Tensor", tensors: dict[str, Any]) -> "Tensor":
+            weight = tensors[name + "_norm_weight"].float() + offset
+            return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + tensors["eps"]) * weight
 
-            q, k, v, cat = _split_in_torch(torch, value, head_dim, tensors["kv_heads"])
-            return _Heads(normalise(q, tensors["q_norm_weight"]), normalise(k, tensors["k_norm_weight"]), v, cat)
-
-        return run
+        return self._change_in_torch(torch, normalise)
 
 
 @dataclass(frozen=True)
@@ -148,7 +168,8 @@ class Rope(OnHeads):
     @property
     def cpp(self) -> str:
         kind = f"/*kInterleaved=*/{str(self.is_interleaved).lower()}"
-        return f"Rope<{self.head_dim}, {self.rotary_dim}, {kind}, Type::{self.dtype}, Type::{self.id_dtype}>"
+        types = f"Type::{self.dtype}, Type::{self.id_dtype}"
+        return f"Rope<{self.head_dim}, {self.rotary_dim}, {kind}, {types}{self.CPP_TAIL}>"
 
     def last_arguments(self, out: Argument) -> list[Argument]:
         table = Extent("max_positions"), Extent.fixed(self.rotary_dim)
@@ -187,21 +208,16 @@ class Rope(OnHeads):
     def in_torch(self, torch: ModuleType) -> TorchStep:
         head_dim, rotary_dim, is_interleaved = self.head_dim, self.rotary_dim, self.is_interleaved
 
-        def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> _Heads:
+        def turn(_: str, heads: "Tensor", tensors: dict[str, Any]) -> "Tensor":
             axis, pairs = (-1, (-1, 2)) if is_interleaved else (-2, (2, -1))
             table = rows_in_torch(tensors["cos_sin"], tensors["positions"]).float().unsqueeze(-2)
             cos, sin = (half.unsqueeze(axis) for half in table.chunk(2, -1))
             signs = (2 * torch.arange(2, device=table.device) - 1).unflatten(0, pairs)
+            x = heads[..., :rotary_dim].unflatten(-1, pairs)
+            x = (x * cos + x.flip(axis) * (sin * signs)).flatten(-2)
+            return x if rotary_dim == head_dim else torch.cat([x, heads[..., rotary_dim:]], -1)
 
-            def turn(heads: "Tensor") -> "Tensor":
-                x = heads[..., :rotary_dim].unflatten(-1, pairs)
-                x = (x * cos + x.flip(axis) * (sin * signs)).flatten(-2)
-                return x if rotary_dim == head_dim else torch.cat([x, heads[..., rotary_dim:]], -1)
-
-            q, k, v, cat = _split_in_torch(torch, value, head_dim, tensors["kv_heads"])
-            return _Heads(turn(q), turn(k), v, cat)
-
-        return run
+        return self._change_in_torch(torch, turn)
 
 
 @dataclass(frozen=True)
@@ -215,7 +231,7 @@ class KvCache(OnHeads):
 
     @property
     def cpp(self) -> str:
-        return f"KvCache<{self.head_dim}, Type::{self.dtype}, Type::{self.id_dtype}>"
+        return f"KvCache<{self.head_dim}, Type::{self.dtype}, Type::{self.id_dtype}{self.CPP_TAIL}>"
 
     @property
     def keywords(self) -> Mapping[str, int | None]:
@@ -230,7 +246,7 @@ class KvCache(OnHeads):
         return [replace(cache, name="k_cache"), replace(cache, name="v_cache")]
 
     def last_arguments(self, out: Argument) -> list[Argument]:
-        scales = [scalar("k_scale"), scalar("v_scale")] if self.dtype in LARGEST else []
+        scales = [scalar(f"{name}_scale") for name in self.CACHED] if self.dtype in LARGEST else []
         return [for_each_row("slots", "index", self.id_dtype, out), *scales]
 
     def formula(self, value: str) -> str:
@@ -257,7 +273,7 @@ class KvCache(OnHeads):
         slots = part.read("slots", batches, rows)[..., 0]
         for number in np.unique(slots[(slots >= 0) & (slots < part.sizes["pages"] * page)] // page):
             tokens = np.nonzero(slots // page == number)
-            for name, heads in zip("kv", others, strict=True):
+            for name, heads in zip(self.CACHED, others, strict=True):
                 scales = partial(_read, f"{name}_scale") if self.dtype in LARGEST else None
                 own = heads.map(partial(_as_one_page, tokens))
                 yield Expected(f"{name}_cache", ([number], slots[tokens] % page, None, None), own, scales)
@@ -265,12 +281,12 @@ class KvCache(OnHeads):
         part.index = batches, rows, np.arange(part.out.value.shape[-1])
 
     def in_torch(self, torch: ModuleType) -> TorchStep:
-        head_dim, largest = self.head_dim, LARGEST.get(self.dtype)
+        split, cached, largest = self._split_in_torch(torch), self.CACHED, LARGEST.get(self.dtype)
         dtype = DTYPES[self.dtype].in_torch(torch)
 
         def run(value: "Tensor", tensors: dict[str, Any], outputs: dict[str, "Tensor"]) -> "Tensor":
-            q, k, v, _ = _split_in_torch(torch, value, head_dim, tensors["kv_heads"])
-            for name, heads in (("k", k), ("v", v)):
+            q, *others = split(value, tensors)
+            for name, heads in zip(cached, others, strict=True):
                 cache, slots = tensors[name + "_cache"], tensors["slots"]
                 stored = (heads / tensors[name + "_scale"]).clamp(-largest, largest) if largest else heads
                 cache[slots // cache.shape[1], slots % cache.shape[1]] = stored.to(dtype)

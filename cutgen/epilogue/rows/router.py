@@ -16,13 +16,13 @@ from cutgen.epilogue.bounds import Array, Bounds, bound
 from cutgen.epilogue.expected import Expected, OutputPart, Reader
 from cutgen.epilogue.expr import Call
 from cutgen.epilogue.quantise import sum_bounds
-from cutgen.epilogue.rows.base import RowStep, log_sum_exp, may_win, ranks_of, scalar
+from cutgen.epilogue.rows.base import WIDEST_WHOLE_ROW, RowStep, log_sum_exp, may_win, ranks_of, scalar
 from cutgen.epilogue.steps import TorchStep
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-MOST_EXPERTS = 8192  # as steps/router.hpp has it
+MOST_EXPERTS = WIDEST_WHOLE_ROW
 _SOFTMAX_ERROR, _FLUSHED = 2.0**-15, 2.0**-118  # relative; and the scores that may become zero
 _TINY_SUM = float(np.float32(1e-20))  # keeps weights that are all zero from becoming NaN
 

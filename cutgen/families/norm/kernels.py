@@ -9,7 +9,7 @@ from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Launch, Problem, Spec
 from cutgen.families.base import Assessment, Supports
-from cutgen.families.norm.compute import type_of
+from cutgen.families.norm.compute import row_steps, type_of
 from cutgen.families.norm.form import Form
 from cutgen.families.search import KernelType, pdl_choices
 from cutgen.families.shared_memory import round_up
@@ -30,6 +30,10 @@ def _read_size(spec: Spec) -> int:
     return DTYPES[spec.dtype].size + (DTYPES[type_of(spec, "residual")].size if Form.of(spec).residual else 0)
 
 
+def _steps_need_whole_rows(spec: Spec) -> bool:
+    return any(step.NEEDS_WHOLE_ROWS for step in row_steps(spec))
+
+
 def alternatives(options: Options, name: str) -> Iterator[Any]:
     if name == "stages":
         yield from sorted(range(1, _MOST_CHUNKS + 1), key=lambda stages: abs(stages - options["stages"]))
@@ -48,8 +52,9 @@ class RowKernel(KernelType):
             f"a norm kernel's --stages, the chunks of {CHUNK} elements that a thread holds, is 1 to {_MOST_CHUNKS}."
         )
         assessment.require(config.stages <= _MOST_CHUNKS, "stages", message, "stages")
-        if Form.of(spec).router:
-            assessment.require(config.stages == 1, "stages", "a router's threads each hold one chunk.", "stages")
+        if _steps_need_whole_rows(spec):
+            whose = "a router's" if Form.of(spec).router else "a latent norm's"
+            assessment.require(config.stages == 1, "stages", f"{whose} threads each hold one chunk.", "stages")
         elif spec.batch_invariant and Form.of(spec).norm:
             message = (
                 f"--stages sets the order of a row's reduction, so every batch-invariant norm has {_USUAL_CHUNKS}."
@@ -67,7 +72,7 @@ class RowKernel(KernelType):
     def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
         """Returns one row's latency plus the time to move the bytes. The constants are fitted on an H200."""
         n, chunks = max(problem["n"], 1), config.stages
-        whole_rows = Form.of(spec).norm or Form.of(spec).router or Form.of(spec).scale_out == "row"
+        whole_rows = Form.of(spec).norm or _steps_need_whole_rows(spec) or Form.of(spec).scale_out == "row"
         wanted = math.ceil(n / (CHUNK * chunks))
         lanes = min(round_up(wanted, 32), MAX_THREADS_PER_BLOCK if whole_rows else 256)
         if wanted < 32:

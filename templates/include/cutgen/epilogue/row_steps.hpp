@@ -7,6 +7,8 @@
 
 namespace cutgen {
 
+constexpr int kWidestWholeRow = 8192;  // a block of the norm kernel has 1024 threads, each with 8 columns
+
 // Checks the steps' arguments for one call, and collects what its planner must know of them.
 class RowBinder {
  public:
@@ -90,6 +92,7 @@ template <class... Each> struct RowSteps {
   static constexpr bool kIsEmpty = sizeof...(Each) == 0;
   static constexpr int kHeadDim = (0 | ... | Each::kHeadDim);  // they all have the same
   static constexpr bool kNeedsWholeRows = (false || ... || Each::kNeedsWholeRows);
+  static constexpr bool kSpansWholeRows = kNeedsWholeRows && !kHeadDim;
   static constexpr bool kKeepsOut = (true && ... && Each::kKeepsOut);
 
   struct Bound : Each::Params... {
@@ -139,7 +142,8 @@ template <class... Each> struct RowSteps {
     }
 
     CUTGEN_FN void apply(Params const& params, Fragment& fragment) {
-      if (fragment.cols <= 0) return;
+      // Where the heads of a whole row are summed, the threads past its end must reach the block's barriers too.
+      if (!(kNeedsWholeRows && kHeadDim) && fragment.cols <= 0) return;
       if constexpr (kNeedsWholeRows) {
         if (params.handed_on.data) return fragment.hand_on(params.handed_on, place);
       }

@@ -9,7 +9,7 @@ namespace cutgen::norm {
 template <Type T> using Chunk = Packed<T, kChunk>;
 
 template <class Kernel>
-using Span = std::conditional_t<Kernel::RowSteps::kNeedsWholeRows, BlockFragment<kChunk>,
+using Span = std::conditional_t<Kernel::RowSteps::kSpansWholeRows, BlockFragment<kChunk>,
                                 RowFragment<Kernel::kSpan / kChunk, kChunk, 1>>;
 template <class Kernel> using RowState = typename Kernel::RowSteps::template State<Span<Kernel>>;
 
@@ -226,7 +226,7 @@ template <class Kernel, bool kAligned, int kChunks> struct Segment {
 
   // A chunk as the row steps see it.
   CUTGEN_DEVICE Span<Kernel> span_of(int c) const {
-    if constexpr (RowSteps::kNeedsWholeRows) return {{0, params.cols, first}};
+    if constexpr (RowSteps::kSpansWholeRows) return {{0, params.cols, first}};
     else {
       int const start = uint32_t(padded_col(c)) / Kernel::kSpan * (Kernel::kHeadDim ? Kernel::kHeadDim : Kernel::kSpan);
       return {start, params.cols - start};

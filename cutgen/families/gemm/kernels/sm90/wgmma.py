@@ -184,6 +184,8 @@ def span(spec: Spec, config: Config) -> int:
         return 0
     widest = math.gcd(config.tile[0], _WARP_OF_QUADS) if splits else config.tile[1]
     if isinstance(first := steps[0], OnHeads):
+        if first.NEEDS_WHOLE_ROWS:
+            return 0
         # The persistent kernel finds a column's partner in the same thread, which has two of every eight.
         apart = (step.rotary_dim // 2 for step in steps if isinstance(step, Rope) and not step.is_interleaved)
         return 0 if widest % first.head_dim or (not splits and next(apart, 0) % 8) else first.head_dim

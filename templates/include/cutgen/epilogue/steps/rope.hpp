@@ -7,7 +7,9 @@
 namespace cutgen::step {
 
 // Angle j turns columns j and j + Rotary / 2, or with `kInterleaved` columns 2j and 2j + 1.
-template <int HeadDim, int Rotary, bool kInterleaved, Type Table, Type Id> struct Rope : OnHeads<HeadDim> {
+// Of a latent row, only the last head is turned.
+template <int HeadDim, int Rotary, bool kInterleaved, Type Table, Type Id, bool kLatent = false>
+struct Rope : OnHeads<HeadDim, kLatent> {
   static constexpr int kAngles = Rotary / 2;
 
   struct Params {
@@ -21,7 +23,7 @@ template <int HeadDim, int Rotary, bool kInterleaved, Type Table, Type Id> struc
     View const table = View::of(args.in_cos_sin, Table, args.max_positions, Rotary, binder.batch);
     return {binder.input("positions", binder.for_each_row(args.positions, Id)),
             binder.input("cos_sin", binder.in_vectors("cos_sin", table, std::gcd(kAngles, 8))), int(args.max_positions),
-            Rope::starts(binder, args.kv_heads)};
+            Rope::starts(binder, args)};
   }
 
 #ifdef __CUDACC__
@@ -57,7 +59,7 @@ template <int HeadDim, int Rotary, bool kInterleaved, Type Table, Type Id> struc
     }
 
     CUTGEN_DEVICE void apply(Params const& params, RowPlace const&, Fragment& head) const {
-      if (head.first >= params.starts.v) return;
+      if (head.first >= params.starts.v || (kLatent && head.first + HeadDim < params.starts.v)) return;
       constexpr int kTurned = ceil_div(Rotary, Fragment::kPieceCols) * Fragment::kWidth;
       float turned[kTurned];
 #pragma unroll

@@ -15,7 +15,7 @@ enum class Scoring { softmax, sigmoid };
 template <Scoring How, int TopK, bool kRenormalises, bool kHasBias, int Groups, int Kept, Type Id>
 struct Router : RowStep {
   static constexpr bool kNeedsWholeRows = true, kKeepsOut = false;
-  static constexpr int kMostExperts = 8192;  // that one block of the norm kernel holds
+  static constexpr int kMostExperts = kWidestWholeRow;
 
   struct Params {
     cutgen_tensor ids, weights, bias, scale;
