@@ -76,7 +76,7 @@ TABLES = {
 # For each step: a standalone kernel, a GEMM, its header, and a change to that header's text.
 FAULTS = {
     "eps is left out": ("qkv", "qkv", "qk_norm", "(1.0f / HeadDim) + eps", "(1.0f / HeadDim)"),
-    "K takes Q's weight": ("qkv", "qkv_decode", "qk_norm", "head.first < params.starts.k", "true"),
+    "K takes Q's weight": ("qkv", "qkv_decode", "qk_norm", "weight = is_q ?", "weight = true ?"),
     "the turn is backwards": ("qkv", "qkv", "rope", "is_first ? -other : other", "is_first ? other : -other"),
     "a wild position wraps": ("qkv_fp8", "qkv_pingpong", "rope", "position >= 0 && position <", "uint32_t(position) <"),
     "K and V change places": ("qkv", "qkv_decode", "kv_cache", "params.caches[is_v]", "params.caches[!is_v]"),

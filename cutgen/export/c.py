@@ -136,9 +136,11 @@ def _example(operation: Operation) -> dict[str, int]:
 def call_context(spec: Spec, tuned_sizes: dict[str, int], example: Mapping[str, int]) -> dict[str, object]:
     """Describes the arguments of an operation's C functions. `example` has sizes that it accepts."""
     signature = family(spec.family).signature(spec)
-    fixed = tuned_sizes | ({"batch": 1} if signature.batched and "batch" in signature.sizes else {})
+    fixed = dict(tuned_sizes)
+    if signature.batched and "batch" in signature.sizes:
+        fixed.setdefault("batch", 1)
     free = [name for name in signature.sizes if name not in fixed]
-    factors, divisors = ["m", "batch"] if signature.batched else ["m"], []
+    factors, divisors = ["m", "batch"] if signature.batched and "batch" not in tuned_sizes else ["m"], []
     if spec.family == "attention":  # its M is each sequence's new tokens
         factors, divisors = ["tokens"], ["batch"]
 

@@ -16,6 +16,7 @@ _ALIASES = {"num_local_experts": "num_experts", "n_routed_experts": "num_experts
 _TOP_K = "num_experts_per_tok"
 _MLP = ("gate_proj", "up_proj", "down_proj")
 _MERGED_MLP = ("gate_up_proj", "down_proj")
+_ABSORBED = "The step runs it as q_absorb and v_absorb, in 16 bits: `pack` dequantises it if need be."
 
 
 @dataclass(frozen=True)
@@ -127,8 +128,10 @@ def _deepseek(config: ModelConfig, parts: Parts) -> None:
     name, note = "qkv_a_proj" if q_rank else "kv_a_proj", "Every GPU runs all of it." if parts.tp > 1 else ""
     parts.add(Gemm(name, latent, parts.hidden, note=note), blocks, epilogue=with_bias(bias))
     query = "q_b_proj" if q_rank else "q_proj"
-    for name, width, k in ((query, plain + rotary, q_rank or parts.hidden), ("kv_b_proj", plain + value, kv_rank)):
-        parts.add(Gemm(name, [Module(f"self_attn.{name}", heads * width)], k, split="n"), blocks, epilogue="acc")
+    upward = (query, plain + rotary, q_rank or parts.hidden, ""), ("kv_b_proj", plain + value, kv_rank, _ABSORBED)
+    for name, width, k, note in upward:
+        module = Module(f"self_attn.{name}", heads * width, sections=((parts.tp * heads * width, heads * width),))
+        parts.add(Gemm(name, [module], k, split="n", note=note), blocks, epilogue="acc")
     parts.outward("o_proj", "self_attn.o_proj", heads * value, blocks, bias, True)
     first, step = config.size("first_k_dense_replace", least=0), config.size("moe_layer_freq", 1)
     sparse = [index for index in blocks if index >= first and index % step == 0]
@@ -225,6 +228,9 @@ ARCHITECTURES = {
         "Qwen3", _qwen_moe, defaults={"num_key_value_heads": 4, _TOP_K: 8}, fixed={"shared_expert_intermediate_size": 0}
     ),
     "qwen3_vl_moe": Architecture("Qwen3", _qwen_moe, defaults={"num_key_value_heads": 16, _TOP_K: 4}),
+    "deepseek_v2": Architecture(
+        "DeepseekV2", _deepseek, defaults={"q_lora_rank": 1536, "n_shared_experts": 2, "first_k_dense_replace": 0}
+    ),
     "deepseek_v3": _DEEPSEEK,
     "kimi_k2": _DEEPSEEK,
     "gpt_oss": Architecture(

@@ -17,8 +17,9 @@ _DECODE_BATCHES, _CHUNK_TOKENS = (1, 16, 64), 256  # attention is timed on these
 class Call:
     """Holds an operation's kernel `options`, and its sizes but for M. `sizes` are the size options besides the shape.
 
-    M counts rows. In attention it counts each sequence's new tokens, and `k` is the head size. `count` is how many
-    times a model runs the operation, `m` the sizes that a list of shapes asks for, and `most_m` the most that it meets.
+    M counts rows, or those of one matrix if `sizes` has a batch. In attention it counts each sequence's new tokens, and
+    `k` is the head size. `count` is how many times a model runs the operation, `m` the sizes that a list of shapes asks
+    for, and `most_m` the most that it meets.
     `all_experts` counts an expert layer's experts on all the GPUs, if this one holds only some of them.
     """
 
@@ -54,7 +55,7 @@ class Call:
         """Returns the count of weights or keys that a token meets, which sets the operation's time at any one M."""
         if self.family == "attention":
             return self.count * 2 * _CONTEXT * self.sizes["heads"] * self.k
-        return self.count * self.n * self.k * self._timed_sizes.get("top_k", 1)
+        return self.count * self.n * self.k * self._timed_sizes.get("top_k", 1) * self.sizes.get("batch", 1)
 
     def promising(self, constant_b: bool) -> dict[str, Any]:
         """Returns the options with that promise, unless the kernel has no weights for it to cover."""

@@ -16,7 +16,7 @@ from cutgen.families.shared_memory import ceil_div
 from cutgen.fp4.checkpoints import global_scale_of
 from cutgen.fp4.packing import pack_pairs, pairs_of, rounded
 from cutgen.int4.packing import group_length
-from cutgen.int4.weight import CHUNK, MIDDLE, nibbles
+from cutgen.int4.weight import CHUNK, MIDDLE, from_words, nibbles, real_values
 from cutgen.models.checkpoint import Checkpoint
 from cutgen.models.rounding import GROUP
 from cutgen.models.schemes import Weights
@@ -90,7 +90,11 @@ class Reader:
     K_MULTIPLE: ClassVar[int] = 1  # where a module can be cut along K
 
     def read(self, name: str, n: int, k: int) -> Module:
-        return {"weight": Tiled(floats(self.checkpoint, f"{name}.weight", self.dtype, (n, k)))}
+        return {"weight": Tiled(self.matrix(name, n, k))}
+
+    def matrix(self, name: str, n: int, k: int) -> np.ndarray:
+        """Returns the numbers that a stored weight stands for, in `dtype`."""
+        return floats(self.checkpoint, f"{name}.weight", self.dtype, (n, k))
 
     def finished(self, shard: Shard, k: int) -> Shard:
         """Returns the arrays that a kernel takes, from those of a shard whose modules have been stacked."""
@@ -110,10 +114,18 @@ class _Quantised(Reader, ABC):
     def _rounded(self, rows: np.ndarray, largest: np.ndarray) -> Module:
         """Rounds some rows of a weight whose largest magnitude is `largest`."""
 
+    @abstractmethod
+    def _dequantised(self, module: Module, k: int) -> np.ndarray: ...
+
+    def matrix(self, name: str, n: int, k: int) -> np.ndarray:
+        if not self.settings:
+            return super().matrix(name, n, k)
+        return self._dequantised(self._stored(name, n, k), k).astype(DTYPES[self.dtype].numpy)
+
     def read(self, name: str, n: int, k: int) -> Module:
         if self.settings:
             return self._stored(name, n, k)
-        matrix = floats(self.checkpoint, f"{name}.weight", self.dtype, (n, k))
+        matrix = self.matrix(name, n, k)
         parts = [matrix[first : first + _ROUNDED_ROWS] for first in range(0, n, _ROUNDED_ROWS)]
         largest = np.max([np.abs(rows.astype(np.float32)).max() for rows in parts], keepdims=True)
         with naming(self.checkpoint, name):
@@ -163,6 +175,11 @@ class _Int4(_Quantised):
     def _rounded(self, rows: np.ndarray, largest: np.ndarray) -> Module:
         return _of_int4(int4.quantise(rows, GROUP, zero_point=bool(self.weights.options["zero_b"])))
 
+    def _dequantised(self, module: Module, k: int) -> np.ndarray:
+        scales, zeros = module["scale"], module["zero"].array if "zero" in module else None
+        values = from_words(module["weight"].array, k)
+        return np.asarray(real_values(values, scales.array, zeros, scales.block[1], self.dtype))
+
     def finished(self, shard: Shard, k: int) -> Shard:
         return {part: array.T if part in ("scale", "zero") else array for part, array in shard.items()}
 
@@ -193,9 +210,15 @@ class _Fp4(_Quantised):
         codes, scales, global_scale = rounded(rows, self.weights.b_dtype, largest)
         return self._module(pairs_of(codes), scales, global_scale)
 
-    def finished(self, shard: Shard, k: int) -> Shard:
+    def _packed(self, shard: Shard, k: int) -> fp4.Weight:
         factors = shard["global_scale"][:, 0] if "global_scale" in shard else None
-        packed = pack_pairs(shard["weight"], shard["scale"], factors, k, self.weights.b_dtype, self.dtype)
+        return pack_pairs(shard["weight"], shard["scale"], factors, k, self.weights.b_dtype, self.dtype)
+
+    def _dequantised(self, module: Module, k: int) -> np.ndarray:
+        return np.asarray(self._packed({part: own.array for part, own in module.items()}, k).dequantise())
+
+    def finished(self, shard: Shard, k: int) -> Shard:
+        packed = self._packed(shard, k)
         return shard | {"weight": packed.words, "scale": packed.scales}
 
 
@@ -220,6 +243,11 @@ class _EightBit(_Quantised):
         rows, columns = ceil_div(n, weights.block[0]), ceil_div(k, weights.block[1])
         scales = floats(checkpoint, scale, "fp32", (rows, columns), (rows, 1, columns, 1))  # the second is ModelOpt's
         return {"weight": Tiled(values), "scale": Tiled(scales.reshape(rows, columns), weights.block)}
+
+    def _dequantised(self, module: Module, k: int) -> np.ndarray:
+        values, (scales, (height, width)) = module["weight"].array, module["scale"]
+        each = scales[np.ix_(np.arange(len(values)) // height, np.arange(k) // width)]
+        return np.asarray(values.astype(np.float32) * each)
 
     def _rounded(self, rows: np.ndarray, largest: np.ndarray) -> Module:
         (n, k), weights, top = rows.shape, self.weights, LARGEST[self.weights.b_dtype]

@@ -18,7 +18,7 @@ from cutgen.models.layer import Plan, Section
 from cutgen.models.modules import ALL_OF_K, WEIGHT_NAMES, Module, Reader, Shard, Tiled, floats, naming, reader_for
 from cutgen.models.safetensors import entries_of, header_for
 from cutgen.models.step.decoder import EMBEDDING
-from cutgen.models.step.graph import Computed, Copied, Linear, Step
+from cutgen.models.step.graph import Absorbed, Computed, Copied, Linear, Step
 from cutgen.models.step.linears import origin_of
 
 Shards = tuple[str, list[np.ndarray]]  # a weight's name, and its array on each GPU
@@ -63,11 +63,11 @@ class Packer:
         for source in step.sources:
             if isinstance(source, Copied) and source.default is None:
                 checkpoint.require(*source.tensors)
-            elif isinstance(source, Linear):
+            elif isinstance(source, Linear | Absorbed):
                 for module in self._every_module(source):
                     checkpoint.require(*(f"{module}.{name}" for name in WEIGHT_NAMES))
 
-    def _modules(self, linear: Linear, expert: int = 0) -> list[str]:
+    def _modules(self, linear: Linear | Absorbed, expert: int = 0) -> list[str]:
         """Returns the name of each section's module."""
         paths = [section.path for section in origin_of(linear.layer).sections]
         if linear.layer.is_grouped:  # a path with no number is that of a tensor which holds every expert
@@ -77,7 +77,7 @@ class Packer:
             return [_STORED_EMBEDDING.removesuffix(".weight")]
         return names
 
-    def _every_module(self, linear: Linear) -> Iterator[str]:
+    def _every_module(self, linear: Linear | Absorbed) -> Iterator[str]:
         experts = range(linear.layer.all_experts or linear.layer.groups)
         return (module for expert in experts for module in self._modules(linear, expert))
 
@@ -151,6 +151,18 @@ class Packer:
             whole["input_scale"] = [self._input_scale(linear)] * self._tp
         return ((linear.weights[part], shards) for part, shards in whole.items())
 
+    def _absorbed(self, source: Absorbed) -> Iterator[Shards]:
+        layer, (name,), dtype = source.layer, self._modules(source), self._step.dimensions.dtype
+        heads, width, depth = self._step.weights[source.for_queries].shape
+        rotary = width - layer.k
+        reader = reader_for(self._checkpoint, layer.quantised, dtype, self._settings)
+        matrix = reader.matrix(name, self._tp * layer.n, layer.k).reshape(self._tp, heads, -1, layer.k)
+        for_keys, for_values = np.split(matrix, [depth - rotary], 2)
+        for_queries = np.zeros((self._tp, heads, width, depth), matrix.dtype)
+        for_queries[..., :-rotary, :-rotary], for_queries[..., -rotary:, -rotary:] = for_keys.mT, np.eye(rotary)
+        yield source.for_queries, list(for_queries)
+        yield source.for_values, list(for_values)
+
     def _check_tied(self, embedding: np.ndarray) -> None:
         """Refuses a head that the config ties to the embedding, and that the checkpoint stores with other values."""
         checkpoint, name = self._checkpoint, f"{_HEAD}.weight"
@@ -184,6 +196,8 @@ class Packer:
         for source in self._step.sources:
             if isinstance(source, Linear):
                 yield from self._linear(source)
+            elif isinstance(source, Absorbed):
+                yield from self._absorbed(source)
             elif source.is_sharded:
                 yield source.weight, np.split(self._single(source), self._tp)
             else:

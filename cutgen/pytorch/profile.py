@@ -101,13 +101,14 @@ def _work(step: Step, node: Node, batch: Batch) -> tuple[int, int]:
         window = call.options.get("window") or batch.context
         keys = batch.sequences * min(batch.context, window + batch.new - 1)
         pairs = batch.sequences * sum(min(own + 1, window) for own in range(batch.context - batch.new, batch.context))
-        return 2 * keys * sizes.kv_heads * call.k * DTYPES[sizes.kv_dtype].size, 4 * pairs * sizes.heads * call.k
+        cached, of_v = (call.k, sizes.latent_dim) if sizes.latent_dim else (2 * call.k, call.k)
+        return keys * sizes.kv_heads * cached * DTYPES[sizes.kv_dtype].size, 2 * pairs * sizes.heads * (call.k + of_v)
     if not call.is_product:
         return 0, 0
     rows = node.sizes["m"].of({"tokens": batch.sequences * batch.new, "rows": batch.sequences})
     stored = sum(step.weights[str(own.name)].bytes for own in node.places.values() if own.source == "weight")
     if call.family != "grouped":
-        return stored, 2 * rows * call.n * call.k
+        return stored, 2 * rows * call.n * call.k * call.sizes.get("batch", 1)
     used = 1 - (1 - call.sizes["top_k"] / call.sizes["experts"]) ** rows  # if tokens choose evenly
     return round(used * stored), 3 * rows * call.sizes["top_k"] * call.n * call.k
 
@@ -245,6 +246,8 @@ class Profiler:
         if not logits.isfinite().all():
             raise WrongResult(f"at {batch}, the step's logits are not finite.")
         graphs, cosine, reason = {"step": graph}, None, None if baseline else "it was turned off."
+        if baseline and self.step.dimensions.latent_dim:
+            baseline, reason = False, "PyTorch has no kernel for latent attention."
         try:
             if baseline:
                 _doing("preparing the baseline")

@@ -52,7 +52,8 @@ class TunedLayer:
 
         if self.spec.family == "attention":
             return -(-math.prod(shape("q")[:1]) // max(math.prod(shape("q_offsets")) - 1, 1))
-        return math.prod(shape("ids") if self._positional[1:] == ["ids"] else shape(self._positional[0])[:-1])
+        rows = math.prod(shape("ids") if self._positional[1:] == ["ids"] else shape(self._positional[0])[:-1])
+        return rows // self.sizes.get("batch", 1)  # a table that was tuned for a batch counts one matrix's rows
 
     def __call__(self, *operands: Any, out: Any = None, stream: Any = None, **inputs: Any) -> Any:
         """Launches the kernel for this M, which counts every row over the batch too; or each sequence's queries."""

@@ -60,7 +60,7 @@ Ints generate(PackedFile& file, Ints const& prompt, int count) {
   std::iota(pages.begin(), pages.end(), 0);
   for (int block = 0; block < MODEL_BLOCKS; ++block) {
     k_cache.add(gpu::Buffer(pages.size() * kPageSize * MODEL_CACHE_BYTES_PER_TOKEN));
-    v_cache.add(gpu::Buffer(pages.size() * kPageSize * MODEL_CACHE_BYTES_PER_TOKEN));
+    if (MODEL_LATENT_DIM == 0) v_cache.add(gpu::Buffer(pages.size() * kPageSize * MODEL_CACHE_BYTES_PER_TOKEN));
   }
   gpu::Buffer const tokens(prompt), offsets(Ints(2)), length(Ints(1)), table(pages), next(Ints(1));
   gpu::Buffer const zero(std::vector<int64_t>(1));

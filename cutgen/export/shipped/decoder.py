@@ -20,7 +20,7 @@ _AllGather = CFUNCTYPE(c_int, c_void_p, c_void_p, c_void_p, c_int64, c_void_p)
 _OnOperation = CFUNCTYPE(None, c_void_p, c_char_p)
 _LOGITS, _TOKENS, _HIDDEN = range(3)
 _REFUSED = 1
-_PAGE_MULTIPLE = 16
+_USUAL_PAGE = 16
 _PREFILL_TOKENS = 8192  # in one step of `generate`, unless a single prompt has more
 _STEPS_BETWEEN_CHECKS = 8  # for EOS, each of which waits for the GPU
 
@@ -52,10 +52,11 @@ class Sizes(NamedTuple):
     long_after: int | None
     tp: int
     weight_count: int
+    latent_dim: int = 0  # if not 0, V is this many of K's first columns
 
 
 class Cache(NamedTuple):
-    """Holds K and V, each blocks x pages x page size x KV heads x head size."""
+    """Holds K and V, each blocks x pages x page size x KV heads x head size. A latent V is a view of K."""
 
     k: "Tensor"
     v: "Tensor"
@@ -111,14 +112,16 @@ class StepRunner:
         self.device = devices.pop()
         self._addresses = _addresses(self.weights[title].data_ptr() for title in wanted)
 
-    def new_cache(self, pages: int, page_size: int = 16) -> Cache:
+    def new_cache(self, pages: int, page_size: int = _USUAL_PAGE) -> Cache:
         """Returns an empty cache for `pages * page_size` tokens."""
         import torch
 
-        if pages < 1 or page_size < 1 or page_size % _PAGE_MULTIPLE:
-            raise self._Refused(f"a cache has at least one page, of a multiple of {_PAGE_MULTIPLE} tokens.")
-        shape = 2, self.sizes.blocks, pages, page_size, self.sizes.kv_heads, self.sizes.head_dim
-        return Cache(*torch.zeros(shape, dtype=getattr(torch, self.sizes.kv_dtype), device=self.device))
+        if pages < 1 or page_size < 1:
+            raise self._Refused("a cache has at least one page, of at least one token.")
+        sizes = self.sizes
+        shape = 1 if sizes.latent_dim else 2, sizes.blocks, pages, page_size, sizes.kv_heads, sizes.head_dim
+        sides = torch.zeros(shape, dtype=getattr(torch, sizes.kv_dtype), device=self.device)
+        return Cache(sides[0], sides[0, ..., : sizes.latent_dim] if sizes.latent_dim else sides[1])
 
     def _array(self, name: str, value: Any, dtype: str, *shape: int | None) -> "Tensor":
         """Returns a tensor on the GPU. One that already has the type, and is contiguous, is not copied."""
@@ -135,6 +138,7 @@ class StepRunner:
     def _check(self, cache: Cache) -> None:
         sizes, (k, v) = self.sizes, cache
         fixed = (*k.shape[:1], *k.shape[3:]) == (sizes.blocks, sizes.kv_heads, sizes.head_dim)
+        v = k if sizes.latent_dim else v  # which the step does not read
         is_alike = (k.shape, k.stride(), k.dtype, k.device) == (v.shape, v.stride(), v.dtype, v.device)
         if not (
             fixed
@@ -144,7 +148,8 @@ class StepRunner:
             and k.device == self.device
         ):
             shape = f"{sizes.blocks} x pages x page size x {sizes.kv_heads} x {sizes.head_dim}"
-            raise self._Refused(f"K and V must each be {shape}, in {sizes.kv_dtype} on {self.device}. Use new_cache.")
+            sides = "K must" if sizes.latent_dim else "K and V must each"
+            raise self._Refused(f"{sides} be {shape}, in {sizes.kv_dtype} on {self.device}. Use new_cache.")
 
     def _hooks(self, args: _Arguments, workspace: "Tensor", errors: list[BaseException]) -> None:
         """Gives C the callbacks. An exception cannot cross C, so one is kept in `errors`."""
@@ -339,7 +344,7 @@ class StepRunner:
         new: list[list[int]] = [[] for _ in prompts]
         if not prompts:
             return new
-        pages = [-(-(len(prompt) + max_new_tokens) // _PAGE_MULTIPLE) for prompt in prompts]
+        pages = [-(-(len(prompt) + max_new_tokens) // _USUAL_PAGE) for prompt in prompts]
         with torch.cuda.device(self.device):
             cache, firsts = self.new_cache(sum(pages)), torch.tensor([0, *itertools.accumulate(pages)][:-1])
             table = (firsts[:, None] + torch.arange(max(pages))).to(self.device, torch.int32)

@@ -4,21 +4,20 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
-from cutgen.core.dtypes import DTYPES, LARGEST
+from cutgen.core.dtypes import DTYPES
 from cutgen.core.errors import Refused
+from cutgen.epilogue.rows.latent import LATENT_DIM
 from cutgen.families.grouped.weights import products
-from cutgen.families.positions.compute import NEVER
-from cutgen.models.call import Call
 from cutgen.models.layer import Plan
+from cutgen.models.step.attention import Attention
 from cutgen.models.step.graph import HEADS, Computed, Copied, Dimensions, Linear, Node, Place, Size, Step, Weight
+from cutgen.models.step.latent import LatentAttention
 from cutgen.models.step.linears import EXPERT_ARGUMENTS, Form, Linears
 from cutgen.models.step.operations import Fusion, Operations, Value
 from cutgen.models.step.recorder import Binding, Rows, spec_of
-from cutgen.models.step.rope import Rope
 from cutgen.models.step.traits import Traits, traits_of
 
 # Up to this many tokens, a norm is split between the GEMMs around it. With more, a launch of its own is faster.
@@ -28,20 +27,10 @@ EMBEDDING = "embed_tokens.weight"
 _MOST_SAMPLED_ROWS = 512  # that are tuned for
 _SIXTEEN_BITS = ("bf16", "fp16")
 _ONE = Size(1)
-_BATCH: dict[str, Binding] = {
-    "q_offsets": Place("given", "q_offsets", col_stride=_ONE),
-    "lengths": Place("given", "lengths", col_stride=_ONE),
-    "table": Place("given", "table", row_stride=Size(1, "table_stride"), col_stride=_ONE),
-}
-_PAGED = {"pages": "pages", "page": "page_size", "max_pages": "max_pages"}
 
 
 def _given(name: str, dtype: str, count: str, width: int = 1) -> Rows:
     return Rows("given", name, dtype, width, count, width)
-
-
-def _cache(name: str, block: int) -> Place:
-    return Place(name, block, 0, Size(1, "token_stride"), Size(1, "head_stride"), Size(1, "page_stride"))
 
 
 class _Decoder(Operations):
@@ -54,9 +43,9 @@ class _Decoder(Operations):
         # Without tensor parallelism the plan fuses these biases itself.
         self._late_bias = {name: plan.tp > 1 and plan.config.flag(f"{name}_bias") for name in ("attention", "mlp")}
         self.x = self.buffer("x", self.dtype, traits.hidden)
-        self._slots, self._every_row = (self.buffer(name, "int32", 1) for name in ("slots", "every row"))
-        self._last_rows = self.buffer("last rows", "int32", 1, "sequences")
-        step.last_rows = str(self._last_rows.name)
+        self._attends = (LatentAttention if traits.latent else Attention)(
+            self, self._linears, self._late_bias["attention"]
+        )
         self._pending: Rows | None = None
         self._begun: Value | None = None
         self._splits_norms = False
@@ -68,7 +57,7 @@ class _Decoder(Operations):
 
     def trunk(self, splits_norms: bool) -> None:
         self._splits_norms, traits = splits_norms, self.traits
-        angles = {rope: self._positions(rope, index) for index, rope in enumerate(dict.fromkeys(traits.ropes))}
+        angles = {rope: self._attends.positions(rope, index) for index, rope in enumerate(dict.fromkeys(traits.ropes))}
         table = Weight(self.dtype, (traits.vocabulary, traits.hidden))
         embedding = self.declare(table, Copied(EMBEDDING, (f"model.{EMBEDDING}",)))
         # transformers rounds Gemma's factor to the model's type.
@@ -83,25 +72,9 @@ class _Decoder(Operations):
             self._normed("norm", self.plain)
         self._copy_out(self._sizes.blocks - 1)
 
-    def _positions(self, rope: Rope, index: int) -> Rows:
-        weight = Weight("fp32", (2, len(rope.short)))
-        cos_sin = self.buffer(f"cos_sin {index}", "fp32", rope.rotary_dim)
-        sizes: dict[str, int | str] = {"tokens": "tokens", "batch": "sequences", **_PAGED}
-        bindings: dict[str, Binding] = {
-            "frequencies": self.declare(weight, Computed(f"rope.{index}.frequencies", rope.short + rope.long)),
-            "cos_sin": cos_sin,
-            "slots": self._slots,
-            "every_row": self._every_row,
-            "last_rows": self._last_rows,
-            "magnitude": rope.magnitude,
-        }
-        sizes |= {"angles": len(rope.short), "long_after": rope.long_after or NEVER}
-        self.run(Call("positions", {"family": "positions"}, rope.rotary_dim, 1), sizes, _BATCH | bindings)
-        return cos_sin
-
     def _copy_out(self, block: int) -> None:
         """Copies x, once it is this block's whole output, for a caller who asked for that."""
-        self.gather(self.x, "tokens", self._every_row, replace(self.x, source="block_output", name=block))
+        self.gather(self.x, "tokens", self._attends.every_row, replace(self.x, source="block_output", name=block))
 
     def _normed(self, module: str, form: Form) -> Value:
         """Returns a sublayer's input, and leaves x complete."""
@@ -143,67 +116,11 @@ class _Decoder(Operations):
             self.norm(out, self.vector(sandwich_norm, out.width), Value(out, self.plain))
         self._pending = out
 
-    def _cache_scales(self, block: int) -> dict[str, Binding]:
-        """Returns an FP8 cache's scales. They are packed for any cache, so that one packed file serves both kinds."""
-        owner, scales = f"model.layers.{block}.self_attn.", dict[str, Binding]()
-        for name in ("k_scale", "v_scale"):
-            tensors = owner + name, f"{owner}{name[0]}_proj.{name}", f"{owner}kv_scale"
-            scales[name] = self.declare(Weight("fp32", ()), Copied(f"blocks.{block}.{name}", tensors, default=1.0))
-        return scales if self._sizes.kv_dtype in LARGEST else {}
-
-    def _heads_of(self, block: int, cos_sin: Rows, q: Rows) -> Fusion:
-        """Returns the row steps that turn a merged QKV into Q, and write K and V into the cache."""
-        traits, sizes = self.traits, self._sizes
-        options: dict[str, Any] = {"head_dim": sizes.head_dim, "rope": "neox", "rotary_dim": cos_sin.width}
-        options |= {"kv_cache": True, "kv_dtype": sizes.kv_dtype}
-        bindings: dict[str, Binding] = {
-            "out": q,
-            "positions": self._every_row,
-            "cos_sin": cos_sin,
-            "slots": self._slots,
-        }
-        bindings |= {name: _cache(name, block) for name in ("k_cache", "v_cache")} | self._cache_scales(block)
-        if traits.qk_norm:
-            options |= {"qk_norm": True, "norm_offset": traits.is_gemma}
-            bindings |= {f"{own}_norm_weight": self.vector(f"self_attn.{own}_norm", sizes.head_dim) for own in "qk"}
-            bindings["eps"] = traits.eps
-        return Fusion("_rope", options, bindings, {"kv_heads": sizes.kv_heads, "max_positions": "tokens", **_PAGED})
-
     def _attention(self, block: int, cos_sin: Rows) -> None:
-        traits, sizes, linears = self.traits, self._sizes, self._linears.declared("qkv_proj", block)
-        normed = self._normed("input_layernorm", self.form_for(linears))
+        normed = self._normed("input_layernorm", self.form_for(self._attends.readers(block)))
         if block:
             self._copy_out(block - 1)
-        q, out = (self.buffer(name, self.dtype, sizes.heads * sizes.head_dim) for name in ("q", "attended"))
-        fusion = self._heads_of(block, cos_sin, q)
-        if len(linears) == 1:
-            self.product(linears[0], normed, fusion)
-        else:
-            merged, first = self.buffer("qkv", self.dtype, sum(linear.layer.n for linear in linears)), 0
-            for linear in linears:
-                self.product(linear, normed, out=merged.columns(first, linear.layer.n))
-                first += linear.layer.n
-            options = {"family": "norm", "dtype": self.dtype, **fusion.options}
-            call = Call("rope", options, merged.width, 1, {"kv_heads": sizes.kv_heads})
-            self.run(call, {"m": "tokens", **fusion.sizes}, {"x": merged, **fusion.bindings})
-
-        window, cap = traits.windows[block], traits.soft_cap
-        options = {"family": "attention", "paged": True, "dtype": self.dtype, "kv_dtype": sizes.kv_dtype}
-        options |= {
-            "head_dim": sizes.head_dim,
-            "window": window or None,
-            "score": cap and f"{cap} * tanh(score / {cap})",
-        }
-        heads = {"heads": sizes.heads, "kv_heads": sizes.kv_heads}
-        call = Call("windowed_attention" if window else "attention", options, sizes.heads, sizes.head_dim, heads)
-        bindings = {"q": q, "k": _cache("k_cache", block), "v": _cache("v_cache", block), "out": out, **_BATCH}
-        bindings |= {"scale": traits.scale, **self._cache_scales(block)}
-        if traits.has_sinks:
-            source = Copied(f"blocks.{block}.sinks", (f"model.layers.{block}.self_attn.sinks",), is_sharded=True)
-            bindings["sinks"] = self.declare(Weight("fp32", (sizes.heads,)), source)
-            call = replace(call, options=options | {"sinks": True})
-        self.run(call, {"tokens": "tokens", "batch": "sequences", **_PAGED}, bindings)
-        self._add_to_stream("o_proj", Value(out, self.plain), block, after_attention=True)
+        self._add_to_stream("o_proj", self._attends.record(block, normed, cos_sin), block, after_attention=True)
 
     def _gated(self, linears: list[Linear], normed: Value, reader: Linear) -> Value:
         """Returns a gated MLP's hidden values, quantised for `reader` if the plan has their GEMM do that."""
@@ -229,6 +146,17 @@ class _Decoder(Operations):
         places = tuple(expert % own if expert // own == gpu else -1 for gpu in gpus for expert in experts)
         return self.declare(Weight("int32", (len(experts),)), Computed("expert_map", places, is_sharded=True))
 
+    def _routing(self, block: int, experts: int, top_k: int, choices: dict[str, Binding]) -> Fusion:
+        routing = self.traits.routing
+        options = {"router": routing.scores, "top_k": top_k, "renormalise": self.traits.renormalises}
+        bindings = {**choices, "routed_scale": routing.scale}
+        if routing.groups:
+            options["router_groups"] = routing.groups
+        if routing.has_bias:
+            source = Copied(f"blocks.{block}.router_bias", (f"model.layers.{block}.mlp.gate.e_score_correction_bias",))
+            options["router_bias"], bindings["router_bias"] = True, self.declare(Weight("fp32", (experts,)), source)
+        return Fusion("_top_k", options, bindings, {})
+
     def _experts(self, block: int) -> None:
         declared = partial(self._linears.declared, block=block)
         (router,), (up,) = map(declared, ("router", "experts_gate_up_proj"))
@@ -239,8 +167,7 @@ class _Decoder(Operations):
             "topk_ids": self.buffer("choices", "int32", top_k),
             "topk_weights": self.buffer("choices", "fp32", top_k),
         }
-        options = {"router": "softmax", "top_k": top_k, "renormalise": self.traits.renormalises}
-        self.product(router, normed, Fusion("_top_k", options, {**choices, "routed_scale": 1.0}, {}))
+        self.product(router, normed, self._routing(block, router.layer.n, top_k, choices))
         weights = {
             product.name(EXPERT_ARGUMENTS[part]): weight
             for product, linear in zip(products(spec_of(up.layer.kernel_options)), (up, down), strict=True)
@@ -251,10 +178,12 @@ class _Decoder(Operations):
             sizes["all_experts"], weights["expert_map"] = up.layer.all_experts, self._expert_map(up.layer.groups)
         self.run(up.layer.call, sizes, {"a": normed.rows, "out": out, **choices, **weights})
         if shared := declared("shared_gate_up_proj"):
-            (gate,), (shared_down,) = declared("shared_expert_gate"), declared("shared_down_proj")
-            self.product(gate, normed, out=(share := self.buffer("share", self.dtype, 1)))
-            options = {"epilogue": "share * acc + residual", "input": [f"share:m:{self.dtype}"]}
-            fusion = Fusion("_add", options, {"share": share, "residual": out, "out": out}, {})
+            gates, (shared_down,) = declared("shared_expert_gate"), declared("shared_down_proj")
+            fusion = Fusion("_add", {"epilogue": "acc + residual"}, {"residual": out, "out": out}, {})
+            if gates:
+                self.product(gates[0], normed, out=(share := self.buffer("share", self.dtype, 1)))
+                options = {"epilogue": "share * acc + residual", "input": [f"share:m:{self.dtype}"]}
+                fusion = fusion.having(options, share=share)
             self.product(shared_down, self._gated(shared, normed, shared_down), fusion)
         self._leave_pending(out)
 
@@ -320,6 +249,7 @@ def _dimensions(plan: Plan, traits: Traits) -> Dimensions:
         logits=plan.layers[-1].n * plan.tp,
         is_tied=traits.is_tied,
         long_after=traits.ropes[0].long_after,
+        latent_dim=LATENT_DIM if traits.latent else 0,
     )
 
 

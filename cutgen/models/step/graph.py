@@ -97,6 +97,20 @@ class Linear:
 
 
 @dataclass(frozen=True)
+class Absorbed:
+    """Is one block's kv_b_proj as two 16-bit weights, each with an N x K matrix for each head.
+
+    `for_queries` has the head's part for K, transposed, and then an identity that carries its rotary columns along.
+    `for_values` has its part for V.
+    """
+
+    layer: Layer
+    owner: str
+    for_queries: str
+    for_values: str
+
+
+@dataclass(frozen=True)
 class Copied:
     """Is a weight that is the first of these tensors that a checkpoint has, or failing that `default`."""
 
@@ -130,6 +144,7 @@ class Dimensions:
     logits: int
     is_tied: bool  # the head's weight is the embedding
     long_after: int | None  # the length beyond which RoPE has other frequencies
+    latent_dim: int = 0  # if not 0, there is no cache of V, which is this many of K's first columns
 
 
 @dataclass
@@ -142,7 +157,7 @@ class Step:
     calls: dict[str, Call] = field(default_factory=dict)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     weights: dict[str, Weight] = field(default_factory=dict)
-    sources: list[Linear | Copied | Computed] = field(default_factory=list)  # of the weights, in their order
+    sources: list[Linear | Absorbed | Copied | Computed] = field(default_factory=list)  # of the weights, in their order
     last_rows: str = ""  # the buffer that stands in for `row_ids`, where a call gives none
     trunks: dict[int, list[Node]] = field(default_factory=dict)
     heads: dict[str, list[Node]] = field(default_factory=dict)

@@ -48,6 +48,14 @@ class Fusion:
     bindings: Mapping[str, Binding]
     sizes: Mapping[str, int | str]
 
+    @property
+    def timed_sizes(self) -> dict[str, int]:
+        """Returns the size options that its kernel is timed with."""
+        return {size: own for size, own in self.sizes.items() if size == "kv_heads" and isinstance(own, int)}
+
+    def having(self, options: Mapping[str, Any], **bindings: Binding) -> "Fusion":
+        return replace(self, options={**self.options, **options}, bindings={**self.bindings, **bindings})
+
 
 class Operations(Recorder):
     def __init__(self, plan: Plan, traits: Traits, step: Step) -> None:
@@ -132,5 +140,5 @@ class Operations(Recorder):
         if a.squares:
             name, options["norm_stage"] = f"{name}_end_norm", "finish"
             bindings |= {"a_squares": a.squares, "eps": self.traits.eps}
-        timed = {size: own for size, own in fusion.sizes.items() if size == "kv_heads" and isinstance(own, int)}
-        self.run(Call(name, options, layer.n, layer.k, timed), {"m": a.rows.count, **fusion.sizes}, bindings)
+        call = Call(name, options, layer.n, layer.k, fusion.timed_sizes)
+        self.run(call, {"m": a.rows.count, **fusion.sizes}, bindings)

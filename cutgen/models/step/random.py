@@ -11,7 +11,7 @@ from cutgen import fp4
 from cutgen.core.dtypes import DTYPES
 from cutgen.fp4.weight import scale_values
 from cutgen.models.layer import Layer
-from cutgen.models.step.graph import Computed, Linear, Step
+from cutgen.models.step.graph import Absorbed, Computed, Linear, Step
 
 _PERIOD = 1_048_573  # a prime, so that no two rows of a weight are alike
 _CODE_SPREAD = {"e4m3": 64.0, "e5m2": 64.0, "int8": 32.0, "int32": 4.6}  # of random quantised values
@@ -52,6 +52,9 @@ def patterns(step: Step) -> Iterator[tuple[str, np.ndarray]]:
         if isinstance(source, Computed):
             dtype, shape = step.weights[source.weight]
             yield source.weight, np.array(source.values[: math.prod(shape)], DTYPES[dtype].numpy)
+        elif isinstance(source, Absorbed):
+            for name in (source.for_queries, source.for_values):
+                yield drawn(name, 0.5 * step.weights[name].shape[-1] ** -0.5)
         elif not isinstance(source, Linear):
             is_table = len(step.weights[source.weight].shape) == 2
             yield drawn(source.weight, 1) if is_table else drawn(source.weight, 0, 1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -22,6 +22,7 @@ class Rope:
     long: tuple[float, ...]
     magnitude: float = 1.0  # of the cosines and sines
     long_after: int | None = None
+    score_factor: float = 1.0  # YaRN's, which only latent attention applies
 
     @property
     def rotary_dim(self) -> int:
@@ -74,7 +75,8 @@ def _yarn(plain: np.ndarray, settings: ModelConfig) -> Rope:
 
     own, of_all = (settings.values.get(key) and settings.number(key) for key in ("mscale", "mscale_all_dim"))
     magnitude = settings.number("attention_factor") or (growth(own) / growth(of_all) if own and of_all else growth(1))
-    return _fixed(_blend(plain, factor, (np.arange(angles) - first) / (last - first or 1e-3)), magnitude)
+    rope = _fixed(_blend(plain, factor, (np.arange(angles) - first) / (last - first or 1e-3)), magnitude)
+    return replace(rope, score_factor=growth(of_all or 0) ** 2)
 
 
 def _longrope(plain: np.ndarray, settings: ModelConfig) -> Rope:

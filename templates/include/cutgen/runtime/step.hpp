@@ -182,7 +182,8 @@ template <class Tables, class Model> class Step {
       if (is_needed && !args_.given[i]) return missing(kNames[i]);
     }
     if (!args_.weights) return missing("weights");
-    if (!args_.k_cache || !args_.v_cache) return missing(args_.k_cache ? "v_cache" : "k_cache");
+    if (!args_.k_cache) return missing("k_cache");
+    if (!args_.v_cache && !Model::kIsLatent) return missing("v_cache");
     if (Model::kTp > 1 && !args_.all_reduce) return missing("all_reduce");
     if (Model::kTp > 1 && !args_.all_gather && args_.head != kHidden) return missing("all_gather");
     for (auto const& weight : Model::kWeights) {
