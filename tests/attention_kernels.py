@@ -14,5 +14,16 @@ _FLAGS = {
     "e4m3": "--paged --kv-dtype e4m3 --window 1000",
     "wide": "--paged --kv-dtype e4m3 --head-dim 256 --shape 2048x8192",
     "e5m2": "--paged --kv-dtype e5m2 --dtype fp16 --head-dim 96 --tile 128x64x96 --mask none",
+    "tiny": "--head-dim 40 --paged --tile 16x64x40 --window 100",
+    "odd": "--head-dim 72 --paged --tile 128x96x72 --lse",
+    "turned": "--head-dim 80 --head-dim-v 176 --mask none",
+    "unequal": "--head-dim 192 --head-dim-v 128 --scale-out 1x128",
+    "unequal_fp8": "--paged --kv-dtype e4m3 --head-dim 112 --head-dim-v 48 --tile 16x256x112 --out-dtype e5m2",
+    "widened": "--paged --kv-dtype e4m3 --head-dim 80 --head-dim-v 32 --tile 64x48x80 --out-dtype e4m3",
+    "scaled": "--paged --scale-out 1x128 --tile 16x64x128 --sinks",
+    "widest": "--head-dim 512 --window 200 --sinks",
+    "widest_fp8": "--head-dim 512 --paged --kv-dtype e4m3 --scale-out 1x128",
+    "latent": "--mla --lse",
+    "latent_fp8": "--mla --kv-dtype e4m3 --dtype fp16",
 }
 KERNELS = {name: f"--family attention {flags}" for name, flags in _FLAGS.items()}

@@ -63,6 +63,7 @@ class KernelOptions(TypedDict, total=False):
     top_k: str | int | None
     skew: str | int | None
     head_dim: str | int | None
+    head_dim_v: str | int | None
     mask: str | None
     window: str | int | None
     score: str | None

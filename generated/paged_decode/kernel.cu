@@ -3,7 +3,7 @@
 //   out = softmax(score) @ v over the keys up to each query's own,
 //         where score is scale * q @ k.T
 //
-// Made by: cutgen gen --family attention --arch sm_90a --dtype bf16 --tile 16x128x128 --stages 2 --head-dim 128
+// Made by: cutgen gen --family attention --arch sm_90a --dtype bf16 --tile 16x160x128 --stages 2 --head-dim 128
 //            --mask causal --paged
 // Compile: nvcc -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr -fmad=false -prec-div=false -prec-sqrt=false
 //            -gencode=arch=compute_90a,code=sm_90a
@@ -18,9 +18,10 @@ namespace op = cutgen::op;
 
 // What is computed.
 struct Spec {
-  static constexpr Type kType = Type::bf16, kTypeCache = Type::bf16;
-  static constexpr int kHeadDim = 128, kWindow = 0;  // a window of 0 is none
-  static constexpr bool kCausal = true, kPaged = true, kBatchInvariant = false;
+  static constexpr Type kType = Type::bf16, kTypeCache = Type::bf16, kTypeOut = Type::bf16;
+  static constexpr auto kScaling = cutgen::Scaling::none;
+  static constexpr int kHeadDim = 128, kHeadDimV = 128, kWindow = 0;  // a window of 0 is none
+  static constexpr bool kCausal = true, kIsLatent = false, kPaged = true, kBatchInvariant = false;
   static constexpr bool kSinks = false, kLse = false, kModifiesScores = false;
 
   static constexpr std::array<cutgen::Input, 0> kInputs{};
@@ -32,7 +33,7 @@ struct Spec {
 
 // How it is computed.
 struct Config {
-  static constexpr int kTileRows = 16, kTileKeys = 128, kStages = 2;
+  static constexpr int kTileRows = 16, kTileKeys = 160, kStages = 2;
   static constexpr int kConsumerRegisters = 168, kLoaderRegisters = 168;
   static constexpr bool kHoldsQ = true;
 };
@@ -105,4 +106,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: e72b31d1f62788fc
+// Checksum of the text above: a2ecb2f9fb4414ef

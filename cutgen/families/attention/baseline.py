@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 _Call = Callable[[], "Tensor"]
+_WIDEST_FUSED = 256  # the largest head of PyTorch's fast kernels
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,9 @@ class _Dense:
             pages = tensors["table"].clamp(0, len(whole) - 1).long()
             return whole[pages].flatten(1, 2)[:, : int(tensors["lengths"][0])]
 
-        q, k, v = (x.transpose(1, 2) for x in (tensors["q"].unflatten(0, (batch, -1)), cache("k"), cache("v")))
+        cached = {name: cache(name).transpose(1, 2) for name in form.caches}
+        q, k = tensors["q"].unflatten(0, (batch, -1)).transpose(1, 2), cached["k"]
+        v = cached[form.cache_of_values][..., : form.value_dim]
         first = form.first_seen(k.shape[2] - q.shape[2]) if spec.epilogue == "score" else 0
         return cls(q, k[:, :, first:], v[:, :, first:], float(tensors["scale"]))
 
@@ -54,15 +57,32 @@ def _sdpa(backend: str, spec: Spec, torch: ModuleType, tensors: Tensors) -> _Cal
     dense = _Dense.of(spec, torch, tensors)
     queries, keys = dense.q.shape[2], dense.k.shape[2]
     causal = Form.of(spec).causal and queries > 1
-    mask = None
+    mask, v = None, dense.v
+    if backend == "FLASH_ATTENTION" and (lacking := dense.k.shape[3] - v.shape[3]):  # it has one head size
+        v = torch.nn.functional.pad(v, (0, lacking))
     if causal and queries != keys:  # is_causal would let the first query see only the first key
         mask = bias.causal_lower_right(queries, keys)
 
     def run() -> "Tensor":
         with sdpa_kernel(getattr(SDPBackend, backend)):
             return torch.nn.functional.scaled_dot_product_attention(
-                dense.q, dense.k, dense.v, mask, is_causal=causal and mask is None, scale=dense.scale, enable_gqa=True
+                dense.q, dense.k, v, mask, is_causal=causal and mask is None, scale=dense.scale, enable_gqa=True
             )
+
+    return run
+
+
+def _unfused(spec: Spec, torch: ModuleType, tensors: Tensors) -> _Call:
+    """Returns two batched products round a softmax. A KV head's queries are the rows of one product."""
+    dense = _Dense.of(spec, torch, tensors)
+    (batch, heads, queries, dim), (_, kv_heads, keys, _) = dense.q.shape, dense.k.shape
+    q = (dense.q * dense.scale).reshape(batch, kv_heads, -1, dim)
+    hidden = q.new_full((queries, keys), -torch.inf).triu(keys - queries + 1).repeat(heads // kv_heads, 1)
+    is_masked = Form.of(spec).causal and queries > 1
+
+    def run() -> "Tensor":
+        scores = q @ dense.k.mT
+        return (scores.add_(hidden) if is_masked else scores).softmax(-1) @ dense.v
 
     return run
 
@@ -124,5 +144,7 @@ def baselines(spec: Spec, torch: ModuleType) -> dict[str, Baseline]:
     copied = " on an unpaged 16-bit copy" if form.paged or form.fp8 else ""
     if spec.epilogue != "score" or form.window or form.sinks:
         return {f"compiled FlexAttention{copied}": flex(spec, torch)}
+    if max(form.caches.values()) > _WIDEST_FUSED or form.value_dim > form.head_dim:
+        return {f"cuBLAS and softmax{copied}": _prepared(partial(_unfused, spec, torch))}
     backends = {"cuDNN": "CUDNN_ATTENTION", "FlashAttention-2": "FLASH_ATTENTION"}
     return {name + copied: _prepared(partial(_sdpa, backend, spec, torch)) for name, backend in backends.items()}

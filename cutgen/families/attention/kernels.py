@@ -1,4 +1,4 @@
-"""The attention kernel's candidates, rules and cost. A tile is rows of queries, by keys, by the head size."""
+"""The attention kernel's candidates, rules and cost. A tile is rows of queries, by keys, by K's head size."""
 
 import itertools
 import math
@@ -8,12 +8,11 @@ from functools import partial
 from typing import Any, ClassVar
 
 from cutgen.core.arch import HOPPER, REGISTERS_PER_SM
-from cutgen.core.dtypes import DTYPES
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Launch, Problem, Spec
-from cutgen.families.attention.compute import HEAD_DIMS
+from cutgen.families.attention.compute import HEAD_DIMS, LATENT_DIMS
 from cutgen.families.attention.form import Form
-from cutgen.families.attention.problems import least_bytes
+from cutgen.families.attention.problems import key_bytes, least_bytes
 from cutgen.families.base import Assessment, Supports
 from cutgen.families.requests import nearest_tiles
 from cutgen.families.search import KernelType, split_choices
@@ -21,6 +20,8 @@ from cutgen.families.shared_memory import ceil_div, check_stages, most_stages, r
 
 ROWS = (16, 64, 128, 192)  # a tile of 16 runs on mma.sync, and the others on wgmma
 _KEYS = (32, 64, 80, 96, 128, 160, 176)
+_WIDEST_COLUMNS = 256  # of the output in one thread; a second warpgroup takes half of a wider head
+_WIDEST_SIXTEENS = 128  # with more keys, each warp of the 16-row tile takes 32 and not 16
 _MAX_KEYS, _MAX_SPLITS, _MAX_STAGES = 256, 128, 8
 _BYTES_IN_FLIGHT = 96 << 10  # for each SM; more makes decode slower
 _L2_BYTES_PER_SECOND = 7e12
@@ -46,11 +47,31 @@ def uses_mma_sync(config: Config) -> bool:
     return config.tile[0] == ROWS[0]
 
 
+def _column_parts(spec: Spec) -> int:
+    return ceil_div(Form.of(spec).value_dim, _WIDEST_COLUMNS)
+
+
+def _warp_keys(config: Config) -> int:
+    return 32 if config.tile[1] > _WIDEST_SIXTEENS else 16
+
+
 def _warpgroups(spec: Spec, config: Config) -> tuple[int, int]:
     """Returns the wgmma kernel's consumer and producer warpgroups, as in attention/kernel.hpp."""
-    rows, _, dim = config.tile
-    converters = 2 if rows == 64 and dim < 256 else 1  # they widen an FP8 cache
-    return rows // 64, 1 + converters if Form.of(spec).fp8 else 1
+    form, rows = Form.of(spec), config.tile[0]
+    converters = 2 if rows == 64 and max(form.caches.values()) < 256 else 1  # they widen an FP8 cache
+    return rows // 64 * _column_parts(spec), 1 + converters if form.fp8 else 1
+
+
+def _widest_instruction(spec: Spec, config: Config) -> int:
+    """Returns the largest N. ptxas fits each wgmma to a thread's registers at launch, before setmaxnreg moves them."""
+    return 2 * (REGISTERS_PER_SM // 128 // sum(_warpgroups(spec, config)) - _SPARE_REGISTERS) // 16 * 16
+
+
+def values_width(spec: Spec, config: Config) -> int:
+    """Returns the N of the wgmmas for P V."""
+    columns = Form.of(spec).value_dim // _column_parts(spec)
+    is_halved = _column_parts(spec) > 1 and columns > _widest_instruction(spec, config)
+    return columns // 2 if is_halved else columns
 
 
 def registers(spec: Spec, config: Config) -> tuple[int, int]:
@@ -60,39 +81,51 @@ def registers(spec: Spec, config: Config) -> tuple[int, int]:
     return _REGISTERS[_warpgroups(spec, config)]
 
 
-def _accumulators(config: Config) -> int:
+def _accumulators(spec: Spec, config: Config) -> int:
     """Returns the registers of the output and the scores, plus Q for mma.sync or the last tile's P for wgmma."""
-    _, keys, dim = config.tile
-    return dim // 2 + dim // 4 + 16 if uses_mma_sync(config) else dim // 2 + keys // 2 + keys // 4
+    (_, keys, dim), values = config.tile, Form.of(spec).value_dim
+    if uses_mma_sync(config):
+        return values // 2 + dim // 4 + _warp_keys(config)
+    return values // _column_parts(spec) // 2 + keys // 2 + keys // 4
 
 
 def _register_room(spec: Spec, config: Config) -> int:
-    storing = _WIDE_STORE_REGISTERS if config.tile[2] > 128 and not uses_mma_sync(config) else 0
+    storing = _WIDE_STORE_REGISTERS if Form.of(spec).value_dim > 128 and not uses_mma_sync(config) else 0
     scoring = _SCORE_REGISTERS + 2 * len(spec.inputs) if spec.epilogue != "score" else 0
     return registers(spec, config)[0] - _SPARE_REGISTERS - storing - scoring
 
 
 def q_in_registers(spec: Spec, config: Config) -> bool:
-    return uses_mma_sync(config) or _accumulators(config) + config.tile[2] // 4 <= _register_room(spec, config)
+    return uses_mma_sync(config) or _accumulators(spec, config) + ceil_div(config.tile[2], 16) * 4 <= _register_room(
+        spec, config
+    )
 
 
 def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
     """Returns the bytes of shared memory, as attention/kernel.hpp lays it out."""
-    rows, keys, dim = config.tile
-    line = 2 * round_up(dim, 64)  # a row of 16-bit values fills whole 128-byte swizzle lines
-    fp8 = Form.of(spec).fp8
+    form, (rows, keys, dim) = Form.of(spec), config.tile
+    lines = sum(2 * round_up(size, 64) for size in form.caches.values())  # 16-bit values fill whole swizzled lines
     if uses_mma_sync(config):
-        cache = stages * (line // 2 if fp8 else line) + 2 * (dim + 8)
+        joined = keys // _warp_keys(config) * rows * 4 * (round_up(form.value_dim, 16) + 8)
+        cache = keys * stages * (lines // 2 if form.fp8 else lines) + joined
     else:
-        cache = 2 * line + stages * dim if fp8 else stages * line
-    return rows * line + 2 * keys * cache + _CONTROL_BYTES
+        cache = keys * (2 * lines + stages * key_bytes(spec) if form.fp8 else stages * lines)
+    handed = rows * (2 * keys + 12) if _column_parts(spec) > 1 else 0
+    return rows * 2 * round_up(dim, 64) + cache + handed + _CONTROL_BYTES
+
+
+def _tiles_of(rows: int, form: Form) -> list[tuple[int, int, int]]:
+    wide = max(form.caches.values()) > _WIDEST_COLUMNS
+    more = (16, 48) if wide else (192, 256) if rows == ROWS[0] and form.fp8 else ()
+    return [(rows, keys, form.head_dim) for keys in (*_KEYS, *more)]
 
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:
     if name == "tile":
-        yield from nearest_tiles(options, itertools.product(ROWS, _KEYS, [options.get("head_dim", 128)]))
-    elif name == "head_dim":
-        yield from (dim for dim in HEAD_DIMS if dim >= options["head_dim"])
+        dim = options.get("head_dim", LATENT_DIMS[0] if options.get("mla") else 128)
+        yield from nearest_tiles(options, itertools.product(ROWS, (16, *_KEYS), [dim]))
+    elif name in ("head_dim", "head_dim_v"):
+        yield from (dim for dim in HEAD_DIMS if dim >= options[name])
 
 
 def _tiles(form: Form, rows: int, problem: Problem) -> tuple[int, int]:
@@ -104,9 +137,10 @@ def _tiles(form: Form, rows: int, problem: Problem) -> tuple[int, int]:
 
 
 def _key_tile_cycles(spec: Spec, config: Config) -> float:
-    form, (rows, keys, dim) = Form.of(spec), config.tile
+    form, (rows, keys, _) = Form.of(spec), config.tile
+    dim = (form.head_dim + form.value_dim) / 2
     if uses_mma_sync(config):
-        return 900 + keys * dim * (0.08 if form.fp8 else 0.02)
+        return 900 + keys * dim * (0.04 if form.fp8 else 0.02)
     products = 2 * 64 * keys * dim / HOPPER.tensor_products
     softmax = keys * (6 if spec.epilogue == "score" else 9) + 350
     # The tensor cores, one warpgroup's own chain, or the other units that all share.
@@ -124,10 +158,9 @@ class AttentionKernel(KernelType):
     LAUNCH_LIMITS: ClassVar = {"split_k": "only a --paged kernel that is not --batch-invariant splits the keys"}
 
     def candidates(self, spec: Spec, given: Options, problem: Problem | None) -> Iterator[Config]:
-        for rows, keys in itertools.product(ROWS, _KEYS):
-            tile = rows, keys, Form.of(spec).head_dim
+        for tile in (tile for rows in ROWS for tile in _tiles_of(rows, Form.of(spec))):
             config = Config.of(given, mainloop="cute", tile=tile, stages=2, cluster=(1, 1), schedule="cooperative")
-            enough = ceil_div(_BYTES_IN_FLIGHT, 2 * math.prod(config.tile[1:]) * DTYPES[spec.b_dtype].size)
+            enough = ceil_div(_BYTES_IN_FLIGHT, config.tile[1] * key_bytes(spec))
             stages = max(min(most_stages(partial(smem_bytes, spec, config)), enough, _MAX_STAGES), 2)
             schedule = "pingpong" if config.tile[0] > 64 else config.schedule
             yield replace(config, stages=given.get("stages", stages), schedule=schedule)
@@ -135,8 +168,8 @@ class AttentionKernel(KernelType):
     def assess(self, spec: Spec, config: Config, assessment: Assessment) -> None:
         form, (rows, keys, dim) = Form.of(spec), config.tile
         assessment.require(config.arch == HOPPER.name, "arch", f"attention needs --arch {HOPPER.name}.", "arch")
-        allowed = ROWS[:-1] if form.fp8 else ROWS
-        multiple, most = (16, 128) if uses_mma_sync(config) else (32 if form.fp8 else 16, _MAX_KEYS)
+        allowed = ROWS[1:2] if _column_parts(spec) > 1 else ROWS[:-1] if form.fp8 else ROWS
+        multiple, most = _warp_keys(config) if uses_mma_sync(config) else 16, _MAX_KEYS
         for holds, rule, message in (
             (rows in allowed, "tile-m", f"M, its rows of queries, is one of {', '.join(map(str, allowed))}"),
             (keys % multiple == 0 and keys <= most, "tile-n", f"N, its keys, is a multiple of {multiple} up to {most}"),
@@ -149,22 +182,21 @@ class AttentionKernel(KernelType):
         assessment.require(
             config.stages <= _MAX_STAGES, "stages", f"attention has at most {_MAX_STAGES} stages.", "stages"
         )
-        assessment.accumulator_registers = needed = _accumulators(config)
+        assessment.accumulator_registers = needed = _accumulators(spec, config)
         if needed > (room := _register_room(spec, config)):
             message = f"this tile keeps {needed} registers of accumulators and weights in a thread"
             assessment.refuse("registers", f"{message}, which has room for {room}. Use fewer rows or keys.", "tile")
         if not uses_mma_sync(config):
-            # ptxas fits each instruction to the registers that a thread has at launch, before setmaxnreg moves them.
-            widest = 2 * (REGISTERS_PER_SM // 128 // sum(_warpgroups(spec, config)) - _SPARE_REGISTERS) // 16 * 16
+            widest = _widest_instruction(spec, config)
             message = f"with this many warps, a tile's keys and head size are at most {widest}. Use fewer rows or keys."
-            assessment.require(max(keys, dim) <= widest, "registers", message, "tile")
+            assessment.require(max(keys, values_width(spec, config)) <= widest, "registers", message, "tile")
 
     def supports(self, spec: Spec, config: Config) -> Supports:
         splits = split_choices(spec, _MAX_SPLITS if Form.of(spec).paged else 1)
         return {"raster": [], "swizzle": [], "split_k": splits, "pdl": [False, True]}
 
     def estimate(self, spec: Spec, config: Config, problem: Problem, launch: Launch) -> float:
-        form, (rows, keys, dim) = Form.of(spec), config.tile
+        form, (rows, keys, _) = Form.of(spec), config.tile
         tiles, tokens = _tiles(form, rows, problem)
         seen = problem["pairs"] / max(problem["batch"] * problem["m"], 1)
         # Under a mask a tile's rows end at different keys, and its last key tile is half empty unless the two line up.
@@ -175,7 +207,7 @@ class AttentionKernel(KernelType):
         busy = HOPPER.typical_sms if form.paged else min(max(tiles, 1), HOPPER.typical_sms)
         compute = tiles * (key_tiles * cycles + 500) / busy / HOPPER.clock
         memory = least_bytes(spec, problem, [(problem["m"], problem["n"])]) * problem["batch"] / HOPPER.bytes_per_second
-        memory = max(memory, tiles * seen * 2 * dim * DTYPES[spec.b_dtype].size / _L2_BYTES_PER_SECOND)
+        memory = max(memory, tiles * seen * key_bytes(spec) / _L2_BYTES_PER_SECOND)
         empty_rows = max(rows - problem["m"] * problem["heads"] // problem["kv_heads"], 0) if form.paged else 0
         start = 5e-6 + empty_rows * _SECONDS_PER_EMPTY_ROW + keys * _SECONDS_PER_FIRST_KEY * bool(empty_rows)
         return max(compute, memory) + 0.05 * min(compute, memory) + start

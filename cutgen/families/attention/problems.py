@@ -1,4 +1,4 @@
-"""Attention's sizes. In a Problem, m and n are a sequence's most queries and keys, and k is the head size."""
+"""Attention's sizes. In a Problem, m and n are a sequence's most queries and keys, and k is K's head size."""
 
 from collections.abc import Sequence
 
@@ -17,7 +17,8 @@ from cutgen.families.shared_memory import ceil_div
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries and keys
 
 MAX_BATCH = 1 << 15
-PAGE_MULTIPLE = 16
+_USUAL_PAGE = 16
+_LATENT_HEADS = 16  # DeepSeek-V3's, on each of 8 GPUs
 
 
 def _pairs(form: Form, queries: int, keys: int) -> int:
@@ -31,7 +32,7 @@ def _pairs(form: Form, queries: int, keys: int) -> int:
 
 
 def problem_for(
-    spec: Spec, lengths: Lengths, heads: int, kv_heads: int, page: int = PAGE_MULTIPLE, spare: int = 0
+    spec: Spec, lengths: Lengths, heads: int, kv_heads: int, page: int = _USUAL_PAGE, spare: int = 0
 ) -> Problem:
     """Returns a batch's Problem. `spare` tokens, keys, pages and entries of the table belong to no sequence."""
     form = Form.of(spec)
@@ -47,6 +48,7 @@ def problem_for(
         kv_heads=kv_heads,
         tokens=sum(queries) + spare,
         pairs=sum(_pairs(form, *pair) for pair in lengths),
+        **({"k_v": form.head_dim_v} if form.head_dim_v else {}),
         **(paged if form.paged else {"keys": sum(keys) + spare}),
     )
 
@@ -64,12 +66,10 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
             f"--head-dim, which is {form.head_dim}.",
             "shape",
         )
-    batch, heads, page = options.get("batch", 1), options.get("heads", 32), options.get("page_size", PAGE_MULTIPLE)
-    kv_heads = options.get("kv_heads", heads)
+    batch, heads, page = options.get("batch", 1), options.get("heads", 32), options.get("page_size", _USUAL_PAGE)
+    kv_heads = options.get("kv_heads", 1 if form.mla else heads)
     if heads % kv_heads:
         raise Refused(f"--heads, {heads}, must be a multiple of --kv-heads, {kv_heads}.", "kv_heads")
-    if page % PAGE_MULTIPLE:
-        raise Refused(f"--page-size must be a multiple of {PAGE_MULTIPLE}, and {page} is not.", "page_size")
     if batch > MAX_BATCH:
         raise Refused(f"a batch has at most {MAX_BATCH:,} sequences.", "batch")
     if max(queries, keys) * batch > MAX_TOKENS:
@@ -80,7 +80,7 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
 def _serving(spec: Spec, queries: int, batch: int) -> Problem:
     if not Form.of(spec).paged:
         return problem_for(spec, [(4096, 4096)] * 4, 32, 32)
-    return problem_for(spec, [(queries, 8192)] * batch, 32, 8)
+    return problem_for(spec, [(queries, 8192)] * batch, *(_LATENT_HEADS, 1) if Form.of(spec).mla else (32, 8))
 
 
 def typical(spec: Spec, config: Config) -> Problem:
@@ -98,11 +98,12 @@ def describe(problem: Problem) -> str:
     if sizes["kv_heads"] != sizes["heads"]:
         heads += f" on {sizes['kv_heads']}"
     pages = f", pages of {sizes['page']}" if "page" in sizes else ""
-    return f"{sizes['m']}x{sizes['n']}x{sizes['k']}, batch {sizes['batch']}, {heads}{pages}"
+    values = f" with values of {sizes['k_v']}" if "k_v" in sizes else ""
+    return f"{sizes['m']}x{sizes['n']}x{sizes['k']}{values}, batch {sizes['batch']}, {heads}{pages}"
 
 
 def flops(problem: Problem) -> int:
-    return 4 * problem["pairs"] * problem["heads"] * problem["k"]
+    return 2 * problem["pairs"] * problem["heads"] * (problem["k"] + problem.to_json().get("k_v", problem["k"]))
 
 
 def sequences(form: Form, problem: Problem, read: Reader) -> list[tuple[range, range]]:
@@ -120,12 +121,18 @@ def sequences(form: Form, problem: Problem, read: Reader) -> list[tuple[range, r
     return list(zip(spans("q_offsets", problem["tokens"]), keys, strict=True))
 
 
+def key_bytes(spec: Spec) -> int:
+    """Returns the bytes of one head of one token in the cache."""
+    return sum(Form.of(spec).caches.values()) * DTYPES[spec.b_dtype].size
+
+
 def least_bytes(spec: Spec, problem: Problem, lengths: Lengths) -> int:
     """Returns the bytes of Q, of the output, and of the keys and values that some query sees."""
     form = Form.of(spec)
     live = sum(keys - form.first_seen(keys - queries) for queries, keys in lengths if queries)
     rows = sum(queries for queries, _ in lengths) * problem["heads"]
-    return 2 * form.head_dim * (2 * rows + live * problem["kv_heads"] * DTYPES[spec.b_dtype].size)
+    of_row = form.head_dim * DTYPES[spec.dtype].size + form.value_dim * DTYPES[spec.out_dtype].size
+    return rows * of_row + live * problem["kv_heads"] * key_bytes(spec)
 
 
 def bytes_moved(spec: Spec, problem: Problem, read: Reader) -> int:

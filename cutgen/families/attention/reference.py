@@ -9,6 +9,7 @@ from cutgen.core.spec import Problem, Spec
 from cutgen.epilogue.bounds import FP32_ROUNDING, Array, Bounds, are_small_integers, bound
 from cutgen.epilogue.expected import Expected, Reader
 from cutgen.epilogue.expr import Call
+from cutgen.epilogue.quantise import BLOCK, scale_bounds
 from cutgen.families.attention.compute import lowered_score
 from cutgen.families.attention.form import Form
 from cutgen.families.attention.problems import sequences
@@ -17,16 +18,19 @@ from cutgen.families.shared_memory import ceil_div
 
 # Rounding a weight for the second product: the relative error, and the absolute one among the smallest weights.
 _WEIGHT_ERRORS = {"bf16": (2.0**-8, 2.0**-126), "fp16": (2.0**-11, 2.0**-25)}
+_WEIGHT_ERRORS["either"] = _WEIGHT_ERRORS["bf16"][0], _WEIGHT_ERRORS["fp16"][1]
+_LEAST_OF_Q = 2.0**-39  # of a row's largest element: what a far smaller one can lose as bf16 is scaled into fp16
 _EXACT_UP_TO = 64  # products of whole numbers this small accumulate without error
 _SLACK = 8  # the kernel's reference point lags the greatest score by less than this
 _SAMPLED_KEYS = 1 << 16  # a sample reads about this many keys, and at least two heads' worth
 _SAMPLED_SCORES = 1 << 21  # and bounds about this many scores, so that a long context takes seconds
 
 
-def _products(q: Array, k: Array) -> Bounds:
+def _products(q: Array, k: Array, narrows_q: bool) -> Bounds:
     if are_small_integers(_EXACT_UP_TO, q, k):
         return Bounds.exactly(q @ k.T)
-    return Bounds.around(q @ k.T, (q.shape[-1] + 32) * FP32_ROUNDING * (np.abs(q) @ np.abs(k).T))
+    errors = (q.shape[-1] + 32) * FP32_ROUNDING * np.abs(q) + narrows_q * _LEAST_OF_Q * np.abs(q).max(-1, keepdims=True)
+    return Bounds.around(q @ k.T, errors @ np.abs(k).T)
 
 
 def _log_sum_exp(scores: Array) -> Any:
@@ -81,14 +85,34 @@ def softmax_bounds(scores: Bounds, v: Array, v_scale: float, dtype: str, sink: A
 
 def _cache(name: str, form: Form, problem: Problem, read: Reader, sequence: int, keys: range, head: int) -> Array:
     if not keys:
-        return np.zeros((0, form.head_dim))
+        return np.zeros((0, form.caches[name]))
     if not form.paged:
         return read(name, None, np.arange(keys.start, keys.stop), [head])[0, :, 0]
     page = problem["page"]
     entries = read("table", None, [sequence], np.arange(keys.start // page, ceil_div(keys.stop, page))).ravel()
     pages, places = np.unique(np.clip(entries, 0, problem["pages"] - 1), return_inverse=True)
-    rows = read(name, pages, None, [head])[places].reshape(-1, form.head_dim)
+    rows = read(name, pages, None, [head])[places].reshape(-1, form.caches[name])
     return rows[keys.start % page :][: len(keys)]
+
+
+def _stacked(bounds: Bounds) -> Bounds:
+    return Bounds(*(np.asarray(part)[None] for part in (*bounds.ends, bounds.may_be_nan)))
+
+
+def _outputs(form: Form, dtype: str, tokens: Array, heads: Array, out: Bounds) -> Iterator[Expected]:
+    """Yields `out`, and the scales that it has if it is quantised. The heads are neighbours."""
+    index, shape = (None, tokens, heads), out.value.shape
+    if form.scale_out != "1x128":
+        yield Expected("out", index, out, (lambda read: read("out_scale")[..., None]) if form.scale_out else None)
+        return
+    blocks = (heads[0] * form.value_dim + np.arange(len(heads) * form.value_dim)) // BLOCK
+    rows = out.broadcast_to(shape).map(lambda part: part.reshape(*shape[:2], -1))
+    yield Expected("out_scale", (None, tokens, blocks[::BLOCK]), scale_bounds(rows, dtype, BLOCK))
+    yield Expected("out", index, out, lambda read: _scales_of(read, tokens, blocks, shape))
+
+
+def _scales_of(read: Reader, tokens: Array, blocks: Array, shape: tuple[int, ...]) -> Array:
+    return np.broadcast_to(read("out_scale", None, tokens, blocks), (*shape[:2], len(blocks))).reshape(shape)
 
 
 def _head_group(
@@ -98,7 +122,8 @@ def _head_group(
     form, (queries, keys), group = Form.of(spec), spans, problem["heads"] // problem["kv_heads"]
     heads, tokens = kv_head * group + np.arange(group), queries.start + rows
     first = form.first_seen(len(keys) - len(queries))
-    k, v = (_cache(name, form, problem, read, sequence, keys[first:], kv_head) for name in "kv")
+    cached = {name: _cache(name, form, problem, read, sequence, keys[first:], kv_head) for name in form.caches}
+    k, v = cached["k"], cached[form.cache_of_values][:, : form.value_dim]
     q_pos, k_pos = (len(keys) - len(queries) + rows)[:, None, None], np.arange(first, len(keys))
     visible = (k_pos <= q_pos) & (k_pos > q_pos - (form.window or np.inf)) if form.causal else np.array(True)
 
@@ -106,7 +131,8 @@ def _head_group(
         return read(name, None, None, heads).reshape(-1, 1)
 
     scale = float(np.float32(given("scale").item() * (given("k_scale").item() if form.fp8 else 1)))
-    products = _products(read("q", None, tokens, heads)[0], k)
+    may_narrow = form.fp8 and spec.dtype == "bf16"  # the 16-row tile multiplies an FP8 cache in fp16
+    products = _products(read("q", None, tokens, heads)[0], k, may_narrow)
     exact: dict[str, Array | float] = {"head": heads[:, None], "heads": problem["heads"]}
     exact |= {"q_pos": q_pos, "k_pos": k_pos, **{item.name: given(item.name) for item in spec.inputs}}
     known = {name: Bounds.in_fp32(x) for name, x in exact.items()}
@@ -116,10 +142,11 @@ def _head_group(
     masked = Bounds(next(ends), next(ends), next(ends), scores.may_be_nan & visible)
     sink = np.broadcast_to(given("sinks") if form.sinks else -np.inf, (len(rows), group, 1))
     with np.errstate(all="ignore"):
-        out, lse = softmax_bounds(masked, v, given("v_scale").item() if form.fp8 else 1, spec.dtype, sink)
-    for name, bounds in [("out", out), ("lse", lse)] if form.lse else [("out", out)]:
-        stacked = (np.asarray(part)[None] for part in (*bounds.ends, bounds.may_be_nan))
-        yield Expected(name, (None, tokens, heads), Bounds(*stacked))
+        v_scale = given(f"{form.cache_of_values}_scale").item() if form.fp8 else 1
+        out, lse = softmax_bounds(masked, v, v_scale, "either" if may_narrow else spec.dtype, sink)
+    yield from _outputs(form, spec.out_dtype, tokens, heads, _stacked(out))
+    if form.lse:
+        yield Expected("lse", (None, tokens, heads), _stacked(lse))
 
 
 def expected(spec: Spec, problem: Problem, read: Reader, limit: int | None) -> Iterator[Expected]:

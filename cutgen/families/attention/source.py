@@ -6,7 +6,7 @@ from cutgen.core.options import show
 from cutgen.core.spec import Recipe, Spec
 from cutgen.epilogue.expr import to_cpp
 from cutgen.families.attention import kernels
-from cutgen.families.attention.compute import TAKES, VARIABLES, lowered_score, signature
+from cutgen.families.attention.compute import TAKES, VARIABLES, lowered_score, scaling_of, signature
 from cutgen.families.attention.form import Form
 from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.requests import common_options
@@ -21,6 +21,7 @@ def options_of(recipe: Recipe) -> dict[str, Any]:
     spec, sizes = recipe.spec, recipe.problem.to_json() if recipe.problem else {}
     own = {
         "family": spec.family,
+        "out_dtype": spec.out_dtype != spec.dtype and spec.out_dtype,
         "kv_dtype": spec.b_dtype != spec.dtype and spec.b_dtype,
         "score": spec.epilogue != "score" and spec.epilogue,
         "input": tuple((item.name, item.shape, item.dtype) for item in spec.inputs),
@@ -43,7 +44,10 @@ def formula(spec: Spec) -> str:
     seen += " up to each query's own" if form.causal else " of each sequence"
     if form.sinks:
         seen += " and a sink"
-    product, values = ("scale * q @ k.T * k_scale", "v * v_scale") if form.fp8 else ("scale * q @ k.T", "v")
+    product, values = "scale * q @ k.T", f"k[..., :{form.value_dim}]" if form.mla else "v"
+    if form.fp8:
+        product, values = f"{product} * k_scale", f"{values} * {form.cache_of_values}_scale"
+    values += " / out_scale" if form.scale_out else ""
     return f"softmax({spec.epilogue}) @ {values} over {seen}, where score is {product}"
 
 
@@ -54,13 +58,16 @@ def source(recipe: Recipe) -> Source:
     members = {item.name: f"inputs[{index}]" for index, item in enumerate(spec.inputs)} | _MEMBERS
     fields = {size: size for size in arguments.sizes} | {item.name: item.field for item in arguments.arguments}
     cache = f"a paged {spec.b_dtype} cache" if form.paged else "packed sequences"
+    width, scaling = kernels.values_width(spec, config), scaling_of(spec)
+    heads = f"{form.head_dim} and {form.value_dim}" if form.head_dim_v else form.head_dim
     scores_mma = f"MMA_64x{keys}x16_{_TYPES[spec.dtype]}_{'RS' if holds_q else 'SS'}"
-    values_mma = f"MMA_64x{form.head_dim}x16_{_TYPES[spec.dtype]}_RS"
+    values_mma = f"MMA_64x{width}x16_{_TYPES[spec.dtype]}_RS"
     context = {
-        "summary": f"Attention in {spec.dtype} for {config.arch}, with heads of {form.head_dim}, over {cache}:",
+        "summary": f"Attention in {spec.dtype} for {config.arch}, with heads of {heads}, over {cache}:",
         "formula": formula(spec).replace(", where ", ",\n//         where "),
         "form": form,
-        "macros": wgmma.macros(keys),
+        "scaling": scaling.scaling if scaling else "none",
+        "macros": [] if kernels.uses_mma_sync(config) else wgmma.macros(keys, width),
         "parameters": [f"float {variable}" for variable in variables.values()],
         "statements": to_cpp(lowered_score(spec), variables),
         "registers": kernels.registers(spec, config),

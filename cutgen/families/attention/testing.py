@@ -10,7 +10,7 @@ from numpy.random import Generator
 from numpy.typing import ArrayLike
 
 from cutgen.core.arch import HOPPER
-from cutgen.core.dtypes import DTYPES
+from cutgen.core.dtypes import DTYPES, LARGEST
 from cutgen.core.shapes import Shape
 from cutgen.core.signature import Argument
 from cutgen.core.spec import Problem, Recipe, Spec
@@ -69,6 +69,10 @@ def cases(recipe: Recipe) -> list[Case]:
     if form.paged:
         runs.append(ragged(spec, long + [(0, 0)] * 32, (4, 1)))  # too many sequences to go without a list
         runs.append(ragged(spec, [(1, 4 * keys + 1)] * 35, (4, 4)))  # a few tiles more than a wave, which are split
+        # Pages that are not whole TMA boxes.
+        runs.append(ragged(spec, mixed, (4, 2), 1, placement="padded"))
+        runs.append(ragged(spec, long, (2, 2), 7, integers=True, flavour=_LEVEL))
+        runs.append(ragged(spec, [(2, 48), (1, 0), (3, 48)], (2, 1), 8, spare=0, flavour=_WILD))
         # A few pages, each named many times, keep it small.
         sizes = problem_for(spec, [(1, LONG_CONTEXT)], 2, 1).to_json() | {"pages": 509}
         runs.append(Ragged(Problem.of(**sizes), True, flavour=_SHARED, lengths=((1, LONG_CONTEXT),)))
@@ -78,6 +82,8 @@ def cases(recipe: Recipe) -> list[Case]:
 def draw(spec: Spec, case: Case, argument: Argument, shape: Shape, rng: Generator) -> ArrayLike | None:
     if argument.name == "scale":
         return np.float32(_SCALES.get(case.flavour, 1.0 if case.integers else 2.0) / math.sqrt(case.problem["k"]))
+    if argument.name == "out_scale":  # a few values saturate
+        return np.float32(2.5 / LARGEST[spec.out_dtype])
     if argument.name == "sinks":
         return rng.normal(3, 2, shape).astype(DTYPES[argument.dtype].numpy)
     return None
@@ -126,4 +132,6 @@ def arrange(spec: Spec, case: Case, arrays: Mapping[str, Array], rng: Generator)
         return
     if case.flavour in (_LEVEL, _SHARED):
         arrays["q"][:, :, ::2] = 0
-    arrays["q"][:, ends[-1] :] = arrays["k"][~live] = arrays["v"][~live] = np.nan
+    arrays["q"][:, ends[-1] :] = np.nan
+    for name in form.caches:
+        arrays[name][~live] = np.nan

@@ -14,7 +14,9 @@ template <class Kernel, class Consumer> CUTGEN_DEVICE void attend(typename Kerne
   int const warp = sm90::warp_index();
   if (warp == 0) shared.init();
   if (threadIdx.x == 32) cute::prefetch_tma_descriptor(&params.q);
-  if (threadIdx.x / 2 == 32 && params.batch.key_limit) cute::prefetch_tma_descriptor(&params.cache[threadIdx.x % 2]);
+  if (threadIdx.x / 2 == 32 && params.batch.key_limit && !params.gathers) {
+    cute::prefetch_tma_descriptor(&params.cache[threadIdx.x % Kernel::kSides]);
+  }
   __syncthreads();  // the barriers are initialised
   bool const starts_early = Kernel::kMayGoUnlisted && params.starts_early;
   if (!starts_early) wait_for_previous_kernel();
@@ -31,10 +33,11 @@ template <class Kernel, class Consumer> CUTGEN_DEVICE void attend(typename Kerne
     Loads<Kernel> const loads{params, shared};
     int const role = warp - Kernel::kConsumerWarps;
     if (role == 1) loads.claim_and_load_keys();
-    else if (role == 2) loads.load_values();
+    else if (role == 2 && Kernel::kSides == 2) loads.load_values();
     else if (role == 3) loads.load_queries();
     if constexpr (Kernel::kWidens) {
-      if (role >= 4) loads.widen(role % 2, (role - 4) / 2);
+      if (role >= 4 && role % Kernel::kSides == 0) loads.template widen<kKeys>((role - 4) / Kernel::kSides);
+      else if (role >= 4) loads.template widen<kValues>((role - 4) / Kernel::kSides);
     }
   }
 }

@@ -28,10 +28,11 @@ template <class Kernel> struct Loads {
       if (claims.fetch(work)) shared->queue.full[at.stage].arrive();
       __syncwarp();  // the other lanes see the entry
       if (!work.kv_tiles) break;
-      load(kKeys, work, state, [&] { claims.advance(); });
+      load<kKeys>(work, state, [&] { claims.advance(); });
       claims.list(work);
     }
     allow_next_kernel();
+    finish_gathering();
     // One block waits even if it had no work, so that this kernel never ends before the previous one.
     if (blockIdx.x != 0) return;
     wait_for_previous_kernel();
@@ -40,7 +41,8 @@ template <class Kernel> struct Loads {
 
   CUTGEN_DEVICE void load_values() const {
     PipelineState state;
-    shared.for_each_work([&](Work const& work) { load(kValues, work, state, [] {}); });
+    shared.for_each_work([&](Work const& work) { load<kValues>(work, state, [] {}); });
+    finish_gathering();
   }
 
   CUTGEN_DEVICE void load_queries() const {
@@ -49,11 +51,11 @@ template <class Kernel> struct Loads {
       wait_for_previous_kernel();
       if (lane == 0) {
         int const rows = params.batch.pack * params.batch.tile_tokens;
-        shared->q.acquire(state, rows * Kernel::kSlabs * sm90::kSwizzleBytes);
+        shared->q.acquire(state, rows * Kernel::Keys::kSlabs * sm90::kSwizzleBytes);
 #pragma unroll
-        for (int slab = 0; slab < Kernel::kSlabs; ++slab) {
+        for (int slab = 0; slab < Kernel::Keys::kSlabs; ++slab) {
           Tma::copy(&params.q, shared->q.full_barrier(0), uint64_t(Hint::EVICT_NORMAL),
-                    shared.q() + chunk_at<Kernel::kTileRows>(0, 8 * slab), Kernel::element_in(64 * slab), work.head,
+                    shared.q() + chunk_at<Kernel::kTileRows>(0, 8 * slab), Kernel::Keys::element_in(64 * slab), work.head,
                     work.token, 0);
         }
       }
@@ -62,38 +64,40 @@ template <class Kernel> struct Loads {
   }
 
   // `warp` counts among those that widen this side.
-  CUTGEN_DEVICE void widen(int side, int warp) const {
-    constexpr int kChunks = Kernel::kDim / 8, kStride = 32 * Kernel::kWideningWarps;
-    constexpr int kRounds = kTileKeys * kChunks / kStride, kTogether = kRounds % 4 ? 1 : 4;
-    static_assert(kTileKeys * kChunks % kStride == 0);
+  template <Side S> CUTGEN_DEVICE void widen(int warp) const {
+    using Head = typename Kernel::template HeadOf<S>;
+    constexpr int kChunks = Head::kLoadWidth / 8, kAll = kTileKeys * Head::kDim / 8, kStride = 32 * Kernel::kWideningWarps;
+    constexpr int kRounds = ceil_div(kAll, kStride), kTogether = kAll % (4 * kStride) ? 1 : 4;
+    auto& narrow = shared->narrow[S % Kernel::kSides];
     PipelineState from;
     sm90::PipelineState<Kernel::kCacheStages> to;
     shared.for_each_work([&](Work const& work) {
       for (int kv_tile = work.kv_tiles; kv_tile; --kv_tile, from.advance(), to.advance()) {
-        shared->narrow[side].wait(from);
-        shared->cache[side].wait_until_empty(to);
+        narrow.wait(from);
+        shared.template stages<S>().wait_until_empty(to);
         __syncwarp();  // as in Shared::await_work
-        auto const* source = reinterpret_cast<uint2 const*>(shared.narrow(side, from.stage));
-        char* const target = shared.cache(side, to.stage);
-#pragma unroll(Kernel::kTileRows == 64 ? 4 : 1)
+        auto const* source = reinterpret_cast<uint2 const*>(shared.template narrow<S>(from.stage));
+        char* const target = shared.template cache<S>(to.stage);
+#pragma unroll(Kernel::kMayGoUnlisted ? 4 : 1)
         for (int round = 0; round < kRounds; round += kTogether) {
           uint32_t const first = round * kStride + uint32_t(warp * 32 + lane) % kStride;
+          if (kAll % kStride && first >= kAll) break;
           uint2 bytes[kTogether];
 #pragma unroll
           for (int i = 0; i < kTogether; ++i) bytes[i] = source[first + i * kStride];
 #pragma unroll
           for (int i = 0; i < kTogether; ++i) {
-            uint32_t const at = first + i * kStride;
-            *reinterpret_cast<uint4*>(target +
-                                      chunk_at<kTileKeys>(at / kChunks, Kernel::column_of(at % kChunks * 8) / 8)) = {
+            uint32_t const at = first + i * kStride, slab = Head::kLoadSlabs > 1 ? at / kChunks / kTileKeys : 0;
+            int const chunk = Head::column_of((slab * kChunks + at % kChunks) * 8) / 8;
+            *reinterpret_cast<uint4*>(target + chunk_at<kTileKeys>(at / kChunks - slab * kTileKeys, chunk)) = {
                 widened<Spec>(bytes[i].x), widened<Spec>(bytes[i].x >> 16), widened<Spec>(bytes[i].y),
                 widened<Spec>(bytes[i].y >> 16)};
           }
         }
         cute::tma_store_fence();
         __syncwarp();  // every lane's writes are visible to wgmma, and its reads precede TMA's next writes
-        shared->narrow[side].release(from.stage, {});
-        if (lane == 0) shared->cache[side].full[to.stage].arrive();
+        narrow.release(from.stage, {});
+        if (lane == 0) shared.template stages<S>().full[to.stage].arrive();
       }
     });
   }
@@ -104,53 +108,128 @@ template <class Kernel> struct Loads {
   }
 
   // Returns the page that holds a key. The table is not read for a box with no live key.
-  CUTGEN_DEVICE int entry(Work const& work, int key) const {
-    if (!Spec::kPaged || !is_live(work, key, params.box_keys)) return 0;
+  CUTGEN_DEVICE int entry(Work const& work, int key, int box) const {
+    if (!Spec::kPaged || !is_live(work, key, box)) return 0;
     int64_t const at = work.source * params.table.row_stride + uint32_t(key) / params.page * params.table.col_stride;
     return static_cast<int32_t const*>(params.table.data)[at];
   }
 
-  // Each lane loads one slab of one box, so the warp covers a run of KV tiles, and fetches the next run's page numbers
-  // meanwhile. A box's slabs are requested together, which memory serves faster. A box with no live key is skipped.
-  template <class Hook>
-  CUTGEN_DEVICE void load(int side, Work const& work, PipelineState& state, Hook before_last) const {
-    constexpr int kSlabs = Kernel::kLoadSlabs;
-    static_assert(kTileKeys / 16 * kSlabs <= 32);
-    auto& pipeline = [&]() -> auto& {
-      if constexpr (Kernel::kWidens) return shared->narrow[side];
-      else return shared->cache[side];
-    }();
+  CUTGEN_DEVICE int existing(int page) const { return min(max(page, 0), params.pages - 1); }
+
+  // The pipeline that a side is loaded into, and its stages.
+  template <Side S> CUTGEN_DEVICE auto& landing() const {
+    if constexpr (Kernel::kWidens) return shared->narrow[S % Kernel::kSides];
+    else return shared.template stages<S>();
+  }
+  template <Side S> CUTGEN_DEVICE char* stage_of(PipelineState state) const {
+    return Kernel::kWidens ? shared.template narrow<S>(state.stage) : shared.template cache<S>(state.stage);
+  }
+
+  template <Side S, class Hook> CUTGEN_DEVICE void load(Work const& work, PipelineState& state, Hook before_last) const {
+    if (Spec::kPaged && params.gathers) gather<S>(work, state, before_last);
+    else load_boxes<S>(work, state, before_last);
+  }
+
+  // Each lane loads one slab of one box, or several if there are too few lanes. So the warp covers a run of KV tiles,
+  // and fetches the next run's page numbers meanwhile. A box's slabs are requested together, which memory serves faster.
+  // A box with no live key is skipped.
+  template <Side S, class Hook>
+  CUTGEN_DEVICE void load_boxes(Work const& work, PipelineState& state, Hook before_last) const {
+    using Head = typename Kernel::template HeadOf<S>;
+    constexpr int kSlabs = Head::kLoadSlabs, kLanes = min(kSlabs, 32 * kBoxKeys / kTileKeys);  // of one box
+    auto& pipeline = landing<S>();
     int const box = Spec::kPaged ? params.box_keys : kTileKeys, head = work.head / params.heads_per_kv;
-    int const run = 32 / kSlabs * box / kTileKeys, own = lane / kSlabs * box, slab = lane % kSlabs;
-    int key = work.first_key + own, next = entry(work, key), page = 0;
-    int const element = Kernel::kWidens ? 0 : Kernel::element_in(slab * Kernel::kLoadWidth);
+    int const run = 32 / kLanes * box / kTileKeys, own = lane / kLanes * box;
+    int key = work.first_key + own, next = entry(work, key, box), page = 0;
     auto const row = [&] { return Spec::kPaged ? int(uint32_t(key) % params.page) : work.source + key; };
+    auto const for_each_slab = [&](auto visit) {
+#pragma unroll
+      for (int first = 0; first < kSlabs; first += kLanes) {
+        int const slab = first + lane % kLanes;
+        if (first + kLanes <= kSlabs || slab < kSlabs) visit(slab, Head::loaded_in(slab * Head::kLoadWidth));
+      }
+    };
     if (Kernel::kMayGoUnlisted && params.starts_early) {
       // L2 is coherent, so this is safe even for a page that the previous kernel is writing.
       if (own / kTileKeys < min(run, work.kv_tiles) && is_live(work, key, box)) {
-        Tma::PREFETCH::copy(&params.cache[side], element, head, row(), min(max(next, 0), params.pages - 1));
+        for_each_slab([&](int, int element) { Tma::PREFETCH::copy(&params.cache[S], element, head, row(), existing(next)); });
       }
       wait_for_previous_kernel();
     }
 #pragma unroll 1
     for (int left = work.kv_tiles, kv_tile = 0; left; --left, state.advance()) {
       if (kv_tile == 0) {
-        page = min(max(next, 0), params.pages - 1);
-        if (left > run) next = entry(work, key + run * kTileKeys);
+        page = existing(next);
+        if (left > run) next = entry(work, key + run * kTileKeys, box);
       }
       if (left == 1) before_last();
       bool const live = kv_tile == own / kTileKeys && is_live(work, key, box);
-      int const boxes = __popc(__ballot_sync(kAllLanes, live));
-      if (lane == 0) pipeline.acquire(state, boxes * box * Kernel::kLoadBytes);
+      int const boxes = __popc(__ballot_sync(kAllLanes, live && lane % kLanes == 0));
+      if (lane == 0) pipeline.acquire(state, boxes * box * kSlabs * Head::kLoadBytes);
       __syncwarp();  // the stage is free
-      char* const stage = Kernel::kWidens ? shared.narrow(side, state.stage) : shared.cache(side, state.stage);
       if (live) {
-        Tma::copy(&params.cache[side], pipeline.full_barrier(state.stage),
-                  uint64_t(params.keys_are_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
-                  stage + (slab * kTileKeys + own % kTileKeys) * Kernel::kLoadBytes, element, head, row(), page);
+        for_each_slab([&](int slab, int element) {
+          Tma::copy(&params.cache[S], pipeline.full_barrier(state.stage),
+                    uint64_t(params.keys_are_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
+                    stage_of<S>(state) + (slab * kTileKeys + own % kTileKeys) * Head::kLoadBytes, element, head, row(),
+                    page);
+        });
       }
       if (++kv_tile == run) kv_tile = 0, key += run * kTileKeys;
     }
+  }
+
+  // Each lane finds one of every 32 keys, a KV tile ahead. Keys that are not live are skipped.
+  template <Side S, class Hook>
+  CUTGEN_DEVICE void gather(Work const& work, PipelineState& state, Hook before_last) const {
+    constexpr int kRounds = ceil_div(kTileKeys, 32), kSize = size_of(Spec::kTypeCache);
+    cutgen_tensor const& cache = params.gathered[S];
+    auto& pipeline = landing<S>();
+    int key = work.first_key + lane, pages[kRounds];
+#pragma unroll
+    for (int i = 0; i < kRounds; ++i) pages[i] = entry(work, key + 32 * i, 1);
+    if (Kernel::kMayGoUnlisted && params.starts_early) wait_for_previous_kernel();
+#pragma unroll 1
+    for (int left = work.kv_tiles; left; --left, key += kTileKeys, state.advance()) {
+      if (left == 1) before_last();
+      pipeline.wait_until_empty(state);
+#pragma unroll
+      for (int i = 0; i < kRounds; ++i) {
+        int const own = key + 32 * i;
+        int64_t const at = existing(pages[i]) * cache.batch_stride + uint32_t(own) % params.page * cache.row_stride +
+                           work.head / params.heads_per_kv * cache.col_stride;
+        if (left > 1) pages[i] = entry(work, own + kTileKeys, 1);
+        char const* const from = is_live(work, own, 1) ? static_cast<char const*>(cache.data) + at * kSize : nullptr;
+        copy_keys<S>(from, stage_of<S>(state), 32 * i, min(32, kTileKeys - 32 * i));
+      }
+      cutlass::arch::cpasync_barrier_arrive(pipeline.full_barrier(state.stage));
+      __syncwarp();  // every lane's copies count towards the barrier before it can complete
+      if (lane == 0) pipeline.full[state.stage].arrive();
+    }
+  }
+
+  // Copies the keys that the first `count` lanes have found to the rows from `first` on, as TMA would lay them out.
+  template <Side S> CUTGEN_DEVICE void copy_keys(char const* found, char* stage, int first, int count) const {
+    using Head = typename Kernel::template HeadOf<S>;
+    constexpr int kSize = size_of(Spec::kTypeCache), kElements = 16 / kSize, kChunks = Head::kPadded / kElements;
+    constexpr int kLanes = kChunks > 4 ? 8 : 4, kSlabChunks = Head::kLoadBytes / 16;
+#pragma unroll(Kernel::kMayGoUnlisted ? 8 : 1)
+    for (int done = 0; done < count; done += 32 / kLanes) {
+      int const key = done + lane / kLanes, row = first + key;
+      auto const* const from = reinterpret_cast<char const*>(__shfl_sync(kAllLanes, uintptr_t(found), key));
+#pragma unroll
+      for (int base = 0; base < kChunks; base += kLanes) {
+        int const chunk = base + lane % kLanes, element = Head::loaded_in(chunk * kElements);
+        int to = (chunk / kSlabChunks * kTileKeys + row) * Head::kLoadBytes + chunk % kSlabChunks * 16;
+        if constexpr (!Kernel::kWidens) to = chunk_at<kTileKeys, Head::kLoadBytes>(row, chunk);
+        bool const is_padding = Head::kPadded > Head::kDim && element >= Head::kDim;
+        if (from && chunk < kChunks) sm80::copy_async(stage + to, from + !is_padding * element * kSize, !is_padding * 16);
+      }
+    }
+  }
+
+  CUTGEN_DEVICE static void finish_gathering() {
+    if constexpr (Spec::kPaged) asm volatile("cp.async.wait_all;" ::: "memory");
   }
 };
 

@@ -1,5 +1,5 @@
 // The warps that compute a tile of 16 rows, for decode. With so few rows wgmma would mostly multiply padding, and one
-// warp would do the whole softmax. Here each warp takes 16 keys of every KV tile with mma.sync, and keeps its own
+// warp would do the whole softmax. Here each warp takes its own keys of every KV tile with mma.sync, and keeps its own
 // softmax. The warps' results are combined once, at the end of a piece of work.
 #pragma once
 
@@ -9,9 +9,12 @@ namespace cutgen::attention {
 
 template <class Kernel> class MmaSyncConsumer {
   using Spec = typename Kernel::Spec;
-  using Product = sm80::Product<Spec::kType, Spec::kType, Type::fp32>;
-  static constexpr int kDim = Kernel::kDim, kTileKeys = Kernel::kTileKeys, kWarps = Kernel::kConsumerWarps;
-  static constexpr int kLoads = kDim * size_of(Spec::kTypeCache) / 32;  // each of 16 keys by 32 bytes
+  // One instruction widens FP8 to fp16, and it takes four to reach bf16. So an FP8 cache is multiplied in fp16.
+  static constexpr Type kType = Kernel::kFp8 ? Type::fp16 : Spec::kType;
+  using Product = sm80::Product<kType, kType, Type::fp32>;
+  static constexpr int kDim = Kernel::Keys::kPadded, kDimV = Kernel::Values::kPadded;
+  static constexpr int kTileKeys = Kernel::kTileKeys, kWarps = Kernel::kConsumerWarps;
+  static constexpr int kKeysEach = Kernel::kWarpKeys, kSixteens = kKeysEach / 16;
 
  public:
   CUTGEN_DEVICE MmaSyncConsumer(typename Kernel::Params const& params, Shared<Kernel> shared, int warp)
@@ -22,18 +25,19 @@ template <class Kernel> class MmaSyncConsumer {
       softmax_.start(work, lane_ / 4);
       for (Product& acc : acc_) acc = {};
       read_q();
-      int const begin = work.live_begin, end = work.length;
-      int key = work.first_key + 16 * warp_;
+      int const begin = Spec::kWindow ? uniform(work.live_begin) : 0, end = uniform(work.length);
+      int key = uniform(work.first_key) + kKeysEach * warp_;
 #pragma unroll 1
       for (int kv_tile = uniform(work.kv_tiles); kv_tile; --kv_tile, key += kTileKeys, state_.advance()) {
-        float scores[8];
+        float scores[kKeysEach / 2];
         multiply_keys(scores);
         softmax_.update(scores, key);
         if (softmax_.needs_rescale()) {
 #pragma unroll
-          for (int i = 0; i < kDim / 2; ++i) acc_[i / 4].c[i % 4] *= softmax_.rescale[i / 2 % 2];
+          for (int i = 0; i < kDimV / 2; ++i) acc_[i / 4].c[i % 4] *= softmax_.rescale[i / 2 % 2];
         }
-        multiply_values(scores, begin - key, end - key);
+        if (key < begin || key + kKeysEach > end) multiply_values<true>(scores, begin - key, end - key);
+        else multiply_values<false>(scores, 0, kKeysEach);
       }
       join(work);
     });
@@ -43,9 +47,10 @@ template <class Kernel> class MmaSyncConsumer {
   typename Kernel::Params const& params_;
   Shared<Kernel> shared_;
   int warp_, lane_ = threadIdx.x % 32;
-  Softmax<Kernel, 16> softmax_;
-  Product acc_[kDim / 8];
+  Softmax<Kernel, kKeysEach> softmax_;
+  Product acc_[kDimV / 8];
   uint32_t q_[kDim / 16][4];
+  float q_units_[2];  // what a 1 stands for in each of this thread's rows of Q
   sm90::PipelineState<1> q_state_;
   sm90::PipelineState<Kernel::kStages> state_;
 
@@ -67,62 +72,92 @@ template <class Kernel> class MmaSyncConsumer {
     }
     sm90::finish_reading_stage();
     shared_->q.release(0, {});
+    if constexpr (kType != Spec::kType) narrow_q<0>(), narrow_q<1>();
   }
 
-  // Calls `use(i, words)` for each 32 bytes of the head. Word 2 * j + h is of its chunk j, and of keys 8 * h onwards.
-  template <Side kSide, class Use> CUTGEN_DEVICE void read(Use use) const {
-    shared_->cache[kSide].wait(state_);
-    char const* const stage = shared_.cache(kSide, state_.stage);
+  // Converts a row from bf16 to fp16, times the power of two that brings its largest element just under 2^15. Only an
+  // element below 2^-31 of that one loses bits.
+  template <int H> CUTGEN_DEVICE void narrow_q() {
+    uint32_t largest = 0;
 #pragma unroll
-    for (int i = 0; i < kLoads; ++i) {
-      uint32_t words[4];
-      sm80::load_matrices<kSide == kValues>(
-          stage + chunk_at<kTileKeys, Kernel::kLoadBytes>(16 * warp_ + lane_ % 16, 2 * i + lane_ / 16), words);
-      use(i, words);
+    for (int i = 0; i < kDim / 8; ++i) largest = __vmaxu2(largest, q_[i / 2][H + i % 2 * 2] & 0x7fff7fff);
+    uint32_t const exponent = reduce_lanes<4, true>(max(largest & 0xffff, largest >> 16), max<uint32_t>) >> 7;
+    uint32_t const unit = max(exponent, 16u) - 14;
+    float const factor = __uint_as_float(254 - unit << 23);
+    q_units_[H] = __uint_as_float(unit << 23);
+#pragma unroll
+    for (int i = 0; i < kDim / 8; ++i) {
+      uint32_t& two = q_[i / 2][H + i % 2 * 2];
+      two = packed<kType>(__uint_as_float(two << 16) * factor, __uint_as_float(two & 0xffff0000) * factor);
+    }
+  }
+
+  // Calls `use(s, i, words, chunks)` for the one or two 16-byte chunks of the head from `i` on. Word 2 * j + h is of
+  // chunk i + j, and of the keys from 16 * s + 8 * h on among the warp's.
+  template <Side S, class Use> CUTGEN_DEVICE void read(Use use) const {
+    using Head = typename Kernel::template HeadOf<S>;
+    constexpr int kChunks = Head::kPadded * size_of(Spec::kTypeCache) / 16;
+    shared_.template stages<S>().wait(state_);
+    char const* const stage = shared_.template cache<S>(state_.stage);
+#pragma unroll
+    for (int i = 0; i < kChunks; i += 2) {
+#pragma unroll
+      for (int s = 0; s < kSixteens; ++s) {
+        uint32_t words[4];
+        int const row = kKeysEach * warp_ + 16 * s + lane_ % 16;
+        sm80::load_matrices<S == kValues>(stage + chunk_at<kTileKeys, Head::kLoadBytes>(row, i + lane_ / 16), words);
+        use(s, i, words, min(kChunks - i, 2));
+      }
     }
     sm90::finish_reading_stage();
-    shared_->cache[kSide].release(state_.stage, {});
+    shared_.template stages<S>().release(state_.stage, {});
   }
 
-  CUTGEN_DEVICE void multiply_keys(float (&scores)[8]) const {
-    Product parts[2][2];  // of each 8 keys; two chains of additions are shorter than one
-    read<kKeys>([&](int i, uint32_t const(&words)[4]) {
+  CUTGEN_DEVICE static uint32_t wide(uint16_t two) { return widened<Spec, kType>(two); }
+
+  CUTGEN_DEVICE void multiply_keys(float (&scores)[kKeysEach / 2]) const {
+    constexpr int kChains = 2 / kSixteens;  // of additions for each 8 keys, so that four can overlap
+    Product parts[2 * kSixteens][kChains];
+    read<kKeys>([&](int s, int i, uint32_t const(&words)[4], int chunks) {
 #pragma unroll
       for (int h = 0; h < 2; ++h) {
         if constexpr (Kernel::kFp8) {
 #pragma unroll
-          for (int j = 0; j < 2; ++j) {
-            parts[h][j].add(q_[2 * i + j], widened<Spec>(words[2 * j + h]), widened<Spec>(words[2 * j + h] >> 16));
+          for (int j = 0; j < chunks; ++j) {
+            parts[2 * s + h][j % kChains].add(q_[i + j], wide(words[2 * j + h]), wide(words[2 * j + h] >> 16));
           }
         } else {
-          parts[h][i % 2].add(q_[i], words[h], words[h + 2]);
+          parts[2 * s + h][i / 2 % kChains].add(q_[i / 2], words[h], words[h + 2]);
         }
       }
     });
 #pragma unroll
-    for (int i = 0; i < 8; ++i) scores[i] = parts[i / 4][0][i % 4] + parts[i / 4][1][i % 4];
+    for (int i = 0; i < kKeysEach / 2; ++i) {
+      scores[i] = kChains > 1 ? parts[i / 4][0][i % 4] + parts[i / 4][kChains - 1][i % 4] : parts[i / 4][0][i % 4];
+      if constexpr (kType != Spec::kType) scores[i] *= q_units_[i / 2 % 2];
+    }
   }
 
-  // A zero probability would not stop a NaN, so the values outside `begin` to `end` are zeroed.
+  // A zero probability would not stop a NaN, so where the keys are `kCut`, values outside `begin` to `end` are zeroed.
   // In FP8, a chunk's even elements go to one product and its odd ones to the next.
-  CUTGEN_DEVICE void multiply_values(float const (&scores)[8], int begin, int end) {
-    uint32_t probs[4], live[2]{};
+  template <bool kCut> CUTGEN_DEVICE void multiply_values(float const (&scores)[kKeysEach / 2], int begin, int end) {
+    uint32_t probs[kSixteens][4], live[2 * kSixteens]{};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < 4 * kSixteens; ++i) {
       int const key = i / 2 * 8 + lane_ % 4 * 2 + i % 2;
-      probs[i] = packed<Spec::kType>(scores[2 * i], scores[2 * i + 1]);
-      if ((!Spec::kWindow || key >= begin) && key < end) live[i / 2] |= 0xffffu << i % 2 * 16;
+      probs[i / 4][i % 4] = packed<kType>(scores[2 * i], scores[2 * i + 1]);
+      if (!kCut || (key >= begin && key < end)) live[i / 2] |= 0xffffu << i % 2 * 16;
     }
-    read<kValues>([&](int i, uint32_t const(&words)[4]) {
+    read<kValues>([&](int s, int i, uint32_t const(&words)[4], int chunks) {
 #pragma unroll
-      for (int j = 0; j < 2; ++j) {
-        uint32_t const low = words[2 * j] & live[0], high = words[2 * j + 1] & live[1];
+      for (int j = 0; j < chunks; ++j) {
+        uint32_t const low = words[2 * j] & live[2 * s], high = words[2 * j + 1] & live[2 * s + 1];
         if constexpr (Kernel::kFp8) {
           uint32_t const first = __byte_perm(low, 0, 0x3120), second = __byte_perm(high, 0, 0x3120);
-          acc_[4 * i + 2 * j].add(probs, widened<Spec>(first), widened<Spec>(second));
-          acc_[4 * i + 2 * j + 1].add(probs, widened<Spec>(first >> 16), widened<Spec>(second >> 16));
+          acc_[2 * (i + j)].add(probs[s], wide(first), wide(second));
+          acc_[2 * (i + j) + 1].add(probs[s], wide(first >> 16), wide(second >> 16));
         } else {
-          acc_[2 * i + j].add(probs, low, high);
+          acc_[i + j].add(probs[s], low, high);
         }
       }
     });
@@ -131,6 +166,7 @@ template <class Kernel> class MmaSyncConsumer {
   // Adds the warps' accumulators in their order, through shared memory, and stores the rows.
   CUTGEN_DEVICE void join(Work const& work) const {
     using Barrier = cutlass::arch::NamedBarrier;
+    constexpr int kRowTasks = Kernel::kDimV / 4;
     int const rows = work.tokens * params_.batch.pack;
     Barrier::sync(32 * kWarps, 0);  // the previous piece's accumulators have been read
 #pragma unroll
@@ -138,9 +174,9 @@ template <class Kernel> class MmaSyncConsumer {
       RowStats const row_stats = softmax_.row_stats(h);
       if (lane_ / 4 + 8 * h >= rows) continue;
       float* const to = shared_.acc(warp_, lane_ / 4 + 8 * h);
-      if (lane_ % 4 == 0) *reinterpret_cast<RowStats*>(to + kDim) = row_stats;
+      if (lane_ % 4 == 0) *reinterpret_cast<RowStats*>(to + kDimV) = row_stats;
 #pragma unroll
-      for (int i = 0; i < kDim / 8; ++i) {
+      for (int i = 0; i < kDimV / 8; ++i) {
         if constexpr (Kernel::kFp8) {
           int const own = 2 * h + i % 2;
           *reinterpret_cast<float2*>(to + i / 2 * 16 + lane_ % 4 * 4 + i % 2 * 2) = {acc_[i & ~1][own],
@@ -151,9 +187,9 @@ template <class Kernel> class MmaSyncConsumer {
       }
     }
     Barrier::sync(32 * kWarps, 0);  // this piece's accumulators have been written
-    for (int task = threadIdx.x; task < rows * kDim / 4; task += 32 * kWarps) {
-      int const row = task / (kDim / 4), col = task % (kDim / 4) * 4;
-      auto const part = [&](int warp) { return *reinterpret_cast<RowStats const*>(shared_.acc(warp, row) + kDim); };
+    for (int task = threadIdx.x; task < rows * kRowTasks; task += 32 * kWarps) {
+      int const row = task / kRowTasks, col = task % kRowTasks * 4;
+      auto const part = [&](int warp) { return *reinterpret_cast<RowStats const*>(shared_.acc(warp, row) + kDimV); };
       RowStats row_stats{-INFINITY, 0.0f};
       float4 acc{};
 #pragma unroll
@@ -166,9 +202,9 @@ template <class Kernel> class MmaSyncConsumer {
       }
       RowOutput<Kernel> const end(params_, work, row, row_stats, col == 0);
       if (!end.is_real) continue;
-      if (end.is_partial) *reinterpret_cast<float4*>(end.partial + Kernel::element_in(col)) = times(acc, end.factor);
-      else
-        store_four<Spec::kType>(params_.output, end.token, end.head, Kernel::element_in(col), times(acc, end.factor));
+      int const element = Kernel::Values::element_in(col);
+      if (end.is_partial) *reinterpret_cast<float4*>(end.partial + element) = times(acc, end.factor);
+      else HeadOutput<Spec>(params_.output, end.token, end.head).store(element, times(acc, end.factor));
     }
   }
 };

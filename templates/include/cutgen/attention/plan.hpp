@@ -10,16 +10,19 @@ namespace cutgen::attention {
 // Keys that are not paged are one page.
 template <class Spec> struct Call {
   int64_t tokens, heads, kv_heads, batch, pages = 1, page, max_pages = 1;
-  cutgen_tensor q, k, v, out, lse, q_offsets, keys, table, scale, k_scale, v_scale, sinks;
+  cutgen_tensor q, k, v, out, lse, out_scale, q_offsets, keys, table, scale, k_scale, v_scale, sinks;
   cutgen_tensor inputs[kInputSlots<Spec>];
 };
 
 template <class Kernel> class Plan {
   using Spec = typename Kernel::Spec;
-  static constexpr int kDim = Kernel::kDim;
+  static constexpr int kDims[]{Kernel::kDim, Kernel::kDimV};  // by Side
   static constexpr int64_t kSizeLimit = int64_t(1) << 30;  // positions and their differences fit 32 bits
   static constexpr int kBatchLimit = 1 << 15;              // ranking the sequences takes their number squared
   static constexpr int kSectionBytes = 16 << 20;           // of K and V, in an L2 whose halves may each hold a copy
+  static constexpr int kKeyBytes = (Kernel::kDim + (Kernel::kSides - 1) * Kernel::kDimV) * size_of(Spec::kTypeCache);
+  // Where there is a tile for most blocks, splitting less than this of K and V would not make up for the merge.
+  static constexpr int kUnsplitBytes = 1 << 20;
 
  public:
   Plan(Planner& planner, Call<Spec> const& call) : planner_(planner), call_(call) {}
@@ -44,9 +47,7 @@ template <class Kernel> class Plan {
                      "q's %d heads must be a multiple of the %d heads of k and v", int(c.heads), int(c.kv_heads));
     planner_.require(c.batch <= kBatchLimit, "%d sequences are more than the limit of %d; split the call", int(c.batch),
                      kBatchLimit);
-    planner_.require(!Spec::kPaged || (c.page && c.page % 16 == 0),
-                     "a page must hold a multiple of 16 tokens, got %d; k and v are [pages, page, heads, dim]",
-                     int(c.page));
+    planner_.require(!Spec::kPaged || c.page, "a page must hold a token; the cache is [pages, page, heads, dim]");
     planner_.require(c.page * c.max_pages <= kSizeLimit, "a row of the table names more than %lld tokens; narrow it",
                      (long long)kSizeLimit);
     int const splits = planner_.launch.split_k;
@@ -57,24 +58,29 @@ template <class Kernel> class Plan {
   }
 
   // A view's rows are heads, and its batch is tokens.
-  static View by_head(cutgen_tensor const& tensor, Type type, int64_t tokens, int64_t heads) {
-    return View::of({tensor.data, tensor.col_stride, 1, tensor.row_stride, 0}, type, heads, kDim, tokens);
+  static View by_head(cutgen_tensor const& tensor, Type type, int64_t tokens, int64_t heads, Side side) {
+    return View::of({tensor.data, tensor.col_stride, 1, tensor.row_stride, 0}, type, heads, kDims[side], tokens);
   }
 
-  void check_vectors(char const* name, View const& view) {
+  void check_vectors(char const* name, View const& view, int bytes = kTmaAlignment) {
     check_memory(planner_, name, view);
-    int64_t const unit = kTmaAlignment / size_of(view.type);
-    bool fits = uintptr_t(view.data) % kTmaAlignment == 0;
+    int64_t const unit = bytes / size_of(view.type);
+    bool fits = uintptr_t(view.data) % bytes == 0;
     for (int64_t stride : {view.row_stride, view.batch_stride}) {
       fits &= stride % unit == 0 && stride < kTmaStrideLimit / size_of(view.type);
     }
-    planner_.require(fits, "every head of %s must start on a multiple of 16 bytes; pass a contiguous copy", name);
+    planner_.require(fits, "every head of %s must start on a multiple of %d bytes; pass a contiguous copy", name, bytes);
   }
 
   void check_arguments() {
     Call<Spec> const& c = call_;
     Written written;
-    check_vectors("out", written.add(planner_, "out", by_head(c.out, Spec::kType, c.tokens, c.heads)));
+    View const out = written.add(planner_, "out", by_head(c.out, Spec::kTypeOut, c.tokens, c.heads, kValues));
+    check_vectors("out", out, 8 * size_of(Spec::kTypeOut));
+    if (Spec::kScaling == Scaling::block) {
+      int64_t const blocks = c.heads * Kernel::kDimV / kScaleBlock;
+      written.add(planner_, "out_scale", View::of(c.out_scale, Type::fp32, c.tokens, blocks, 1));
+    }
     if (Spec::kLse) written.add(planner_, "lse", View::of(c.lse, Type::fp32, c.tokens, c.heads, 1));
     auto const read = [&](char const* name, View const& view) { return written.check_input(planner_, name, view); };
     auto const vector = [&](char const* name, cutgen_tensor const& tensor, Type type, int64_t count) {
@@ -83,10 +89,11 @@ template <class Kernel> class Plan {
     auto const scalar = [&](char const* name, cutgen_tensor const& tensor) {
       if (tensor.data) vector(name, tensor, Type::fp32, 1);
     };
-    check_vectors("q", read("q", by_head(c.q, Spec::kType, c.tokens, c.heads)));
-    for (auto const& [name, tensor] : {std::pair{"k", c.k}, std::pair{"v", c.v}}) {
-      if (!has_keys()) break;
-      View const page = by_head(tensor, Spec::kTypeCache, c.page, c.kv_heads);
+    check_vectors("q", read("q", by_head(c.q, Spec::kType, c.tokens, c.heads, kKeys)));
+    for (int side = 0; side < Kernel::kSides && has_keys(); ++side) {
+      char const* const name = side ? "v" : "k";
+      cutgen_tensor const& tensor = side ? c.v : c.k;
+      View const page = by_head(tensor, Spec::kTypeCache, c.page, c.kv_heads, Side(side));
       check_vectors(name, page);
       // A paged cache has an axis more than a view, so each page counts as one row, gaps and all.
       View const pages = View::of({tensor.data, tensor.batch_stride, 1, 0, 0}, page.type, c.pages,
@@ -99,6 +106,10 @@ template <class Kernel> class Plan {
     if (Spec::kPaged && has_keys()) read("table", View::of(c.table, Type::int32, c.batch, c.max_pages, 1));
     if (Spec::kSinks) vector("sinks", c.sinks, Type::fp32, c.heads);
     scalar("scale", c.scale), scalar("k_scale", c.k_scale), scalar("v_scale", c.v_scale);
+    if (Spec::kScaling == Scaling::tensor) {
+      scalar("out_scale", c.out_scale);
+      planner_.require(c.out_scale.data || c.out_scale.value > 0, "out_scale must be positive, got %g", c.out_scale.value);
+    }
     for (int i = 0; i < kInputCount<Spec>; ++i) {
       Input const& input = Spec::kInputs[i];
       if (input.axes == Axes::scalar) scalar(input.name, c.inputs[i]);
@@ -128,7 +139,7 @@ template <class Kernel> class Plan {
     batch.pack = heads_in_tile(params_.heads_per_kv);
     batch.groups = params_.heads / batch.pack;
     batch.tile_tokens = Kernel::kTileRows / batch.pack;
-    int64_t const section_keys = kSectionBytes / (2 * kDim * size_of(Spec::kTypeCache));
+    int64_t const section_keys = kSectionBytes / kKeyBytes;
     batch.section_keys = int(min(section_keys * (params_.heads_per_kv / batch.pack), kSizeLimit));
 
     // Each sequence may end in a partial tile.
@@ -139,7 +150,8 @@ template <class Kernel> class Plan {
       return;
     }
     int const seen = Spec::kWindow ? min(batch.key_limit, Spec::kWindow) : batch.key_limit;
-    bool const may_split = Spec::kPaged && !Spec::kBatchInvariant && seen > 4 * Kernel::kTileKeys;
+    bool const is_even = 4 * whole >= 3 * blocks() && whole <= blocks() && int64_t(seen) * kKeyBytes <= kUnsplitBytes;
+    bool const may_split = Spec::kPaged && !Spec::kBatchInvariant && seen > 4 * Kernel::kTileKeys && !is_even;
     batch.forced_splits = splits > 1 ? int(splits) : 0;
     batch.blocks = may_split && !splits ? blocks() : 0;
     batch.slots = splits > 1 ? int(whole * splits) : kMostPiecesPerBlock * batch.blocks;
@@ -149,19 +161,19 @@ template <class Kernel> class Plan {
     batch.list = planner_.reserve<Work>(batch.capacity);
 
     Output& output = params_.output;
-    output.out = c.out, output.lse = c.lse;
+    output.out = c.out, output.lse = c.lse, output.out_scale = c.out_scale;
     output.slot_rows = min(batch.tokens, batch.tile_tokens) * batch.pack;
     output.stats = planner_.reserve<RowStats>(int64_t(batch.slots) * output.slot_rows);
-    output.partials = planner_.reserve<float>(int64_t(batch.slots) * output.slot_rows * kDim);
+    output.partials = planner_.reserve<float>(int64_t(batch.slots) * output.slot_rows * Kernel::kDimV);
   }
 
   // Coordinates are (element, head, token, page).
-  CUtensorMap map(cutgen_tensor const& tensor, Type type, int64_t heads, int64_t tokens, int64_t pages, Dim tile,
-                  bool swizzled) {
+  CUtensorMap map(cutgen_tensor const& tensor, Type type, Side side, int64_t heads, int64_t tokens, int64_t pages,
+                  Dim tile, bool swizzled) {
     auto const bytes = [&](int64_t length, int64_t stride) {
-      return uint64_t(length > 1 ? stride : kDim) * size_of(type);
+      return uint64_t(length > 1 ? stride : kDims[side]) * size_of(type);
     };
-    cuuint64_t const dims[]{kDim, uint64_t(heads), uint64_t(tokens), uint64_t(pages)};
+    cuuint64_t const dims[]{uint64_t(kDims[side]), uint64_t(heads), uint64_t(tokens), uint64_t(pages)};
     cuuint64_t const strides[]{bytes(heads, tensor.col_stride), bytes(tokens, tensor.row_stride),
                                bytes(pages, tensor.batch_stride)};
     cuuint32_t const box[]{tile.x, tile.y, tile.z, 1};
@@ -174,13 +186,17 @@ template <class Kernel> class Plan {
   void launch() {
     Call<Spec> const& c = call_;
     Batch const& batch = params_.batch;
-    params_.pages = int(c.pages), params_.page = int(c.page);
-    params_.box_keys = Spec::kPaged ? std::gcd(params_.page, Kernel::kTileKeys) : Kernel::kTileKeys;
-    params_.q =
-        map(c.q, Spec::kType, c.heads, c.tokens, 1, {64, uint32_t(batch.pack), uint32_t(batch.tile_tokens)}, true);
-    for (int i = 0; i < 2 && has_keys(); ++i) {
-      params_.cache[i] = map(i ? c.v : c.k, Spec::kTypeCache, c.kv_heads, c.page, c.pages,
-                             {Kernel::kLoadWidth, 1, uint32_t(params_.box_keys)}, !Kernel::kWidens);
+    int const page = int(c.page);
+    params_.pages = int(c.pages), params_.page = uint32_t(page);
+    params_.gathers = Spec::kPaged && page % kBoxKeys;
+    params_.box_keys = Spec::kPaged ? std::gcd(page, Kernel::kTileKeys) : Kernel::kTileKeys;
+    Dim const q_box{64, uint32_t(batch.pack), uint32_t(batch.tile_tokens)};
+    params_.q = map(c.q, Spec::kType, kKeys, c.heads, c.tokens, 1, q_box, true);
+    for (int i = 0; i < Kernel::kSides && has_keys(); ++i) {
+      cutgen_tensor const& cache = params_.gathered[i] = i ? c.v : c.k;
+      if (params_.gathers) continue;
+      Dim const box{uint32_t(i ? Kernel::Values::kLoadWidth : Kernel::Keys::kLoadWidth), 1, uint32_t(params_.box_keys)};
+      params_.cache[i] = map(cache, Spec::kTypeCache, Side(i), c.kv_heads, c.page, c.pages, box, !Kernel::kWidens);
     }
     params_.keys_are_read_once = batch.pack == params_.heads_per_kv && c.tokens <= c.batch * batch.tile_tokens;
     params_.starts_early = planner_.launch.constant_b && !batch.is_listed;

@@ -4,6 +4,7 @@
 #include <cutgen/attention/shared.cuh>
 #include <cutgen/attention/softmax.cuh>
 #include <cutgen/core/pdl.cuh>
+#include <cutgen/epilogue/lane_fragment.cuh>
 
 namespace cutgen::attention {
 
@@ -20,10 +21,46 @@ template <class Spec> CUTGEN_DEVICE void store_lse(Output const& output, int tok
   if constexpr (Spec::kLse) *address<Type::fp32>(output.lse, token, head, 0) = row_stats.row_max + logf(row_stats.sum);
 }
 
-template <Type T> CUTGEN_DEVICE void store_four(Output const& output, int token, int head, int col, float4 values) {
-  *reinterpret_cast<uint2*>(address<T>(output.out, token, head, 0) + col) = {packed<T>(values.x, values.y),
-                                                                             packed<T>(values.z, values.w)};
-}
+// One head of one token in the output. With block scales, the whole warp must call its members.
+template <class Spec> class HeadOutput {
+  static constexpr Type kOut = Spec::kTypeOut;
+  static constexpr bool kInBlocks = Spec::kScaling == Scaling::block;
+
+  Output const& output_;
+  int token_, head_;
+  step::ScaleOut<Spec::kScaling, kOut> scaling_;
+
+ public:
+  static constexpr int kSpan = kInBlocks ? kScaleBlock : 16;  // the columns that are scaled together
+  using Two = std::conditional_t<size_of(kOut) == 2, uint32_t, uint16_t>;
+  using Four = std::conditional_t<size_of(kOut) == 2, uint2, ushort2>;
+
+  CUTGEN_DEVICE HeadOutput(Output const& output, int token, int head) : output_(output), token_(token), head_(head) {
+    scaling_.begin(&output.out_scale);
+  }
+
+  // Scales this thread's part of the span that has `element`. The thread that `leads` stores a block's scale.
+  template <int Size> CUTGEN_DEVICE void scale(LaneFragment<Size>& values, int element, bool leads) const {
+    if (kInBlocks && leads) {
+      values.scale = address<Type::fp32>(output_.out_scale, token_, (head_ * Spec::kHeadDimV + element) / kSpan, 0);
+    }
+    if constexpr (Spec::kScaling != Scaling::none) scaling_.apply(&output_.out_scale, values);
+  }
+
+  CUTGEN_DEVICE static Two rounded(float const* two) {
+    auto const pair = to_pair<kOut>(two[0], two[1]);
+    return reinterpret_cast<Two const&>(pair);
+  }
+
+  CUTGEN_DEVICE Four* fours() const { return reinterpret_cast<Four*>(address<kOut>(output_.out, token_, head_, 0)); }
+
+  // Stores four neighbours. Neighbouring lanes have the neighbouring fours.
+  CUTGEN_DEVICE void store(int element, float4 four) const {
+    LaneFragment<4> own{{four.x, four.y, four.z, four.w}};
+    scale(own, element, element % kSpan == 0);
+    fours()[element / 4] = {rounded(own.values), rounded(own.values + 2)};
+  }
+};
 
 // Where a row of a tile goes, and the factor for its accumulators. The thread that `leads` stores its statistics.
 template <class Kernel> struct RowOutput {
@@ -47,40 +84,50 @@ template <class Kernel> struct RowOutput {
       row_stats = {row_max, row_stats.sum * weight + (sink == -INFINITY ? 0.0f : decay(sink, row_max))};
     }
     factor = divide_or_zero(weight, row_stats.sum);
-    if constexpr (Kernel::kFp8) factor *= load<Type::fp32>(params.cache_scales[1], 0, 0, 0);
+    if constexpr (Kernel::kFp8) factor *= load<Type::fp32>(params.cache_scales[Kernel::kSides - 1], 0, 0, 0);
     int64_t const at = int64_t(work.index) * output.slot_rows + row;
-    partial = output.partials + at * Kernel::kDim;
+    partial = output.partials + at * Kernel::kDimV;
     if (!is_real || !leads) return;
     if (is_partial) output.stats[at] = row_stats;
     else store_lse<Spec>(output, token, head, row_stats);
   }
 };
 
-// Stores row `row` of the wgmma kernel's tile, which is this thread's row `H`. The whole warp calls it.
-template <class Kernel, int H>
-CUTGEN_DEVICE void store_row(typename Kernel::Params const& params, Work const& work, uint32_t row, RowStats row_stats,
-                             float const (&acc)[Kernel::kDim / 2]) {
-  constexpr Type kType = Kernel::Spec::kType;
+// Stores `2 * Count` columns from `first` on, of row `row` of the wgmma kernel's tile, which is this thread's row `H`.
+// The whole warp calls it.
+template <class Kernel, int H, int Count>
+CUTGEN_DEVICE void store_row(typename Kernel::Params const& params, Work const& work, uint32_t row, int first,
+                             RowStats row_stats, float const (&acc)[Count]) {
+  using Out = HeadOutput<typename Kernel::Spec>;
   uint32_t const lane = threadIdx.x % 4;
-  RowOutput<Kernel> const end(params, work, row, row_stats, lane == 0);
+  RowOutput<Kernel> const end(params, work, row, row_stats, lane == 0 && first == 0);
   if (end.is_partial) {
-    float2* const to = reinterpret_cast<float2*>(end.partial) + lane;
+    float2* const to = reinterpret_cast<float2*>(end.partial + first) + lane;
 #pragma unroll
-    for (int i = 2 * H; i < Kernel::kDim / 2; i += 4) {
-      if (end.is_real) to[Kernel::element_in(i / 4 * 8) / 2] = {acc[i] * end.factor, acc[i + 1] * end.factor};
+    for (int i = 2 * H; i < Count; i += 4) {
+      if (end.is_real) to[Kernel::Values::element_in(i / 4 * 8) / 2] = {acc[i] * end.factor, acc[i + 1] * end.factor};
     }
     return;
   }
-  // Neighbours trade pairs, so that a quad writes a whole 32-byte sector.
-  auto* const to = reinterpret_cast<uint2*>(address<kType>(params.output.out, end.token, end.head, 0));
+  Out const out(params.output, end.token, end.head);
+  auto* const to = out.fours() + first / 4 + lane % 2 * 2 + lane / 2;
 #pragma unroll
-  for (int i = 2 * H; i < Kernel::kDim / 2; i += 8) {
-    uint32_t const left = packed<kType>(acc[i] * end.factor, acc[i + 1] * end.factor);
-    uint32_t const right = packed<kType>(acc[i + 4] * end.factor, acc[i + 5] * end.factor);
-    uint32_t const got = __shfl_xor_sync(kAllLanes, lane % 2 ? left : right, 1);
-    if (end.is_real)
-      to[Kernel::element_in(i / 8 * 16) / 4 + lane % 2 * 2 + lane / 2] =
-          lane % 2 ? uint2{got, right} : uint2{left, got};
+  for (int begin = 0; begin < 2 * Count; begin += Out::kSpan) {
+    LaneFragment<Out::kSpan / 4> own{};
+#pragma unroll
+    for (int i = 0; i < own.kSize; ++i) {
+      if (int const at = begin / 2 + i / 2 * 4 + 2 * H + i % 2; at < Count) own.values[i] = acc[at] * end.factor;
+    }
+    out.scale(own, first + begin, end.is_real && lane == 0);
+    // Neighbours trade pairs, so that a quad writes 16 neighbouring columns.
+#pragma unroll
+    for (int i = 0; i < own.kSize; i += 4) {
+      int const column = begin + 4 * i;
+      typename Out::Two const left = Out::rounded(own.values + i), right = Out::rounded(own.values + i + 2);
+      typename Out::Two const got = __shfl_xor_sync(kAllLanes, uint32_t(lane % 2 ? left : right), 1);
+      if (!end.is_real || (column + 8 == 2 * Count && lane % 2)) continue;
+      to[Kernel::Values::element_in(column) / 4] = {lane % 2 ? got : left, lane % 2 ? right : got};
+    }
   }
 }
 
@@ -88,7 +135,10 @@ CUTGEN_DEVICE void store_row(typename Kernel::Params const& params, Work const& 
 // With more splits, more lanes share a task. The order of the additions depends only on the number of splits.
 template <class Kernel> CUTGEN_DEVICE void merge(MergeParams const& params) {
   using Spec = typename Kernel::Spec;
-  constexpr int kWarps = kMergeThreads / 32, kRowTasks = Kernel::kDim / 4, kTogether = 4;
+  constexpr int kWarps = kMergeThreads / 32, kRowTasks = Kernel::kDimV / 4;
+  // A warp must hold a whole block of the output to scale it, and then has more splits in flight instead.
+  constexpr bool kInBlocks = Spec::kScaling == Scaling::block;
+  constexpr int kMostTaskLanes = kInBlocks ? 1 : 32, kTogether = kInBlocks ? 12 : 4;
   Batch const& batch = params.batch;
   Output const& output = params.output;
   allow_next_kernel();
@@ -100,7 +150,7 @@ template <class Kernel> CUTGEN_DEVICE void merge(MergeParams const& params) {
   if (first + (work.splits - 1) * batch.groups >= filled) return;
 
   int task_lanes = 1;
-  while (task_lanes < 32 && task_lanes * kTogether < work.splits) task_lanes *= 2;
+  while (task_lanes < kMostTaskLanes && task_lanes * kTogether < work.splits) task_lanes *= 2;
   int const tasks = work.tokens * batch.pack * kRowTasks, width = 32 / task_lanes;  // a warp's tasks
   for (int start = (threadIdx.x / 32 * work.splits + work.split) * width; start < tasks;
        start += kWarps * work.splits * width) {
@@ -117,7 +167,7 @@ template <class Kernel> CUTGEN_DEVICE void merge(MergeParams const& params) {
         parts[i] = {-INFINITY, 0.0f}, values[i] = {};
         if (split >= work.splits) continue;
         parts[i] = output.stats[at];
-        values[i] = *reinterpret_cast<float4 const*>(output.partials + at * Kernel::kDim + col);
+        values[i] = *reinterpret_cast<float4 const*>(output.partials + at * Kernel::kDimV + col);
       }
       float row_max = row_stats.row_max;
       for (RowStats const& part : parts) row_max = fmaxf(row_max, part.row_max);
@@ -137,7 +187,7 @@ template <class Kernel> CUTGEN_DEVICE void merge(MergeParams const& params) {
     int const token = work.token + row / batch.pack, head = work.head + row % batch.pack;
     if (lane >= width || start + lane >= tasks) continue;
     if (col == 0) store_lse<Spec>(output, token, head, row_stats);
-    store_four<Spec::kType>(output, token, head, col, times(acc, divide_or_zero(1.0f, row_stats.sum)));
+    HeadOutput<Spec>(output, token, head).store(col, times(acc, divide_or_zero(1.0f, row_stats.sum)));
   }
 }
 

@@ -13,7 +13,6 @@ using sm90::uniform;
 template <int Stages> using Pipeline = sm90::Pipeline<Stages, sm90::ClusterGrid<1, 1>>;
 
 constexpr int kQueueDepth = 4;
-enum Side { kKeys, kValues };
 
 // Returns two 16-bit elements in one register, as the tensor cores take them.
 template <Type T> CUTGEN_DEVICE uint32_t packed(float first, float second) {
@@ -22,10 +21,10 @@ template <Type T> CUTGEN_DEVICE uint32_t packed(float first, float second) {
 }
 
 // Converts two FP8 elements to 16 bits. Every FP8 value is exact in both 16-bit types.
-template <class Spec> CUTGEN_DEVICE uint32_t widened(uint16_t two) {
+template <class Spec, Type To = Spec::kType> CUTGEN_DEVICE uint32_t widened(uint16_t two) {
   __half2 const halves = __nv_cvt_fp8x2_to_halfraw2(two, Spec::kTypeCache == Type::e4m3 ? __NV_E4M3 : __NV_E5M2);
-  if constexpr (Spec::kType == Type::fp16) return reinterpret_cast<uint32_t const&>(halves);
-  else return packed<Spec::kType>(__low2float(halves), __high2float(halves));
+  if constexpr (To == Type::fp16) return reinterpret_cast<uint32_t const&>(halves);
+  else return packed<To>(__low2float(halves), __high2float(halves));
 }
 
 // The byte at which a 16-byte chunk of a row lies in a tile of swizzled slabs.
@@ -39,8 +38,9 @@ template <class Kernel> struct Shared {
     Work work[kQueueDepth];
     Pipeline<kQueueDepth> queue;  // from the warp that loads K to every other
     Pipeline<1> q;
-    Pipeline<Kernel::kCacheStages> cache[2];
-    Pipeline<Kernel::kWidens ? Kernel::kStages : 1> narrow[2];
+    Pipeline<Kernel::kCacheStages> cache[Kernel::kSides];
+    Pipeline<Kernel::kWidens ? Kernel::kStages : 1> narrow[Kernel::kSides];
+    Pipeline<1> handed[4];  // from each warp that scores to its partner with the other columns
   };
   static_assert(sizeof(Control) <= Kernel::kSmemBytes - Kernel::kControlOffset);
 
@@ -49,11 +49,14 @@ template <class Kernel> struct Shared {
   CUTGEN_DEVICE Control& control() const { return *reinterpret_cast<Control*>(base + Kernel::kControlOffset); }
   CUTGEN_DEVICE Control* operator->() const { return &control(); }
   CUTGEN_DEVICE char* q() const { return base; }
-  CUTGEN_DEVICE char* cache(int side, int stage) const {
-    return base + Kernel::kCacheOffset + (side * Kernel::kCacheStages + stage) * Kernel::kStageBytes;
+  template <Side S> CUTGEN_DEVICE auto& stages() const { return control().cache[S % Kernel::kSides]; }
+  template <Side S> CUTGEN_DEVICE char* cache(int stage) const {
+    return base + Kernel::kCacheOffset + S % Kernel::kSides * Kernel::kCacheStages * Kernel::Keys::kStageBytes +
+           stage * Kernel::template HeadOf<S>::kStageBytes;
   }
-  CUTGEN_DEVICE char* narrow(int side, int stage) const {
-    return base + Kernel::kExtraOffset + (side * Kernel::kStages + stage) * Kernel::kNarrowBytes;
+  template <Side S> CUTGEN_DEVICE char* narrow(int stage) const {
+    return base + Kernel::kExtraOffset + S * Kernel::kStages * Kernel::Keys::kNarrowBytes +
+           stage * Kernel::template HeadOf<S>::kNarrowBytes;
   }
   CUTGEN_DEVICE float* acc(int warp, int row) const {
     return reinterpret_cast<float*>(base + Kernel::kExtraOffset) + (warp * 16 + row) * Kernel::kAccPitch;
@@ -61,19 +64,21 @@ template <class Kernel> struct Shared {
 
   // Called by one warp.
   CUTGEN_DEVICE void init() const {
-    control().queue.init(Kernel::kConsumerWarps + 2 + 2 * Kernel::kWideningWarps);
-    control().q.init(Kernel::kConsumerWarps);
-    for (int side : {kKeys, kValues}) {
-      control().cache[side].init(Kernel::kConsumerWarps, Kernel::kWidens ? Kernel::kWideningWarps : 1);
+    control().queue.init(Kernel::kConsumerWarps + Kernel::kSides * (1 + Kernel::kWideningWarps));
+    control().q.init(Kernel::kScoringWarps);
+    for (int side = 0; side < Kernel::kSides; ++side) {
+      int const readers = side + 1 < Kernel::kSides ? Kernel::kScoringWarps : Kernel::kConsumerWarps;
+      control().cache[side].init(readers, Kernel::kWidens ? Kernel::kWideningWarps : 1);
       if (Kernel::kWidens) control().narrow[side].init(Kernel::kWideningWarps);
     }
+    for (int warp = 0; warp < 4 * (Kernel::kColumnParts - 1); ++warp) control().handed[warp].init(1);
   }
 
   // Reads 16 rows of Q, as a tensor core's A operand.
-  CUTGEN_DEVICE void read_q(int row, uint32_t (&words)[Kernel::kDim / 16][4]) const {
+  CUTGEN_DEVICE void read_q(int row, uint32_t (&words)[Kernel::Keys::kPadded / 16][4]) const {
     int const lane = threadIdx.x % 32;
 #pragma unroll
-    for (int i = 0; i < Kernel::kDim / 16; ++i) {
+    for (int i = 0; i < Kernel::Keys::kPadded / 16; ++i) {
       sm80::load_matrices<false>(q() + chunk_at<Kernel::kTileRows>(row + lane % 16, 2 * i + lane / 16), words[i]);
     }
   }

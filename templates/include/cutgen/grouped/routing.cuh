@@ -4,7 +4,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cutgen/core/convert.cuh>
 #include <cutgen/core/pdl.cuh>
-#include <cutgen/epilogue/steps/scale_out.hpp>
+#include <cutgen/epilogue/lane_fragment.cuh>
 #include <cutgen/grouped/routing.hpp>
 #include <cutgen/scheduler/grouped.cuh>
 
@@ -140,24 +140,7 @@ template <Type T> CUTGEN_DEVICE void combine_rows(CombineParams const& params) {
   }
 }
 
-// Eight neighbours, with zeros outside the matrix, as epilogue/steps.hpp describes a fragment.
-struct VectorFragment {
-  static constexpr int kRuns = 1, kSize = 8;
-  float values[kSize];
-  float* scale;  // null unless this thread stores its span's
-
-  CUTGEN_DEVICE float& operator()(int, int i) { return values[i]; }
-  CUTGEN_DEVICE static constexpr bool valid(int, int) { return true; }
-  CUTGEN_DEVICE static constexpr bool is_whole() { return true; }
-
-  template <int Span, class Join> CUTGEN_DEVICE float reduce(float value, Join join) const {
-    return reduce_lanes<Span / kSize, true>(value, join);
-  }
-
-  template <int Span> CUTGEN_DEVICE void store_for_span(cutgen_tensor const&, int, int, float value) const {
-    if (scale) *scale = value;
-  }
-};
+using VectorFragment = LaneFragment<8>;  // neighbours, with zeros outside the matrix
 
 template <Type T> CUTGEN_DEVICE VectorFragment load_vector(View const& from, int row, int col, bool present) {
   alignas(16) Stored<T> elements[8];
