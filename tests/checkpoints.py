@@ -170,7 +170,7 @@ def _modelopt(folder, model):
     return model, WEIGHTS_ONLY
 
 
-def _compressed(folder, exact, scheme, most, weights_only=False):
+def _compressed(folder, exact, scheme, most, weights_only=False, ignore=()):
     """compressed-tensors quantises, compresses and describes the model, and its fake quantisation is the reference."""
     import torch
     from compressed_tensors import ModelCompressor
@@ -179,10 +179,15 @@ def _compressed(folder, exact, scheme, most, weights_only=False):
 
     group = ct.preset_name_to_scheme(scheme, ["Linear"])
     group.input_activations = None if weights_only else group.input_activations
-    model, ignored = _with_a_module_for_each_expert(copy.deepcopy(exact).bfloat16()), ["lm_head", "re:.*mlp.gate$"]
+    model, ignored = (
+        _with_a_module_for_each_expert(copy.deepcopy(exact).bfloat16()),
+        ["lm_head", "re:.*mlp.gate$", *ignore],
+    )
     ct.apply_quantization_config(model, ct.QuantizationConfig(config_groups={"group_0": group}, ignore=ignored))
     inputs = _largest_inputs(exact)
     for name, linear in _linears(model).items():
+        if not hasattr(linear, "quantization_scheme"):
+            continue
         args, weight, whole = linear.quantization_scheme.weights, linear.weight.data, None
         if hasattr(linear, "weight_global_scale"):
             linear.weight_global_scale.data.copy_(whole := generate_gparam(weight.min().float(), weight.max().float()))
@@ -249,6 +254,18 @@ COMPRESSED_FORMATS = {
     "fp8_by_row": _preset("FP8_DYNAMIC", FP8_INPUTS),
     "fp8_by_block": _preset("FP8_BLOCK", FP8_INPUTS),
 }
+_ALL_BUT_EXPERTS = "re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj.*"
+LATENT = {
+    name: ("deepseek_v3", _preset(*preset, **options)[1])
+    for name, (preset, options) in {
+        "latent_fp8_by_block": (("FP8_BLOCK", FP8_INPUTS), {}),
+        "latent_fp8_by_tensor": (("FP8", FP8_INPUTS), {}),
+        "latent_int4": (("W4A16_ASYM",), {}),
+        "latent_nvfp4": (("NVFP4",), {}),
+        "latent_int4_experts": (("W4A16",), {"ignore": _ALL_BUT_EXPERTS}),
+        "latent_unmerged": (("W4A16",), {"ignore": ["re:.*q_a_proj"]}),
+    }.items()
+}
 
 
 def round_weights(model, name):
@@ -265,5 +282,5 @@ def round_weights(model, name):
 
 def write(name, folder, **changes):
     """Returns the fp32 model, and the median error that a right step stays under."""
-    kind, writer = (WITHOUT_EXTRAS | COMPRESSED | FORMATS | COMPRESSED_FORMATS)[name]
+    kind, writer = (WITHOUT_EXTRAS | COMPRESSED | FORMATS | COMPRESSED_FORMATS | LATENT)[name]
     return writer(folder, small(kind, **changes))

@@ -28,6 +28,19 @@ BLOCKS = FP8 | {"strategy": "block", "block_structure": [128, 128]}
 BY_TOKEN = {"strategy": "token", "dynamic": True}
 BY_GROUP = FP8 | {"strategy": "group", "group_size": 128, "dynamic": True}
 SPARSITY = {"format": "sparse-24-bitmask", "sparsity_structure": "2:4", "targets": ["Linear"], "ignore": ["lm_head"]}
+# Laid over a Llama's config, these make it a DeepSeek's.
+LATENT = {
+    "model_type": "deepseek_v3",
+    "q_lora_rank": 128,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 32,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 256,
+}
 
 
 def write_model(config, folder="model", **sidecars):

@@ -20,8 +20,14 @@ _GEMMA3_ROPE = {
     "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
 }
 _DEEPSEEK = {
-    **{"num_key_value_heads": 4, "n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 256},
-    **{"first_k_dense_replace": 1, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 1.5},
+    "num_key_value_heads": 4,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 256,
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
     "max_position_embeddings": 512,
     "rope_parameters": {"rope_type": "yarn", "factor": 8.0, "mscale": 0.7, "mscale_all_dim": 1.0, **_TRAINED},
 }
@@ -47,10 +53,10 @@ MODELS = {
     "qwen2_moe": ("qwen2_moe", {**_MOE, "shared_expert_intermediate_size": 512}),
     "qwen3_moe": ("qwen3_moe", {**_MOE, "norm_topk_prob": True, "mlp_only_layers": [0]}),
     "gpt_oss": ("gpt_oss", {**_WINDOW, "num_local_experts": 6, "num_experts_per_tok": 2, "swiglu_limit": 1.0}),
-    "deepseek_v3": ("deepseek_v3", {**_DEEPSEEK, "q_lora_rank": 128, "initializer_range": 0.03}),
+    "deepseek_v3": ("deepseek_v3", {**_DEEPSEEK, "q_lora_rank": 128}),
     "deepseek_v2": (
         "deepseek_v2",
-        {**_DEEPSEEK, "q_lora_rank": None, "topk_method": "group_limited_greedy", "initializer_range": 0.03},
+        {**_DEEPSEEK, "q_lora_rank": None, "topk_method": "group_limited_greedy"},
     ),
 }
 

@@ -128,9 +128,9 @@ class HostStep:
         return self.ranks[0].memory["block_output", block].view(self.dtype).reshape(-1, self.step.dimensions.hidden)
 
 
-def packed_step(cli, *flags, kv_dtype=None):
+def packed_step(cli, *flags, kv_dtype=None, **paging):
     """Packs the checkpoint in `model`, and opens the packed folder as an export does."""
     status, text = cli("pack", "model", "-o", "packed", *flags)
     assert status == 0, text
     step = step_of(models.plan("packed", kv_dtype=kv_dtype))
-    return HostStep(step, unpacked(Path("packed"), step, range(step.model.tp)))
+    return HostStep(step, unpacked(Path("packed"), step, range(step.model.tp)), **paging)

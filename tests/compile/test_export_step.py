@@ -12,7 +12,7 @@ import pytest
 
 from cutgen import models
 from cutgen.models.step import step_of
-from tests.configs import SMALL_LLAMA, write_checkpoint, write_model
+from tests.configs import LATENT, SMALL_LLAMA, write_checkpoint, write_model
 from tests.exports import build_engine, import_from, sh
 
 STRICT = ("-Wall", "-Wextra", "-Werror", "-pedantic")
@@ -27,19 +27,19 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def call(model, recording_driver, tmp_path_factory):
     @functools.cache
-    def program(tp):
+    def program(tp, source):
         folder = tmp_path_factory.mktemp("net")
         flags = "--name", "net", "--arch", "sm_90a", "--tp", tp, "--no-run"
-        sh(sys.executable, "-m", "cutgen", "export", model, "-o", folder, *flags)
+        sh(sys.executable, "-m", "cutgen", "export", source, "-o", folder, *flags)
         sh("gcc", "-std=c99", *STRICT, "-fsyntax-only", "-xc", folder / "include/net.h")
-        source, sanitized = Path(__file__).with_name("step_caller.cpp"), "-fsanitize=address,undefined"
-        own = "-std=c++17", sanitized, "-fno-sanitize-recover=all", "-I../include", "-Iinclude", source, "net.cpp"
+        caller, sanitized = Path(__file__).with_name("step_caller.cpp"), "-fsanitize=address,undefined"
+        own = "-std=c++17", sanitized, "-fno-sanitize-recover=all", "-I../include", "-Iinclude", caller, "net.cpp"
         sh("g++", *own, "-ldl", "-pthread", "-o", folder / "caller", cwd=folder / "src")
         return folder / "caller"
 
-    def run(tokens, sequences=1, head=0, fault="none", tp=1, status=0):
+    def run(tokens, sequences=1, head=0, fault="none", tp=1, status=0, source=model):
         given = {"LD_LIBRARY_PATH": recording_driver, "ASAN_OPTIONS": "detect_leaks=0"}
-        return sh(program(tp), tokens, sequences, head, fault, status=status, **given)
+        return sh(program(tp, source), tokens, sequences, head, fault, status=status, **given)
 
     return run
 
@@ -58,6 +58,13 @@ def test_it_walks_the_graph_as_one_chain_of_dependent_launches(call, model, toke
     assert [line for line in queued[1:] if line.startswith("the engine")] == collectives
 
 
+def test_a_latent_step_plans_every_node_with_one_cache(call, tmp_path):
+    source = write_model(SMALL_LLAMA | LATENT | {"first_k_dense_replace": 3}, tmp_path)
+    for tokens in (1, 300):
+        nodes = [node for node in step_of(models.plan(source)).nodes(tokens) if not node.is_optional]
+        assert re.findall(r"^> (.+)", call(tokens, source=source), re.MULTILINE) == [node.operation for node in nodes]
+
+
 def test_attention_picks_its_kernel_by_each_sequences_tokens(call):
     def smem(*sizes):
         return re.search(r"> attention\n(?:.*\n)*?cutgen_main .* smem=(\d+)", call(*sizes))[1]
@@ -71,7 +78,7 @@ def test_attention_picks_its_kernel_by_each_sequences_tokens(call):
         ("weight", 1, 1, "lm_head.weight is a null pointer"),
         ("table", 1, 1, "table is a null pointer"),
         ("host", 1, 1, "k_cache is not memory that the GPU can reach"),
-        ("page", 1, 1, "multiple of 16 tokens"),
+        ("page", 1, 1, "page_size and max_pages must be above 0"),
         ("workspace", 1, 2, r"needs a workspace of \d+ bytes"),
         ("no_reduce", 2, 1, "all_reduce is a null pointer"),
     ],

@@ -31,9 +31,9 @@ def decoder(llama):
     return cutgen.Decoder(llama, verify=False)
 
 
-def as_step(decoder, pages=16):
+def as_step(decoder, pages=16, page_size=16):
     """The decoder as `errors` calls it, on a cache of NaN."""
-    cache = decoder.new_cache(pages)
+    cache = decoder.new_cache(pages, page_size)
     for side in cache:
         side.copy_(side.float().fill_(float("nan")))
 
@@ -64,6 +64,26 @@ def test_long_chunks_and_a_wide_batch_match_transformers(name):
 def test_a_quantised_checkpoint_matches_its_dequantised_model(tmp_path, name):
     model, most = checkpoints.write(name, tmp_path)
     assert np.median(errors(as_step(cutgen.Decoder(tmp_path, verify=False)), model)) < most
+
+
+def test_pages_of_any_size_match_transformers(llama, decoder):
+    for page_size in (1, 5):
+        step_models.check(errors(as_step(decoder, 90, page_size), llama, pages=90), llama)
+
+
+def test_deepseek_in_fp8_with_an_fp8_cache_matches_the_rounded_model():
+    model = small("deepseek_v3", first_k_dense_replace=2)
+    step = as_step(cutgen.Decoder(model, quantise="fp8-block", kv_dtype="e4m3", verify=False), 90, 1)
+    checkpoints.round_weights(model, "fp8-block")
+    assert np.median(errors(step, model, pages=90)) < checkpoints.FP8_INPUTS
+
+
+@pytest.mark.unsanitized
+def test_profile_times_deepseek_on_random_weights(cli, tmp_path):
+    small("deepseek_v3").config.save_pretrained(tmp_path / "model")
+    status, result = cli("profile", "--model", "model", "--shape", "1x100", "--json")
+    assert (status, result.get("why_no_baseline")) == (0, "PyTorch has no kernel for latent attention."), result
+    assert "latent_attention" in [own["name"] for own in result["operations"]]
 
 
 @pytest.mark.parametrize("name", checkpoints.FORMATS)
@@ -267,7 +287,6 @@ def test_wrong_arguments_are_refused(torch, decoder):
         ({"q_offsets": [0]}, "q_offsets has shape"),
         ({"table": [0]}, "table has shape"),
         ({"cache": type(cache)(cache.k.half(), cache.v.half())}, "Use new_cache"),
-        ({"cache": type(cache)(cache.k[:, :, :8], cache.v[:, :, :8])}, "multiple of 16 tokens"),
     ]:
         with pytest.raises(cutgen.Refused, match=words):
             decoder(**{**good, "cache": cache, **change})

@@ -15,7 +15,7 @@ from cutgen.models.step import step_of
 from cutgen.pytorch import decoder
 from cutgen.pytorch.decoder import library_for
 from cutgen.tune.executors import key_of
-from tests.configs import FP8_BLOCKS, LLAMA, SPARSITY, write_model
+from tests.configs import FP8_BLOCKS, LATENT, LLAMA, SPARSITY, write_model
 from tests.simulation import opposed_seconds
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128}
@@ -50,6 +50,18 @@ def test_a_llama_block_is_five_launches_for_one_token(cli):
             "add_norm qkv_proj_rope attention o_proj all_reduce add_norm gate_up_proj down_proj all_reduce",
         ),
         (MIXTRAL, [], "add_norm qkv_proj_rope attention o_proj norm router_top_k experts"),
+        (
+            {"quantization_config": FP8_BLOCKS},
+            ["--tp", 2],
+            "add_norm_e4m3_1x128 qkv_proj_rope attention_e4m3_1x128 o_proj all_reduce "
+            "add_norm_e4m3_1x128 gate_up_proj down_proj all_reduce",
+        ),
+        (
+            LATENT,
+            [],
+            "add_norm qkv_a_proj_rope q_b_proj q_absorb latent_attention v_absorb o_proj "
+            "norm router_top_k experts shared_gate_up_proj shared_down_proj_add",
+        ),
         (GPT_OSS, [], "add_norm qkv_proj_rope attention o_proj norm router_top_k experts"),
     ],
 )
@@ -69,8 +81,13 @@ def test_a_norm_has_a_launch_of_its_own_for_many_tokens(cli):
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "RoPE scaling is 'dynamic'"),
         ({"rope_scaling": {"type": "yarn", "factor": 2.0, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_scaling": {"type": "linear", "factor": "2"}}, "factor is '2'"),
+        (LATENT | {"index_topk": 2048}, "an indexer chooses"),
+        (LATENT | {"kv_lora_rank": 256}, "kv_lora_rank is 256, and latent attention takes only 512"),
+        (LATENT | {"q_lora_rank": 96}, "q_lora_rank is 96"),
+        (LATENT | {"scoring_func": "softmax"}, "scoring_func"),
+        (LATENT | {"model_type": "deepseek_v2", "norm_topk_prob": True}, "norm_topk_prob"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"head_dim": 80}, "--head-dim is one of"),
+        ({"head_dim": 512}, "--head-dim is a multiple of 8 up to 256"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "qwen3", "layer_types": ["linear_attention"] * 6}, "layer_types"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "task head"),
@@ -151,6 +168,16 @@ def test_a_tune_covers_a_step_with_quantised_experts(tuned, scheme):
     }
     sizes = convention.sizes([shapes[own.argument.name] for own in convention.given], ()).sizes
     assert [sizes[name] for name in ("n", "k", "experts")] == [2 * 5120, 2048, 8]
+
+
+def test_a_tune_covers_latent_attention_and_dispatches_its_batches_by_tokens(tuned, monkeypatch):
+    write_model(LLAMA | LATENT)
+    points, library = tuned("--m", "1,512", "--top", 1)["points"], collect("net", "out")
+    assert (library.step.layout, library.not_tuned) == (step_of(models.plan("model")).layout, {})
+    assert {point["batch"] for point in points if point["layer"].endswith("_absorb")} == {16}
+    layer = cutgen.load("out")["v_absorb"]
+    monkeypatch.setattr(type(layer), "kernel_for", lambda _, m: lambda *_, **__: m)
+    assert layer(SimpleNamespace(shape=(16, 3, 512)), None) == 3
 
 
 def kernels_at(rows, sizes):

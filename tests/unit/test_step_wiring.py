@@ -51,6 +51,12 @@ def test_fused_experts_are_read(on_host, name):
     step_models.check(errors(on_host(), model), model)
 
 
+@pytest.mark.parametrize(("head_dim", "page_size"), [(40, 1), (80, 5)])
+def test_heads_and_pages_of_any_size(on_host, head_dim, page_size):
+    (model := small("qwen3", head_dim=head_dim)).save_pretrained("model")
+    step_models.check(errors(on_host(pages=90, page_size=page_size), model, pages=90), model)
+
+
 def test_longrope_has_other_frequencies_for_a_long_sequence(on_host):
     (model := small("phi3", sliding_window=None)).save_pretrained("model")
     step_models.check(errors(on_host(), model, [(70, 60), (1, 1)]), model)
