@@ -56,7 +56,7 @@ MODELS = {
     "deepseek_v3": ("deepseek_v3", {**_DEEPSEEK, "q_lora_rank": 128}),
     "deepseek_v2": (
         "deepseek_v2",
-        {**_DEEPSEEK, "q_lora_rank": None, "topk_method": "group_limited_greedy"},
+        {**_DEEPSEEK, "q_lora_rank": None, "topk_method": "group_limited_greedy", "num_experts_per_tok": 3},
     ),
 }
 

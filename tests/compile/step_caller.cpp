@@ -48,7 +48,7 @@ int main(int, char** argv) {
   std::vector<void*> weights, k, v;
   for (int i = 0; i < NET_WEIGHT_COUNT; ++i) weights.push_back(allocate(net_weights()[i].bytes));
   for (int i = 0; i < 2 * NET_BLOCKS; ++i) (i % 2 ? k : v).push_back(allocate(64 * 16 * NET_CACHE_BYTES_PER_TOKEN));
-  args.weights = weights.data(), args.k_cache = k.data(), args.v_cache = NET_LATENT_DIM != 0 ? nullptr : v.data();
+  args.weights = weights.data(), args.k_cache = k.data(), args.v_cache = v.data();
   args.token_ids = allocate<int32_t>(4 * args.tokens), args.q_offsets = allocate<int32_t>(4 * args.sequences + 4);
   args.lengths = allocate<int32_t>(4 * args.sequences), args.table = allocate<int32_t>(4 * 64 * args.sequences);
   args.temperature = allocate<float>(4 * args.sequences), args.seed = args.offset = allocate<int64_t>(8 * args.sequences);

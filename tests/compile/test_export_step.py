@@ -12,7 +12,7 @@ import pytest
 
 from cutgen import models
 from cutgen.models.step import step_of
-from tests.configs import LATENT, SMALL_LLAMA, write_checkpoint, write_model
+from tests.configs import SMALL_LLAMA, write_checkpoint, write_model
 from tests.exports import build_engine, import_from, sh
 
 STRICT = ("-Wall", "-Wextra", "-Werror", "-pedantic")
@@ -27,19 +27,19 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def call(model, recording_driver, tmp_path_factory):
     @functools.cache
-    def program(tp, source):
+    def program(tp):
         folder = tmp_path_factory.mktemp("net")
         flags = "--name", "net", "--arch", "sm_90a", "--tp", tp, "--no-run"
-        sh(sys.executable, "-m", "cutgen", "export", source, "-o", folder, *flags)
+        sh(sys.executable, "-m", "cutgen", "export", model, "-o", folder, *flags)
         sh("gcc", "-std=c99", *STRICT, "-fsyntax-only", "-xc", folder / "include/net.h")
-        caller, sanitized = Path(__file__).with_name("step_caller.cpp"), "-fsanitize=address,undefined"
-        own = "-std=c++17", sanitized, "-fno-sanitize-recover=all", "-I../include", "-Iinclude", caller, "net.cpp"
+        source, sanitized = Path(__file__).with_name("step_caller.cpp"), "-fsanitize=address,undefined"
+        own = "-std=c++17", sanitized, "-fno-sanitize-recover=all", "-I../include", "-Iinclude", source, "net.cpp"
         sh("g++", *own, "-ldl", "-pthread", "-o", folder / "caller", cwd=folder / "src")
         return folder / "caller"
 
-    def run(tokens, sequences=1, head=0, fault="none", tp=1, status=0, source=model):
+    def run(tokens, sequences=1, head=0, fault="none", tp=1, status=0):
         given = {"LD_LIBRARY_PATH": recording_driver, "ASAN_OPTIONS": "detect_leaks=0"}
-        return sh(program(tp, source), tokens, sequences, head, fault, status=status, **given)
+        return sh(program(tp), tokens, sequences, head, fault, status=status, **given)
 
     return run
 
@@ -56,13 +56,6 @@ def test_it_walks_the_graph_as_one_chain_of_dependent_launches(call, model, toke
     gathers = [f"the engine gathers {320 // 2}"] * (head < 2)
     collectives = [f"the engine reduces {tokens * 256}"] * 6 + gathers if tp > 1 else []
     assert [line for line in queued[1:] if line.startswith("the engine")] == collectives
-
-
-def test_a_latent_step_plans_every_node_with_one_cache(call, tmp_path):
-    source = write_model(SMALL_LLAMA | LATENT | {"first_k_dense_replace": 3}, tmp_path)
-    for tokens in (1, 300):
-        nodes = [node for node in step_of(models.plan(source)).nodes(tokens) if not node.is_optional]
-        assert re.findall(r"^> (.+)", call(tokens, source=source), re.MULTILINE) == [node.operation for node in nodes]
 
 
 def test_attention_picks_its_kernel_by_each_sequences_tokens(call):

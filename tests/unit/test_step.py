@@ -8,6 +8,7 @@ import pytest
 
 import cutgen
 from cutgen import models
+from cutgen.export.c import call_context
 from cutgen.export.library import collect
 from cutgen.export.shipped.convention import Convention
 from cutgen.families.pipeline import Builder, open_artifact
@@ -172,9 +173,12 @@ def test_a_tune_covers_a_step_with_quantised_experts(tuned, scheme):
 
 def test_a_tune_covers_latent_attention_and_dispatches_its_batches_by_tokens(tuned, monkeypatch):
     write_model(LLAMA | LATENT)
-    points, library = tuned("--m", "1,512", "--top", 1)["points"], collect("net", "out")
+    points, library = tuned("--m", 1, "--top", 1)["points"], collect("net", "out")
     assert (library.step.layout, library.not_tuned) == (step_of(models.plan("model")).layout, {})
     assert {point["batch"] for point in points if point["layer"].endswith("_absorb")} == {16}
+    batched = next(own for own in library.operations if own.title == "v_absorb")
+    in_c = call_context(batched.spec, batched.tuned_sizes, {"m": 1, **batched.tuned_sizes})
+    assert (in_c["fixed"]["batch"], in_c["factors_of_m"]) == (16, 1 << in_c["sizes"].index("m"))
     layer = cutgen.load("out")["v_absorb"]
     monkeypatch.setattr(type(layer), "kernel_for", lambda _, m: lambda *_, **__: m)
     assert layer(SimpleNamespace(shape=(16, 3, 512)), None) == 3

@@ -206,7 +206,8 @@ class StepRunner:
                 f"block_outputs must be a contiguous {sizes.blocks} x {tokens} x {sizes.hidden} of {dtype}."
             )
 
-        stacked = {"k_cache": cache.k, "v_cache": cache.v} | ({} if blocks is None else {"block_outputs": blocks})
+        stacked = {"k_cache": cache.k} | ({} if sizes.latent_dim else {"v_cache": cache.v})
+        stacked |= {} if blocks is None else {"block_outputs": blocks}
         lists = {"weights": self._addresses}
         for name, stack in stacked.items():
             pitch = stack.stride(0) * stack.element_size()
