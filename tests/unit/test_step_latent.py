@@ -6,7 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cutgen import models
+from cutgen.models.packing import Packer
+from cutgen.models.step import step_of
 from cutgen.models.step.random import patterns
+from cutgen.pytorch.decoder import checkpoint_of, plan_of_module
 from tests import checkpoints, step_models
 from tests.step_models import batches, errors, small
 from tests.step_on_host import HostStep, packed_step
@@ -28,6 +32,13 @@ SHORT = ((14, 2), (1, 1))
 def test_other_settings(cli, changes, flags):
     (model := small("deepseek_v3", **changes)).save_pretrained("model")
     step_models.check(errors(packed_step(cli, *flags), model, SHORT), model)
+
+
+@pytest.mark.parametrize("name", ["deepseek_v2", "deepseek_v3"])
+def test_a_transformers_model_is_packed_from_memory(name):
+    plan = plan_of_module(model := small(name), 1, 1, models.choices_of("bf16", None, None))
+    step = step_of(plan)
+    step_models.check(errors(HostStep(step, Packer(plan, step, checkpoint_of(model))), model, SHORT), model)
 
 
 def test_the_latent_norms_keep_their_own_epsilon(cli):

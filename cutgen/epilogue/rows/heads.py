@@ -159,7 +159,7 @@ class Rope(OnHeads):
     """Turns pairs of columns in each head of Q and of K, by the angles of the row's position."""
 
     RULE, WHAT, OPTION, HEADER, REGISTERS = "rope", "--rope", "rope", "rope.hpp", 32
-    SIZES = ("kv_heads", "max_positions")
+    SIZES: ClassVar[tuple[str, ...]] = ("kv_heads", "max_positions")
     rotary_dim: int
     is_interleaved: bool
     dtype: str  # of the table
@@ -225,7 +225,8 @@ class KvCache(OnHeads):
     """Writes K and V into a paged cache, at each row's slot. Only Q goes on to `out`."""
 
     RULE, WHAT, OPTION, HEADER = "kv-cache", "--kv-cache", "kv_cache", "kv_cache.hpp"
-    SIZES, INSTRUCTIONS, ROOM = ("kv_heads", "pages", "page"), 1, 2
+    SIZES: ClassVar[tuple[str, ...]] = ("kv_heads", "pages", "page")
+    INSTRUCTIONS, ROOM = 1, 2
     dtype: str
     id_dtype: str
 
