@@ -20,7 +20,7 @@ from tests.compile.test_planner import plan_packed, steps
 TIB = 1 << 40
 
 
-@pytest.mark.parametrize("name", ["prefill", "cap", "alibi", "chunks", "e4m3", "wide"])
+@pytest.mark.parametrize("name", ["prefill", "cap", "alibi", "chunks", "e4m3", "wide", "unequal", "latent"])
 def test_compiles_as_predicted(built, name):
     report = built(KERNELS[name]).artifact.report
     assert (report.spill_bytes, report.ptxas_warnings, report.tma) == (0, [], True)
@@ -55,6 +55,8 @@ def plan(built):
         ("e4m3", {}, "main merge"),
         ("e4m3", {"max_pages": 4}, "main"),
         ("e4m3", {"lengths": [(1, 4096)] * 33}, "schedule main merge"),
+        ("e4m3", {"lengths": [(1, 900)] * 16, "heads": 32, "kv_heads": 8}, "main"),
+        ("latent", {"page": 1, "max_pages": 4096}, "schedule main merge"),
         ("e4m3", {"lengths": [(300, 4096)]}, "schedule main merge"),
     ],
 )
@@ -76,7 +78,9 @@ def test_steps(plan, name, call, expected):
         ("prefill", {"out": {"address": TIB}}, "out overlaps q"),
         ("prefill", {"out": {"col_stride": 64}}, "make its elements overlap"),
         ("prefill", {"launch": Launch(split_k=2)}, "only a paged kernel"),
-        ("chunks", {"page": 8}, "multiple of 16 tokens"),
+        ("chunks", {"page": 0}, "must hold a token"),
+        ("unequal", {"out_scale": {"address": 0}}, "out_scale is a null pointer"),
+        ("latent", {"k": {"row_stride": 580}}, "every head of k"),
         ("chunks", {"k": {"batch_stride": 4100}}, "every head of k"),
         ("chunks", {"out": {"address": 3 * TIB + (1 << 20)}}, "out overlaps v"),
         ("chunks", {"lse": {"address": 6 * TIB}}, "lse overlaps table"),

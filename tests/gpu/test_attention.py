@@ -24,7 +24,7 @@ def test_verifies(built, worker, name):
     lengths = [(300, LONG_CONTEXT)] if name == "prefill" else [(300, 2500)] * 3
     result = worker.call(verify, kernel.artifact, problem_for(kernel.spec, lengths, 6, 2))
     assert result.cases > 15
-    assert result.cosine > 0.9999
+    assert result.cosine > (0.9999 if kernel.spec.out_dtype == kernel.spec.dtype else 0.99)
 
 
 def run_forced_splits(artifact):

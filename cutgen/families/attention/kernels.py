@@ -38,6 +38,7 @@ _REGISTERS = {
     (2, 2): (208, 48),
     (3, 1): (160, 32),
 }
+_HANDING_REGISTERS = 224, 56  # where the second of two consumer warpgroups only multiplies values
 _SPARE_REGISTERS = 30  # for addresses, counts and the softmax's state
 _WIDE_STORE_REGISTERS = 16  # to store a head wider than 128
 _SCORE_REGISTERS = 8  # for a --score's temporaries, besides two for each of its inputs
@@ -78,7 +79,8 @@ def registers(spec: Spec, config: Config) -> tuple[int, int]:
     """Returns the registers of a consumer thread and of a producer thread."""
     if uses_mma_sync(config):
         return (255, 255) if config.tile[1] <= 64 else (168, 168)
-    return _REGISTERS[_warpgroups(spec, config)]
+    groups = _warpgroups(spec, config)
+    return _HANDING_REGISTERS if _column_parts(spec) > 1 and groups == (2, 1) else _REGISTERS[groups]
 
 
 def _accumulators(spec: Spec, config: Config) -> int:
@@ -90,7 +92,11 @@ def _accumulators(spec: Spec, config: Config) -> int:
 
 
 def _register_room(spec: Spec, config: Config) -> int:
-    storing = _WIDE_STORE_REGISTERS if Form.of(spec).value_dim > 128 and not uses_mma_sync(config) else 0
+    storing = (
+        _WIDE_STORE_REGISTERS
+        if Form.of(spec).value_dim > 128 and _column_parts(spec) == 1 and not uses_mma_sync(config)
+        else 0
+    )
     scoring = _SCORE_REGISTERS + 2 * len(spec.inputs) if spec.epilogue != "score" else 0
     return registers(spec, config)[0] - _SPARE_REGISTERS - storing - scoring
 

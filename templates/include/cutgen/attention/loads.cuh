@@ -12,6 +12,7 @@ template <class Kernel> struct Loads {
   using Tma = cute::SM90_TMA_LOAD_4D;
   using Hint = sm90::CacheHint;
   static constexpr int kTileKeys = Kernel::kTileKeys;
+  static constexpr bool kHasRegisters = Kernel::Config::kLoaderRegisters >= 56;
 
   typename Kernel::Params const& params;
   Shared<Kernel> shared;
@@ -179,28 +180,30 @@ template <class Kernel> struct Loads {
     }
   }
 
-  // Each lane finds one of every 32 keys, a KV tile ahead. Keys that are not live are skipped.
+  // Each lane finds one key in each round of 32. It reads the table a KV tile ahead, or with few registers a round.
+  // Keys that are not live are skipped.
   template <Side S, class Hook>
   CUTGEN_DEVICE void gather(Work const& work, PipelineState& state, Hook before_last) const {
-    constexpr int kRounds = ceil_div(kTileKeys, 32), kSize = size_of(Spec::kTypeCache);
+    constexpr int kRounds = ceil_div(kTileKeys, 32), kAhead = kHasRegisters ? kRounds : 1;
     cutgen_tensor const& cache = params.gathered[S];
     auto& pipeline = landing<S>();
-    int key = work.first_key + lane, pages[kRounds];
+    int key = work.first_key + lane, pages[kAhead];
 #pragma unroll
-    for (int i = 0; i < kRounds; ++i) pages[i] = entry(work, key + 32 * i, 1);
+    for (int i = 0; i < kAhead; ++i) pages[i] = entry(work, key + 32 * i, 1);
     if (Kernel::kMayGoUnlisted && params.starts_early) wait_for_previous_kernel();
 #pragma unroll 1
     for (int left = work.kv_tiles; left; --left, key += kTileKeys, state.advance()) {
       if (left == 1) before_last();
       pipeline.wait_until_empty(state);
-#pragma unroll
+#pragma unroll kAhead
       for (int i = 0; i < kRounds; ++i) {
-        int const own = key + 32 * i;
-        int64_t const at = existing(pages[i]) * cache.batch_stride + uint32_t(own) % params.page * cache.row_stride +
+        int const own = key + 32 * i, later = i + kAhead;
+        int64_t const at = existing(pages[i % kAhead]) * cache.batch_stride +
+                           uint32_t(own) % params.page * cache.row_stride +
                            work.head / params.heads_per_kv * cache.col_stride;
-        if (left > 1) pages[i] = entry(work, own + kTileKeys, 1);
-        char const* const from = is_live(work, own, 1) ? static_cast<char const*>(cache.data) + at * kSize : nullptr;
-        copy_keys<S>(from, stage_of<S>(state), 32 * i, min(32, kTileKeys - 32 * i));
+        pages[i % kAhead] = entry(work, key + (later < kRounds ? 32 * later : kTileKeys + 32 * (later - kRounds)), 1);
+        char const* const from = static_cast<char const*>(cache.data) + at * size_of(Spec::kTypeCache);
+        copy_keys<S>(is_live(work, own, 1) ? from : nullptr, stage_of<S>(state), 32 * i, min(32, kTileKeys - 32 * i));
       }
       cutlass::arch::cpasync_barrier_arrive(pipeline.full_barrier(state.stage));
       __syncwarp();  // every lane's copies count towards the barrier before it can complete
@@ -213,7 +216,7 @@ template <class Kernel> struct Loads {
     using Head = typename Kernel::template HeadOf<S>;
     constexpr int kSize = size_of(Spec::kTypeCache), kElements = 16 / kSize, kChunks = Head::kPadded / kElements;
     constexpr int kLanes = kChunks > 4 ? 8 : 4, kSlabChunks = Head::kLoadBytes / 16;
-#pragma unroll(Kernel::kMayGoUnlisted ? 8 : 1)
+#pragma unroll(kHasRegisters && kChunks <= 32 ? 4 : 1)
     for (int done = 0; done < count; done += 32 / kLanes) {
       int const key = done + lane / kLanes, row = first + key;
       auto const* const from = reinterpret_cast<char const*>(__shfl_sync(kAllLanes, uintptr_t(found), key));

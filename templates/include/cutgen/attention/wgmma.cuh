@@ -229,12 +229,14 @@ template <class Kernel, class Scores, class Values> class WgmmaConsumer {
     sm90::Descriptor<TileQ> const q(shared_.q(), group() * 64);
     sm90::Descriptor<TileK> const k(shared_.template cache<kKeys>(0), 0);
     uint32_t const offset = k_state_.stage * Kernel::Keys::kStageBytes;
+    // This is 0. If ptxas knew, it would keep a long head's descriptors of Q in registers, and spill them.
+    uint32_t const none = kDim > 256 ? offset & params_.heads >> 31 : 0;
     cute::warpgroup_arrive();
 #pragma unroll
     for (int d = 0; d < kDim; d += 16) {
       uint32_t const* const a = q_[d / 16];
       if constexpr (kHoldsQ) sm90::issue<Scores>(scores.block[0], d > 0, a[0], a[1], a[2], a[3], k.at(offset, 0, d));
-      else sm90::issue<Scores>(scores.block[0], d > 0, q.at(0, 0, d), k.at(offset, 0, d));
+      else sm90::issue<Scores>(scores.block[0], d > 0, q.at(none, 0, d), k.at(offset, 0, d));
     }
     cute::warpgroup_commit_batch();
   }
