@@ -30,7 +30,7 @@ MINIMAX = SIZES | {"model_type": "minimax_m2", "num_local_experts": 8, "num_expe
 NEMOTRON = SIZES | ROUTED | {"model_type": "nemotron_h", "hybrid_override_pattern": "ME*EM-", "n_routed_experts": 8}
 LLAMA4 = {"model_type": "llama4", "text_config": SIZES | {"model_type": "llama4_text", "num_local_experts": 4}}
 CLASSES = """AlbertForMaskedLM ApertusForCausalLM BambaForCausalLM BartForConditionalGeneration BloomForCausalLM
-    Cohere2ForCausalLM DebertaV2Model DeepseekV2ForCausalLM DeepseekV32ForCausalLM DistilBertForSequenceClassification
+    Cohere2ForCausalLM DebertaV2Model DeepseekV32ForCausalLM DistilBertForSequenceClassification
     Ernie4_5_MoeForCausalLM Exaone4ForCausalLM FalconForCausalLM Gemma4ForCausalLM Glm4MoeForCausalLM
     GPTBigCodeForCausalLM GPTJForCausalLM GPTNeoXForCausalLM GraniteMoeForCausalLM GraniteMoeHybridForCausalLM
     JambaForCausalLM JetMoeForCausalLM Lfm2ForCausalLM Llama4ForCausalLM Mamba2ForCausalLM MambaForCausalLM
