@@ -35,9 +35,9 @@ def run_forced_splits(artifact):
         return [sample.judge(run_sample(kernel, sample, Launch(split_k=n))).elements for n in (1, 2, 7, 128)]
 
 
-@pytest.mark.parametrize("name", ["decode", "chunks"])
-def test_any_number_of_splits(built, worker, name):
-    assert worker.call(run_forced_splits, built(KERNELS[name]).artifact) == [373 * 4 * (128 + (name == "chunks"))] * 4
+@pytest.mark.parametrize(("name", "each"), [("decode", 128), ("chunks", 129), ("scaled", 129), ("latent", 513)])
+def test_any_number_of_splits(built, worker, name, each):
+    assert worker.call(run_forced_splits, built(KERNELS[name]).artifact) == [373 * 4 * each] * 4
 
 
 def run_with_wild_indices(artifact, rounds):
@@ -46,7 +46,7 @@ def run_with_wild_indices(artifact, rounds):
     with device.current():
         kernel = LoadedKernel(artifact, device)
         for seed in range(rounds):
-            sample = Sample(spec, ragged(spec, [(40, 1500)] * 6, (4, 2)), seed)
+            sample = Sample(spec, ragged(spec, [(40, 1500)] * 6, (4, 2), 16 if seed % 3 else 1), seed)
             for argument in (a for a in sample.signature.arguments if a.role == "index"):
                 view = sample.view(argument.name)
                 view[...] = rng.integers(-(2**31), 2**31, view.shape) >> rng.integers(0, 28, view.shape)
@@ -67,7 +67,7 @@ def run_with_wild_indices(artifact, rounds):
     return rounds
 
 
-@pytest.mark.parametrize("name", ["prefill", "decode"])
+@pytest.mark.parametrize("name", ["prefill", "decode", "latent"])
 def test_wild_indices_touch_nothing_else(built, worker, name):
     assert worker.call(run_with_wild_indices, built(KERNELS[name]).artifact, 6) == 6
 
@@ -147,3 +147,15 @@ def test_a_call_with_the_wrong_arrays_is_refused(built, torch):
     ):
         with pytest.raises(Refused, match=message):
             kernel(*arguments, scale=SCALE)
+
+
+def test_a_bf16_query_of_any_size_meets_an_fp8_cache(built, torch):
+    """The 16-row tile multiplies in fp16, whose range is far narrower."""
+    k, v = torch.randn(2, 8, 16, 1, 128, device="cuda").to(torch.float8_e4m3fn)
+    q = torch.randn(1, 4, 128, device="cuda").bfloat16()
+    routes = [torch.tensor(x, dtype=torch.int32, device="cuda") for x in ([0, 1], [128], [[*range(8)]])]
+    first, *others = (
+        built(KERNELS["e4m3"])(q * 2.0**power, k, v, *routes, scale=2.0 ** (-3 - power), k_scale=1, v_scale=1)
+        for power in (0, 80, -80)
+    )
+    assert first.abs().max() > 0.1 and all(torch.equal(first, other) for other in others)

@@ -62,6 +62,9 @@ def test_attention(torch, run):
     decode = run("attention", 0, 1)
     k, v = (cache[decode.table[1]].flatten(0, 1)[:6000] for cache in (decode.k, decode.v))
     assert_close(decode.out[-1], last_row(decode.q[4], k, v))
+    latent = run("attention", 0, 1, 2)
+    keys = latent.cache[latent.table[1]].flatten(0, 2)[:6000].float()
+    assert_close(latent.out[-1], (latent.q[4].float() @ keys.T * 192**-0.5).softmax(-1) @ keys[:, :512])
 
 
 def test_the_fp8_block(torch, run, randn):

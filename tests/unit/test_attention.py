@@ -19,6 +19,8 @@ SCORES = {
     ALIBI: lambda s, head, behind, values: s - values["slope"].ravel()[head] * behind,
 }
 RICH = {"paged": True, "window": 40, "sinks": True, "lse": True, "kv_dtype": "e4m3"}
+LATENT = {"mla": True, "head_dim": 576, "tile": "64x32x576"}
+IN_BLOCKS = {"head_dim_v": 128, "scale_out": "1x128"}
 
 
 def recipe_of(**options):
@@ -49,7 +51,8 @@ def model(sample, fault=None):
             seen &= (k_pos // 16 != 20) | (len(k_pos) < 1000)
         for head in range(problem["heads"] * bool(len(tokens))):
             source = head % problem["kv_heads"] if fault == "wrong head" else head // group
-            k, v = (values[name][(*rows, source)] for name in "kv")
+            k, v = (values[name][(*rows, source)] for name in ("k", "k" if form.mla else "v"))
+            v = v[:, -form.value_dim :] if fault == "last columns" else v[:, : form.value_dim]
             v = np.where(seen.any(0)[:, None] | (fault == "reads NaN"), v, 0)
             products = values["q"][0, tokens, head] @ k.T * np.float32(scale)
             scores = np.where(seen, SCORES[spec.epilogue](products, head, behind.astype(np.float32), values), -np.inf)
@@ -57,13 +60,19 @@ def model(sample, fault=None):
             top = scores.max(1, initial=-np.inf, keepdims=True)
             top = np.where(np.isinf(top), 0, top)
             weights = np.exp(scores - top)
-            narrow = sample.view("k").dtype if fault == "coarse weights" else out.dtype
+            narrow = sample.view("k").dtype if fault == "coarse weights" else sample.view("q").dtype
             with np.errstate(all="ignore"):
                 whole = np.logaddexp(top.astype(float) + np.log(weights.sum(1, keepdims=True)), sink)
                 total = weights.sum(1, keepdims=True) + np.exp(sink - top)
                 found = weights.astype(narrow).astype(np.float32) @ v / total
                 found = np.where((total == 0) & (fault != "divides by zero"), 0, found)
-                out[tokens, head] = found * (values["v_scale"].item() if form.fp8 else 1)
+                found = found * (values["k_scale" if form.mla else "v_scale"].item() if form.fp8 else 1)
+                if form.scale_out == "1x128":  # these tests' heads are one block
+                    scales = np.maximum(np.abs(found).max(1, keepdims=True), 1e-10) / 448
+                    sample.view("out_scale", after)[0, tokens, head] = scales[:, 0] * (1 + (fault == "wrong scale"))
+                elif form.scale_out:
+                    scales = values["out_scale"].item() * (1 + (fault == "wrong scale"))
+                out[tokens, head] = (found / scales).clip(-448, 448) if form.scale_out else found
                 if form.lse:
                     sample.view("lse", after)[0, tokens, head] = whole[:, 0]
     return after
@@ -86,6 +95,9 @@ def small_samples(recipe):
         RICH,
         {"score": CAP, "paged": True},
         {"score": ALIBI, "input": "slope:n", "lse": True},
+        {"head_dim_v": 40, "paged": True, "out_dtype": "e4m3"},
+        IN_BLOCKS,
+        LATENT | {"kv_dtype": "e4m3"},
     ],
     ids=str,
 )
@@ -106,6 +118,9 @@ def test_the_bound_allows_a_correct_kernel(options):
         ("no sink", RICH | {"lse": False}),
         ("reads NaN", RICH),
         ("coarse weights", RICH),
+        ("last columns", LATENT),
+        ("wrong scale", IN_BLOCKS),
+        ("wrong scale", {"out_dtype": "e4m3"}),
     ],
     ids=str,
 )
@@ -140,9 +155,16 @@ def test_the_reference_agrees_with_pytorch():
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--mla", "multi-head latent attention"),
-        ("--head-dim 576", "MLA"),
-        ("--head-dim 80", "64, 96, 128, 256"),
+        ("--mla --head-dim 128", "--head-dim is 576"),
+        ("--mla --tile 16x64x576", "is one of 64"),
+        ("--head-dim 576", "give --mla"),
+        ("--head-dim 84", "multiple of 8 from 32 to 256, or 512"),
+        ("--head-dim-v 264", "--head-dim-v is a multiple of 8"),
+        ("--head-dim 72 --kv-dtype e4m3", "Pad each with 8 zeros, and give --head-dim 80"),
+        ("--out-dtype fp32", "e4m3 or e5m2"),
+        ("--out-dtype bf16 --scale-out tensor", "for an 8-bit output"),
+        ("--scale-out row", "tensor or 1x128"),
+        ("--scale-out 1x128 --head-dim 64", "whole blocks of 128"),
         ("--dtype e4m3", "--kv-dtype"),
         ("--kv-dtype fp16", "like Q"),
         ("--mask none --window 8", "needs --mask causal"),
@@ -160,7 +182,6 @@ def test_the_reference_agrees_with_pytorch():
         ("--kv-dtype e4m3 --head-dim 256 --tile 128x32x256", "at most 192"),
         ("--split-k 2", "only a --paged kernel"),
         ("--paged --batch-invariant --split-k 2", "only a --paged kernel"),
-        ("--paged --shape 1x64 --page-size 24", "multiple of 16"),
         ("--shape 1x64 --page-size 32", "Add --paged"),
         ("--shape 1x64 --kv-heads 5", "multiple of --kv-heads"),
         ("--shape 64x64x64", "QUERIESxKEYS"),
