@@ -47,3 +47,10 @@ def save_with_tokenizer(model, folder):
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
     model.save_pretrained(folder)
     return folder
+
+
+def pretend_gpu(monkeypatch):
+    """Makes `verify --model` run on the CPU, as on a chip that has no step."""
+    monkeypatch.setattr("cutgen.pytorch.verify._gpu", lambda: ("cpu", "Pretend"))
+    monkeypatch.setattr("torch.cuda.get_device_capability", lambda device: (8, 0))
+    monkeypatch.setattr("torch.cuda.get_device_name", lambda device: "Pretend")

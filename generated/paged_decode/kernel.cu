@@ -35,6 +35,7 @@ struct Spec {
 struct Config {
   static constexpr int kTileRows = 16, kTileKeys = 160, kStages = 2;
   static constexpr int kConsumerRegisters = 168, kLoaderRegisters = 168;
+  static constexpr int kBlocksPerSm = 1;
   static constexpr bool kHoldsQ = true;
 };
 
@@ -106,4 +107,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: a2ecb2f9fb4414ef
+// Checksum of the text above: 33f264a47d379205

@@ -167,10 +167,12 @@ def test_experts(run):
 
 def test_attention(run, executor):
     executor.baselines = lambda recipe, seconds, forms: {"tuned": 1.2 * seconds} if forms else {"vendor": 2 * seconds}
-    status, (prefill, scores, decode), saved = run(attention, "--top", "2", "--json", "out.json")
-    assert column(prefill, "Ratio", "Reaches") == [("2.00", "goal")] + [("2.00", "")] * 7
+    status, (prefill, scores, decode, latent), saved = run(attention, "--top", "2", "--json", "out.json")
+    assert column(prefill, "Ratio", "Reaches") == [
+        ("2.00", "goal" if entry.targets else "") for entry in attention.SETS["prefill"]
+    ]
     assert column(scores, "Fastest baseline", "Ratio", "Reaches") == [("tuned", "1.20", "floor")]
-    many = saved["results"][-len(decode)]
+    many = saved["results"][-len(decode) - len(latent)]
     assert many["share_of_ceiling"] == pytest.approx(max(many["tflops"] / 800, many["bytes"] / 1e-4 / 3e12))
     assert (status, many["reaches"]) == (1, "NEITHER")  # the simulation moves one head's bytes
 

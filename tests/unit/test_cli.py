@@ -163,7 +163,7 @@ def complete(cli, monkeypatch):
         ("build --family attention --mask ", "causal none"),
         ("build --tile 1x1x1 --tile 2x2x2 --raster ", "m n auto"),
         ("build --epilogue ", ""),
-        ("verify --quantise fp8", "fp8 fp8-block"),
+        ("verify --quantise fp8", "fp8 fp8-block fp8-weights"),
         ("verify gener", "file,gener"),
         ("plan config.json --dtype b", "bf16"),
         ("ladder --arch sm_9", "sm_90a"),

@@ -6,7 +6,7 @@ import pytest
 
 from cutgen.core.errors import Refused, WrongResult
 from cutgen.pytorch import fidelity, verify
-from tests.tiny_models import save_with_tokenizer, tiny
+from tests.tiny_models import pretend_gpu, save_with_tokenizer, tiny
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -147,7 +147,7 @@ def test_experts_are_left_alone():
 def check(monkeypatch, tmp_path):
     """`plant` may damage the patched model."""
     folder = save_with_tokenizer(tiny(num_hidden_layers=4, initializer_range=0.02), tmp_path)
-    monkeypatch.setattr(verify, "_gpu", lambda: ("cpu", "Pretend"))
+    pretend_gpu(monkeypatch)
 
     def run(plant=len, text=verify.TEXT[:200], source=folder):
         monkeypatch.setattr(verify, "patch_model", lambda model, *_: (patch(model), plant(model.model.layers))[0])

@@ -8,7 +8,7 @@ from cutgen.models.rounding import SCHEMES
 from cutgen.pytorch import fidelity, verify
 from tests import checkpoints
 from tests.step_models import small
-from tests.tiny_models import save_with_tokenizer, tiny
+from tests.tiny_models import pretend_gpu, save_with_tokenizer, tiny
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("transformers")
@@ -45,7 +45,7 @@ def test_a_tie_rounded_the_other_way_is_not_an_error():
 def check(monkeypatch, tmp_path):
     """`damage` may change the weight that a layer's kernel sees."""
     folder = save_with_tokenizer(tiny("qwen2", intermediate_size=256, initializer_range=0.04), tmp_path)
-    monkeypatch.setattr(verify, "_gpu", lambda: ("cpu", "Pretend"))
+    pretend_gpu(monkeypatch)
     monkeypatch.setattr(runtime, "gpu_of", lambda _: 0)
     monkeypatch.setattr(fidelity, "DECODED_TOKENS", 4)
 
@@ -99,7 +99,7 @@ def test_gpt_oss_is_checked_against_its_dequantised_experts(monkeypatch, tmp_pat
     save_with_tokenizer(model, tmp_path / "plain")
     for path in (tmp_path / "plain").glob("tokenizer*"):
         path.rename(tmp_path / "model" / path.name)
-    monkeypatch.setattr(verify, "_gpu", lambda: ("cpu", "Pretend"))
+    pretend_gpu(monkeypatch)
     monkeypatch.setattr(fidelity, "DECODED_TOKENS", 1)
 
     def stop(loaded, stored, *_):

@@ -16,13 +16,14 @@ from cutgen.epilogue.expr import Call, Expr, fold, names, to_text
 from cutgen.epilogue.ops import RESERVED, Op
 from cutgen.epilogue.parse import MAX_LENGTH, parse
 from cutgen.epilogue.quantise import BLOCK
+from cutgen.epilogue.rows.latent import KEY_DIM, LATENT_DIM
 from cutgen.epilogue.steps import ScaleOut
 from cutgen.families.attention.form import Form
 from cutgen.families.gemm.form import FP8
 from cutgen.families.requests import declared_inputs
 
 HEAD_DIMS = (*range(32, 257, 8), 512)
-LATENT_DIMS = 576, 512  # of a key, and of the value that it starts with
+LATENT_DIMS = KEY_DIM, LATENT_DIM  # of a key, and of the value that it starts with
 MAX_TOKENS = 1 << 30
 MAX_INPUTS = 4
 VARIABLES = ("score", "head", "heads", "q_pos", "k_pos")  # in the order that the kernel passes them

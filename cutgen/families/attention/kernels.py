@@ -27,6 +27,7 @@ _BYTES_IN_FLIGHT = 96 << 10  # for each SM; more makes decode slower
 _L2_BYTES_PER_SECOND = 7e12
 # In decode, each piece of a split sequence starts and stores a whole tile, and waits for its first tile of keys.
 _SECONDS_PER_EMPTY_ROW, _SECONDS_PER_FIRST_KEY = 5e-8, 1e-8
+_JOINED_ROWS = 4  # that the 16-row tile's warps add up at a time
 _CONTROL_BYTES = 1024  # the barriers and the queue of work
 
 # The wgmma kernel's registers for a consumer thread and for a producer thread, by the warpgroups of each kind.
@@ -38,7 +39,8 @@ _REGISTERS = {
     (2, 2): (208, 48),
     (3, 1): (160, 32),
 }
-_HANDING_REGISTERS = 224, 56  # where the second of two consumer warpgroups only multiplies values
+_GATHERING_REGISTERS = 224, 56  # in place of (232, 40) where they fit, since the loaders then gather small pages faster
+_SHARING_REGISTERS = 176, 80  # where two blocks share an SM
 _SPARE_REGISTERS = 30  # for addresses, counts and the softmax's state
 _WIDE_STORE_REGISTERS = 16  # to store a head wider than 128
 _SCORE_REGISTERS = 8  # for a --score's temporaries, besides two for each of its inputs
@@ -75,12 +77,21 @@ def values_width(spec: Spec, config: Config) -> int:
     return columns // 2 if is_halved else columns
 
 
+def blocks_per_sm(spec: Spec, config: Config) -> int:
+    """Returns 2 for one warpgroup of mma.sync that leaves room for the next kernel's block."""
+    is_small = config.tile[:2] == (ROWS[0], 64) and smem_bytes(spec, config, config.stages) <= HOPPER.smem_for(2)
+    return 1 + (is_small and _accumulators(spec, config) + _extra_registers(spec, config) <= _SHARING_REGISTERS[0])
+
+
 def registers(spec: Spec, config: Config) -> tuple[int, int]:
     """Returns the registers of a consumer thread and of a producer thread."""
+    if blocks_per_sm(spec, config) == 2:
+        return _SHARING_REGISTERS
     if uses_mma_sync(config):
         return (255, 255) if config.tile[1] <= 64 else (168, 168)
-    groups = _warpgroups(spec, config)
-    return _HANDING_REGISTERS if _column_parts(spec) > 1 and groups == (2, 1) else _REGISTERS[groups]
+    groups, needed = _warpgroups(spec, config), _accumulators(spec, config) + _extra_registers(spec, config)
+    gathers = Form.of(spec).paged and groups == (2, 1) and needed <= _GATHERING_REGISTERS[0]
+    return _GATHERING_REGISTERS if gathers else _REGISTERS[groups]
 
 
 def _accumulators(spec: Spec, config: Config) -> int:
@@ -91,14 +102,18 @@ def _accumulators(spec: Spec, config: Config) -> int:
     return values // _column_parts(spec) // 2 + keys // 2 + keys // 4
 
 
-def _register_room(spec: Spec, config: Config) -> int:
+def _extra_registers(spec: Spec, config: Config) -> int:
     storing = (
         _WIDE_STORE_REGISTERS
         if Form.of(spec).value_dim > 128 and _column_parts(spec) == 1 and not uses_mma_sync(config)
         else 0
     )
     scoring = _SCORE_REGISTERS + 2 * len(spec.inputs) if spec.epilogue != "score" else 0
-    return registers(spec, config)[0] - _SPARE_REGISTERS - storing - scoring
+    return _SPARE_REGISTERS + storing + scoring
+
+
+def _register_room(spec: Spec, config: Config) -> int:
+    return registers(spec, config)[0] - _extra_registers(spec, config)
 
 
 def q_in_registers(spec: Spec, config: Config) -> bool:
@@ -112,7 +127,7 @@ def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
     form, (rows, keys, dim) = Form.of(spec), config.tile
     lines = sum(2 * round_up(size, 64) for size in form.caches.values())  # 16-bit values fill whole swizzled lines
     if uses_mma_sync(config):
-        joined = keys // _warp_keys(config) * rows * 4 * (round_up(form.value_dim, 16) + 8)
+        joined = keys // _warp_keys(config) * _JOINED_ROWS * 4 * (round_up(form.value_dim, 16) + 8)
         cache = keys * stages * (lines // 2 if form.fp8 else lines) + joined
     else:
         cache = keys * (2 * lines + stages * key_bytes(spec) if form.fp8 else stages * lines)

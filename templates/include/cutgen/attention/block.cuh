@@ -19,19 +19,20 @@ template <class Kernel, class Consumer> CUTGEN_DEVICE void attend(typename Kerne
   }
   __syncthreads();  // the barriers are initialised
   bool const starts_early = Kernel::kMayGoUnlisted && params.starts_early;
-  if (!starts_early) wait_for_previous_kernel();
 
   if (warp < Kernel::kConsumerWarps) {
     if constexpr (kOwn != kOthers) cutlass::arch::warpgroup_reg_alloc<kOwn>();
-    if (starts_early) {
-      if (!shared.await_work({}).kv_tiles) return;  // an idle block leaves its SM to the next kernel
-      wait_for_previous_kernel();
-    }
+    if (starts_early && !shared.await_work({}).kv_tiles) return;  // an idle block leaves its SM to the next kernel
+    wait_for_previous_kernel();
     Consumer(params, shared, warp).run();
   } else {
     if constexpr (kOwn != kOthers) cutlass::arch::warpgroup_reg_dealloc<kOthers>();
     Loads<Kernel> const loads{params, shared};
     int const role = warp - Kernel::kConsumerWarps;
+    if constexpr (Kernel::kMayGoUnlisted) {
+      if (role == 0 && params.prefetched_keys) loads.prefetch();
+    }
+    if (!starts_early) wait_for_previous_kernel();
     if (role == 1) loads.claim_and_load_keys();
     else if (role == 2 && Kernel::kSides == 2) loads.load_values();
     else if (role == 3) loads.load_queries();

@@ -8,7 +8,8 @@
 
 namespace cutgen::attention {
 
-template <class Kernel> class Claims {
+// Only `kSpeculative` claims may be made while the previous kernel could still write the offsets.
+template <class Kernel, bool kSpeculative = false> class Claims {
  public:
   CUTGEN_DEVICE explicit Claims(Batch const& batch) : partitioner_{batch} {
     if (is_listed()) {
@@ -60,12 +61,14 @@ template <class Kernel> class Claims {
   }
 
  private:
-  Partitioner<typename Kernel::Spec, Kernel::kTileKeys> partitioner_;
+  Partitioner<typename Kernel::Spec, Kernel::kTileKeys, kSpeculative> partitioner_;
   int lane_ = threadIdx.x % 32, index_ = blockIdx.x, count_ = 0;
   Sequence own_;
   int splits_, first_ = 0, pieces_;
 
-  CUTGEN_DEVICE bool is_listed() const { return !Kernel::kMayGoUnlisted || partitioner_.batch.is_listed; }
+  CUTGEN_DEVICE bool is_listed() const {
+    return !kSpeculative && (!Kernel::kMayGoUnlisted || partitioner_.batch.is_listed);
+  }
 };
 
 }  // namespace cutgen::attention

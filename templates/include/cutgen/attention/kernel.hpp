@@ -59,13 +59,14 @@ template <class Spec_, class Config_> struct Attention {
   static constexpr int kScoringWarps = kUsesMmaSync ? kTileKeys / kWarpKeys : kTileRows / 16;
   static constexpr int kConsumerWarps = kScoringWarps * kColumnParts;
   static constexpr int kWideningWarps = kWidens * (kTileRows == 64 && max(kDim, kDimV) < 256 ? 8 : 4) / kSides;  // a side
-  static constexpr int kThreads = 32 * (kConsumerWarps + 4 + kSides * kWideningWarps), kMinBlocks = 1;
+  static constexpr int kThreads = 32 * (kConsumerWarps + 4 + kSides * kWideningWarps);
+  static constexpr int kMinBlocks = Config::kBlocksPerSm;  // a second is the next kernel's, which can then start early
 
   // More consumers leave the loading warps too few registers to order the work themselves. See claims.cuh.
   static constexpr bool kMayGoUnlisted = kTileRows <= 64 && kColumnParts == 1;
 
-  // The pitch of one warp's accumulators in the mma.sync kernel. The padding avoids bank conflicts, and holds RowStats.
-  static constexpr int kAccPitch = Values::kPadded + 8;
+  // The mma.sync kernel's warps add their accumulators a few rows at a time. The padding avoids bank conflicts, and holds RowStats.
+  static constexpr int kJoinedRows = 4, kAccPitch = Values::kPadded + 8;
 
   // What the second warpgroup is handed for each row: probabilities, a factor for its accumulators, and RowStats.
   static constexpr int kHandedBytes = kColumnParts > 1 ? kTileRows * (2 * kTileKeys + 12) : 0;
@@ -76,7 +77,7 @@ template <class Spec_, class Config_> struct Attention {
   static constexpr int kExtraOffset =
       kCacheOffset + kCacheStages * (Keys::kStageBytes + (kSides - 1) * Values::kStageBytes);
   static constexpr int kHandedOffset =
-      kExtraOffset + (kUsesMmaSync ? kConsumerWarps * 16 * kAccPitch * 4
+      kExtraOffset + (kUsesMmaSync ? kConsumerWarps * kJoinedRows * kAccPitch * 4
                                    : kStages * (Keys::kNarrowBytes + (kSides - 1) * Values::kNarrowBytes));
   static constexpr int kControlOffset = kHandedOffset + kHandedBytes;
   static constexpr int kSmemBytes = kControlOffset + 1024;
@@ -86,12 +87,13 @@ template <class Spec_, class Config_> struct Attention {
     Batch batch;
     Output output;
     cutgen_tensor gathered[2], table, scale, cache_scales[2], sinks, inputs[kInputSlots<Spec>];
-    int heads, heads_per_kv;
+    int heads;
     bool keys_are_read_once;
-    bool starts_early;    // the work is found, and its first keys prefetched, before the dependency wait
+    bool starts_early;    // the work is found before the dependency wait
     bool gathers;         // a page is not whole boxes, so cp.async loads each key by itself
     int pages, box_keys;  // one TMA box never crosses a page
-    Divisor page;
+    int prefetched_keys;  // of each block's first piece of work
+    Divisor page, heads_per_kv;
   };
 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cutgen/attention/claims.cuh>
-#include <cutgen/attention/shared.cuh>
+#include <cutgen/attention/gather.cuh>
 
 namespace cutgen::attention {
 
@@ -38,6 +38,24 @@ template <class Kernel> struct Loads {
     if (blockIdx.x != 0) return;
     wait_for_previous_kernel();
     claims.list_count();
+  }
+
+  // Brings the block's first keys and values into L2, before the dependency wait. L2 is coherent, so that is safe even for
+  // a page that the previous kernel is writing. If it is writing the lengths or the table, the wrong keys are fetched.
+  CUTGEN_DEVICE void prefetch() const {
+    Work& work = shared->guessed;
+    Claims<Kernel, /*kSpeculative=*/true>(params.batch).fetch(work);
+    __syncwarp();  // the other lanes see the entry
+    int const box = params.box_keys, key = work.first_key + lane * box;
+    if (lane * box >= min(work.kv_tiles * kTileKeys, params.prefetched_keys) || !is_live(work, key, box)) return;
+    int const page = existing(entry<true>(work, key, box)), head = kv_head(work);
+    static_for<Kernel::kSides>([&](auto side) {
+      using Head = typename Kernel::template HeadOf<Side(int(side))>;
+#pragma unroll
+      for (int column = 0; column < Head::kDim; column += Head::kLoadWidth) {
+        Tma::PREFETCH::copy(&params.cache[side], Head::loaded_in(column), head, row_of(work, key), page);
+      }
+    });
   }
 
   CUTGEN_DEVICE void load_values() const {
@@ -109,12 +127,17 @@ template <class Kernel> struct Loads {
   }
 
   // Returns the page that holds a key. The table is not read for a box with no live key.
-  CUTGEN_DEVICE int entry(Work const& work, int key, int box) const {
+  template <bool kSpeculative = false> CUTGEN_DEVICE int entry(Work const& work, int key, int box) const {
     if (!Spec::kPaged || !is_live(work, key, box)) return 0;
     int64_t const at = work.source * params.table.row_stride + uint32_t(key) / params.page * params.table.col_stride;
-    return static_cast<int32_t const*>(params.table.data)[at];
+    return static_cast<IndexValue<kSpeculative> const*>(params.table.data)[at];
   }
 
+  CUTGEN_DEVICE int row_of(Work const& work, int key) const {
+    return Spec::kPaged ? int(uint32_t(key) % params.page) : work.source + key;
+  }
+
+  CUTGEN_DEVICE int kv_head(Work const& work) const { return uint32_t(work.head) / params.heads_per_kv; }
   CUTGEN_DEVICE int existing(int page) const { return min(max(page, 0), params.pages - 1); }
 
   // The pipeline that a side is loaded into, and its stages.
@@ -139,24 +162,10 @@ template <class Kernel> struct Loads {
     using Head = typename Kernel::template HeadOf<S>;
     constexpr int kSlabs = Head::kLoadSlabs, kLanes = min(kSlabs, 32 * kBoxKeys / kTileKeys);  // of one box
     auto& pipeline = landing<S>();
-    int const box = Spec::kPaged ? params.box_keys : kTileKeys, head = work.head / params.heads_per_kv;
+    int const box = Spec::kPaged ? params.box_keys : kTileKeys, head = kv_head(work);
     int const run = 32 / kLanes * box / kTileKeys, own = lane / kLanes * box;
     int key = work.first_key + own, next = entry(work, key, box), page = 0;
-    auto const row = [&] { return Spec::kPaged ? int(uint32_t(key) % params.page) : work.source + key; };
-    auto const for_each_slab = [&](auto visit) {
-#pragma unroll
-      for (int first = 0; first < kSlabs; first += kLanes) {
-        int const slab = first + lane % kLanes;
-        if (first + kLanes <= kSlabs || slab < kSlabs) visit(slab, Head::loaded_in(slab * Head::kLoadWidth));
-      }
-    };
-    if (Kernel::kMayGoUnlisted && params.starts_early) {
-      // L2 is coherent, so this is safe even for a page that the previous kernel is writing.
-      if (own / kTileKeys < min(run, work.kv_tiles) && is_live(work, key, box)) {
-        for_each_slab([&](int, int element) { Tma::PREFETCH::copy(&params.cache[S], element, head, row(), existing(next)); });
-      }
-      wait_for_previous_kernel();
-    }
+    if (Kernel::kMayGoUnlisted && params.starts_early) wait_for_previous_kernel();
 #pragma unroll 1
     for (int left = work.kv_tiles, kv_tile = 0; left; --left, state.advance()) {
       if (kv_tile == 0) {
@@ -168,13 +177,14 @@ template <class Kernel> struct Loads {
       int const boxes = __popc(__ballot_sync(kAllLanes, live && lane % kLanes == 0));
       if (lane == 0) pipeline.acquire(state, boxes * box * kSlabs * Head::kLoadBytes);
       __syncwarp();  // the stage is free
-      if (live) {
-        for_each_slab([&](int slab, int element) {
-          Tma::copy(&params.cache[S], pipeline.full_barrier(state.stage),
-                    uint64_t(params.keys_are_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
-                    stage_of<S>(state) + (slab * kTileKeys + own % kTileKeys) * Head::kLoadBytes, element, head, row(),
-                    page);
-        });
+#pragma unroll
+      for (int first = 0; first < kSlabs; first += kLanes) {
+        int const slab = first + lane % kLanes;
+        if (!live || (first + kLanes > kSlabs && slab >= kSlabs)) continue;
+        Tma::copy(&params.cache[S], pipeline.full_barrier(state.stage),
+                  uint64_t(params.keys_are_read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
+                  stage_of<S>(state) + (slab * kTileKeys + own % kTileKeys) * Head::kLoadBytes,
+                  Head::loaded_in(slab * Head::kLoadWidth), head, row_of(work, key), page);
       }
       if (++kv_tile == run) kv_tile = 0, key += run * kTileKeys;
     }
@@ -185,6 +195,7 @@ template <class Kernel> struct Loads {
   template <Side S, class Hook>
   CUTGEN_DEVICE void gather(Work const& work, PipelineState& state, Hook before_last) const {
     constexpr int kRounds = ceil_div(kTileKeys, 32), kAhead = kHasRegisters ? kRounds : 1;
+    constexpr int kSize = size_of(Spec::kTypeCache), kTogether = Kernel::kMayGoUnlisted ? 8 : 4;
     cutgen_tensor const& cache = params.gathered[S];
     auto& pipeline = landing<S>();
     int key = work.first_key + lane, pages[kAhead];
@@ -198,36 +209,19 @@ template <class Kernel> struct Loads {
 #pragma unroll kAhead
       for (int i = 0; i < kRounds; ++i) {
         int const own = key + 32 * i, later = i + kAhead;
-        int64_t const at = existing(pages[i % kAhead]) * cache.batch_stride +
-                           uint32_t(own) % params.page * cache.row_stride +
-                           work.head / params.heads_per_kv * cache.col_stride;
+        int64_t const at =
+            existing(pages[i % kAhead]) * cache.batch_stride + uint32_t(own) % params.page * cache.row_stride +
+            kv_head(work) * cache.col_stride;
         pages[i % kAhead] = entry(work, key + (later < kRounds ? 32 * later : kTileKeys + 32 * (later - kRounds)), 1);
-        char const* const from = static_cast<char const*>(cache.data) + at * size_of(Spec::kTypeCache);
-        copy_keys<S>(is_live(work, own, 1) ? from : nullptr, stage_of<S>(state), 32 * i, min(32, kTileKeys - 32 * i));
+        uint32_t const live = __ballot_sync(kAllLanes, 32 * i + lane < kTileKeys && is_live(work, own, 1));
+        char const* const found = static_cast<char const*>(cache.data) + at * kSize;
+        // Copies with no condition can each keep their address in registers of their own.
+        if (kHasRegisters && live == kAllLanes) copy_keys<Kernel, S, kTogether, true>(found, live, stage_of<S>(state), 32 * i);
+        else copy_keys<Kernel, S, 2, false>(found, live, stage_of<S>(state), 32 * i);
       }
       cutlass::arch::cpasync_barrier_arrive(pipeline.full_barrier(state.stage));
       __syncwarp();  // every lane's copies count towards the barrier before it can complete
       if (lane == 0) pipeline.full[state.stage].arrive();
-    }
-  }
-
-  // Copies the keys that the first `count` lanes have found to the rows from `first` on, as TMA would lay them out.
-  template <Side S> CUTGEN_DEVICE void copy_keys(char const* found, char* stage, int first, int count) const {
-    using Head = typename Kernel::template HeadOf<S>;
-    constexpr int kSize = size_of(Spec::kTypeCache), kElements = 16 / kSize, kChunks = Head::kPadded / kElements;
-    constexpr int kLanes = kChunks > 4 ? 8 : 4, kSlabChunks = Head::kLoadBytes / 16;
-#pragma unroll(kHasRegisters && kChunks <= 32 ? 4 : 1)
-    for (int done = 0; done < count; done += 32 / kLanes) {
-      int const key = done + lane / kLanes, row = first + key;
-      auto const* const from = reinterpret_cast<char const*>(__shfl_sync(kAllLanes, uintptr_t(found), key));
-#pragma unroll
-      for (int base = 0; base < kChunks; base += kLanes) {
-        int const chunk = base + lane % kLanes, element = Head::loaded_in(chunk * kElements);
-        int to = (chunk / kSlabChunks * kTileKeys + row) * Head::kLoadBytes + chunk % kSlabChunks * 16;
-        if constexpr (!Kernel::kWidens) to = chunk_at<kTileKeys, Head::kLoadBytes>(row, chunk);
-        bool const is_padding = Head::kPadded > Head::kDim && element >= Head::kDim;
-        if (from && chunk < kChunks) sm80::copy_async(stage + to, from + !is_padding * element * kSize, !is_padding * 16);
-      }
     }
   }
 

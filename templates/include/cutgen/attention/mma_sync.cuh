@@ -166,27 +166,37 @@ template <class Kernel> class MmaSyncConsumer {
   // Adds the warps' accumulators in their order, through shared memory, and stores the rows.
   CUTGEN_DEVICE void join(Work const& work) const {
     using Barrier = cutlass::arch::NamedBarrier;
-    constexpr int kRowTasks = Kernel::kDimV / 4;
-    int const rows = work.tokens * params_.batch.pack;
-    Barrier::sync(32 * kWarps, 0);  // the previous piece's accumulators have been read
+    constexpr int kRows = Kernel::kJoinedRows;
+    int const rows = uniform(work.tokens) * params_.batch.pack;
 #pragma unroll
     for (int h = 0; h < 2; ++h) {
       RowStats const row_stats = softmax_.row_stats(h);
-      if (lane_ / 4 + 8 * h >= rows) continue;
-      float* const to = shared_.acc(warp_, lane_ / 4 + 8 * h);
-      if (lane_ % 4 == 0) *reinterpret_cast<RowStats*>(to + kDimV) = row_stats;
-#pragma unroll
-      for (int i = 0; i < kDimV / 8; ++i) {
-        if constexpr (Kernel::kFp8) {
-          int const own = 2 * h + i % 2;
-          *reinterpret_cast<float2*>(to + i / 2 * 16 + lane_ % 4 * 4 + i % 2 * 2) = {acc_[i & ~1][own],
-                                                                                     acc_[i | 1][own]};
-        } else {
-          *reinterpret_cast<float2*>(to + i * 8 + lane_ % 4 * 2) = {acc_[i][2 * h], acc_[i][2 * h + 1]};
-        }
+#pragma unroll 1
+      for (int first = 8 * h; first < min(8 * h + 8, rows); first += kRows) {
+        Barrier::sync(32 * kWarps, 0);  // the previous rows have been read
+        if (lane_ / 4 / kRows == first % 8 / kRows) put(shared_.acc(warp_, lane_ / 4 % kRows), h, row_stats);
+        Barrier::sync(32 * kWarps, 0);  // these rows have been written
+        add_and_store(work, first, min(rows - first, kRows));
       }
     }
-    Barrier::sync(32 * kWarps, 0);  // this piece's accumulators have been written
+  }
+
+  // Writes this thread's part of its row `h`.
+  CUTGEN_DEVICE void put(float* to, int h, RowStats row_stats) const {
+    if (lane_ % 4 == 0) *reinterpret_cast<RowStats*>(to + kDimV) = row_stats;
+#pragma unroll
+    for (int i = 0; i < kDimV / 8; ++i) {
+      if constexpr (Kernel::kFp8) {
+        int const own = 2 * h + i % 2;
+        *reinterpret_cast<float2*>(to + i / 2 * 16 + lane_ % 4 * 4 + i % 2 * 2) = {acc_[i & ~1][own], acc_[i | 1][own]};
+      } else {
+        *reinterpret_cast<float2*>(to + i * 8 + lane_ % 4 * 2) = {acc_[i][2 * h], acc_[i][2 * h + 1]};
+      }
+    }
+  }
+
+  CUTGEN_DEVICE void add_and_store(Work const& work, int first, int rows) const {
+    constexpr int kRowTasks = Kernel::kDimV / 4;
     for (int task = threadIdx.x; task < rows * kRowTasks; task += 32 * kWarps) {
       int const row = task / kRowTasks, col = task % kRowTasks * 4;
       auto const part = [&](int warp) { return *reinterpret_cast<RowStats const*>(shared_.acc(warp, row) + kDimV); };
@@ -200,7 +210,7 @@ template <class Kernel> class MmaSyncConsumer {
         row_stats.sum = fmaf(weight, part(warp).sum, row_stats.sum);
         acc = added(acc, weight, *reinterpret_cast<float4 const*>(shared_.acc(warp, row) + col));
       }
-      RowOutput<Kernel> const end(params_, work, row, row_stats, col == 0);
+      RowOutput<Kernel> const end(params_, work, first + row, row_stats, col == 0);
       if (!end.is_real) continue;
       int const element = Kernel::Values::element_in(col);
       if (end.is_partial) *reinterpret_cast<float4*>(end.partial + element) = times(acc, end.factor);

@@ -23,6 +23,7 @@ template <class Kernel> class Plan {
   static constexpr int kKeyBytes = (Kernel::kDim + (Kernel::kSides - 1) * Kernel::kDimV) * size_of(Spec::kTypeCache);
   // Where there is a tile for most blocks, splitting less than this of K and V would not make up for the merge.
   static constexpr int kUnsplitBytes = 1 << 20;
+  static constexpr int kPrefetchedBytes = 128 << 10;  // by each block, before the dependency wait
 
  public:
   Plan(Planner& planner, Call<Spec> const& call) : planner_(planner), call_(call) {}
@@ -131,16 +132,17 @@ template <class Kernel> class Plan {
   void cut() {
     Call<Spec> const& c = call_;
     Batch& batch = params_.batch;
-    params_.heads = int(c.heads), params_.heads_per_kv = int(c.heads / c.kv_heads);
+    int const heads_per_kv = int(c.heads / c.kv_heads);
+    params_.heads = int(c.heads), params_.heads_per_kv = uint32_t(heads_per_kv);
     batch.q_offsets = {static_cast<int32_t const*>(c.q_offsets.data), c.q_offsets.col_stride};
     batch.keys = {static_cast<int32_t const*>(c.keys.data), c.keys.col_stride};
     batch.sequences = int(c.batch), batch.tokens = int(c.tokens);
     batch.key_limit = has_keys() ? int(c.page * c.max_pages) : 0;
-    batch.pack = heads_in_tile(params_.heads_per_kv);
+    batch.pack = heads_in_tile(heads_per_kv);
     batch.groups = params_.heads / batch.pack;
     batch.tile_tokens = Kernel::kTileRows / batch.pack;
     int64_t const section_keys = kSectionBytes / kKeyBytes;
-    batch.section_keys = int(min(section_keys * (params_.heads_per_kv / batch.pack), kSizeLimit));
+    batch.section_keys = int(min(section_keys * (heads_per_kv / batch.pack), kSizeLimit));
 
     // Each sequence may end in a partial tile.
     int64_t const tiles = min(c.tokens, (c.tokens + c.batch * (batch.tile_tokens - 1)) / batch.tile_tokens);
@@ -151,7 +153,7 @@ template <class Kernel> class Plan {
     }
     int const seen = Spec::kWindow ? min(batch.key_limit, Spec::kWindow) : batch.key_limit;
     bool const is_even = 4 * whole >= 3 * blocks() && whole <= blocks() && int64_t(seen) * kKeyBytes <= kUnsplitBytes;
-    bool const may_split = Spec::kPaged && !Spec::kBatchInvariant && seen > 4 * Kernel::kTileKeys && !is_even;
+    bool const may_split = Spec::kPaged && !Spec::kBatchInvariant && seen > 4 * min(Kernel::kTileKeys, 128) && !is_even;
     batch.forced_splits = splits > 1 ? int(splits) : 0;
     batch.blocks = may_split && !splits ? blocks() : 0;
     batch.slots = splits > 1 ? int(whole * splits) : kMostPiecesPerBlock * batch.blocks;
@@ -198,8 +200,9 @@ template <class Kernel> class Plan {
       Dim const box{uint32_t(i ? Kernel::Values::kLoadWidth : Kernel::Keys::kLoadWidth), 1, uint32_t(params_.box_keys)};
       params_.cache[i] = map(cache, Spec::kTypeCache, Side(i), c.kv_heads, c.page, c.pages, box, !Kernel::kWidens);
     }
-    params_.keys_are_read_once = batch.pack == params_.heads_per_kv && c.tokens <= c.batch * batch.tile_tokens;
+    params_.keys_are_read_once = batch.groups == c.kv_heads && c.tokens <= c.batch * batch.tile_tokens;
     params_.starts_early = planner_.launch.constant_b && !batch.is_listed;
+    params_.prefetched_keys = batch.is_listed || params_.gathers || !planner_.launch.pdl ? 0 : kPrefetchedBytes / kKeyBytes;
     params_.table = c.table, params_.sinks = c.sinks, params_.scale = c.scale;
     params_.cache_scales[0] = c.k_scale, params_.cache_scales[1] = c.v_scale;
     for (int i = 0; i < kInputCount<Spec>; ++i) params_.inputs[i] = c.inputs[i];

@@ -35,7 +35,7 @@ template <int Rows, int SlabBytes = sm90::kSwizzleBytes> CUTGEN_DEVICE int chunk
 
 template <class Kernel> struct Shared {
   struct Control {
-    Work work[kQueueDepth];
+    Work work[kQueueDepth], guessed;
     Pipeline<kQueueDepth> queue;  // from the warp that loads K to every other
     Pipeline<1> q;
     Pipeline<Kernel::kCacheStages> cache[Kernel::kSides];
@@ -59,7 +59,7 @@ template <class Kernel> struct Shared {
            stage * Kernel::template HeadOf<S>::kNarrowBytes;
   }
   CUTGEN_DEVICE float* acc(int warp, int row) const {
-    return reinterpret_cast<float*>(base + Kernel::kExtraOffset) + (warp * 16 + row) * Kernel::kAccPitch;
+    return reinterpret_cast<float*>(base + Kernel::kExtraOffset) + (warp * Kernel::kJoinedRows + row) * Kernel::kAccPitch;
   }
 
   // Called by one warp.

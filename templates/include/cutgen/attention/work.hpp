@@ -23,11 +23,16 @@ struct Counters {
   int claimed, count;
 };
 
+// What may be read before the dependency wait, without a promise. Such a load leaves no stale line in L1.
+template <bool kSpeculative> using IndexValue = std::conditional_t<kSpeculative, int32_t volatile, int32_t>;
+
 struct Indices {
   int32_t const* data;
   int64_t stride;
 
-  CUTGEN_FN int within(int at, int low, int high) const { return min(max(data[at * stride], low), high); }
+  template <bool kSpeculative> CUTGEN_FN int within(int at, int low, int high) const {
+    return min(max<int>(static_cast<IndexValue<kSpeculative> const*>(data)[at * stride], low), high);
+  }
 };
 
 struct Sequence {
@@ -70,7 +75,7 @@ constexpr int kMostPiecesPerBlock = 4, kKvTilesPerPiece = 24;
 // Returns the fewest KV tiles in a split. A shorter one would spend more on its partial result than it saves.
 CUTGEN_FN constexpr int min_kv_tiles(int rows) { return 2 + rows / 8; }
 
-template <class Spec, int kTileKeys> struct Partitioner {
+template <class Spec, int kTileKeys, bool kSpeculative = false> struct Partitioner {
   static constexpr float kEpsilon = 1e-4f;  // so that a whole quotient is not rounded to its neighbour
 
   Batch const& batch;
@@ -79,11 +84,11 @@ template <class Spec, int kTileKeys> struct Partitioner {
 
   CUTGEN_FN Sequence sequence(int index) const {
     Sequence s;
-    s.token = batch.q_offsets.within(index, 0, batch.tokens);
-    s.tokens = batch.q_offsets.within(index + 1, s.token, batch.tokens) - s.token;
-    int const first = batch.keys.within(index, 0, batch.key_limit);
+    s.token = batch.q_offsets.template within<kSpeculative>(index, 0, batch.tokens);
+    s.tokens = batch.q_offsets.template within<kSpeculative>(index + 1, s.token, batch.tokens) - s.token;
+    int const first = batch.keys.template within<kSpeculative>(index, 0, batch.key_limit);
     s.source = Spec::kPaged ? index : first;
-    s.length = Spec::kPaged ? first : batch.keys.within(index + 1, first, batch.key_limit) - first;
+    s.length = Spec::kPaged ? first : batch.keys.template within<kSpeculative>(index + 1, first, batch.key_limit) - first;
     s.live_begin = first_seen(s.length - s.tokens);
     s.tiles = ceil_div(s.tokens, batch.tile_tokens);
     s.kv_tiles = max(ceil_div(s.length, kTileKeys) - s.live_begin / kTileKeys, 1);
