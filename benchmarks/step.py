@@ -37,6 +37,26 @@ QWEN_30B = {
     "vocab_size": 151936,
     "torch_dtype": "bfloat16",
 }
+GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "attention_bias": True,
+    "sliding_window": 128,
+    "layer_types": ["sliding_attention", "full_attention"] * 12,
+    "swiglu_limit": 7.0,
+    "vocab_size": 201088,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router", "lm_head"],
+    },
+}
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": True}  # `--quantise int4` adds zero points
 EXPORT_SECONDS, EXPORT_CORES = (240, 60), 2  # a floor and a goal
 
@@ -71,6 +91,7 @@ PARTS = {
     "int4-zeros": Part(LLAMA_8B, [Case(Batch(), 2.5, 3.1)], "int4"),
     "llama-1b": Part(LLAMA_1B | {"tie_word_embeddings": True}, [Case(Batch(1, 1, 128), 900e-6, 740e-6, "seconds")]),
     "qwen3-30b": Part(QWEN_30B, [Case(Batch(), 0.45, 0.7, "share_of_ceiling")]),
+    "gpt-oss-20b": Part(GPT_OSS_20B, [Case(Batch(), 0.4, 0.65, "share_of_ceiling")]),
 }
 
 
