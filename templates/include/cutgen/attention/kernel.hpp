@@ -58,14 +58,16 @@ template <class Spec_, class Config_> struct Attention {
   // The warps that compute scores, any that only multiply values, the four that load, and those that widen FP8.
   static constexpr int kScoringWarps = kUsesMmaSync ? kTileKeys / kWarpKeys : kTileRows / 16;
   static constexpr int kConsumerWarps = kScoringWarps * kColumnParts;
-  static constexpr int kWideningWarps = kWidens * (kTileRows == 64 && max(kDim, kDimV) < 256 ? 8 : 4) / kSides;  // a side
+  static constexpr int kWideningWarps =
+      kWidens * (kTileRows == 64 && max(kDim, kDimV) < 256 ? 8 : 4) / kSides;  // a side
   static constexpr int kThreads = 32 * (kConsumerWarps + 4 + kSides * kWideningWarps);
   static constexpr int kMinBlocks = Config::kBlocksPerSm;  // a second is the next kernel's, which can then start early
 
   // More consumers leave the loading warps too few registers to order the work themselves. See claims.cuh.
   static constexpr bool kMayGoUnlisted = kTileRows <= 64 && kColumnParts == 1;
 
-  // The mma.sync kernel's warps add their accumulators a few rows at a time. The padding avoids bank conflicts, and holds RowStats.
+  // The mma.sync kernel's warps add their accumulators a few rows at a time. The padding avoids bank conflicts, and
+  // holds RowStats.
   static constexpr int kJoinedRows = 4, kAccPitch = Values::kPadded + 8;
 
   // What the second warpgroup is handed for each row: probabilities, a factor for its accumulators, and RowStats.

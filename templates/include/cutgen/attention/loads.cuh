@@ -40,8 +40,9 @@ template <class Kernel> struct Loads {
     claims.list_count();
   }
 
-  // Brings the block's first keys and values into L2, before the dependency wait. L2 is coherent, so that is safe even for
-  // a page that the previous kernel is writing. If it is writing the lengths or the table, the wrong keys are fetched.
+  // Brings the block's first keys and values into L2, before the dependency wait. L2 is coherent, so that is safe even
+  // for a page that the previous kernel is writing. If it is writing the lengths or the table, the wrong keys are
+  // fetched.
   CUTGEN_DEVICE void prefetch() const {
     Work& work = shared->guessed;
     Claims<Kernel, /*kSpeculative=*/true>(params.batch).fetch(work);
@@ -74,8 +75,8 @@ template <class Kernel> struct Loads {
 #pragma unroll
         for (int slab = 0; slab < Kernel::Keys::kSlabs; ++slab) {
           Tma::copy(&params.q, shared->q.full_barrier(0), uint64_t(Hint::EVICT_NORMAL),
-                    shared.q() + chunk_at<Kernel::kTileRows>(0, 8 * slab), Kernel::Keys::element_in(64 * slab), work.head,
-                    work.token, 0);
+                    shared.q() + chunk_at<Kernel::kTileRows>(0, 8 * slab), Kernel::Keys::element_in(64 * slab),
+                    work.head, work.token, 0);
         }
       }
       state.advance();
@@ -85,7 +86,8 @@ template <class Kernel> struct Loads {
   // `warp` counts among those that widen this side.
   template <Side S> CUTGEN_DEVICE void widen(int warp) const {
     using Head = typename Kernel::template HeadOf<S>;
-    constexpr int kChunks = Head::kLoadWidth / 8, kAll = kTileKeys * Head::kDim / 8, kStride = 32 * Kernel::kWideningWarps;
+    constexpr int kChunks = Head::kLoadWidth / 8, kAll = kTileKeys * Head::kDim / 8,
+                  kStride = 32 * Kernel::kWideningWarps;
     constexpr int kRounds = ceil_div(kAll, kStride), kTogether = kAll % (4 * kStride) ? 1 : 4;
     auto& narrow = shared->narrow[S % Kernel::kSides];
     PipelineState from;
@@ -149,14 +151,15 @@ template <class Kernel> struct Loads {
     return Kernel::kWidens ? shared.template narrow<S>(state.stage) : shared.template cache<S>(state.stage);
   }
 
-  template <Side S, class Hook> CUTGEN_DEVICE void load(Work const& work, PipelineState& state, Hook before_last) const {
+  template <Side S, class Hook>
+  CUTGEN_DEVICE void load(Work const& work, PipelineState& state, Hook before_last) const {
     if (Spec::kPaged && params.gathers) gather<S>(work, state, before_last);
     else load_boxes<S>(work, state, before_last);
   }
 
   // Each lane loads one slab of one box, or several if there are too few lanes. So the warp covers a run of KV tiles,
-  // and fetches the next run's page numbers meanwhile. A box's slabs are requested together, which memory serves faster.
-  // A box with no live key is skipped.
+  // and fetches the next run's page numbers meanwhile. A box's slabs are requested together, which memory serves
+  // faster. A box with no live key is skipped.
   template <Side S, class Hook>
   CUTGEN_DEVICE void load_boxes(Work const& work, PipelineState& state, Hook before_last) const {
     using Head = typename Kernel::template HeadOf<S>;
@@ -209,14 +212,14 @@ template <class Kernel> struct Loads {
 #pragma unroll kAhead
       for (int i = 0; i < kRounds; ++i) {
         int const own = key + 32 * i, later = i + kAhead;
-        int64_t const at =
-            existing(pages[i % kAhead]) * cache.batch_stride + uint32_t(own) % params.page * cache.row_stride +
-            kv_head(work) * cache.col_stride;
+        int64_t const at = existing(pages[i % kAhead]) * cache.batch_stride +
+                           uint32_t(own) % params.page * cache.row_stride + kv_head(work) * cache.col_stride;
         pages[i % kAhead] = entry(work, key + (later < kRounds ? 32 * later : kTileKeys + 32 * (later - kRounds)), 1);
         uint32_t const live = __ballot_sync(kAllLanes, 32 * i + lane < kTileKeys && is_live(work, own, 1));
         char const* const found = static_cast<char const*>(cache.data) + at * kSize;
         // Copies with no condition can each keep their address in registers of their own.
-        if (kHasRegisters && live == kAllLanes) copy_keys<Kernel, S, kTogether, true>(found, live, stage_of<S>(state), 32 * i);
+        if (kHasRegisters && live == kAllLanes)
+          copy_keys<Kernel, S, kTogether, true>(found, live, stage_of<S>(state), 32 * i);
         else copy_keys<Kernel, S, 2, false>(found, live, stage_of<S>(state), 32 * i);
       }
       cutlass::arch::cpasync_barrier_arrive(pipeline.full_barrier(state.stage));

@@ -17,9 +17,9 @@ template <class Spec> struct Call {
 template <class Kernel> class Plan {
   using Spec = typename Kernel::Spec;
   static constexpr int kDims[]{Kernel::kDim, Kernel::kDimV};  // by Side
-  static constexpr int64_t kSizeLimit = int64_t(1) << 30;  // positions and their differences fit 32 bits
-  static constexpr int kBatchLimit = 1 << 15;              // ranking the sequences takes their number squared
-  static constexpr int kSectionBytes = 16 << 20;           // of K and V, in an L2 whose halves may each hold a copy
+  static constexpr int64_t kSizeLimit = int64_t(1) << 30;     // positions and their differences fit 32 bits
+  static constexpr int kBatchLimit = 1 << 15;                 // ranking the sequences takes their number squared
+  static constexpr int kSectionBytes = 16 << 20;              // of K and V, in an L2 whose halves may each hold a copy
   static constexpr int kKeyBytes = (Kernel::kDim + (Kernel::kSides - 1) * Kernel::kDimV) * size_of(Spec::kTypeCache);
   // Where there is a tile for most blocks, splitting less than this of K and V would not make up for the merge.
   static constexpr int kUnsplitBytes = 1 << 20;
@@ -70,7 +70,8 @@ template <class Kernel> class Plan {
     for (int64_t stride : {view.row_stride, view.batch_stride}) {
       fits &= stride % unit == 0 && stride < kTmaStrideLimit / size_of(view.type);
     }
-    planner_.require(fits, "every head of %s must start on a multiple of %d bytes; pass a contiguous copy", name, bytes);
+    planner_.require(fits, "every head of %s must start on a multiple of %d bytes; pass a contiguous copy", name,
+                     bytes);
   }
 
   void check_arguments() {
@@ -109,7 +110,8 @@ template <class Kernel> class Plan {
     scalar("scale", c.scale), scalar("k_scale", c.k_scale), scalar("v_scale", c.v_scale);
     if (Spec::kScaling == Scaling::tensor) {
       scalar("out_scale", c.out_scale);
-      planner_.require(c.out_scale.data || c.out_scale.value > 0, "out_scale must be positive, got %g", c.out_scale.value);
+      planner_.require(c.out_scale.data || c.out_scale.value > 0, "out_scale must be positive, got %g",
+                       c.out_scale.value);
     }
     for (int i = 0; i < kInputCount<Spec>; ++i) {
       Input const& input = Spec::kInputs[i];
@@ -202,7 +204,8 @@ template <class Kernel> class Plan {
     }
     params_.keys_are_read_once = batch.groups == c.kv_heads && c.tokens <= c.batch * batch.tile_tokens;
     params_.starts_early = planner_.launch.constant_b && !batch.is_listed;
-    params_.prefetched_keys = batch.is_listed || params_.gathers || !planner_.launch.pdl ? 0 : kPrefetchedBytes / kKeyBytes;
+    params_.prefetched_keys =
+        batch.is_listed || params_.gathers || !planner_.launch.pdl ? 0 : kPrefetchedBytes / kKeyBytes;
     params_.table = c.table, params_.sinks = c.sinks, params_.scale = c.scale;
     params_.cache_scales[0] = c.k_scale, params_.cache_scales[1] = c.v_scale;
     for (int i = 0; i < kInputCount<Spec>; ++i) params_.inputs[i] = c.inputs[i];

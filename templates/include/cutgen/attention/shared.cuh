@@ -59,7 +59,8 @@ template <class Kernel> struct Shared {
            stage * Kernel::template HeadOf<S>::kNarrowBytes;
   }
   CUTGEN_DEVICE float* acc(int warp, int row) const {
-    return reinterpret_cast<float*>(base + Kernel::kExtraOffset) + (warp * Kernel::kJoinedRows + row) * Kernel::kAccPitch;
+    return reinterpret_cast<float*>(base + Kernel::kExtraOffset) +
+           (warp * Kernel::kJoinedRows + row) * Kernel::kAccPitch;
   }
 
   // Called by one warp.

@@ -88,7 +88,8 @@ template <class Spec, int kTileKeys, bool kSpeculative = false> struct Partition
     s.tokens = batch.q_offsets.template within<kSpeculative>(index + 1, s.token, batch.tokens) - s.token;
     int const first = batch.keys.template within<kSpeculative>(index, 0, batch.key_limit);
     s.source = Spec::kPaged ? index : first;
-    s.length = Spec::kPaged ? first : batch.keys.template within<kSpeculative>(index + 1, first, batch.key_limit) - first;
+    s.length =
+        Spec::kPaged ? first : batch.keys.template within<kSpeculative>(index + 1, first, batch.key_limit) - first;
     s.live_begin = first_seen(s.length - s.tokens);
     s.tiles = ceil_div(s.tokens, batch.tile_tokens);
     s.kv_tiles = max(ceil_div(s.length, kTileKeys) - s.live_begin / kTileKeys, 1);

@@ -29,6 +29,9 @@ struct View {
             batch > 1 ? tensor.batch_stride : 0};
   }
 
+  // One row, whose elements are all the one at `data`.
+  static View repeating(void* data, Type type, int64_t cols = 1) { return of({data, 0, 0, 0, 0}, type, 1, cols, 1); }
+
   CUTGEN_FN cutgen_tensor tensor(float value = 0) const { return {data, row_stride, col_stride, batch_stride, value}; }
 
   View transposed() const { return {data, type, cols, rows, batch, col_stride, row_stride, batch_stride}; }

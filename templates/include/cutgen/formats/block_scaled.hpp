@@ -14,8 +14,8 @@ template <bool OfA, bool OfB> struct BlockScaled : Dense {
     Dense::bind<Kernel>(planner, call, operands);
     if constexpr (OfA) {
       View const scales = View::of(call.format[0], Type::fp32, call.m, ceil_div(call.k, kScaleBlock), call.batch);
-      operands.a_scale = call.k ? operands.written.check_input(planner, "a_scale", scales)
-                                : View::of({operands.a.data}, Type::fp32, 1, 1, 1);  // A's zeros serve
+      View const zero = View::repeating(operands.a.data, Type::fp32);  // A's zeros serve
+      operands.a_scale = call.k ? operands.written.check_input(planner, "a_scale", scales) : zero;
     }
     if constexpr (OfB) {
       operands.b_scale = block_scales(planner, {{call.b, call.format[OfA]}, call.k, call.n, call.batch}, operands);

@@ -84,7 +84,7 @@ struct Dense {
   static View block_scales(Planner& planner, Weight const& given, Operands<Spec> const& operands, bool apart = true) {
     int const parts = apart ? kHalves<Spec> : 1;
     int64_t const across = parts * ceil_div(given.n / parts, kScaleBlock);
-    if (!given.k) return View::of({operands.b[0].data}, Type::fp32, 1, across, 1);  // B's zeros serve
+    if (!given.k) return View::repeating(operands.b[0].data, Type::fp32, across);  // B's zeros serve
     View const scales = View::of(given.arrays[1], Type::fp32, ceil_div(given.k, kScaleBlock), across, given.batch);
     return operands.written.check_input(planner, given.names[1], scales);
   }

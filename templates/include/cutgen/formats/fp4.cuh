@@ -8,9 +8,9 @@
 
 namespace cutgen::decoded {
 
-// With its sign at bit 15 and its other bits at 8, 7 and 6, an e2m1 value reads as a bf16 that is 2^126 times too small,
-// subnormals included. A word's bits are dealt out so that five shifts and five masks put all four pairs there, and one
-// multiplication then scales each pair. docs/fp4.md has the order.
+// With its sign at bit 15 and its other bits at 8, 7 and 6, an e2m1 value reads as a bf16 that is 2^126 times too
+// small, subnormals included. A word's bits are dealt out so that five shifts and five masks put all four pairs there,
+// and one multiplication then scales each pair. docs/fp4.md has the order.
 template <int GroupSize, Type T> class Converter<format::Fp4<GroupSize>, T> {
   static constexpr bool kIsMx = GroupSize == 32;
   static constexpr int kShortfall = T == Type::bf16 ? 24 : 0;  // no bf16 holds a scale times 2^126

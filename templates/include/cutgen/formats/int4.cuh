@@ -49,7 +49,8 @@ template <int GroupSize, bool kHasZero, Type T> class Converter<format::Int4<Gro
     if constexpr (kSingleFma) {
       return fma_pair<T>(word & kMask, scale_[kHigh], offset_[kHigh]);
     } else if constexpr (T == Type::bf16) {
-      return times<T>(fma_pair<T>(word & kMask, bf16_power(133 - 4 * kHigh - kShortfall), offset_[kHigh]), scale_[kHigh]);
+      return times<T>(fma_pair<T>(word & kMask, bf16_power(133 - 4 * kHigh - kShortfall), offset_[kHigh]),
+                      scale_[kHigh]);
     } else {
       uint32_t const biased = mask_and_set(word, kMask, (kHigh ? 0x5400 : 0x6400) * kBoth);
       return times<T>(fma_pair<T>(biased, 0x3c00 * kBoth, offset_[kHigh]), scale_[kHigh]);

@@ -34,10 +34,11 @@ struct ElementFragment {
 
 // What the visitor hands to CUTLASS. It rounds 8-bit outputs itself, as the cute kernels do, and int32 is not rounded.
 template <Type T> struct Visited {
-  using Element = std::conditional_t<
-      T == Type::e4m3, cutlass::float_e4m3_t,
-      std::conditional_t<T == Type::e5m2, cutlass::float_e5m2_t,
-                         std::conditional_t<T == Type::int8, int8_t, std::conditional_t<T == Type::int32, int, float>>>>;
+  using Element =
+      std::conditional_t<T == Type::e4m3, cutlass::float_e4m3_t,
+                         std::conditional_t<T == Type::e5m2, cutlass::float_e5m2_t,
+                                            std::conditional_t<T == Type::int8, int8_t,
+                                                               std::conditional_t<T == Type::int32, int, float>>>>;
   static constexpr Type kType = std::is_same_v<Element, float> ? Type::fp32 : T;
 };
 

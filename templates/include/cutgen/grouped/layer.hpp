@@ -5,8 +5,8 @@
 
 namespace cutgen::grouped {
 
-// `Given` is the type of the caller's tokens, and `Hidden` the one that the first product's results are rounded to. `Id`
-// is that of the top-k ids.
+// `Given` is the type of the caller's tokens, and `Hidden` the one that the first product's results are rounded to.
+// `Id` is that of the top-k ids.
 template <class Spec, class DownSpec, class Config, Type Given, Type Hidden, Type Id, bool Maps> struct Layer {
   struct UpSpec : Spec {
     static constexpr Type kTypeOut = Hidden;
@@ -58,14 +58,11 @@ template <class Spec, class DownSpec, class Config, Type Given, Type Hidden, Typ
 
     auto const& b_down = call.down.arrays;
     Factors first = factors_of<Up>(call, Given, call.m);
-    Factors second{up.out,
-                   {},
-                   {{b_down[0], b_down[1], b_down[2]},
-                    width,
-                    call.k,
-                    call.experts,
-                    {"b_down", "b_down_scale", "b_down_zero"}}};
-    View const last_offset = View::of({sort.offsets + call.experts - 1}, Type::int32, 1, 1, 1);
+    Factors second{
+        up.out,
+        {},
+        {{b_down[0], b_down[1], b_down[2]}, width, call.k, call.experts, {"b_down", "b_down_scale", "b_down_zero"}}};
+    View const last_offset = View::repeating(sort.offsets + call.experts - 1, Type::int32);
     QuantiseParams between{};
     if (kScaled) between = quantised(planner, second, last_offset, "hidden_scale", call.down.static_scale);
     check_tokens<Up>(planner, first, {});

@@ -83,7 +83,8 @@ template <class Kernel, class Ring> class Multiplier {
       for (int slab = 0; slab < Kernel::kScaleSlabs; ++slab) {
         float const* const scales = ring_.scales() + slab * Kernel::kScalePitch;
         auto const of_tokens = [&](int j) {
-          return Kernel::kScalesTokens ? reinterpret_cast<float2 const*>(scales)[4 * j + threadIdx.x % 4] : float2{1, 1};
+          return Kernel::kScalesTokens ? reinterpret_cast<float2 const*>(scales)[4 * j + threadIdx.x % 4]
+                                       : float2{1, 1};
         };
         float2 token_scales[kCount / 4];
 #pragma unroll

@@ -77,7 +77,7 @@ void bind_product(Planner& planner, Factors const& factors, Operands<typename Ke
   View const& a = factors.a;
   if (a.cols == 0) {
     operands.a = Format::zeros_like(planner, View::of({}, a.type, a.rows, 1, 1), Layout::row_major);
-    operands.a_scale = View::of({operands.a.data}, Type::fp32, 1, 1, 1);
+    operands.a_scale = View::repeating(operands.a.data, Type::fp32);
   } else {
     operands.a = a.tma_can_read(Layout::row_major) ? a : stage(planner, a, Layout::row_major);
     operands.a_scale = factors.a_scale;

@@ -62,8 +62,7 @@ template <class Kernel, class Instructions> struct ProductBlock {
   using Params = typename Kernel::Params;
   using Weights = typename Kernel::Weights;
   using Stages = Ring<Kernel>;
-  using Multiply =
-      std::conditional_t<Kernel::kDecodes, DecodingMultiplier<Kernel, Stages>, Multiplier<Kernel, Stages>>;
+  using Multiply = std::conditional_t<Kernel::kDecodes, DecodingMultiplier<Kernel, Stages>, Multiplier<Kernel, Stages>>;
   static constexpr Type kOut = Kernel::Spec::kTypeOut;
   static constexpr int kLoaderRegisters = Kernel::kGathers && Kernel::kTileRows > 80 ? 72 : 56;
   // The loaders give up registers to two warpgroups, or to one that decodes beside another block.
@@ -75,7 +74,8 @@ template <class Kernel, class Instructions> struct ProductBlock {
   // With few rows the first product leaves memory idle, and L2 has room for this much of each block's weights.
   static constexpr int kFewRows = 64, kEarlyTiles = max(Kernel::kStages, (192 << 10) / Weights::kBytes);
 
-  CUTGEN_DEVICE static auto source_of(Params const& params, Stages const& ring, Work const& work, sm90::CacheHint hint) {
+  CUTGEN_DEVICE static auto source_of(Params const& params, Stages const& ring, Work const& work,
+                                      sm90::CacheHint hint) {
     sm90::Source<Weights> source{params.weights, {params.cols}, work.col, work.batch, hint};
     if constexpr (Kernel::kMulticast > 1) {
       source.multicast_rank = ring.cluster.col, source.multicast_mask = ring.cluster.row_mask();

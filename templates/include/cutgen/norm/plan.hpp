@@ -184,8 +184,7 @@ template <class Spec_, int Chunks = 2> struct Kernel {
   }
 
   // Plans the standalone norm kernel. `Arguments` is the generated cutgen_arguments.
-  template <class Arguments>
-  static void plan(Planner& planner, Call call, Arguments const& arguments, bool has_pdl) {
+  template <class Arguments> static void plan(Planner& planner, Call call, Arguments const& arguments, bool has_pdl) {
     call.weights_are_constant = planner.launch.constant_b;
     planner.require_sizes(kMaxSize, call.m, call.n, call.batch, call.table_rows);
     double const rows = double(call.m) * call.batch;

@@ -15,7 +15,9 @@ CUTGEN_DEVICE void run(Kernel::Params const& params, char*) {
   allow_next_kernel();
   wait_for_previous_kernel();
   int const token = blockIdx.x * Kernel::kWarps + threadIdx.x / 32, lane = threadIdx.x % 32;
-  auto const offset = [&](int i) { return min(max(*address<Type::int32>(params.q_offsets, 0, i, 0), 0), params.tokens); };
+  auto const offset = [&](int i) {
+    return min(max(*address<Type::int32>(params.q_offsets, 0, i, 0), 0), params.tokens);
+  };
   if (token < params.sequences && lane == 0) {
     int const end = offset(token + 1);
     *address<Type::int32>(params.last_rows, token, 0, 0) = end > offset(token) ? end - 1 : -1;

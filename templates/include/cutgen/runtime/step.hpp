@@ -173,12 +173,14 @@ template <class Tables, class Model> class Step {
   Status check_pointers() const {
     static constexpr char const* kNames[kGivens]{"token_ids",   "q_offsets", "lengths", "table", "row_ids",
                                                  "temperature", "seed",      "offset",  "out"};
-    auto const missing = [](char const* name) { return fail(kRefused, "%s: %s is a null pointer.", Model::kName, name); };
+    auto const missing = [](char const* name) {
+      return fail(kRefused, "%s: %s is a null pointer.", Model::kName, name);
+    };
     if (!sizes_[kTokens] || !sizes_[kSequences]) return refuse("a step needs at least one token and one sequence");
     for (int i = 0; i < kGivens; ++i) {
       bool const samples = i >= kTemperature && i <= kOffset, has_rows = sizes_[kRows] || args_.head == kHidden;
       bool const is_needed = i == kRowIds ? sizes_[kRows] != sizes_[kSequences] && args_.head != kHidden
-                             : i < kRowIds || (has_rows && (!samples || args_.head == kSampled));
+                                          : i < kRowIds || (has_rows && (!samples || args_.head == kSampled));
       if (is_needed && !args_.given[i]) return missing(kNames[i]);
     }
     if (!args_.weights) return missing("weights");
@@ -214,13 +216,26 @@ template <class Tables, class Model> class Step {
     auto const of = [](void const* const* list, int index) { return list ? uintptr_t(list[index]) : 0; };
     uintptr_t start = 0;
     switch (place.source) {
-      case kValue: break;
-      case kWeight: start = of(args_.weights, node.first_weight + place.index); break;
-      case kBuffer: start = buffers_[place.index]; break;
-      case kGiven: start = of(args_.given, place.index); break;
-      case kKCache: start = of(args_.k_cache, node.block); break;
-      case kVCache: start = of(args_.v_cache, node.block); break;
-      case kBlockOutput: start = of(args_.block_outputs, node.block); break;
+      case kValue:
+        break;
+      case kWeight:
+        start = of(args_.weights, node.first_weight + place.index);
+        break;
+      case kBuffer:
+        start = buffers_[place.index];
+        break;
+      case kGiven:
+        start = of(args_.given, place.index);
+        break;
+      case kKCache:
+        start = of(args_.k_cache, node.block);
+        break;
+      case kVCache:
+        start = of(args_.v_cache, node.block);
+        break;
+      case kBlockOutput:
+        start = of(args_.block_outputs, node.block);
+        break;
     }
     if (!start && place.source == kGiven && place.index == kRowIds) start = buffers_[Model::kLastRows];
     return reinterpret_cast<void*>(start + place.offset);

@@ -41,7 +41,7 @@ struct Row {
 struct Route {
   char const* arch;
   int major, minor;
-  bool is_portable;  // whether it runs on later chips, as a cubin within its generation and as PTX beyond
+  bool is_portable;           // whether it runs on later chips, as a cubin within its generation and as PTX beyond
   List<Row> rows, step_rows;  // for a lone call, and inside a model's step
 };
 

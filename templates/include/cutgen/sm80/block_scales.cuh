@@ -29,7 +29,8 @@ template <class Shape> struct BlockScales {
     for (int first = 0; first < Tile::kWords; first += Shape::kThreads) {
       int const word = first + threadIdx.x, i = word % Tile::kSlabWords, j = i - Tile::kOfRows;
       int const block = min(k / kScaleBlock + word / Tile::kSlabWords, from.blocks - 1);
-      int const n = min(col + j / kHalves * Tile::kWarpCols, from.cols - 1) + j % kHalves * round_up(from.cols, kScaleBlock);
+      int const n =
+          min(col + j / kHalves * Tile::kWarpCols, from.cols - 1) + j % kHalves * round_up(from.cols, kScaleBlock);
       int64_t const offset = j < 0 ? min(row + i, from.rows - 1) * from.a.row_stride + block * from.a.col_stride
                                    : block * from.b.row_stride + n / kScaleBlock * from.b.col_stride;
       float const* const scales = static_cast<float const*>(j < 0 ? from.a.data : from.b.data) +

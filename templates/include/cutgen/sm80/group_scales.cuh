@@ -15,8 +15,8 @@ template <class Shape> struct GroupScales {
   static constexpr int kSpanKBlocks = Format::kSpan / 16;
 
   GroupSources const& from;
-  int batch, col, k;                           // of the next stage to fill
-  int own;                                     // this thread's first scale, within a stage
+  int batch, col, k;                        // of the next stage to fill
+  int own;                                  // this thread's first scale, within a stage
   decoded::Entry<Format> scales[kBlocksN];  // read one K block ahead
   uint16_t zeros[kBlocksN];
   Converter converters[kBlocksN];

@@ -28,6 +28,8 @@ CUTGEN_DEVICE uint32_t mask_and_set(uint32_t word, uint32_t mask, uint32_t bits)
 }
 
 // Returns bytes `First` and `First + 1` of a word, each in the low bits of a half.
-template <int First> CUTGEN_DEVICE uint32_t spread(uint32_t word) { return __byte_perm(word, 0, 0x4140 + 0x101 * First); }
+template <int First> CUTGEN_DEVICE uint32_t spread(uint32_t word) {
+  return __byte_perm(word, 0, 0x4140 + 0x101 * First);
+}
 
 }  // namespace cutgen::decoded

@@ -60,7 +60,8 @@ template <class Instruction, class Weights, class Tokens, int Stages, int Slices
   CUTGEN_DEVICE int claim(Source<Weights> const& weights, sm90::Source<Tokens> const& tokens, int k_tile) {
     int const stage = state.stage;
     pipeline.acquire(state, Weights::kLoadedBytes + tokens.bytes(true));
-    weights.load(k_tile, stages + stage * kStageBytes, stages + Rows<1>::table_offset(stage), pipeline.full_barrier(stage));
+    weights.load(k_tile, stages + stage * kStageBytes, stages + Rows<1>::table_offset(stage),
+                 pipeline.full_barrier(stage));
     state.advance();
     return stage;
   }

@@ -81,13 +81,15 @@ template <class Weights, class Tokens, int Stages, int Blocks, int Slices = 1> c
   // of wgmmas runs, the next one's weights are converted into a second set of registers.
   template <class Instruction, class Acc, class Wait, class Release>
   CUTGEN_DEVICE void run(Acc& acc, sm90::PipelineState<Stages>& state, int k_tiles, Wait wait, Release release) {
-    constexpr int kBatch = Blocks > 1 && Acc::kPerBlock > 32 ? 1 : 2;  // wgmmas for each block, as far as registers allow
+    constexpr int kBatch =
+        Blocks > 1 && Acc::kPerBlock > 32 ? 1 : 2;  // wgmmas for each block, as far as registers allow
     int previous = 0, i = 0;
     acc.for_each([](float& value) { value = 0; });
     acc.fence();
 #pragma unroll 1
     do {
-      char const *const values = stages_ + state.stage * kStageBytes, *const table = stages_ + table_offset(state.stage);
+      char const *const values = stages_ + state.stage * kStageBytes, *const table =
+                                                                          stages_ + table_offset(state.stage);
       uint64_t const tokens = tokens_.at(state.stage * kStageBytes, 0, 0);  // adding to it is one instruction
       typename Rows::Raw raw[kDepth / Rows::kDepth][Blocks];
       auto const read = [&](auto at) {

@@ -1,4 +1,5 @@
-// One pipeline stage of a weight that is decoded in registers, on Hopper: its values, scales and zero points. Plain C++.
+// One pipeline stage of a weight that is decoded in registers, on Hopper: its values, scales and zero points. Plain
+// C++.
 #pragma once
 
 #include <cutgen/sm90/tensor_map.hpp>

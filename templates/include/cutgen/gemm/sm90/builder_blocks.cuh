@@ -29,7 +29,8 @@ template <class Base, bool kOfA, bool kOfB> struct WithBlockScales : Base {
   template <class Layout> static void bind(View const& scales, View const& operand, float const*& to, Layout& layout) {
     auto const rows = cute::get<0, 0>(layout.shape());
     to = reinterpret_cast<float const*>(scales.data);
-    layout = {{{rows, int(ceil_div(operand.rows, int(rows)))}, {{}, int(ceil_div(operand.cols, kScaleBlock))},
+    layout = {{{rows, int(ceil_div(operand.rows, int(rows)))},
+               {{}, int(ceil_div(operand.cols, kScaleBlock))},
                int(operand.batch)},
               {{{}, scales.row_stride}, {{}, scales.col_stride}, scales.batch_stride}};
   }

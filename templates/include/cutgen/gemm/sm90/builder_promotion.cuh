@@ -3,9 +3,11 @@
 
 #include <cutgen/gemm/sm90/builder.cuh>
 
-// CUTLASS's own class counts instructions at run time, with a shuffle and a branch that cost the plain mainloop 5%. Under
-// -fmad=false it would also take two instructions to scale each value. This has the members that both mainloops use.
-template <size_t N, class Layout> struct cutlass::gemm::collective::GmmaFP8Accumulation<cute::ArrayEngine<float, N>, Layout> {
+// CUTLASS's own class counts instructions at run time, with a shuffle and a branch that cost the plain mainloop 5%.
+// Under -fmad=false it would also take two instructions to scale each value. This has the members that both mainloops
+// use.
+template <size_t N, class Layout>
+struct cutlass::gemm::collective::GmmaFP8Accumulation<cute::ArrayEngine<float, N>, Layout> {
   using Sums = cute::Tensor<cute::ArrayEngine<float, N>, Layout>;
   Sums& total;
   Sums partial;

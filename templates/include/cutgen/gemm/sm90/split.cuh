@@ -56,7 +56,8 @@ struct SplitBlock {
   }
 
   // Leaves the block's accumulators in `partial`, as [token][weight row]. The slices of K add theirs in order.
-  CUTGEN_DEVICE static void multiply(Params const& params, Mainloop& mainloop, Work const& work, int warp, int tokens, float* partial) {
+  CUTGEN_DEVICE static void multiply(Params const& params, Mainloop& mainloop, Work const& work, int warp, int tokens,
+                                     float* partial) {
     int const slice = kDecodes ? warp / 4 / Kernel::kRowGroups : 0;
     int const group_row = (kDecodes ? warp / 4 % Kernel::kRowGroups : warp / 4) * kGroupRows;
     Acc acc;
