@@ -16,7 +16,7 @@ _FLAGS = {
     "e5m2": "--paged --kv-dtype e5m2 --dtype fp16 --head-dim 96 --tile 128x64x96 --mask none",
     "tiny": "--head-dim 40 --paged --tile 16x64x40 --window 100",
     "odd": "--head-dim 72 --paged --tile 128x96x72 --lse",
-    "sharing": "--paged --tile 16x64x128",
+    "one_warpgroup": "--paged --tile 16x64x128",
     "promised": "--paged --tile 16x64x64 --head-dim 64 --constant-b",
     "turned": "--head-dim 80 --head-dim-v 176 --mask none",
     "unequal": "--head-dim 192 --head-dim-v 128 --scale-out 1x128",

@@ -79,6 +79,9 @@ def small(name, **changes):
         if name.endswith(("mlp.gate.weight", "mlp.router.weight")):  # so that few choices are near ties
             parameter.data.normal_(std=0.3)
         parameter.data = parameter.data.bfloat16().float()
+    for module in model.modules():
+        if type(module).__name__ == "GptOssExperts":  # some releases of transformers ignore the config's limit
+            module.limit = model.config.swiglu_limit
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             bias.normal_(std=0.3)

@@ -35,7 +35,6 @@ struct Spec {
 struct Config {
   static constexpr int kTileRows = 16, kTileKeys = 160, kStages = 2;
   static constexpr int kConsumerRegisters = 168, kLoaderRegisters = 168;
-  static constexpr int kBlocksPerSm = 1;
   static constexpr bool kHoldsQ = true;
 };
 
@@ -107,4 +106,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: 33f264a47d379205
+// Checksum of the text above: a2ecb2f9fb4414ef

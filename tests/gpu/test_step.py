@@ -251,12 +251,20 @@ def test_shards_on_one_gpu_match_the_whole_model(torch, tmp_path, cli, name, tp,
 
 
 def assert_greedy(torch, model, prompts, drawn):
-    """Each token is within rounding of transformers' likeliest, from a pass over all the text before it."""
+    """Each token is within rounding of transformers' likeliest, from a pass over all the text before it.
+
+    A text is judged only until a router comes within rounding of a tie, after which either expert is right.
+    """
+    top_k, judged = getattr(model.config, "num_experts_per_tok", 0), 0
     for prompt, new in zip(prompts, drawn, strict=True):
         for count, token in enumerate(new):
             with torch.no_grad():
-                logits = model(torch.tensor([prompt + new[:count]])).logits[0, -1]
+                out = model(torch.tensor([prompt + new[:count]]), **{"output_router_logits": True} if top_k else {})
+            if any((own.topk(top_k + 1).values.diff()[:, -1] > -0.03).any() for own in out.get("router_logits", ())):
+                break
+            logits, judged = out.logits[0, -1], judged + 1
             assert logits.max() - logits[token] < 0.1 * logits.std()
+    assert judged
 
 
 def test_generate_is_greedy_and_stops_at_eos(torch, llama, decoder):

@@ -29,6 +29,7 @@ _L2_BYTES_PER_SECOND = 7e12
 _SECONDS_PER_EMPTY_ROW, _SECONDS_PER_FIRST_KEY = 5e-8, 1e-8
 _JOINED_ROWS = 4  # that the 16-row tile's warps add up at a time
 _CONTROL_BYTES = 1024  # the barriers and the queue of work
+_LEAST_SMEM_BYTES = 114 << 10  # so that no two blocks share an SM
 
 # The wgmma kernel's registers for a consumer thread and for a producer thread, by the warpgroups of each kind.
 _REGISTERS = {
@@ -40,7 +41,6 @@ _REGISTERS = {
     (3, 1): (160, 32),
 }
 _GATHERING_REGISTERS = 224, 56  # in place of (232, 40) where they fit, since the loaders then gather small pages faster
-_SHARING_REGISTERS = 176, 80  # where two blocks share an SM
 _SPARE_REGISTERS = 30  # for addresses, counts and the softmax's state
 _WIDE_STORE_REGISTERS = 16  # to store a head wider than 128
 _SCORE_REGISTERS = 8  # for a --score's temporaries, besides two for each of its inputs
@@ -77,16 +77,8 @@ def values_width(spec: Spec, config: Config) -> int:
     return columns // 2 if is_halved else columns
 
 
-def blocks_per_sm(spec: Spec, config: Config) -> int:
-    """Returns 2 for one warpgroup of mma.sync that leaves room for the next kernel's block."""
-    is_small = config.tile[:2] == (ROWS[0], 64) and smem_bytes(spec, config, config.stages) <= HOPPER.smem_for(2)
-    return 1 + (is_small and _accumulators(spec, config) + _extra_registers(spec, config) <= _SHARING_REGISTERS[0])
-
-
 def registers(spec: Spec, config: Config) -> tuple[int, int]:
     """Returns the registers of a consumer thread and of a producer thread."""
-    if blocks_per_sm(spec, config) == 2:
-        return _SHARING_REGISTERS
     if uses_mma_sync(config):
         return (255, 255) if config.tile[1] <= 64 else (168, 168)
     groups, needed = _warpgroups(spec, config), _accumulators(spec, config) + _extra_registers(spec, config)
@@ -132,7 +124,7 @@ def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
     else:
         cache = keys * (2 * lines + stages * key_bytes(spec) if form.fp8 else stages * lines)
     handed = rows * (2 * keys + 12) if _column_parts(spec) > 1 else 0
-    return rows * 2 * round_up(dim, 64) + cache + handed + _CONTROL_BYTES
+    return max(rows * 2 * round_up(dim, 64) + cache + handed + _CONTROL_BYTES, _LEAST_SMEM_BYTES)
 
 
 def _tiles_of(rows: int, form: Form) -> list[tuple[int, int, int]]:

@@ -71,7 +71,6 @@ def source(recipe: Recipe) -> Source:
         "parameters": [f"float {variable}" for variable in variables.values()],
         "statements": to_cpp(lowered_score(spec), variables),
         "registers": kernels.registers(spec, config),
-        "blocks_per_sm": kernels.blocks_per_sm(spec, config),
         "holds_q": holds_q,
         "instructions": [] if kernels.uses_mma_sync(config) else [scores_mma, values_mma],
         "bindings": [(members.get(name, name), field) for name, field in fields.items()],

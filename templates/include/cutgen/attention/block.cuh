@@ -32,7 +32,9 @@ template <class Kernel, class Consumer> CUTGEN_DEVICE void attend(typename Kerne
     if constexpr (Kernel::kMayGoUnlisted) {
       if (role == 0 && params.prefetched_keys) loads.prefetch();
     }
-    if (!starts_early) wait_for_previous_kernel();
+    if (!starts_early || role == 0) wait_for_previous_kernel();
+    // The next kernel's blocks then take each SM as it comes free. After a long launch that gains nothing.
+    if (role == 0 && !params.batch.is_listed) allow_next_kernel();
     if (role == 1) loads.claim_and_load_keys();
     else if (role == 2 && Kernel::kSides == 2) loads.load_values();
     else if (role == 3) loads.load_queries();

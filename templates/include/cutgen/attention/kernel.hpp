@@ -61,7 +61,7 @@ template <class Spec_, class Config_> struct Attention {
   static constexpr int kWideningWarps =
       kWidens * (kTileRows == 64 && max(kDim, kDimV) < 256 ? 8 : 4) / kSides;  // a side
   static constexpr int kThreads = 32 * (kConsumerWarps + 4 + kSides * kWideningWarps);
-  static constexpr int kMinBlocks = Config::kBlocksPerSm;  // a second is the next kernel's, which can then start early
+  static constexpr int kMinBlocks = 1;
 
   // More consumers leave the loading warps too few registers to order the work themselves. See claims.cuh.
   static constexpr bool kMayGoUnlisted = kTileRows <= 64 && kColumnParts == 1;
@@ -82,7 +82,9 @@ template <class Spec_, class Config_> struct Attention {
       kExtraOffset + (kUsesMmaSync ? kConsumerWarps * kJoinedRows * kAccPitch * 4
                                    : kStages * (Keys::kNarrowBytes + (kSides - 1) * Values::kNarrowBytes));
   static constexpr int kControlOffset = kHandedOffset + kHandedBytes;
-  static constexpr int kSmemBytes = kControlOffset + 1024;
+
+  // A block takes over half of an SM. Otherwise some SMs get two and others none, and decode is up to a quarter slower.
+  static constexpr int kSmemBytes = max(kControlOffset + 1024, 114 << 10);
 
   struct Params {
     CUtensorMap q, cache[2];  // K, then V

@@ -44,12 +44,23 @@ template <class Kernel> struct Loads {
   // for a page that the previous kernel is writing. If it is writing the lengths or the table, the wrong keys are
   // fetched.
   CUTGEN_DEVICE void prefetch() const {
-    Work& work = shared->guessed;
-    Claims<Kernel, /*kSpeculative=*/true>(params.batch).fetch(work);
-    __syncwarp();  // the other lanes see the entry
-    int const box = params.box_keys, key = work.first_key + lane * box;
+    Batch const& batch = params.batch;
+    int const box = params.box_keys;
+    Work work{};
+    bool const is_whole =
+        Spec::kPaged && !Spec::kWindow && !batch.slots && batch.capacity == batch.sequences * batch.groups;
+    if (is_whole) {  // any block may fetch any sequence's first keys, so the table is read at once, beside the length
+      work.source = blockIdx.x / batch.groups, work.head = blockIdx.x % batch.groups * batch.pack;
+      work.length = batch.key_limit, work.kv_tiles = params.prefetched_keys;
+    } else {
+      Claims<Kernel, /*kSpeculative=*/true>(batch).fetch(shared->guessed);
+      __syncwarp();  // the other lanes see the entry
+      work = shared->guessed;
+    }
+    int const key = work.first_key + lane * box;
     if (lane * box >= min(work.kv_tiles * kTileKeys, params.prefetched_keys) || !is_live(work, key, box)) return;
     int const page = existing(entry<true>(work, key, box)), head = kv_head(work);
+    if (is_whole && key >= batch.keys.template within<true>(work.source, 0, batch.key_limit)) return;
     static_for<Kernel::kSides>([&](auto side) {
       using Head = typename Kernel::template HeadOf<Side(int(side))>;
 #pragma unroll
