@@ -129,8 +129,10 @@ def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
 
 def _tiles_of(rows: int, form: Form) -> list[tuple[int, int, int]]:
     wide = max(form.caches.values()) > _WIDEST_COLUMNS
-    more = (16, 48) if wide else (192, 256) if rows == ROWS[0] and form.fp8 else ()
-    return [(rows, keys, form.head_dim) for keys in (*_KEYS, *more)]
+    sizes = (*_KEYS, 16, 48) if wide else _KEYS
+    if rows == ROWS[0]:
+        sizes = (*(keys for keys in sizes if keys <= _WIDEST_SIXTEENS), *[_MAX_KEYS] * form.fp8)
+    return [(rows, keys, form.head_dim) for keys in sizes]
 
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:
@@ -222,5 +224,8 @@ class AttentionKernel(KernelType):
         memory = least_bytes(spec, problem, [(problem["m"], problem["n"])]) * problem["batch"] / HOPPER.bytes_per_second
         memory = max(memory, tiles * seen * key_bytes(spec) / _L2_BYTES_PER_SECOND)
         empty_rows = max(rows - problem["m"] * problem["heads"] // problem["kv_heads"], 0) if form.paged else 0
-        start = 5e-6 + empty_rows * _SECONDS_PER_EMPTY_ROW + keys * _SECONDS_PER_FIRST_KEY * bool(empty_rows)
+        awaited = (
+            keys if 2 * tiles < HOPPER.typical_sms else max(keys - 128, 0)
+        )  # more tiles keep memory busy meanwhile
+        start = 5e-6 + empty_rows * _SECONDS_PER_EMPTY_ROW + awaited * _SECONDS_PER_FIRST_KEY * bool(empty_rows)
         return max(compute, memory) + 0.05 * min(compute, memory) + start
