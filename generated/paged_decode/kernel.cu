@@ -3,7 +3,7 @@
 //   out = softmax(score) @ v over the keys up to each query's own,
 //         where score is scale * q @ k.T
 //
-// Made by: cutgen gen --family attention --arch sm_90a --dtype bf16 --tile 16x160x128 --stages 2 --head-dim 128
+// Made by: cutgen gen --family attention --arch sm_90a --dtype bf16 --tile 16x128x128 --stages 2 --head-dim 128
 //            --mask causal --paged
 // Compile: nvcc -std=c++17 -O3 -DNDEBUG --expt-relaxed-constexpr -fmad=false -prec-div=false -prec-sqrt=false
 //            -gencode=arch=compute_90a,code=sm_90a
@@ -33,7 +33,7 @@ struct Spec {
 
 // How it is computed.
 struct Config {
-  static constexpr int kTileRows = 16, kTileKeys = 160, kStages = 2;
+  static constexpr int kTileRows = 16, kTileKeys = 128, kStages = 2;
   static constexpr int kConsumerRegisters = 168, kLoaderRegisters = 168;
   static constexpr bool kHoldsQ = true;
 };
@@ -106,4 +106,4 @@ CUTGEN_EXPORT int cutgen_make_plan(cutgen_arguments const* args, cutgen_launch c
   return planner.finish();
 }
 
-// Checksum of the text above: a2ecb2f9fb4414ef
+// Checksum of the text above: 8e35f67006e4c03b

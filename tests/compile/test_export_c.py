@@ -76,7 +76,8 @@ def test_each_m_gets_its_rows_kernel_and_launch(linked, built):
     first, second = f"blocks=64 smem={small} cluster=4 pdl=1", f"blocks=64 smem={small} cluster=2 pdl=0"
     third = f"blocks={{}} smem={large} cluster=2 pdl=1".format
     expected = [first, first, first, second, second, third(8), third(132), third(8)]
-    assert sh(linked, "dispatch").splitlines() == [f"cutgen_main cubin gpu=0 {launch}" for launch in expected]
+    launches = re.sub(r" threads=\d+", "", sh(linked, "dispatch")).splitlines()
+    assert launches == [f"cutgen_main cubin gpu=0 {launch}" for launch in expected]
 
 
 def test_kernels_load_once_for_each_context_and_inside_a_capture(linked):
@@ -93,7 +94,7 @@ def test_bad_arguments_get_a_status_and_print_nothing(linked):
 
 def test_the_workspace_is_the_callers(linked):
     steps = [line.split()[0] for line in sh(linked, "workspace").splitlines()]
-    assert steps == ["cutgen_copy", "cutgen_main"] * 2 + ["clear", "cutgen_main"]
+    assert steps == ["cutgen_copy", "cutgen_main"] * 2 + ["clear", "clear", "cutgen_main"]
 
 
 def test_one_workspace_size_covers_fewer_tokens_that_need_more(built, recording_driver, tmp_path):

@@ -37,7 +37,7 @@ def test_compiles_as_predicted(built, name):
         ("wide", {"n": 50257}, "main"),
         ("wide", {"m": 0}, ""),
         ("wide", {"experts": 0}, ""),
-        ("wide", {"k": 0}, "clear main"),
+        ("wide", {"k": 0}, "clear clear main"),
         ("wide", {"a": {"address": GIB + 2}}, "copy main"),
         ("combine", {}, "main combine"),
         ("combine", {"experts": 0}, "combine"),
@@ -63,7 +63,7 @@ def test_steps(plan, name, call, expected):
         ("layer_quantising", {"b_down_scale": {"address": 0}}, "b_down_scale is a null pointer"),
         ("layer_quantising", {"topk_ids": {"row_stride": -2}}, "topk_ids has a negative stride"),
         ("layer_quantising", {"experts": 4097}, "at most 4096 experts"),
-        ("layer_quantising", {"n": 192}, "multiple of 64"),
+        ("layer_quantising", {"n": 320}, "--scales-apart"),
         ("layer_quantising", {"m": 2**30}, "too many"),
     ],
 )

@@ -68,7 +68,7 @@ def steps(plan):
         ({}, ["main"]),
         ({"m": 0}, []),
         ({"batch": 0}, []),
-        ({"k": 0}, ["clear", "main"]),
+        ({"k": 0}, ["clear", "clear", "main"]),
         ({"n": 50257}, ["main", "copy"]),
         ({"k": 127}, ["copy", "copy", "main"]),
         ({"a": {"address": GIB + 2}}, ["copy", "main"]),

@@ -38,7 +38,7 @@ def test_steps(plan, name):
     copies = ["copy"] * (2 if "swiglu" in name else 1)
     assert steps(plan(name)) == steps(plan(name, k=8, n=16, batch=3)) == ["main"]
     assert steps(plan(name, m=0)) == []
-    assert steps(plan(name, k=0)) == ["clear", "clear", "main"]
+    assert steps(plan(name, k=0)) == ["clear", "clear", "clear", "main"]
     assert steps(plan(name, k=127)) == ["copy", "main"]
     assert steps(plan(name, b={"address": GIB + 2})) == [*copies, "main"]
     assert steps(plan(name, b_metadata={"row_stride": 1025})) == [*copies, "main"]

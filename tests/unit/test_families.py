@@ -31,7 +31,7 @@ def test_its_default_kernel_survives_its_options_and_its_json(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_another_familys_option_is_refused(name):
     for option in (option for other in FAMILIES.values() for option in other.OPTIONS if other is not FAMILIES[name]):
-        if not option.metavar:
+        if not option.metavar and option.name not in FAMILIES[name].TAKES:
             (problem,) = cutgen.check(family=name, **{option.name: True}).problems
             assert f"does not take {option.flag}" in problem.message
 

@@ -224,8 +224,5 @@ class AttentionKernel(KernelType):
         memory = least_bytes(spec, problem, [(problem["m"], problem["n"])]) * problem["batch"] / HOPPER.bytes_per_second
         memory = max(memory, tiles * seen * key_bytes(spec) / _L2_BYTES_PER_SECOND)
         empty_rows = max(rows - problem["m"] * problem["heads"] // problem["kv_heads"], 0) if form.paged else 0
-        awaited = (
-            keys if 2 * tiles < HOPPER.typical_sms else max(keys - 128, 0)
-        )  # more tiles keep memory busy meanwhile
-        start = 5e-6 + empty_rows * _SECONDS_PER_EMPTY_ROW + awaited * _SECONDS_PER_FIRST_KEY * bool(empty_rows)
+        start = 5e-6 + empty_rows * _SECONDS_PER_EMPTY_ROW + keys * _SECONDS_PER_FIRST_KEY * bool(empty_rows)
         return max(compute, memory) + 0.05 * min(compute, memory) + start

@@ -23,10 +23,13 @@ template <class Kernel, bool kSpeculative = false> class Claims {
     pieces_ = int(min<int64_t>(partitioner_.pieces(own_, splits_), batch.capacity));
     int64_t const rank = partitioner_.rank(own_, splits_, lane_);
 #pragma unroll 1
-    for (int other = 0; other < batch.sequences; ++other) {
-      int const pieces = __shfl_sync(kAllLanes, pieces_, other);
-      if (__shfl_sync(kAllLanes, rank, other) > rank) first_ += pieces;
-      count_ += pieces;
+    for (int done = 0; done < batch.sequences; done += kTogether) {
+#pragma unroll
+      for (int other = done; other < done + kTogether; ++other) {
+        int const pieces = __shfl_sync(kAllLanes, pieces_, other);
+        if (__shfl_sync(kAllLanes, rank, other) > rank) first_ += pieces;
+        count_ += pieces;
+      }
     }
     count_ = min(count_, batch.capacity);
   }
@@ -61,6 +64,8 @@ template <class Kernel, bool kSpeculative = false> class Claims {
   }
 
  private:
+  static constexpr int kTogether = 8;  // sequences whose shuffles overlap; a lane with no sequence has no pieces
+
   Partitioner<typename Kernel::Spec, Kernel::kTileKeys, kSpeculative> partitioner_;
   int lane_ = threadIdx.x % 32, index_ = blockIdx.x, count_ = 0;
   Sequence own_;

@@ -23,7 +23,7 @@ template <class Kernel> class Plan {
   static constexpr int kKeyBytes = (Kernel::kDim + (Kernel::kSides - 1) * Kernel::kDimV) * size_of(Spec::kTypeCache);
   // Where there is a tile for most blocks, splitting less than this of K and V would not make up for the merge.
   static constexpr int kUnsplitBytes = 1 << 20;
-  static constexpr int kPrefetchedBytes = 128 << 10;  // by each block, before the dependency wait
+  static constexpr int kPrefetchedBytes = 64 << 10;  // by each block, before the dependency wait
 
  public:
   Plan(Planner& planner, Call<Spec> const& call) : planner_(planner), call_(call) {}
