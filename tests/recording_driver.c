@@ -136,8 +136,8 @@ int cuLaunchKernelEx(Config const* config, Function const* function, uint64_t** 
   count(&launches, 1);
   last_address = parameters[0][0];
   if (getenv("FAKE_QUIET")) return 0;
-  printf("%s %s gpu=%d threads=%u blocks=%u smem=%u cluster=%u pdl=%u\n", function->entry,
-         *function->image == 0x7f ? "cubin" : "ptx", (int)(context - 0x100), config->block[0], config->grid[0],
-         config->smem, cluster, pdl);
+  printf("%s %s gpu=%d blocks=%u smem=%u cluster=%u pdl=%u\n", function->entry,
+         *function->image == 0x7f ? "cubin" : "ptx", (int)(context - 0x100), config->grid[0], config->smem, cluster,
+         pdl);
   return 0;
 }

@@ -76,8 +76,7 @@ def test_each_m_gets_its_rows_kernel_and_launch(linked, built):
     first, second = f"blocks=64 smem={small} cluster=4 pdl=1", f"blocks=64 smem={small} cluster=2 pdl=0"
     third = f"blocks={{}} smem={large} cluster=2 pdl=1".format
     expected = [first, first, first, second, second, third(8), third(132), third(8)]
-    launches = re.sub(r" threads=\d+", "", sh(linked, "dispatch")).splitlines()
-    assert launches == [f"cutgen_main cubin gpu=0 {launch}" for launch in expected]
+    assert sh(linked, "dispatch").splitlines() == [f"cutgen_main cubin gpu=0 {launch}" for launch in expected]
 
 
 def test_kernels_load_once_for_each_context_and_inside_a_capture(linked):

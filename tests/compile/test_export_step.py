@@ -21,7 +21,8 @@ HEADS = ("logits", "tokens", "hidden")
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return write_checkpoint(folder=tmp_path_factory.mktemp("model"))
+    """Its heads of 128 give each attention kernel its own size of shared memory."""
+    return write_checkpoint(SMALL_LLAMA | {"num_attention_heads": 2}, folder=tmp_path_factory.mktemp("model"))
 
 
 @pytest.fixture(scope="module")
@@ -59,10 +60,10 @@ def test_it_walks_the_graph_as_one_chain_of_dependent_launches(call, model, toke
 
 
 def test_attention_picks_its_kernel_by_each_sequences_tokens(call):
-    def threads(*sizes):
-        return re.search(r"> attention\n(?:.*\n)*?cutgen_main .* threads=(\d+)", call(*sizes))[1]
+    def smem(*sizes):
+        return re.search(r"> attention\n(?:.*\n)*?cutgen_main .* smem=(\d+)", call(*sizes))[1]
 
-    assert threads(1, 1) == threads(4096, 4096) != threads(4096, 1)
+    assert smem(1, 1) == smem(4096, 4096) != smem(4096, 1)
 
 
 @pytest.mark.parametrize(

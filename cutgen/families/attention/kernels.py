@@ -129,9 +129,9 @@ def smem_bytes(spec: Spec, config: Config, stages: int) -> int:
 
 def _tiles_of(rows: int, form: Form) -> list[tuple[int, int, int]]:
     wide = max(form.caches.values()) > _WIDEST_COLUMNS
-    sizes = (*_KEYS, 16, 48) if wide else _KEYS
+    sizes = [*_KEYS, 16, 48] if wide else [*_KEYS]
     if rows == ROWS[0]:
-        sizes = (*(keys for keys in sizes if keys <= _WIDEST_SIXTEENS), *[_MAX_KEYS] * form.fp8)
+        sizes = [keys for keys in sizes if keys <= _WIDEST_SIXTEENS] + [_MAX_KEYS] * form.fp8
     return [(rows, keys, form.head_dim) for keys in sizes]
 
 
