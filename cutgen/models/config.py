@@ -14,6 +14,7 @@ MAX_FILE_BYTES = 16 << 20
 _MAX_NUMBER = 2.0**100  # safely finite in an epilogue's fp32
 MAX_LAYERS = MAX_EXPERTS = 4096
 NESTS = ("thinker_config", "text_config", "llm_config", "language_config")  # from a multimodal config to its text model
+ENCODERS = ("vision_config", "audio_config")
 _TASK_HEADS = ("Classification", "QuestionAnswering", "RewardModel")
 
 _ACTIVATIONS = {

@@ -10,7 +10,7 @@ from cutgen.core.errors import Refused, quoted
 from cutgen.core.options import parse_options
 from cutgen.core.spellings import MAX_SIZE
 from cutgen.models import architectures, inspected
-from cutgen.models.config import ModelConfig, has_task_head, nested_configs
+from cutgen.models.config import ENCODERS, ModelConfig, has_task_head, nested_configs
 from cutgen.models.layer import Layer, Plan
 from cutgen.models.model import Model
 from cutgen.models.parts import Parts
@@ -47,7 +47,7 @@ def _described(path: Path, configs: Configs) -> _Description:
         model = inspected.inspect_model(path, configs)
         notes = [*model.notes, *notes]
         return _Description(model.add_to, 0, ModelConfig(path, text), "transformers", notes, model.left_to_others)
-    if any(key in config for config in configs for key in ("vision_config", "audio_config")) or len(configs) > 1:
+    if any(key in config for config in configs for key in ENCODERS) or len(configs) > 1:
         notes.insert(0, "This is the text model. Encoders of images and sound are left out.")
     if has_task_head(configs[-1]):
         notes.append("The small task head is left out.")

@@ -30,7 +30,7 @@ TorchChange = Callable[[str, "Tensor", dict[str, Any]], "Tensor"]
 TorchSplit = Callable[["Tensor", dict[str, Any]], Sequence["Tensor"]]
 
 _HEADS_PER_KV_HEAD = 6  # in a row, where four heads of Q share each of K and V
-_USUAL_PAGE, _MOST_TESTED_POSITIONS = 16, 8192
+USUAL_PAGE, _MOST_TESTED_POSITIONS = 16, 8192
 
 
 @dataclass(frozen=True)
@@ -254,7 +254,7 @@ class KvCache(OnHeads):
         return f"Q of {value}, whose K and V go to k_cache[slots] and v_cache[slots]"
 
     def sizes_for(self, given: Mapping[str, int]) -> dict[str, int]:
-        page = given.get("page_size", _USUAL_PAGE)
+        page = given.get("page_size", USUAL_PAGE)
         return super().sizes_for(given) | {"pages": given["m"] * given["batch"] // page + 2, "page": page}
 
     def draw(self, name: str, shape: Shape, rng: Generator) -> ArrayLike | None:

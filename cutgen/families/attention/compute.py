@@ -78,7 +78,7 @@ def _head_dims(options: Options, kv_dtype: str) -> tuple[int, int]:
     for name, dim in zip(names, dims, strict=True):
         flag = f"--{name.replace('_', '-')}"
         if dim not in HEAD_DIMS:
-            mla = " For DeepSeek's latent cache, give --mla." if dim == LATENT_DIMS[0] else ""
+            mla = " For DeepSeek's latent cache, give --mla." if dim == KEY_DIM else ""
             raise Refused(f"{flag} is a multiple of 8 from 32 to 256, or 512, and {dim} is not.{mla}", name)
         if short := -dim % (_VECTOR_BYTES // DTYPES[kv_dtype].size):
             raise Refused(

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 from cutgen.core.arch import HOPPER, REGISTERS_PER_SM
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Launch, Problem, Spec
-from cutgen.families.attention.compute import HEAD_DIMS, LATENT_DIMS
+from cutgen.epilogue.rows.latent import KEY_DIM
+from cutgen.families.attention.compute import HEAD_DIMS
 from cutgen.families.attention.form import Form
 from cutgen.families.attention.problems import key_bytes, least_bytes
 from cutgen.families.base import Assessment, Supports
@@ -137,7 +138,7 @@ def _tiles_of(rows: int, form: Form) -> list[tuple[int, int, int]]:
 
 def alternatives(options: Options, name: str) -> Iterator[Any]:
     if name == "tile":
-        dim = options.get("head_dim", LATENT_DIMS[0] if options.get("mla") else 128)
+        dim = options.get("head_dim", KEY_DIM if options.get("mla") else 128)
         yield from nearest_tiles(options, itertools.product(ROWS, (16, *_KEYS), [dim]))
     elif name in ("head_dim", "head_dim_v"):
         yield from (dim for dim in HEAD_DIMS if dim >= options[name])
@@ -184,10 +185,14 @@ class AttentionKernel(KernelType):
         form, (rows, keys, dim) = Form.of(spec), config.tile
         assessment.require(config.arch == HOPPER.name, "arch", f"attention needs --arch {HOPPER.name}.", "arch")
         allowed = ROWS[1:2] if _column_parts(spec) > 1 else ROWS[:-1] if form.fp8 else ROWS
-        multiple, most = _warp_keys(config) if uses_mma_sync(config) else 16, _MAX_KEYS
+        multiple = _warp_keys(config) if uses_mma_sync(config) else 16
         for holds, rule, message in (
             (rows in allowed, "tile-m", f"M, its rows of queries, is one of {', '.join(map(str, allowed))}"),
-            (keys % multiple == 0 and keys <= most, "tile-n", f"N, its keys, is a multiple of {multiple} up to {most}"),
+            (
+                keys % multiple == 0 and keys <= _MAX_KEYS,
+                "tile-n",
+                f"N, its keys, is a multiple of {multiple} up to {_MAX_KEYS}",
+            ),
             (dim == form.head_dim, "tile-k", f"K is the head size, {form.head_dim}"),
         ):
             assessment.require(holds, rule, f"this tile's {message}.", "tile")

@@ -9,6 +9,7 @@ from cutgen.core.errors import Refused
 from cutgen.core.options import Options
 from cutgen.core.spec import Config, Problem, Recipe, Spec
 from cutgen.epilogue.expected import Reader
+from cutgen.epilogue.rows.heads import USUAL_PAGE
 from cutgen.families.attention.compute import MAX_TOKENS
 from cutgen.families.attention.form import Form
 from cutgen.families.requests import has_shape
@@ -17,7 +18,6 @@ from cutgen.families.shared_memory import ceil_div
 Lengths = Sequence[tuple[int, int]]  # each sequence's queries and keys
 
 MAX_BATCH = 1 << 15
-_USUAL_PAGE = 16
 _LATENT_HEADS = 16  # DeepSeek-V3's, on each of 8 GPUs
 
 
@@ -32,7 +32,7 @@ def _pairs(form: Form, queries: int, keys: int) -> int:
 
 
 def problem_for(
-    spec: Spec, lengths: Lengths, heads: int, kv_heads: int, page: int = _USUAL_PAGE, spare: int = 0
+    spec: Spec, lengths: Lengths, heads: int, kv_heads: int, page: int = USUAL_PAGE, spare: int = 0
 ) -> Problem:
     """Returns a batch's Problem. `spare` tokens, keys, pages and entries of the table belong to no sequence."""
     form = Form.of(spec)
@@ -66,7 +66,7 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
             f"--head-dim, which is {form.head_dim}.",
             "shape",
         )
-    batch, heads, page = options.get("batch", 1), options.get("heads", 32), options.get("page_size", _USUAL_PAGE)
+    batch, heads, page = options.get("batch", 1), options.get("heads", 32), options.get("page_size", USUAL_PAGE)
     kv_heads = options.get("kv_heads", 1 if form.mla else heads)
     if heads % kv_heads:
         raise Refused(f"--heads, {heads}, must be a multiple of --kv-heads, {kv_heads}.", "kv_heads")

@@ -15,7 +15,7 @@ from cutgen.epilogue.quantise import BLOCK
 from cutgen.families.base import Assessment, Supports
 from cutgen.families.gemm.kernels.cost import together
 from cutgen.families.gemm.kernels.sm90 import wgmma
-from cutgen.families.gemm.kernels.sm90_wgmma_rs import check_depth
+from cutgen.families.gemm.kernels.sm90_wgmma_rs import check_depth, tile_for
 from cutgen.families.grouped.compute import routing_of
 from cutgen.families.grouped.routes import typical_counts
 from cutgen.families.grouped.weights import first_product, hidden_dtype, is_decoded, is_scaled
@@ -187,8 +187,7 @@ def _product_seconds(spec: Spec, config: Config, counts: Array, n: int, k: int) 
 def _tiles(spec: Spec) -> list[tuple[Tile, int]]:
     """Returns the tiles to try, each with the blocks that share its weights."""
     if is_decoded(spec):
-        wider = DTYPES[spec.b_dtype].bits // 4
-        return [((rows, tokens, max(depth // wider, 64)), 1) for rows, tokens, depth in _DECODING]
+        return [(tile_for(spec, tile), 1) for tile in _DECODING]
     size = _token_bytes(spec)
     wide = [(256, tokens, 128, sharers) for tokens in (96, _MOST_TOKENS[size]) for sharers in (1, 2)]
     return [((rows, tokens, depth // size), sharers) for rows, tokens, depth, sharers in (*_NARROW, *wide)]

@@ -5,6 +5,7 @@ from typing import Any
 
 from cutgen.core.options import show
 from cutgen.core.spec import Recipe, Spec
+from cutgen.epilogue.steps import ScaleOut
 from cutgen.families.gemm.compute import LAYOUT_NAMES
 from cutgen.families.gemm.source import formula as dense_formula
 from cutgen.families.gemm.source import spec_context
@@ -24,7 +25,6 @@ from cutgen.families.sources import EXTENDED_SHAPES, digest, render_source
 from cutgen.jit.render import Source
 
 _INSTRUCTIONS = {"bf16": "x16_F32BF16BF16", "fp16": "x16_F32F16F16", "e4m3": "x32_F32E4M3E4M3"}
-_SCALINGS: dict[str | None, str] = {None: "none", "1x128": "block"}
 _PLANS = {"combine": "cutgen::grouped::plan_combined<Kernel>", "layer": "Layer::plan"}
 
 
@@ -49,7 +49,7 @@ def _helpers(spec: Spec) -> list[tuple[str, str, str, str]]:
     if routing == "layer":
         helpers.append(("sort", "kSortThreads", "SortParams", f"sort_choices<{Form.of(spec).id_dtype}_t>"))
     if scale := Form.of(spec).scale_a if routing == "layer" else Form.of(spec).scale_out:
-        function = f"quantise_rows<Type::{hidden_dtype(spec)}, cutgen::Scaling::{_SCALINGS.get(scale, scale)}>"
+        function = f"quantise_rows<Type::{hidden_dtype(spec)}, cutgen::Scaling::{ScaleOut(scale, 'e4m3').scaling}>"
         helpers.append(("quantise", "kRowThreads", "QuantiseParams", function))
     if routing in _PLANS:
         helpers.append(("combine", "kRowThreads", "CombineParams", f"combine_rows<Type::{spec.out_dtype}>"))
@@ -81,7 +81,7 @@ def source(recipe: Recipe) -> Source:
         "summary": f"{kind} for {config.arch} with {spec.b_dtype} weights, stored as {spec.out_dtype}:",
         "spec": dense,
         "given_dtype": spec.dtype,
-        "scaling": _SCALINGS.get(form.scale_a, form.scale_a),
+        "scaling": ScaleOut(form.scale_a, "e4m3").scaling if form.scale_a else "none",
         "scales_apart": form.scales_apart,
         "formula": formula(spec),
         "macros": [EXTENDED_SHAPES] if max(widths) > 32 or 24 in widths else [],

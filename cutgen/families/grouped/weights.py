@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from cutgen.core.dtypes import DTYPES, PACKED
 from cutgen.core.errors import Refused
-from cutgen.core.options import Options
+from cutgen.core.options import OPTIONS, Options
 from cutgen.core.signature import Argument, Extent
 from cutgen.core.spec import Input, Problem, Spec, traits_of
 from cutgen.epilogue.bounds import Array
@@ -46,7 +46,7 @@ def weight_traits(options: Options, routing: str) -> dict[str, object]:
         raise Refused("e4m3 tokens need scales. Give --scale-a 1x128, row or tensor.", "scale_a")
     for name, kind in (("scale_a", scale_a), ("scale_b", scale_b)):
         if kind and b_dtype != "e4m3":
-            raise Refused(f"only e4m3 experts have scales of this kind. Drop --{name.replace('_', '-')}.", name)
+            raise Refused(f"only e4m3 experts have scales of this kind. Drop {OPTIONS[name].flag}.", name)
     if scale_a and dtype != "e4m3" and routing != "layer":
         raise Refused(
             "only --routing layer quantises A for an e4m3 B. Give --dtype e4m3, or drop --scale-a.", "scale_a"

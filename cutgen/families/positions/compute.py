@@ -4,13 +4,14 @@ from cutgen.core.errors import Refused
 from cutgen.core.options import Options
 from cutgen.core.signature import Argument, Extent, Signature
 from cutgen.core.spec import Problem, Spec
+from cutgen.epilogue.rows.heads import USUAL_PAGE
 from cutgen.families.requests import has_shape
 from cutgen.families.shared_memory import ceil_div
 
 TAKES = frozenset({"dtype", "pdl", "shape", "batch", "page_size"})
 NEVER = 1 << 30  # as `long_after`: no sequence is longer
 
-_CONTEXT, _USUAL_PAGE = 4096, 16  # the tokens that each timed sequence has before its new ones
+_CONTEXT = 4096  # the tokens that each timed sequence has before its new ones
 _TOKENS, _BATCH = Extent("tokens"), Extent("batch")
 _SIGNATURE = Signature(
     ("tokens", "batch", "max_pages", "page", "angles", "long_after"),
@@ -38,7 +39,7 @@ def signature(spec: Spec) -> Signature:
     return _SIGNATURE
 
 
-def sized(tokens: int, rotary_dim: int, batch: int, page: int = _USUAL_PAGE, spare: int = 0) -> Problem:
+def sized(tokens: int, rotary_dim: int, batch: int, page: int = USUAL_PAGE, spare: int = 0) -> Problem:
     """Returns the Problem of `batch` sequences with `tokens` new tokens each. `spare` tokens belong to none."""
     sizes = {"tokens": tokens * batch + spare, "max_pages": ceil_div(_CONTEXT + tokens, page), "page": page}
     return Problem.of(
@@ -52,4 +53,4 @@ def problem_of(options: Options, spec: Spec) -> Problem | None:
     if len(options["shape"]) != 2 or options["shape"][1] % 2:
         raise Refused("this --shape is a sequence's new tokens by RoPE's even width, such as 1x128.", "shape")
     tokens, rotary_dim = options["shape"]
-    return sized(tokens, rotary_dim, options.get("batch", 1), options.get("page_size", _USUAL_PAGE))
+    return sized(tokens, rotary_dim, options.get("batch", 1), options.get("page_size", USUAL_PAGE))

@@ -11,14 +11,13 @@ import transformers
 from huggingface_hub import constants
 
 from cutgen.core.errors import Refused, quoted
-from cutgen.models.config import NESTS, has_task_head
+from cutgen.models.config import ENCODERS, NESTS, has_task_head
 from cutgen.models.quantisation import HOLDERS
 
 # These could fetch or run code from elsewhere, or they say how weights are stored, which cutgen reads itself.
 _WITHHELD = {"auto_map", "trust_remote_code", "custom_pipelines", "dtype", "torch_dtype", *HOLDERS}
 _GENERATORS = ("CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM")
 _WRAPPERS = ("IMAGE_TEXT_TO_TEXT", "SPEECH_SEQ_2_SEQ")
-_ENCODERS = ("vision_config", "audio_config")
 
 
 class Built(NamedTuple):
@@ -133,7 +132,7 @@ def _text_modules(model: torch.nn.Module, config: Any, text: Any) -> set[torch.n
     """Returns the modules of the text model, or all of a model that has none."""
     if text is not config and (within := _inside(model, [text])):
         return within | {model.get_output_embeddings()}
-    encoders = [own for key in _ENCODERS if (own := getattr(config, key, None)) and hasattr(text, "vocab_size")]
+    encoders = [own for key in ENCODERS if (own := getattr(config, key, None)) and hasattr(text, "vocab_size")]
     return set(model.modules()) - _inside(model, encoders)
 
 

@@ -14,6 +14,7 @@ from cutgen.families.gemm.kernels import cost
 from cutgen.families.gemm.kernels.sm90 import wgmma
 from cutgen.families.gemm.kernels.sm90.cost import planned_splits, second_launch
 from cutgen.families.gemm.kernels.sm90_wgmma import Sm90Wgmma
+from cutgen.families.requests import Tile
 from cutgen.families.shared_memory import ceil_div
 
 _LENT_REGISTERS = 232  # what setmaxnreg gives a consumer, when the producer gives up its own
@@ -78,12 +79,18 @@ _SHALLOW = 1.05  # a factor, for three stages or fewer
 
 _DEPTHS = (64, 128, 256, 512)
 _FIXED = {"swap": True, "cluster": (1, 1), "schedule": "cooperative"}
-_TILES = (  # for 4 bits; a wider weight's are shallower
+_TILES = (  # for 4 bits
     *((m, n, k) for n in (8, 16, 24, 32) for m, k in ((64, 256), (64, 512), (128, 256), (256, 256))),
     *((m, n, k) for n in (48, 64) for m, k in ((64, 256), (128, 128), (128, 256), (256, 128))),
     *((m, n, 128) for n in (96, 128) for m in (64, 128, 192, 256)),
     *((128, n, 64) for n in (160, 192, 224, 256)),
 )
+
+
+def tile_for(spec: Spec, tile: Tile) -> Tile:
+    """Returns a tile for 4-bit weights, made shallower if the Spec's are wider."""
+    rows, tokens, depth = tile
+    return rows, tokens, max(depth * 4 // DTYPES[spec.b_dtype].bits, _DEPTHS[0])
 
 
 def check_depth(assessment: Assessment, spec: Spec, depth: int) -> None:
@@ -141,8 +148,7 @@ class Sm90WgmmaRs(Sm90Wgmma):
         return super().supports(spec, replace(config, swap=True, cluster=(1, 1), schedule="cooperative"))
 
     def _configs(self, spec: Spec, given: Options) -> Iterator[list[Config]]:
-        wider = DTYPES[spec.b_dtype].bits // 4
-        for tile in [given["tile"]] if "tile" in given else ((m, n, max(k // wider, 64)) for m, n, k in _TILES):
+        for tile in [given["tile"]] if "tile" in given else (tile_for(spec, own) for own in _TILES):
             config = Config.of(given, mainloop=self.MAINLOOP, tile=tile, stages=2, **_FIXED)
             counts = [config.stages] if "stages" in given else self.stage_counts(spec, config)
             yield [replace(config, stages=stages) for stages in counts]
